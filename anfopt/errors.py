@@ -1,0 +1,48 @@
+"""Every error that anfopt raises on purpose. `exit_status` is what the command exits with."""
+
+from .ir.errors import AnfoptError, IRError, ShapeError
+
+__all__ = [
+    "AnfoptError",
+    "BudgetError",
+    "DeviceError",
+    "IRError",
+    "InputError",
+    "MismatchError",
+    "ModelError",
+    "PassError",
+    "ShapeError",
+    "StrategyError",
+]
+
+
+class InputError(AnfoptError):
+    """An argument, flag or input tensor is not what the job needs."""
+
+
+class ModelError(AnfoptError):
+    """A model cannot be read, run or written."""
+
+
+class StrategyError(AnfoptError):
+    """A strategy is malformed, or asks for what the model does not allow."""
+
+
+class DeviceError(AnfoptError):
+    """A device is misspelt or not present."""
+
+
+class PassError(AnfoptError):
+    """A pass is unknown, was given bad options, failed, or broke the graph."""
+
+
+class MismatchError(AnfoptError):
+    """Two models do not give the same answer."""
+
+    exit_status = 1
+
+
+class BudgetError(AnfoptError):
+    """No plan fits the memory budget."""
+
+    exit_status = 1

@@ -1,0 +1,62 @@
+"""The ANF IR: nodes, graphs, abstracts, the manager, the verifier and the text form."""
+
+from .abstract import (
+    Abstract,
+    AbstractOpaque,
+    AbstractScalar,
+    AbstractState,
+    AbstractTensor,
+    AbstractTuple,
+    Dim,
+    as_tensor,
+    compatible,
+)
+from .errors import IRError, ShapeError
+from .manager import FuncGraphManager
+from .node import (
+    AnfNode,
+    CNode,
+    FuncGraph,
+    Parameter,
+    ValueNode,
+    callee_of,
+    graph_of,
+    toposort,
+    weight_of,
+)
+from .primitive import Depend, MakeTuple, Primitive, Return, TupleGetItem
+from .record import Record
+from .verify import verify
+from .weight import Weight
+
+__all__ = [
+    "Abstract",
+    "AbstractOpaque",
+    "AbstractScalar",
+    "AbstractState",
+    "AbstractTensor",
+    "AbstractTuple",
+    "AnfNode",
+    "CNode",
+    "Depend",
+    "Dim",
+    "FuncGraph",
+    "FuncGraphManager",
+    "IRError",
+    "MakeTuple",
+    "Parameter",
+    "Primitive",
+    "Record",
+    "Return",
+    "ShapeError",
+    "TupleGetItem",
+    "ValueNode",
+    "Weight",
+    "as_tensor",
+    "callee_of",
+    "compatible",
+    "graph_of",
+    "toposort",
+    "verify",
+    "weight_of",
+]

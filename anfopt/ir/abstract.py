@@ -1,0 +1,128 @@
+"""Abstracts: what is known of a node's value without computing it."""
+
+from __future__ import annotations
+
+import math
+from typing import TypeAlias, cast
+
+import attrs
+import torch
+
+from .errors import ShapeError
+from .record import Record
+
+Dim: TypeAlias = int | str | None
+"""An extent: known, a symbolic expression such as "2*s0", or unknown."""
+
+
+class Abstract(Record):
+    """The type of a value."""
+
+    __slots__ = ()
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the value takes; 0 where that is not known."""
+        return 0
+
+
+@attrs.frozen
+class AbstractTensor(Abstract):
+    """A tensor. `shape` is None when even the rank is unknown."""
+
+    dtype: torch.dtype
+    shape: tuple[Dim, ...] | None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> AbstractTensor:
+        return cls(tensor.dtype, tuple(n if isinstance(n, int) else str(n) for n in tensor.shape))
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The shape, where the rank must be known."""
+        if self.shape is None:
+            raise ShapeError("the rank of an operand is unknown")
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(isinstance(n, int) for n in self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, where every extent must be known."""
+        if not self.is_static:
+            raise ShapeError(f"the shape {self.shape} is not fixed")
+        return cast(tuple[int, ...], self.shape)
+
+    @property
+    def numel(self) -> int:
+        """The number of elements; 0 where that is not known."""
+        return math.prod(cast(tuple[int, ...], self.shape)) if self.is_static else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def resized(self, axis: int, extent: Dim) -> AbstractTensor:
+        return AbstractTensor(self.dtype, (*self.dims[:axis], extent, *self.dims[axis + 1 :]))
+
+
+@attrs.frozen
+class AbstractScalar(Abstract):
+    """A Python number: `kind` is "bool", "int" or "float". `symbol` names a symbolic one."""
+
+    kind: str
+    symbol: str | None = None
+
+
+@attrs.frozen
+class AbstractTuple(Abstract):
+    items: tuple[Abstract, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes for item in self.items)
+
+
+@attrs.frozen
+class AbstractState(Abstract):
+    """The token that orders effects."""
+
+
+@attrs.frozen
+class AbstractOpaque(Abstract):
+    """A value that passes cannot look into: "none", "str", "function", a foreign type."""
+
+    name: str
+
+
+def compatible(a: Abstract, b: Abstract) -> bool:
+    """Whether one value could have both abstracts: what both know must agree."""
+    if isinstance(a, AbstractTensor) and isinstance(b, AbstractTensor):
+        if a.shape is None or b.shape is None:
+            return a.dtype == b.dtype
+        return (
+            a.dtype == b.dtype
+            and a.rank == b.rank
+            and all(dims_agree(m, n) for m, n in zip(a.shape, b.shape, strict=True))
+        )
+    if isinstance(a, AbstractTuple) and isinstance(b, AbstractTuple):
+        return len(a.items) == len(b.items) and all(map(compatible, a.items, b.items))
+    if isinstance(a, AbstractScalar) and isinstance(b, AbstractScalar):
+        return a.kind == b.kind
+    return a == b
+
+
+def dims_agree(a: Dim, b: Dim) -> bool:
+    return not (isinstance(a, int) and isinstance(b, int)) or a == b
+
+
+def as_tensor(abstract: Abstract) -> AbstractTensor:
+    if not isinstance(abstract, AbstractTensor):
+        raise ShapeError(f"expected a tensor, got {abstract}")
+    return abstract

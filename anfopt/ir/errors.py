@@ -1,0 +1,15 @@
+"""The root of anfopt's exceptions, and those that the IR raises."""
+
+
+class AnfoptError(Exception):
+    """A failure whose message is complete enough to show without a traceback."""
+
+    exit_status = 2
+
+
+class IRError(AnfoptError):
+    """A graph, or an edit to one, breaks a rule of the IR."""
+
+
+class ShapeError(IRError):
+    """An operator cannot take operands of these types or shapes."""

@@ -1,0 +1,101 @@
+"""What every operator answers: its shape, its value in torch, and its region rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from ..ir import Abstract, AbstractTensor, Primitive, ShapeError, as_tensor
+from ..ir.errors import AnfoptError
+
+
+class Refusal(AnfoptError):
+    """An operator cannot be split as asked. The message is the reason, for the report."""
+
+
+class Need(NamedTuple):
+    """Rows `[lo, hi)` along `axis` of an input. With no rows, the piece omits that input."""
+
+    axis: int
+    lo: int
+    hi: int
+
+
+class Piece(NamedTuple):
+    """`op`, given `needs` of the inputs (None: all of it), yields rows `[lo, hi)` of the output.
+
+    These are the rows asked for, or more where the operator works in blocks.
+    """
+
+    op: Op
+    needs: tuple[Need | None, ...]
+    lo: int
+    hi: int
+
+
+class Op(Primitive):
+    """A primitive that computes. Subclasses are frozen attrs classes."""
+
+    __slots__ = ()
+
+    is_view: ClassVar[bool] = False
+    """Whether the result may share memory with the first operand."""
+
+    def lower(self, *args: Any) -> Any:
+        """Compute the result with plain, traceable torch operators. Arguments stay unchanged."""
+        raise NotImplementedError
+
+    def region(
+        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
+    ) -> Piece:
+        """The region rule: how to compute rows `[lo, hi)` along `axis` of the output alone.
+
+        Raises Refusal for an axis, never for particular rows. A piece is an operator again, so
+        a box is this rule applied once per axis. Pieces away from the borders that differ only
+        in position should have equal operators: then they share one step of a loop.
+        """
+        raise Refusal(f"{self.type_name} has no region rule")
+
+    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
+        """Which output axes a strategy's N, D, H and W mean, for operators that define it."""
+        return {}
+
+    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+        """Floating-point operations; 0 where a shape is not fixed."""
+        return 0
+
+
+def spatial_axes(output: AbstractTensor, count: int) -> dict[str, int]:
+    """Names for the last `count` axes, and N where a batch and a channel axis precede them."""
+    names = {name: output.rank - 1 - i for i, name in enumerate("WHD"[:count])}
+    return names | {"N": 0} if output.rank == count + 2 else names
+
+
+def tensors(inputs: Sequence[Abstract], least: int, most: int = 0) -> list[AbstractTensor]:
+    """The operands of a shape rule, which must be `least` (up to `most`) tensors."""
+    if not least <= len(inputs) <= max(least, most):
+        wanted = f"{least} to {most}" if most else least
+        raise ShapeError(f"takes {wanted} operands, not {len(inputs)}")
+    return [as_tensor(abstract) for abstract in inputs]
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ShapeError(message)
+
+
+def extent(abstract: Abstract, axis: int) -> int:
+    """An extent that a region rule needs to know."""
+    size = as_tensor(abstract).dims[axis]
+    if not isinstance(size, int):
+        raise Refusal(f"the extent of axis {axis} is not fixed")
+    return size
+
+
+def passed_through(op: Op, axis: int, lo: int, hi: int, inputs: Sequence[Abstract]) -> Piece:
+    """The piece that reads the same rows of its first input, and all of the others."""
+    return Piece(op, (Need(axis, lo, hi), *[None] * (len(inputs) - 1)), lo, hi)
+
+
+def put(values: tuple[Any, ...], index: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:index], value, *values[index + 1 :])

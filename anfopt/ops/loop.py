@@ -1,0 +1,128 @@
+"""The loop that a streamed region runs under."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from ..ir import (
+    Abstract,
+    AbstractTensor,
+    AbstractTuple,
+    AnfNode,
+    IRError,
+    Record,
+    compatible,
+    graph_of,
+)
+from .base import Op, require
+
+
+@attrs.frozen
+class Window(Record):
+    """What step `i` of a stage reads of a source: `size` rows from `start + i * stride`.
+
+    Where `axis` is None it is the whole source.
+    """
+
+    source: int
+    axis: int | None = None
+    start: int = 0
+    size: int = 0
+    stride: int = 0
+
+    def read(self, source: Any, step: int) -> Any:
+        if self.axis is None:
+            return source
+        return source.narrow(self.axis, self.start + step * self.stride, self.size)
+
+
+@attrs.frozen
+class Stage(Record):
+    """`count` equal steps of the graph `body`, each adding a strip to the results in `writes`."""
+
+    body: int
+    count: int
+    windows: tuple[Window, ...]
+    writes: tuple[int, ...]
+
+
+@attrs.frozen
+class Loop(Op):
+    """Runs stages of steps in turn, and joins the strips that they make into a tuple of results.
+
+    The operands are the step graphs, then the sources. A step takes the rows that the step
+    before it kept, then its windows. It returns a tuple: its strips, then the rows to keep.
+    The strips of result `i` lie one after the other along `axes[i]`.
+    """
+
+    stages: tuple[Stage, ...]
+    results: tuple[AbstractTensor, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def body_count(self) -> int:
+        """How many of the operands are step graphs."""
+        return max(stage.body for stage in self.stages) + 1
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        require(self.stages and len(self.results) == len(self.axes), "needs stages, and axes")
+        pairs = zip(self.results, self.axes, strict=True)
+        require(all(0 <= axis < len(r.sizes) for r, axis in pairs), "a result lacks its axis")
+        return AbstractTuple(self.results)
+
+    def check(self, args: Sequence[AnfNode]) -> None:
+        sources = [arg.abstract for arg in args[self.body_count :]]
+        kept: Sequence[Abstract] = ()
+        rows = [0] * len(self.results)
+        for stage in self.stages:
+            body = graph_of(args[stage.body]) if 0 <= stage.body < len(args) else None
+            if body is None or not isinstance(body.output.abstract, AbstractTuple):
+                raise IRError(f"operand {stage.body} of a Loop is not a graph of a tuple")
+            require(stage.count > 0, "a stage of a Loop has no steps")
+            windows = [_window_abstract(w, stage.count, sources) for w in stage.windows]
+            body.check_call([*kept, *windows])
+            items = body.output.abstract.items
+            require(len(items) >= len(stage.writes), f"{body.name!r} returns too few strips")
+            kept = items[len(stage.writes) :]
+            if stage.count > 1:
+                body.check_call([*kept, *windows])
+            for index, strip in zip(stage.writes, items, strict=False):
+                require(0 <= index < len(rows), f"a Loop has no result {index}")
+                axis = self.axes[index]
+                if not isinstance(strip, AbstractTensor) or not compatible(
+                    self.results[index].resized(axis, None), strip
+                ):
+                    raise IRError(f"{body.name!r} returns {strip} for result {index} of its Loop")
+                rows[index] += stage.count * strip.sizes[axis]
+        wanted = [result.sizes[axis] for result, axis in zip(self.results, self.axes, strict=True)]
+        require(rows == wanted, f"the steps of a Loop make {rows} rows, not {wanted}")
+
+    def lower(self, *args: Any) -> Any:
+        sources = args[self.body_count :]
+        strips: list[list[torch.Tensor]] = [[] for _ in self.results]
+        kept: Sequence[Any] = ()
+        for stage in self.stages:
+            for step in range(stage.count):
+                windows = [window.read(sources[window.source], step) for window in stage.windows]
+                made = args[stage.body](*kept, *windows)
+                for index, strip in zip(stage.writes, made, strict=False):
+                    strips[index].append(strip)
+                kept = made[len(stage.writes) :]
+        return tuple(map(torch.cat, strips, self.axes))
+
+
+def _window_abstract(window: Window, count: int, sources: Sequence[Abstract]) -> Abstract:
+    require(0 <= window.source < len(sources), f"a Loop has no source {window.source}")
+    source = sources[window.source]
+    if window.axis is None:
+        return source
+    if not isinstance(source, AbstractTensor) or not 0 <= window.axis < source.rank:
+        raise IRError(f"source {window.source} of a Loop has no axis {window.axis}")
+    end = window.start + (count - 1) * window.stride + window.size
+    inside = min(window.start, window.stride, window.size - 1) >= 0
+    require(inside and end <= source.sizes[window.axis], "a window of a Loop leaves its source")
+    return source.resized(window.axis, window.size)

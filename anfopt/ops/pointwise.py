@@ -1,0 +1,154 @@
+"""Operators that compute each element from the same element of each broadcast operand."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..ir import Abstract, AbstractScalar, AbstractTensor, Dim, ShapeError, as_tensor
+from ..ir.abstract import dims_agree
+from .base import Need, Op, Piece, extent, passed_through, require, tensors
+
+POINTWISE_FUNCTIONS = frozenset(
+    """
+    abs acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_not
+    bitwise_or bitwise_xor ceil celu clamp clamp_max clamp_min cos cosh div elu eq erf erfc exp
+    exp2 expm1 floor floor_divide fmax fmin fmod frac ge gelu gt hardshrink hardsigmoid hardswish
+    hardtanh hypot isfinite isinf isnan le leaky_relu lerp log log10 log1p log2 log_sigmoid
+    logaddexp logical_and logical_not logical_or logical_xor logit lt masked_fill maximum minimum
+    mish mul nan_to_num ne neg pow reciprocal relu relu6 remainder round rsqrt rsub selu sigmoid
+    sign silu sin sinc sinh softplus softshrink sqrt square sub tan tanh threshold trunc where
+    _prelu_kernel
+    """.split()  # noqa: SIM905
+)
+
+
+def broadcast(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
+    result: list[Dim] = []
+    for back in range(max(map(len, shapes), default=0), 0, -1):
+        dims = list(dict.fromkeys(s[-back] for s in shapes if len(s) >= back and s[-back] != 1))
+        known = [n for n in dims if isinstance(n, int)]
+        require(len(known) <= 1, f"shapes {', '.join(map(str, shapes))} do not broadcast")
+        result.append(known[0] if known else None if len(dims) > 1 else (*dims, 1)[0])
+    return tuple(result)
+
+
+def broadcast_needs(
+    axis: int, lo: int, hi: int, inputs: Sequence[Abstract], rank: int
+) -> tuple[Need | None, ...]:
+    """The same rows of each operand that spans `axis` of a result of this rank."""
+    needs: list[Need | None] = []
+    for operand in inputs:
+        own = axis - rank + operand.rank if isinstance(operand, AbstractTensor) else -1
+        needs.append(Need(own, lo, hi) if own >= 0 and extent(operand, own) != 1 else None)
+    return tuple(needs)
+
+
+@attrs.frozen
+class Pointwise(Op):
+    """The ATen function `fn`, with torch's broadcasting and type promotion.
+
+    Operands are its positional arguments, scalars and None included: `hardtanh(x, 0.0, 6.0)`.
+    `options` are its keyword-only arguments: `(("alpha", 2),)`.
+    """
+
+    fn: str
+    options: tuple[tuple[str, bool | int | float | str | None], ...] = ()
+
+    @property
+    def type_name(self) -> str:
+        return "PReLU" if self.fn == "_prelu_kernel" else self.fn.title().replace("_", "")
+
+    @property
+    def function(self) -> Callable[..., torch.Tensor]:
+        return functools.partial(getattr(torch.ops.aten, self.fn), **dict(self.options))
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        require(self.fn in POINTWISE_FUNCTIONS, f"{self.fn!r} is not a pointwise function")
+        shapes = [t.dims for t in inputs if isinstance(t, AbstractTensor)]
+        require(shapes, "needs a tensor operand")
+        kinds = tuple(
+            (t.dtype, min(t.rank, 1)) if isinstance(t, AbstractTensor) else t for t in inputs
+        )
+        return AbstractTensor(_result_dtype(self, kinds), broadcast(shapes))
+
+    def lower(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def region(
+        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
+    ) -> Piece:
+        return Piece(self, broadcast_needs(axis, lo, hi, inputs, output.rank), lo, hi)
+
+    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+        return as_tensor(output).numel
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_dtype(
+    op: Pointwise, kinds: tuple[tuple[torch.dtype, int] | Abstract, ...]
+) -> torch.dtype:
+    """Ask torch, on operands of one element."""
+    ones = {"bool": True, "int": 1, "float": 1.0}
+    with _disable_current_modes():
+        operands = [
+            torch.ones([1] * kind[1], dtype=kind[0], device="cpu")
+            if isinstance(kind, tuple)
+            else ones.get(kind.kind if isinstance(kind, AbstractScalar) else "")
+            for kind in kinds
+        ]
+        try:
+            return op.function(*operands).dtype
+        except (RuntimeError, TypeError) as error:
+            raise ShapeError(str(error).splitlines()[0]) from error
+
+
+@attrs.frozen
+class Cast(Op):
+    dtype: torch.dtype
+
+    is_view = True
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        return AbstractTensor(self.dtype, tensors(inputs, 1)[0].shape)
+
+    def lower(self, *args: Any) -> Any:
+        return args[0].to(self.dtype)
+
+    def region(
+        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
+    ) -> Piece:
+        return passed_through(self, axis, lo, hi, inputs)
+
+
+@attrs.frozen
+class BatchNorm(Op):
+    """Inference-time batch normalization. Operands: input, mean, variance, weight, bias."""
+
+    eps: float = 1e-5
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        x, *vectors = tensors(inputs, 5)
+        require(x.rank >= 2, "needs a channel axis")
+        fits = all(v.rank == 1 and dims_agree(v.dims[0], x.dims[1]) for v in vectors)
+        require(fits, "mean, variance, weight and bias need one element per channel")
+        return x
+
+    def lower(self, *args: Any) -> Any:
+        x, mean, variance, weight, bias = args
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps, True)
+
+    def region(
+        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
+    ) -> Piece:
+        if axis != 1:
+            return passed_through(self, axis, lo, hi, inputs)
+        return Piece(self, (Need(1, lo, hi), *[Need(0, lo, hi)] * 4), lo, hi)
+
+    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+        return 2 * as_tensor(output).numel

@@ -1,0 +1,46 @@
+"""The pass base class, what a pass is given, and the registry of passes."""
+
+from __future__ import annotations
+
+from typing import ClassVar, TypeVar
+
+import attrs
+
+from .cost import CostModel
+from .ir import FuncGraphManager
+from .report import Decision, Report
+from .strategy import Strategy
+
+
+@attrs.frozen
+class PassContext:
+    """The job that a pass is part of. `device` is the default one."""
+
+    strategy: Strategy | None = None
+    device: str = "cpu"
+    report: Report = attrs.field(factory=Report)
+    cost: CostModel = attrs.Factory(lambda self: CostModel.of(self.device), takes_self=True)
+
+
+class Pass:
+    """A transformation: a frozen attrs class whose fields are its options."""
+
+    __slots__ = ()
+    name: ClassVar[str]
+
+    def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
+        """Edit `manager.root` through the manager, and say whether anything changed."""
+        raise NotImplementedError
+
+    def note(self, context: PassContext, node: str, outcome: str, detail: str) -> None:
+        context.report.decisions.append(Decision(self.name, node, outcome, detail))
+
+
+P = TypeVar("P", bound=type[Pass])
+registry: dict[str, type[Pass]] = {}
+
+
+def register_pass(cls: P) -> P:
+    """Class decorator: make a pass available under its `name`."""
+    registry[cls.name] = cls
+    return cls

@@ -1,0 +1,49 @@
+"""Strategies: which nodes to split, how, and on which devices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import attrs
+
+
+@attrs.frozen
+class SplitStrategy:
+    """How to split one convolution: along `axis`, in `ratio`; parts take `devices` in turn.
+
+    `place` is the file and line of the entry, for messages.
+    """
+
+    axis: str
+    ratio: tuple[int, ...]
+    devices: tuple[str, ...] = ()
+    place: str = attrs.field(default="strategy", eq=False)
+
+
+@attrs.frozen
+class RegionStrategy:
+    """How to split the nodes on the paths from a `first` match to a `last` match.
+
+    These are the file's `from` and `to`; empty means no bound. There is either an `axis`, perhaps
+    with a `ratio`, or a `tile`, or neither: the planner fills in what is omitted.
+    """
+
+    first: tuple[str, ...] = ()
+    last: tuple[str, ...] = ()
+    axis: str | None = None
+    ratio: tuple[int, ...] = ()
+    tile: Mapping[str, int] = attrs.field(factory=dict)
+    devices: tuple[str, ...] = ()
+    halo: str | None = None
+    barriers: str | None = None
+    place: str = attrs.field(default="strategy", eq=False)
+
+
+@attrs.frozen
+class Strategy:
+    """A whole strategy file. An entry of None is the file's `none`: leave the node whole."""
+
+    devices: tuple[str, ...] = ()
+    ops: Mapping[str, SplitStrategy | None] = attrs.field(factory=dict)
+    nodes: Mapping[str, SplitStrategy | None] = attrs.field(factory=dict)
+    regions: tuple[RegionStrategy, ...] = ()
