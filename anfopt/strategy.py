@@ -47,3 +47,10 @@ class Strategy:
     ops: Mapping[str, SplitStrategy | None] = attrs.field(factory=dict)
     nodes: Mapping[str, SplitStrategy | None] = attrs.field(factory=dict)
     regions: tuple[RegionStrategy, ...] = ()
+    node_places: Mapping[str, str] = attrs.field(factory=dict, eq=False, repr=False)
+    """The file and line of each key of `nodes`."""
+
+    def place_of(self, pattern: str) -> str:
+        """Where a key of `nodes` was written, for messages."""
+        entry = self.nodes[pattern]
+        return self.node_places.get(pattern, entry.place if entry else "strategy")

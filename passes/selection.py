@@ -1,0 +1,162 @@
+"""Which nodes the names, globs and regions of a strategy pick."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from anfopt.errors import StrategyError
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, graph_of
+from anfopt.ops import ConvBase, Loop, node_type
+from anfopt.strategy import RegionStrategy, Strategy
+from anfopt.suggest import did_you_mean
+
+SPLIT_MARK = "_parallel"
+"""Part of the name of every node that a split has made."""
+
+
+def is_split(node: CNode) -> bool:
+    """Whether a split made this node. A source's own name may contain the mark too."""
+    own = node.origins[0] if node.origins else ""
+    return node.name.count(SPLIT_MARK) > (own.count(SPLIT_MARK) if own in node.name else 0)
+
+
+def names_of(node: CNode) -> tuple[str, ...]:
+    """What a strategy may call the node: its origins or, in a hand-built graph, its name."""
+    if node.origins or node.name == node.type_name or is_split(node):
+        return node.origins
+    return (node.name,)
+
+
+def all_cnodes(graph: FuncGraph) -> list[CNode]:
+    """The calls of `graph` and of the graphs that it calls."""
+    return [node for each in graph.graphs() for node in each.cnodes()]
+
+
+def origin_names(graph: FuncGraph) -> list[str]:
+    """Every name that a strategy may use, those in called graphs and loop steps included."""
+    return list(dict.fromkeys(name for node in all_cnodes(graph) for name in names_of(node)))
+
+
+def matching_names(pattern: str, names: Iterable[str], place: str) -> set[str]:
+    """The name that equals `pattern`, else those that it matches as a glob; never none."""
+    names = dict.fromkeys(names)
+    if pattern in names:
+        return {pattern}
+    if found := set(filter(re.compile(fnmatch.translate(pattern)).match, names)):
+        return found
+    if any(name.startswith(f"{pattern}.") for name in names):
+        hint = f"; did you mean {pattern + '.*'!r}?"
+    else:
+        hint = did_you_mean(pattern, names, cutoff=0)
+    raise StrategyError(f"{place}: no node matches {pattern!r}{hint}")
+
+
+def matching(pattern: str, nodes: Iterable[CNode], place: str) -> list[CNode]:
+    """The nodes that a name or glob picks; a call stands for all that is inside it.
+
+    Raises StrategyError, with the nearest name, if there is none.
+    """
+    return _matching_any([pattern], _names_by_node(nodes), place)
+
+
+def region_nodes(graph: FuncGraph, region: RegionStrategy) -> list[CNode]:
+    """The nodes on the paths from a `from` match to a `to` match, in execution order."""
+    order = graph.cnodes()
+    names = _names_by_node(order)
+    after = set(_matching_any(region.first, names, region.place) if region.first else order)
+    before = set(_matching_any(region.last, names, region.place) if region.last else order)
+    for node in order:
+        if not after.isdisjoint(node.args):
+            after.add(node)
+    for node in reversed(order):
+        if node in before:
+            before.update(arg for arg in node.args if isinstance(arg, CNode))
+    inside = after & before
+    if region.first and region.last and not inside:
+        first, last = (", ".join(map(repr, ends)) for ends in (region.first, region.last))
+        raise StrategyError(f"{region.place}: no path leads from {first} to {last}")
+    return [node for node in order if node in inside and not isinstance(node.callee, MakeTuple)]
+
+
+def region_owners(graph: FuncGraph, strategy: Strategy | None) -> dict[CNode, RegionStrategy]:
+    """The region that each node lies in, if any. Raises StrategyError where regions overlap."""
+    owners: dict[CNode, RegionStrategy] = {}
+    for region in strategy.regions if strategy else ():
+        for node in region_nodes(graph, region):
+            if node in owners and names_of(node):
+                raise StrategyError(
+                    f"{region.place}: this region overlaps the one at {owners[node].place}: "
+                    f"both hold {names_of(node)[0]!r}"
+                )
+            owners[node] = region
+    return owners
+
+
+def check_strategy(graph: FuncGraph, strategy: Strategy) -> None:
+    """Raise StrategyError, naming the entry, unless the strategy suits this model."""
+    owners = region_owners(graph, strategy)
+    claimed = {name: owners[n] for n, names in _names_by_node(owners).items() for name in names}
+    carriers: dict[str, list[CNode]] = {}
+    for node in all_cnodes(graph):
+        for name in names_of(node):
+            carriers.setdefault(name, []).append(node)
+    convolutions = {
+        name: None for name, nodes in carriers.items() if any(_convolves(n, name) for n in nodes)
+    }
+    for pattern, entry in strategy.nodes.items():
+        place = strategy.place_of(pattern)
+        if pattern not in carriers:
+            matching_names(pattern, carriers, place)
+        elif pattern in claimed:
+            raise StrategyError(
+                f"{place}: node {pattern!r} lies inside the region at {claimed[pattern].place}; "
+                "remove this entry or narrow the region"
+            )
+        elif entry is not None and pattern not in convolutions:
+            node = carriers[pattern][0]
+            own = names_of(node)[0]
+            kind = f"of type {node_type(node)}" if own == pattern else f"folded into {own!r}"
+            raise StrategyError(
+                f"{place}: node {pattern!r} is {kind}; `nodes` splits convolutions, `regions` "
+                f"other operators{did_you_mean(pattern, convolutions)}"
+            )
+
+
+def unfixed_shape_hint(graph: FuncGraph) -> str:
+    """A clause that names the `--shape` flags which would fix the extents of the inputs."""
+    flags = []
+    for parameter in graph.parameters:
+        tensor = parameter.abstract
+        if isinstance(tensor, AbstractTensor) and not tensor.is_static:
+            sizes = [str(n) if isinstance(n, int) else "?" for n in tensor.shape or [None]]
+            flags.append(f"--shape {parameter.name}={'x'.join(sizes)}")
+    if not flags:
+        return "it depends on the input's values, so --shape cannot fix it"
+    return f"pass {' '.join(flags)}, with a size for each ?"
+
+
+def _convolves(node: CNode, name: str) -> bool:
+    """Whether `node` is the convolution of that name, or a loop that may have absorbed it."""
+    callee = node.callee
+    return isinstance(callee, Loop) or (isinstance(callee, ConvBase) and names_of(node)[0] == name)
+
+
+def _names_by_node(nodes: Iterable[CNode]) -> dict[CNode, list[str]]:
+    inner: dict[FuncGraph, list[str]] = {}
+    names = {node: list(names_of(node)) for node in nodes}
+    for node, found in names.items():
+        for called in filter(None, map(graph_of, node.inputs)):
+            if called not in inner:
+                inner[called] = origin_names(called)
+            found += inner[called]
+    return names
+
+
+def _matching_any(
+    patterns: Iterable[str], names: dict[CNode, list[str]], place: str
+) -> list[CNode]:
+    known = [name for found in names.values() for name in found]
+    picked = {name for pattern in patterns for name in matching_names(pattern, known, place)}
+    return [node for node, found in names.items() if not picked.isdisjoint(found)]
