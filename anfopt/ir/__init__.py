@@ -11,7 +11,7 @@ from .abstract import (
     as_tensor,
     compatible,
 )
-from .errors import IRError, ShapeError
+from .errors import IRError, ParseError, ShapeError
 from .manager import FuncGraphManager
 from .node import (
     AnfNode,
@@ -24,7 +24,9 @@ from .node import (
     toposort,
     weight_of,
 )
+from .parser import parse
 from .primitive import Depend, MakeTuple, Primitive, Return, TupleGetItem
+from .printer import to_text, weight_names
 from .record import Record
 from .verify import verify
 from .weight import Weight
@@ -45,6 +47,7 @@ __all__ = [
     "IRError",
     "MakeTuple",
     "Parameter",
+    "ParseError",
     "Primitive",
     "Record",
     "Return",
@@ -56,7 +59,10 @@ __all__ = [
     "callee_of",
     "compatible",
     "graph_of",
+    "parse",
+    "to_text",
     "toposort",
     "verify",
+    "weight_names",
     "weight_of",
 ]

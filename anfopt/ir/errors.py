@@ -13,3 +13,7 @@ class IRError(AnfoptError):
 
 class ShapeError(IRError):
     """An operator cannot take operands of these types or shapes."""
+
+
+class ParseError(IRError):
+    """A text is not a well-formed graph. The message gives the line and column."""
