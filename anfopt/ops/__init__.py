@@ -3,6 +3,7 @@
 from .base import Need, Op, Piece, Refusal
 from .conv import Conv, ConvBase, ConvTranspose, is_depthwise
 from .evaluate import evaluate, inline
+from .foreign import Foreign
 from .layout import Concat, Permute, Reshape, Slice
 from .loop import Loop, Stage, Window
 from .pad import Pad
@@ -19,6 +20,7 @@ __all__ = [
     "Conv",
     "ConvBase",
     "ConvTranspose",
+    "Foreign",
     "Loop",
     "MaxPool",
     "Need",
