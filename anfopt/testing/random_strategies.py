@@ -1,0 +1,122 @@
+"""Random split strategies that are valid for a graph."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Sequence
+
+from hypothesis import strategies as st
+
+from ..ir import AbstractTensor, CNode, FuncGraph
+from ..ops import ConvBase, Op, node_type
+from ..strategy import RegionStrategy, SplitStrategy, Strategy
+from .builder import Builder
+
+
+@st.composite
+def strategies(
+    draw: st.DrawFn,
+    graph: FuncGraph,
+    *,
+    ops: bool = True,
+    nodes: bool = True,
+    regions: bool = True,
+    devices: Sequence[str] = ("cpu",),
+) -> Strategy:
+    """Strategies for a graph of fixed shape, with the kinds of entry that are switched on.
+
+    Regions do not overlap, and an exact name asks only for what its node allows. An entry by
+    type or glob may meet a node that has to stay whole.
+    """
+    b = Builder(draw)
+    order = [node for node in graph.cnodes() if node.origins]
+    areas, covered = _regions(b, order, devices) if regions else ([], set())
+    convs = [node for node in order if isinstance(node.callee, ConvBase)]
+    by_type: dict[str, SplitStrategy | None] = {}
+    by_name: dict[str, SplitStrategy | None] = {}
+    for node in convs:
+        if ops and node_type(node) not in by_type and not b.chance(4):
+            by_type[node_type(node)] = _split(b, node, devices)
+        if nodes and node not in covered and (not ops or b.chance()):
+            name = node.origins[0]
+            pattern = glob.escape(name) + "*" if b.chance(4) else name
+            by_name[pattern] = None if b.chance(6) else _split(b, node, devices)
+    return Strategy(ops=by_type, nodes=by_name, regions=tuple(areas))
+
+
+def _ratio(b: Builder, extent: int, most: int) -> tuple[int, ...]:
+    """Shares that leave no part of `extent` rows empty."""
+    parts = b.integer(2, min(extent, most))
+    uneven = tuple(b.integer(1, 3) for _ in range(parts)) if b.chance(3) else ()
+    return uneven if 0 < sum(uneven) <= extent else (1,) * parts
+
+
+def _devices(b: Builder, devices: Sequence[str]) -> tuple[str, ...]:
+    return tuple(b.pick(devices) for _ in range(b.pick((0, 0, 1, 2))))
+
+
+def _extents(node: CNode) -> dict[str, int]:
+    op, output = node.callee, node.abstract
+    if not isinstance(op, Op) or not isinstance(output, AbstractTensor):
+        return {}
+    return {name: output.sizes[axis] for name, axis in op.named_axes(output).items()}
+
+
+def _split(b: Builder, node: CNode, devices: Sequence[str]) -> SplitStrategy | None:
+    op, extents = node.callee, _extents(node)
+    if isinstance(op, ConvBase):
+        channels = op.channels(node.args[1].tensor) if op.groups == 1 else (op.groups,) * 2
+        extents |= zip(("CIN", "COUT"), channels, strict=True)
+    axes = [axis for axis, extent in extents.items() if extent > 1]
+    if not axes:
+        return None
+    axis = b.pick(axes)
+    return SplitStrategy(axis, _ratio(b, extents[axis], 5), _devices(b, devices))
+
+
+def _regions(
+    b: Builder, order: list[CNode], devices: Sequence[str]
+) -> tuple[list[RegionStrategy], set[CNode]]:
+    """Regions within separate stretches of the execution order, and the nodes in those."""
+    found: list[RegionStrategy] = []
+    covered: set[CNode] = set()
+    whole = b.chance(3)
+    while len(found) < 2 and (starts := [node for node in order if _extents(node)]):
+        if not whole and b.chance(3):
+            break
+        first = b.pick(starts)
+        reached = {first: None}
+        for node in order:
+            if any(arg in reached for arg in node.args):
+                reached[node] = None
+        last = b.pick([n for n in reversed(reached) if isinstance(n.abstract, AbstractTensor)])
+        stretch = order if whole else order[order.index(first) : order.index(last) + 1]
+        order = order[order.index(stretch[-1]) + 1 :]
+        extents = {
+            axis: least
+            for axis in reversed(_extents(first))
+            if (least := min(_extents(node).get(axis, 1 << 62) for node in stretch)) > 1
+        }
+        if extents:
+            bounds = ((), ()) if whole else (first.origins[:1], last.origins[:1])
+            found.append(_region(b, *bounds, extents, _devices(b, devices)))
+            covered.update(stretch)
+    return found, covered
+
+
+def _region(
+    b: Builder,
+    first: tuple[str, ...],
+    last: tuple[str, ...],
+    extents: dict[str, int],
+    devices: tuple[str, ...],
+) -> RegionStrategy:
+    axes = sorted(extents, key=lambda axis: -extents[axis])
+    axis = b.pick([axes[0], *axes])
+    halo = b.pick((None, "recompute") if len(set(devices)) > 1 else (None, "keep", "recompute"))
+    if b.chance(3):
+        tiled = dict.fromkeys((axis, b.pick(axes)))
+        tile = {each: max(1, extents[each] // b.integer(2, 6)) for each in tiled}
+        return RegionStrategy(first, last, tile=tile, devices=devices, halo=halo)
+    ratio = _ratio(b, extents[axis], 16)
+    return RegionStrategy(first, last, axis, ratio, devices=devices, halo=halo)
