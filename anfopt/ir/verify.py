@@ -16,6 +16,11 @@ def verify(root: FuncGraph) -> None:
     owners: dict[AnfNode, FuncGraph] = {}
     for graph in root.graphs():
         cnodes = graph.cnodes()
+        for parameter in graph.parameters:
+            if parameter.default is not None:
+                raise IRError(
+                    f"graph {graph.name!r} lists the weight {parameter.name!r} as an input"
+                )
         for node in (*graph.parameters, *cnodes):
             if node in owners:
                 raise IRError(

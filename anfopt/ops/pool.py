@@ -63,7 +63,7 @@ class PoolBase(Op):
         op = self.floored(sizes)
         rows = under_window(lo, hi, op.kernel[i], op.stride[i], op.dilations[i], op.pads[i][0])
         need, pads = clipped(axis, rows.start, rows.stop, size)
-        return Piece(op._repadded(i, pads, rows.stop - size), (need,), lo, hi)
+        return Piece(op._repadded(i, pads, rows.stop - size), (need,), lo, hi, op.stride[i])
 
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         return spatial_axes(output, len(self.kernel))
@@ -139,7 +139,9 @@ class AvgPool(PoolBase):
         (x,) = args
         count = len(self.kernel)
         sizes = x.shape[-count:]
-        if self.is_native and not any(self.uncounted):
+        # torch's 3-D operator wants the kernel to fit the input without its padding.
+        fits = count < 3 or all(n >= k for n, k in zip(sizes, self.kernel, strict=True))
+        if self.is_native and fits and not any(self.uncounted):
             return self._pool(x, [before for before, _ in self.pads], self.ceil_mode)
         op = self.floored(sizes)
         mean = op._pool(padded(x, op.pads), [0] * count, False)
@@ -169,6 +171,9 @@ class AvgPool(PoolBase):
 
     def _pool(self, x: torch.Tensor, pads: list[int], ceil_mode: bool) -> torch.Tensor:
         options = (self.kernel, self.stride, pads, ceil_mode, self.count_include_pad)
+        if len(self.kernel) == 1 and self.divisor:  # torch's 1-D operator takes no divisor
+            row = AvgPool((1, *self.kernel), (1, *self.stride), (), divisor=self.divisor)
+            return row._pool(x.unsqueeze(-2), [0, *pads], ceil_mode).squeeze(-2)
         if len(self.kernel) == 1:
             return F.avg_pool1d(x, *options)
         return (F.avg_pool2d, F.avg_pool3d)[len(self.kernel) - 2](x, *options, self.divisor)

@@ -1,0 +1,105 @@
+"""Shape rules and region rules, on every operator that random graphs hold."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from anfopt import ops
+from anfopt.compare import tolerance
+from anfopt.ir import AbstractTensor, FuncGraph, ValueNode
+from anfopt.signature import example_inputs
+from anfopt.testing import graphs
+from anfopt.testing.layers import LAYERS
+
+
+def abstracts(args):
+    return [AbstractTensor.of(a) if torch.is_tensor(a) else ValueNode(a).abstract for a in args]
+
+
+def calls(graph):
+    """Each operator of the graph, with the values of its arguments."""
+    inputs = example_inputs(graph)
+    for node in graph.cnodes()[:-1]:
+        reading = (FuncGraph("arg", graph.parameters, arg) for arg in node.args)
+        yield node.callee, [ops.evaluate(each, inputs) for each in reading]
+
+
+def check_box(op, args, cuts):
+    """Cut axis after axis as `cuts(shape)` says; each piece must equal its slice of the whole."""
+    want = op.lower(*args)
+    assert AbstractTensor.of(want) == op.infer(abstracts(args))
+    limit = tolerance(want.dtype) * want.nan_to_num(0, 0, 0).abs().max().item()
+    for axis, lo, hi in cuts(want.shape):
+        try:
+            piece = op.region(axis, lo, hi, abstracts(args), AbstractTensor.of(want))
+        except ops.Refusal:
+            assert isinstance(op, ops.Reshape) or (isinstance(op, ops.PixelShuffle) and axis == 1)
+            continue
+        assert 0 <= piece.lo <= lo < hi <= piece.hi <= want.shape[axis]
+        assert all(need is None or 0 <= need.lo <= need.hi for need in piece.needs)
+        op, want = piece.op, want.narrow(axis, piece.lo, piece.hi - piece.lo)
+        args = [
+            arg if need is None else arg.narrow(need.axis, need.lo, need.hi - need.lo)
+            for arg, need in zip(args, piece.needs, strict=True)
+            if need is None or need.hi > need.lo
+        ]
+        assert op.infer(abstracts(args)) == AbstractTensor.of(want)
+        torch.testing.assert_close(op.lower(*args), want, rtol=0, atol=limit, equal_nan=True)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@given(data=st.data())
+def test_a_box_computed_alone_equals_the_slice_of_the_whole(layer, data):
+    def cuts(shape):
+        for axis in data.draw(st.permutations(range(len(shape)))):
+            lo = data.draw(st.integers(0, shape[axis] - 1))
+            yield axis, lo, data.draw(st.integers(lo + 1, shape[axis]))
+
+    for op, args in calls(data.draw(graphs(layers=[layer], max_layers=1))):
+        check_box(op, args, cuts)
+
+
+ONE, NONE = (1, 1), (0, 0)
+BORDERS = [
+    ops.Conv((1, 1), ((5, 6), NONE), (1, 1)),
+    ops.Conv((3, 1), ((7, -1), ONE), (2, 1)),
+    ops.ConvTranspose((4, 1), ((0, -3), NONE), (1, 1)),
+    ops.ConvTranspose((2, 2), ((-4, 3), ONE), (3, 1)),
+    ops.Pad(((4, 5), NONE), 2.0),
+    ops.Pad(((-6, 3), ONE)),
+    ops.MaxPool((3, 3), (2, 2), (ONE, ONE), True, (2, 1)),
+    ops.MaxPool((2, 2), (1, 1), ((3, 3), NONE)),
+    ops.AvgPool((4, 3), (3, 2), (ONE, ONE), True, True),
+    ops.AvgPool((4, 3), (3, 2), ((2, 2), ONE), True, False),
+    ops.AvgPool((2, 2), (1, 1), ((3, 3), NONE)),
+    ops.AvgPool((5, 3, 1), (1, 2, 1), ((2, 2), ONE, NONE), False, False),
+    ops.AvgPool((1, 5, 1), (1, 1, 1), (NONE, (2, 2), NONE), False, False),
+    ops.AvgPool((1, 3, 1), (1, 7, 1), (NONE, ONE, NONE)),
+]
+
+
+@pytest.mark.parametrize("op", BORDERS, ids=str)
+def test_every_run_of_rows_including_those_that_are_all_padding(op):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 2, 7, 4), (2, 2, 3, 3), (2,)][: 3 if isinstance(op, ops.ConvBase) else 1]
+    args = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
+    rows = op.lower(*args).shape[2]
+    for hi in range(1, rows + 1):
+        for lo in range(hi):
+            check_box(op, args, lambda _, lo=lo, hi=hi: [(2, lo, hi)])
+
+
+def test_a_convolution_needs_exactly_the_rows_under_its_windows():
+    op = ops.Conv((2,), ((3, 3),), (2,))
+    inputs = [AbstractTensor(torch.float32, shape) for shape in [(1, 1, 40), (1, 1, 3)]]
+    first, second, third = (op.region(2, a, a + 4, inputs, op.infer(inputs)) for a in (0, 4, 8))
+    assert (first.needs[0], first.op.pads) == ((2, 0, 8), ((3, 0),))
+    assert (second.needs[0], second.op.pads) == ((2, 5, 16), ((0, 0),))
+    assert second.op == third.op
+
+
+def test_an_unknown_extent_is_refused():
+    op, x = ops.MaxPool((2,), (2,), (NONE,)), AbstractTensor(torch.float32, (1, 1, "n"))
+    with pytest.raises(ops.Refusal, match="not fixed"):
+        op.region(2, 0, 1, [x], op.infer([x]))
