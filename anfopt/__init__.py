@@ -1,0 +1,49 @@
+"""Run convolutional models on huge inputs: the same answer, in a fraction of the memory, faster.
+
+The names here load on first use, so importing the package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "AnfoptError",
+    "Decision",
+    "Pass",
+    "PassContext",
+    "Report",
+    "Result",
+    "Strategy",
+    "from_torch",
+    "load",
+    "optimize",
+    "register_pass",
+    "save",
+    "to_module",
+]
+
+if TYPE_CHECKING:
+    from .api import Result, optimize, to_module
+    from .errors import AnfoptError
+    from .formats import from_torch, load, save
+    from .passbase import Pass, PassContext, register_pass
+    from .report import Decision, Report
+    from .strategy import Strategy
+else:
+    _HOMES = {
+        "api": ("Result", "optimize", "to_module"),
+        "errors": ("AnfoptError",),
+        "formats": ("from_torch", "load", "save"),
+        "passbase": ("Pass", "PassContext", "register_pass"),
+        "report": ("Decision", "Report"),
+        "strategy": ("Strategy",),
+    }
+
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f".{home}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

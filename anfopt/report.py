@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import json
+
 import attrs
+
+__all__ = ["Check", "Decision", "Report", "Summary"]
+
+VERSION = 1
 
 
 @attrs.frozen
@@ -15,10 +21,42 @@ class Decision:
     detail: str
 
 
+@attrs.frozen
+class Summary:
+    """A graph in figures. Sizes are bytes; what depends on an unfixed input shape is None."""
+
+    nodes: int
+    weights: int
+    flops: int | None
+    memory_tuned: int | None
+    """Predicted working memory on the tuned runtime."""
+    memory_plain: int | None
+    """Predicted working memory under plain torch."""
+
+
+@attrs.frozen
+class Check:
+    """A comparison that passed: the largest relative error of `subject` against `reference`."""
+
+    subject: str
+    reference: str
+    error: float
+
+
 @attrs.define
 class Report:
+    """`passes` are the names of those that ran; `notes` say what a reader should also know."""
+
     decisions: list[Decision] = attrs.field(factory=list)
+    passes: list[str] = attrs.field(factory=list)
+    before: Summary | None = None
+    after: Summary | None = None
+    checks: list[Check] = attrs.field(factory=list)
+    notes: list[str] = attrs.field(factory=list)
 
     @property
     def refusals(self) -> list[Decision]:
         return [decision for decision in self.decisions if decision.outcome == "refused"]
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **attrs.asdict(self)}, indent=2) + "\n"

@@ -1,0 +1,110 @@
+"""`anfopt bench` and `anfopt demo`."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .. import demo, formats
+from ..api import Shapes, default_device, optimize, summarize, unfixed_inputs, with_shapes
+from ..compare import tolerance
+from ..engines import own_runtime, plain_file, require_present, tuned_file
+from ..errors import InputError, MismatchError
+from ..ir import FuncGraph
+from ..measure import Job, Measurement, matmul_rate, measure
+from ..signature import example_inputs
+from .optimizing import print_report
+from .terminal import flops, progress, say, size, table
+from .verifying import same_inputs
+
+_HEADER = ["time", "speed-up", "working memory", "error"]
+
+
+def bench_files(models: Sequence[Path], device: str | None, shape: Shapes, *, trust: bool) -> None:
+    """Models with the same inputs and outputs are compared with the first of them."""
+    device = default_device(device)
+    require_present(device)
+    rows = []
+    with progress() as step, tempfile.TemporaryDirectory() as folder:
+        step("Reading the models")
+        graphs = [_fixed(path, shape, trust) for path in models]
+        step("Measuring the matmul rate")
+        rate = matmul_rate(device)
+        baselines: dict[int, Measurement] = {}
+        for path, graph in zip(models, graphs, strict=True):
+            first = next(i for i, other in enumerate(graphs) if _alike(graph, other))
+            inputs, outputs = Path(folder, f"inputs{first}"), Path(folder, f"outputs{first}")
+            if first not in baselines:
+                torch.save(example_inputs(graph), inputs)
+            work = summarize(graph).flops or 0
+            for name, engine in (
+                (own_runtime(path), functools.partial(plain_file, path, trust=trust)),
+                (
+                    "the tuned runtime",
+                    functools.partial(tuned_file, path, shape=shape, trust=trust),
+                ),
+            ):
+                step(f"Measuring {path} on {name}")
+                keep, reference = (None, outputs) if first in baselines else (outputs, None)
+                got = measure(
+                    Job(str(path), engine, inputs, device, keep=keep, reference=reference)
+                )
+                cells = _cells(got, baselines.setdefault(first, got))
+                share = f"{work / got.seconds / rate:.0%}"
+                rows.append([str(path), name.removeprefix("the "), *cells, share])
+    table(["model", "engine", *_HEADER, "of matmul rate"], rows, left=2)
+    say(f"Best of three calls on {device}; its matmul rate is {flops(rate)}FLOP/s.")
+
+
+def run_demo(extent: int) -> None:
+    if extent % demo.UNet.MULTIPLE:
+        raise InputError(f"--size must be a multiple of {demo.UNet.MULTIPLE}, not {extent}")
+    with progress() as step, tempfile.TemporaryDirectory() as folder:
+        saved, inputs, outputs = (Path(folder, name) for name in ("unet.pt2", "inputs", "outputs"))
+        step("Exporting the U-Net")
+        graph = formats.from_torch(demo.demo_model(), (torch.zeros(1, 3, extent, extent),))
+        torch.save(example_inputs(graph), inputs)
+        step("Optimizing")
+        result = optimize(graph)
+        formats.save(result.graph, saved)
+        step("Measuring eager torch")
+        before = measure(Job("eager torch", demo.eager, inputs, keep=outputs))
+        step("Measuring anfopt")
+        engine = functools.partial(tuned_file, saved)
+        after = measure(Job("anfopt", engine, inputs, reference=outputs))
+    say(f"A U-Net on a 1x3x{extent}x{extent} image", "bold")
+    print_report(result.report)
+    say()
+    rows = [
+        ["before: eager torch", *_cells(before, before)],
+        ["after: anfopt", *_cells(after, before)],
+    ]
+    table(["measured", *_HEADER], rows)
+    if after.error is None or after.error > tolerance(torch.float32):
+        raise MismatchError("the optimized U-Net does not give the same answer")
+
+
+def _fixed(path: Path, shape: Shapes, trust: bool) -> FuncGraph:
+    graph = with_shapes(formats.load(path, trust=trust), shape)
+    if unfixed := unfixed_inputs(graph):
+        flags = " ".join(f"--shape {name}=SIZES" for name in unfixed)
+        raise InputError(f"{path} has dynamic inputs: pass {flags}")
+    return graph
+
+
+def _alike(a: FuncGraph, b: FuncGraph) -> bool:
+    return same_inputs(a, b) and a.output.abstract == b.output.abstract
+
+
+def _cells(got: Measurement, baseline: Measurement) -> list[str]:
+    error = "reference" if got.error is None else f"{got.error:.1e}"
+    return [
+        f"{got.seconds:.3f} s",
+        f"{baseline.seconds / got.seconds:.2f}x",
+        size(got.memory),
+        error,
+    ]

@@ -1,0 +1,126 @@
+"""The commands and their flags. Each imports its work, and so torch, only when it runs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import Device, Model, Plan, Shape, Trust, assignments, with_plan
+
+app = typer.Typer(
+    help="Run convolutional models on huge inputs: the same answer, in less memory, faster.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+@with_plan
+def optimize(
+    model: Model,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help=".pt2 or .anf.")],
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Also write the full report.")
+    ] = None,
+    no_verify: Annotated[
+        bool, typer.Option("--no-verify", help="Do not compare the result with the source.")
+    ] = False,
+    passes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--pass", metavar="NAME[:KEY=VALUE,...]", help="Run just these passes. Repeatable."
+        ),
+    ] = None,
+    trust: Trust = False,
+    *,
+    plan: Plan,
+) -> None:
+    """Split a model, check the result and save it."""
+    from .optimizing import optimize_file
+
+    optimize_file(model, output, plan, passes or None, report, verify=not no_verify, trust=trust)
+
+
+@app.command()
+@with_plan
+def run(
+    model: Model,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT", help=".npz, or .npy for one output.")
+    ],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=FILE.npy", help="An input. Repeatable."),
+    ] = None,
+    trust: Trust = False,
+    *,
+    plan: Plan,
+) -> None:
+    """Run a model on the tuned runtime.
+
+    With --strategy, --device or --shape it is optimized first; otherwise it runs as it is.
+    """
+    from .running import run_file
+
+    run_file(model, assignments("--input", inputs), output, plan, trust=trust)
+
+
+@app.command()
+def show(
+    model: Model,
+    ir: Annotated[bool, typer.Option("--ir", help="Print the text form instead.")] = False,
+    shape: Shape = None,
+    trust: Trust = False,
+) -> None:
+    """List a model's nodes: names, types, shapes, FLOPs and memory."""
+    from .showing import show_file
+
+    show_file(model, assignments("--shape", shape), ir=ir, trust=trust)
+
+
+@app.command()
+def verify(
+    a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
+    shape: Shape = None,
+    trust: Trust = False,
+) -> None:
+    """Check that two models give the same answer; exit 1 if not."""
+    from .verifying import verify_files
+
+    verify_files(a, b, assignments("--shape", shape), trust=trust)
+
+
+@app.command()
+def bench(
+    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help=".pt2 or .anf files.")],
+    device: Device = None,
+    shape: Shape = None,
+    trust: Trust = False,
+) -> None:
+    """Measure time, memory and error, plain and on the tuned runtime."""
+    from .benching import bench_files
+
+    bench_files(models, device, assignments("--shape", shape), trust=trust)
+
+
+@app.command()
+def passes() -> None:
+    """List the passes and their options."""
+    from .showing import show_passes
+
+    show_passes()
+
+
+@app.command()
+def demo(
+    size: Annotated[int, typer.Option(min=8, help="The image's height and width.")] = 1536,
+) -> None:
+    """Optimize a built-in U-Net, and measure it before and after."""
+    from .benching import run_demo
+
+    run_demo(size)

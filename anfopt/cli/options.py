@@ -1,0 +1,72 @@
+"""The options that commands share."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+import attrs
+import typer
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pt2 or .anf file.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Read a model that needs pickle, which can run any code.")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="DEV", help="The default device: cpu or cuda:N.")
+]
+Shape = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=1x3x720x1280", help="Fix a dynamic input's shape. Repeatable."),
+]
+
+
+@attrs.frozen
+class Plan:
+    """The PLAN options. A field here is a flag, and the keyword of that name in `optimize`."""
+
+    strategy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What to split, and how (YAML).")
+    ] = None
+    device: Device = None
+    shape: Shape = None
+
+    def keywords(self) -> dict[str, Any]:
+        return attrs.asdict(self) | {"shape": assignments("--shape", self.shape)}
+
+
+def with_plan(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the PLAN flags in place of its keyword parameter `plan`."""
+    hints = get_type_hints(Plan, include_extras=True)
+    own = inspect.signature(command, eval_str=True).parameters.values()
+    parameters = [parameter for parameter in own if parameter.name != "plan"] + [
+        inspect.Parameter(
+            f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=hints[f.name]
+        )
+        for f in attrs.fields(Plan)
+    ]
+
+    @functools.wraps(command)
+    def expanded(**options: Any) -> None:
+        plan = Plan(**{name: options.pop(name) for name in hints})
+        command(plan=plan, **options)
+
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
+
+
+def assignments(flag: str, items: Sequence[str] | None) -> dict[str, str]:
+    """The NAME=VALUE arguments of a repeated flag."""
+    found: dict[str, str] = {}
+    for item in items or ():
+        name, _, value = (part.strip() for part in item.partition("="))
+        if not name or not value:
+            raise typer.BadParameter(f"expected NAME=VALUE, not {item!r}", param_hint=flag)
+        if name in found:
+            raise typer.BadParameter(f"{name!r} is given twice", param_hint=flag)
+        found[name] = value
+    return found

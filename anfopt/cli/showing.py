@@ -1,0 +1,102 @@
+"""`anfopt show` and `anfopt passes`."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+
+import attrs
+
+from .. import formats
+from ..api import Shapes, summarize, unfixed_inputs, with_shapes
+from ..ir import (
+    Abstract,
+    AbstractScalar,
+    AbstractTensor,
+    AbstractTuple,
+    CNode,
+    Depend,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    TupleGetItem,
+    graph_of,
+    to_text,
+)
+from ..memory import total_flops
+from ..ops import node_type
+from ..pipeline import DEFAULT_PASSES, available_passes, options_of
+from .terminal import flops, say, size, table
+
+
+def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
+    root = with_shapes(formats.load(model, trust=trust), shape)
+    if ir:
+        say(to_text(root).rstrip("\n"))
+        return
+    for graph in reversed(root.graphs()):
+        if graph is not root:
+            say(f"Graph {graph.name} (figures are for one call)", "bold")
+        _print_nodes(graph)
+        say()
+    summary = summarize(root)
+    say(f"{summary.nodes} nodes, {size(summary.weights)} of weights")
+    if unfixed := unfixed_inputs(root):
+        say(f"For FLOPs and memory, pass {' '.join(f'--shape {n}=SIZES' for n in unfixed)}")
+    else:
+        say(f"{flops(summary.flops)} FLOPs")
+        say(
+            f"Predicted working memory: {size(summary.memory_tuned)} on the tuned runtime, "
+            f"{size(summary.memory_plain)} under plain torch"
+        )
+
+
+def _print_nodes(graph: FuncGraph) -> None:
+    nodes = [
+        n for n in graph.cnodes() if not isinstance(n.callee, MakeTuple | TupleGetItem | Depend)
+    ]
+    rows = [[p.name, "input", described(p.abstract), "", "", _bytes(p)] for p in graph.parameters]
+    for node in nodes:
+        count = _flops(node)
+        cells = [node.name, node_type(node), described(node.abstract), node.device or ""]
+        rows.append([*cells, flops(count) if count else "", _bytes(node)])
+    lines = [["name", "type", "output", "device", "FLOPs", "memory"], *rows]
+    placed = any(node.device for node in nodes)
+    header, *body = (line if placed else line[:3] + line[4:] for line in lines)
+    table(header, body, left=len(header) - 2)
+
+
+def _flops(node: CNode) -> int:
+    """The FLOPs of one node, with those of the graphs that it calls."""
+    args = [a if graph_of(a) else Parameter(a.name, a.abstract) for a in node.args]
+    parameters = [arg for arg in args if isinstance(arg, Parameter)]
+    return total_flops(FuncGraph("alone", parameters, node.like(node.callee, args, node.abstract)))
+
+
+def _bytes(node: CNode | Parameter) -> str:
+    return size(node.abstract.nbytes) if node.abstract.nbytes else ""
+
+
+def described(abstract: Abstract) -> str:
+    match abstract:
+        case AbstractTensor(dtype, shape):
+            dims = "?" if shape is None else "x".join("?" if n is None else str(n) for n in shape)
+            return f"{str(dtype).removeprefix('torch.')} {dims or 'scalar'}"
+        case AbstractTuple(items):
+            return f"({', '.join(map(described, items))})"
+        case AbstractScalar(kind):
+            return kind
+    return str(getattr(abstract, "name", "state"))
+
+
+def show_passes() -> None:
+    passes = available_passes()
+    for name in dict.fromkeys([*DEFAULT_PASSES, *sorted(passes)]):
+        say(name, "bold")
+        say("  " + " ".join((inspect.getdoc(passes[name]) or "").partition("\n\n")[0].split()))
+        for key, field in options_of(passes[name]).items():
+            plain = isinstance(field.default, bool | int | float | str | None)
+            required = " (required)" if field.default is attrs.NOTHING else ""
+            say(f"  {key}={field.default}" if plain else f"  {key}=VALUE{required}")
+    say()
+    say(f"The default pipeline: {', '.join(DEFAULT_PASSES)}")

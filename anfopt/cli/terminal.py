@@ -1,0 +1,80 @@
+"""Writing to the terminal. Nothing is read as markup, and nothing is cut to fit a pipe."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has left, as `head` does: finish the job in silence."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+_out = _Console()
+_err = _Console(stderr=True)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    _out.out(_printable(text), style=style, highlight=False)
+
+
+def complain(text: str) -> None:
+    _err.out(_printable(text), highlight=False)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
+    """Print one line a row. The first `left` columns align left, the others right."""
+    lines = [[_printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def padded(index: int, cell: str) -> str:
+        space = " " * (widths[index] - cell_len(cell))
+        return cell + space if index < left else space + cell
+
+    head, *body = ("  ".join(map(padded, range(len(line)), line)).rstrip() for line in lines)
+    say(head, "bold")
+    if body:
+        say("\n".join(body))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yield a function that names the present step: on a spinner, or a line each in a log."""
+    if not _err.is_terminal:
+        yield lambda step: complain(f"{step}...")
+        return
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+    with Progress(*columns, console=_err, transient=True, redirect_stdout=False) as display:
+        task = display.add_task("")
+        yield lambda step: display.update(task, description=_printable(step), refresh=True)
+
+
+def size(count: float | None) -> str:
+    """Bytes, in binary units."""
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def flops(count: float | None) -> str:
+    return _scaled(count, 1000, ("", "k", "M", "G", "T", "P"))
+
+
+def _scaled(count: float | None, base: int, units: Sequence[str]) -> str:
+    if count is None:
+        return "-"
+    power = max(i for i in range(len(units)) if i == 0 or count >= base**i)
+    return f"{count / base**power:.{min(power, 1)}f} {units[power]}".rstrip()
+
+
+def _printable(text: str) -> str:
+    """Names come from files: a control character in one is shown, not obeyed."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,68 @@
+"""This machine's memory: how much is free, and how much a call uses."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process can still take, within its container's limit."""
+    used = psutil.Process().memory_info().rss
+    room = [max(limit - used, 0) for limit in _container_limits(root)]
+    return min([psutil.virtual_memory().available, *room])
+
+
+def _container_limits(root: Path) -> list[int]:
+    """The memory limits of this process's control group and of those above it."""
+    listing = root / "proc/self/cgroup"
+    files = []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = Path(group.lstrip("/"))
+            files += [root / "sys/fs/cgroup" / controllers / p / name for p in (own, *own.parents)]
+    values = [file.read_text().strip() for file in files if file.exists()]
+    return [int(value) for value in values if value.isdigit()]
+
+
+class ResidentMeter:
+    """Peak resident memory above what is held now, less memory-mapped files. Needs Linux."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or a call would reuse freed heap, unseen
+        status = _status()
+        self._base = status["VmRSS"] - status["RssFile"]
+
+    def start(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+
+    def peak(self) -> int:
+        status = _status()
+        return max(status["VmHWM"] - status["RssFile"] - self._base, 0)
+
+
+class CudaMeter:
+    """Peak allocation above what is held now, on the CUDA device where it is largest."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        self._base = [torch.cuda.memory_allocated(i) for i in range(torch.cuda.device_count())]
+
+    def start(self) -> None:
+        for index, _ in enumerate(self._base):
+            torch.cuda.reset_peak_memory_stats(index)
+
+    def peak(self) -> int:
+        return max(torch.cuda.max_memory_allocated(i) - base for i, base in enumerate(self._base))
+
+
+def _status() -> dict[str, int]:
+    rows = [line.split() for line in Path("/proc/self/status").read_text().splitlines()]
+    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[-1] == "kB"}

@@ -1,0 +1,121 @@
+"""Finding passes by name, setting their options, and running them in order."""
+
+from __future__ import annotations
+
+import importlib
+import types
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from .errors import AnfoptError, IRError, PassError, StrategyError
+from .ir import FuncGraph, FuncGraphManager, verify
+from .passbase import Pass, PassContext, registry
+from .strategy import Strategy
+from .suggest import did_you_mean
+
+DEFAULT_PASSES = ("fold_conv", "split_regions", "parallel", "eliminate_concat_split")
+
+_APPLIED_BY = {"regions": "split_regions", "nodes": "parallel", "ops": "parallel"}
+_BUILT_IN = "anfopt.passes"
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def available_passes() -> Mapping[str, type[Pass]]:
+    """The built-in passes and any that the user has registered."""
+    importlib.import_module(_BUILT_IN)
+    return registry
+
+
+def options_of(cls: type[Pass]) -> dict[str, attrs.Attribute[Any]]:
+    """The options of a pass: its attrs fields, with their types resolved."""
+    if not attrs.has(cls):
+        return {}
+    return {field.alias: field for field in attrs.fields(attrs.resolve_types(cls)) if field.init}
+
+
+def make_pass(spec: str | Pass) -> Pass:
+    """The pass that `NAME[:KEY=VALUE,...]` describes."""
+    if isinstance(spec, Pass):
+        return spec
+    if not isinstance(spec, str):
+        raise PassError(f"expected a pass or its name, not {spec!r}")
+    name, _, listed = (part.strip() for part in spec.partition(":"))
+    passes = available_passes()
+    if name not in passes:
+        raise PassError(f"there is no pass {name!r}{_hint(name, passes)}")
+    fields = options_of(passes[name])
+    options: dict[str, Any] = {}
+    for item in listed.split(",") if listed else ():
+        key, equals, text = (part.strip() for part in item.partition("="))
+        if key not in fields:
+            raise PassError(f"pass {name!r} has no option {key!r}{_hint(key, fields)}")
+        if key in options:
+            raise PassError(f"pass {name!r}: option {key!r} is given twice")
+        if not equals:
+            raise PassError(f"pass {name!r}: write {key}=VALUE")
+        try:
+            options[key] = _converted(text, fields[key].type or str)
+        except ValueError as error:
+            raise PassError(f"pass {name!r}: option {key!r} {error}") from error
+    try:
+        return passes[name](**options)
+    except (TypeError, ValueError) as error:
+        raise PassError(f"pass {name!r}: {error.args[0] if error.args else error!r}") from error
+
+
+def _hint(word: str, known: Iterable[str]) -> str:
+    return did_you_mean(word, known) or f"; the choices are: {', '.join(known) or 'none'}"
+
+
+def _converted(text: str, kind: Any) -> Any:
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        if types.NoneType in members and text.lower() == "none":
+            return None
+        return _converted(text, next(m for m in members if m is not types.NoneType))
+    if origin is typing.Literal or kind is bool:
+        choices = _BOOLEANS if kind is bool else {str(m).lower(): m for m in members}
+        if text.lower() not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}, not {text!r}")
+        return choices[text.lower()]
+    if kind not in (int, float, str):
+        raise ValueError("can only be set from Python")
+    try:
+        return kind(text)
+    except ValueError:
+        raise ValueError(f"must be of type {kind.__name__}, not {text!r}") from None
+
+
+def require_applied(strategy: Strategy, passes: Sequence[Pass]) -> None:
+    """Refuse a strategy with entries that none of `passes` reads. A user's pass may read any."""
+    if any(not type(p).__module__.startswith(f"{_BUILT_IN}.") for p in passes):
+        return
+    for section, name in _APPLIED_BY.items():
+        if getattr(strategy, section) and name not in (p.name for p in passes):
+            raise StrategyError(
+                f"the passes named would ignore the strategy's {section!r}: add the pass {name!r}"
+            )
+
+
+def run_passes(graph: FuncGraph, passes: Iterable[Pass], context: PassContext) -> FuncGraph:
+    """A copy of `graph` after `passes`. The verifier runs before the first and after each."""
+    verify(graph)
+    manager = FuncGraphManager(graph.clone())
+    for current in passes:
+        try:
+            current.run(manager, context)
+        except Exception as error:
+            if isinstance(error, AnfoptError) and not isinstance(error, IRError):
+                raise
+            raise PassError(
+                f"pass {current.name!r} failed: {type(error).__name__}: {error}"
+            ) from error
+        try:
+            verify(manager.root)
+        except IRError as error:
+            raise PassError(f"pass {current.name!r} broke the graph: {error}") from error
+        context.report.passes.append(current.name)
+    return manager.root

@@ -1,0 +1,1 @@
+"""The benchmark of the reference workloads: `python -m benchmarks --help`."""

@@ -1,0 +1,27 @@
+"""The peers, and how a workload reaches a file."""
+
+from pathlib import Path
+
+import torch
+
+from anfopt.measure import Runner
+
+from .workloads import build
+
+
+def eager(name: str, scale: float, device: str) -> Runner:
+    module = build(name, scale)[0].to(device)
+    return lambda inputs: [module(*inputs)]
+
+
+def compiled(name: str, scale: float, device: str) -> Runner:
+    """`torch.compile` with its weights frozen, which lets it fold and pack them."""
+    module = torch.compile(build(name, scale)[0].to(device), options={"freezing": True})
+    return lambda inputs: [module(*inputs)]
+
+
+def export(name: str, scale: float, model: Path, inputs: Path) -> None:
+    """Write the workload as a user would export it, and its inputs."""
+    module, example = build(name, scale)
+    torch.export.save(torch.export.export(module, example), model)
+    torch.save(list(example), inputs)
