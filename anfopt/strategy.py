@@ -6,11 +6,20 @@ from collections.abc import Mapping
 
 import attrs
 
+__all__ = ["RegionStrategy", "SplitStrategy", "Strategy"]
+
+REGION_AXES = ("N", "D", "H", "W")
+AXES = (*REGION_AXES, "CIN", "COUT")
+CONV_TYPES = tuple(
+    f"{kind}{rank}D" for kind in ("Conv", "DepthwiseConv", "ConvTranspose") for rank in (1, 2, 3)
+)
+
 
 @attrs.frozen
 class SplitStrategy:
     """How to split one convolution: along `axis`, in `ratio`; parts take `devices` in turn.
 
+    With a `tile` of (axis, size) pairs instead, `ratio` is empty and `axis` is the first of them.
     `place` is the file and line of the entry, for messages.
     """
 
@@ -18,6 +27,7 @@ class SplitStrategy:
     ratio: tuple[int, ...]
     devices: tuple[str, ...] = ()
     place: str = attrs.field(default="strategy", eq=False)
+    tile: tuple[tuple[str, int], ...] = ()
 
 
 @attrs.frozen

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, graph_of
@@ -32,6 +32,20 @@ def names_of(node: CNode) -> tuple[str, ...]:
 def all_cnodes(graph: FuncGraph) -> list[CNode]:
     """The calls of `graph` and of the graphs that it calls."""
     return [node for each in graph.graphs() for node in each.cnodes()]
+
+
+def open_cnodes(graph: FuncGraph, closed: Container[CNode] = ()) -> list[CNode]:
+    """Like `all_cnodes`, less the `closed` calls and what lies inside those or inside loops."""
+    nodes, graphs, seen = [], [graph], {graph}
+    while graphs:
+        for node in graphs.pop().cnodes():
+            if node not in closed and not isinstance(node.callee, Loop):
+                nodes.append(node)
+                for called in filter(None, map(graph_of, node.inputs)):
+                    if called not in seen:
+                        seen.add(called)
+                        graphs.append(called)
+    return nodes
 
 
 def origin_names(graph: FuncGraph) -> list[str]:

@@ -1,0 +1,80 @@
+"""Removes a concat whose result is only split again."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from typing import ClassVar, cast
+
+import attrs
+
+from anfopt.ir import AnfNode, CNode, FuncGraphManager
+from anfopt.ops import Concat, Slice
+from anfopt.passbase import Pass, PassContext, register_pass
+
+from .operator_info import sliced
+from .selection import is_split, open_cnodes, region_owners
+
+__all__ = ["EliminateConcatSplit"]
+
+
+@register_pass
+@attrs.frozen
+class EliminateConcatSplit(Pass):
+    """Let the slices of a concat read its operands, so that the whole is never built."""
+
+    name: ClassVar[str] = "eliminate_concat_split"
+
+    def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
+        changed = False
+        # A region may be bounded by the name of a source's concat, which must then stay.
+        owned = region_owners(manager.root, context.strategy)
+        kept = {node for node in owned if not is_split(node)}
+        pending: list[AnfNode] = list(open_cnodes(manager.root))
+        while pending:
+            node = pending.pop()
+            if isinstance(node, CNode) and node not in kept and _is_only_sliced(manager, node):
+                self.note(context, node.name, "removed", "its slices read its operands instead")
+                pending += [*node.args, *_bypass(manager, node)]
+                changed = True
+        return changed
+
+
+def _is_only_sliced(manager: FuncGraphManager, node: CNode) -> bool:
+    op = node.callee
+    return (
+        isinstance(op, Concat)
+        and node in manager.node_users
+        and len(node.args) > 1  # one operand is a copy, made on purpose
+        and all(isinstance(arg.tensor.dims[op.axis], int) for arg in node.args)
+        and all(
+            isinstance(cut := user.callee, Slice) and (cut.axis, cut.step) == (op.axis, 1)
+            for user, _ in manager.node_users[node]
+        )
+    )
+
+
+def _bypass(manager: FuncGraphManager, concat: CNode) -> list[AnfNode]:
+    """Replace each slice by the rows of the operands under it; return the replacements."""
+    axis, operands = cast(Concat, concat.callee).axis, concat.args
+    starts = [0, *itertools.accumulate(cast(int, arg.tensor.dims[axis]) for arg in operands)]
+    made: dict[tuple[Slice, str | None], AnfNode] = {}
+    for user in manager.users(concat):
+        cut = cast(Slice, user.callee)
+        readers = {reader.device for reader in manager.users(user)}
+        device = readers.pop() if len(readers) == 1 else user.device
+        if (cut, device) not in made:
+            first = bisect.bisect_right(starts, cut.start) - 1
+            rows = []
+            for i in range(first, bisect.bisect_left(starts, cut.stop)):
+                lo, hi = max(cut.start, starts[i]), min(cut.stop, starts[i + 1])
+                if lo < hi:
+                    lo, hi = lo - starts[i], hi - starts[i]
+                    rows.append(sliced(operands[i], axis, lo, hi, user.name, user.origins))
+            if len(rows) > 1:
+                joined = user.like(Concat(axis), rows, user.abstract)
+                joined.device = device
+                rows = [joined]
+            made[cut, device] = rows[0]
+        manager.replace(user, made[cut, device])
+    return list(made.values())

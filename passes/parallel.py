@@ -1,0 +1,153 @@
+"""ParallelPass: splits single convolutions as a strategy says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+import attrs
+
+from anfopt.errors import PassError, StrategyError
+from anfopt.ir import AnfNode, CNode, FuncGraph, FuncGraphManager, compatible
+from anfopt.ops import ConvBase, Refusal, node_type
+from anfopt.passbase import Pass, PassContext, register_pass
+from anfopt.strategy import SplitStrategy, Strategy
+
+from .operator_info import OperatorInfoFactory, SplitOpKey, UnfixedExtent
+from .selection import (
+    SPLIT_MARK,
+    all_cnodes,
+    check_strategy,
+    is_split,
+    matching_names,
+    names_of,
+    open_cnodes,
+    origin_names,
+    region_owners,
+    unfixed_shape_hint,
+)
+
+__all__ = ["ParallelPass"]
+
+
+@register_pass
+@attrs.frozen
+class ParallelPass(Pass):
+    """Split single convolutions as the strategy's `nodes` and `ops` say."""
+
+    name: ClassVar[str] = "parallel"
+
+    single_user_only: bool = False
+    """Leave a convolution whole if its result is read more than once, as MindSpore does."""
+
+    def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
+        strategy, graph = context.strategy, manager.root
+        if strategy is None or not (strategy.ops or strategy.nodes):
+            return False
+        check_strategy(graph, strategy)
+        keys = self._keys_by_name(graph, strategy, context)
+        changed, done = False, set()
+        with manager.transact():
+            for node in open_cnodes(graph, region_owners(graph, strategy)):
+                if not isinstance(node.callee, ConvBase):
+                    continue
+                name = _own_name(node)
+                key = keys.get(name)
+                entry = strategy.ops.get(node_type(node)) if key is None else strategy.nodes[key]
+                if entry is not None and is_split(node):
+                    done.add(name)
+                elif entry is not None:
+                    entry = attrs.evolve(entry, devices=entry.devices or strategy.devices)
+                    changed |= self._apply(manager, context, node, entry, exact=key == name)
+        if done:
+            self.note(context, graph.name, "kept", f"convolutions already split: {len(done)}")
+        return changed
+
+    def _keys_by_name(
+        self, graph: FuncGraph, strategy: Strategy, context: PassContext
+    ) -> dict[str, str]:
+        """The key of `nodes` that governs each name: the name itself, else the first glob."""
+        names = dict.fromkeys(origin_names(graph))
+        convolutions = {_own_name(n) for n in all_cnodes(graph) if isinstance(n.callee, ConvBase)}
+        keys = {key: key for key in strategy.nodes if key in names}
+        for glob in [key for key in strategy.nodes if key not in names]:
+            place = strategy.place_of(glob)
+            matched = matching_names(glob, names, place)
+            keys |= {name: glob for name in matched if name not in keys}
+            if strategy.nodes[glob] is not None and matched.isdisjoint(convolutions):
+                self.note(context, glob, "refused", f"{place}: this glob matches no convolution")
+        return keys
+
+    def _apply(
+        self,
+        manager: FuncGraphManager,
+        context: PassContext,
+        node: CNode,
+        entry: SplitStrategy,
+        exact: bool,
+    ) -> bool:
+        name, uses = _own_name(node), len(manager.node_users[node])
+        if self.single_user_only and uses > 1:
+            self.note(context, name, "refused", f"it has {uses} users, and single_user_only is set")
+            return False
+        try:
+            new = _split(node, entry)
+        except Refusal as refusal:
+            reason = str(refusal)
+            if isinstance(refusal, UnfixedExtent):
+                reason += f"; {unfixed_shape_hint(manager.root)}"
+            if exact:
+                raise StrategyError(f"{entry.place}: cannot split {name!r}: {reason}") from refusal
+            self.note(context, name, "refused", reason)
+            return False
+        _mark(_new_nodes(manager, new), node)
+        manager.replace(node, new)
+        self.note(context, name, "split", _describe(entry))
+        return True
+
+
+def _own_name(node: CNode) -> str:
+    return (*names_of(node), node.name)[0]
+
+
+def _split(node: CNode, entry: SplitStrategy) -> AnfNode:
+    key = SplitOpKey.of(node)
+    info = OperatorInfoFactory.find(key)
+    if info is None:
+        raise Refusal(f"no OperatorInfo is registered for {node_type(node)} in {key.dtype}")
+    new = info(node, entry).split()
+    if new is node or not isinstance(new, AnfNode) or not compatible(node.abstract, new.abstract):
+        raise PassError(
+            f"{info.__name__}.split must return a new node like {node.name!r}, "
+            f"{node.abstract}, or raise Refusal"
+        )
+    return new
+
+
+def _new_nodes(manager: FuncGraphManager, root: AnfNode) -> set[CNode]:
+    found: set[CNode] = set()
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, CNode) and node not in found and node not in manager.node_users:
+            found.add(node)
+            stack.extend(node.args)
+    return found
+
+
+def _mark(nodes: Iterable[CNode], source: CNode) -> None:
+    """Give the nodes of any OperatorInfo the origins and the mark that make a rerun a no-op."""
+    for node in nodes:
+        node.origins = node.origins or names_of(source)
+        if not is_split(node):
+            node.name += SPLIT_MARK
+
+
+def _describe(entry: SplitStrategy) -> str:
+    if entry.tile:
+        how = "into tiles of " + ", ".join(f"{axis} {size}" for axis, size in entry.tile)
+    elif len(set(entry.ratio)) == 1:
+        how = f"along {entry.axis} into {len(entry.ratio)} part{'s' * (len(entry.ratio) > 1)}"
+    else:
+        how = f"along {entry.axis} in the ratio {':'.join(map(str, entry.ratio))}"
+    return f"{how} on {', '.join(entry.devices)}" if entry.devices else how
