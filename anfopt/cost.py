@@ -18,6 +18,16 @@ class CostModel:
     call_seconds: float
     """The fixed cost of one operator."""
 
+    def byte_seconds(self, size: float, fresh: bool = True) -> float:
+        """The time per byte to write a buffer of this size and read it back.
+
+        A `fresh` buffer is newly allocated; if it is too big for the allocator to recycle, its
+        pages are faulted in as well.
+        """
+        missed = min(1, max(0, (4 * size / self.cache - 1) / 3))
+        seconds = 2 * (missed / self.memory_bandwidth + (1 - missed) / self.cache_bandwidth)
+        return seconds + (1 / self.fresh_bandwidth if fresh and size > self.cache else 0)
+
     @classmethod
     def of(cls, device: str) -> CostModel:
         return _CUDA if device.startswith("cuda") else _CPU

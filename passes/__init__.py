@@ -4,6 +4,7 @@ from .eliminate_concat_split import EliminateConcatSplit
 from .fold_conv import FoldConv
 from .operator_info import ConvInfo, OperatorInfo, OperatorInfoFactory, SplitOpKey
 from .parallel import ParallelPass
+from .regions import SplitRegions
 
 __all__ = [
     "ConvInfo",
@@ -13,4 +14,5 @@ __all__ = [
     "OperatorInfoFactory",
     "ParallelPass",
     "SplitOpKey",
+    "SplitRegions",
 ]

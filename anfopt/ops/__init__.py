@@ -11,6 +11,7 @@ from .pieces import node_type, piece_of, rows_of
 from .pointwise import BatchNorm, Cast, Pointwise
 from .pool import AvgPool, MaxPool
 from .resize import PixelShuffle, Upsample
+from .statistics import MergeMoments, Moments, Reduce, Reduction
 
 __all__ = [
     "AvgPool",
@@ -23,6 +24,8 @@ __all__ = [
     "Foreign",
     "Loop",
     "MaxPool",
+    "MergeMoments",
+    "Moments",
     "Need",
     "Op",
     "Pad",
@@ -30,6 +33,8 @@ __all__ = [
     "Piece",
     "PixelShuffle",
     "Pointwise",
+    "Reduce",
+    "Reduction",
     "Refusal",
     "Reshape",
     "Slice",

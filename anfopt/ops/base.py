@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple
 
 from ..ir import Abstract, AbstractTensor, Primitive, ShapeError, as_tensor
@@ -24,13 +25,15 @@ class Need(NamedTuple):
 class Piece(NamedTuple):
     """`op`, given `needs` of the inputs (None: all of it), yields rows `[lo, hi)` of the output.
 
-    These are the rows asked for, or more where the operator works in blocks.
+    These are the rows asked for, or more where the operator works in blocks. `pace` is how far
+    the needs move for each row of output.
     """
 
     op: Op
     needs: tuple[Need | None, ...]
     lo: int
     hi: int
+    pace: Fraction | int = 1
 
 
 class Op(Primitive):
@@ -52,7 +55,8 @@ class Op(Primitive):
 
         Raises Refusal for an axis, never for particular rows. A piece is an operator again, so
         a box is this rule applied once per axis. Pieces away from the borders that differ only
-        in position should have equal operators: then they share one step of a loop.
+        in position should have equal operators: then they share one step of a loop. A part of
+        the rows never needs an input row that all of them together do not need.
         """
         raise Refusal(f"{self.type_name} has no region rule")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import attrs
@@ -92,7 +93,7 @@ class Conv(ConvBase):
         return weight.sizes[1] * self.groups, weight.sizes[0]
 
     def lower(self, *args: Any) -> Any:
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], (*args, None)[2]
         common, rest = symmetric_part(self.pads)
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.stride) - 1]
         return convolve(
@@ -110,7 +111,7 @@ class Conv(ConvBase):
         rows = under_window(lo, hi, kernel, self.stride[i], self.dilation[i], self.pads[i][0])
         need, pads = clipped(axis, rows.start, rows.stop, size)
         op = Conv(self.stride, put(self.pads, i, pads), self.dilation, self.groups)
-        return Piece(op, (need, None, None), lo, hi)
+        return Piece(op, (need, None, None), lo, hi, self.stride[i])
 
 
 @attrs.frozen
@@ -129,7 +130,7 @@ class ConvTranspose(ConvBase):
         return weight.sizes[0], weight.sizes[1] * self.groups
 
     def lower(self, *args: Any) -> Any:
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], (*args, None)[2]
         count = len(self.stride)
         convolve = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
         common, rest = symmetric_part(self.pads)
@@ -155,14 +156,14 @@ class ConvTranspose(ConvBase):
         i = axis - 2
         stride, (before, after) = self.stride[i], self.pads[i]
         reach = self.dilation[i] * (kernel - 1)
-        stop = min(max((hi - 1 + before) // stride + 1, 1), size)
-        start = min(max(-((reach - lo - before) // stride), 0), stop - 1)
+        start = min(max(-((reach - lo - before) // stride), 0), size - 1)
+        stop = min(max((hi - 1 + before) // stride, start) + 1, size)
         total = (size - 1) * stride + reach + 1 - before - after
         hi = max(hi, min(stop * stride - before, total))  # every row that these inputs complete
         crop = lo + before - start * stride
         pads = (crop, (stop - start - 1) * stride + reach + 1 - crop - (hi - lo))
         op = attrs.evolve(self, pads=put(self.pads, i, pads))
-        return Piece(op, (Need(axis, start, stop), None, None), lo, hi)
+        return Piece(op, (Need(axis, start, stop), None, None), lo, hi, Fraction(1, stride))
 
 
 def is_depthwise(op: ConvBase, weight: AbstractTensor) -> bool:

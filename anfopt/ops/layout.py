@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import attrs
@@ -41,7 +42,7 @@ class Slice(Op):
         if axis != self.axis:
             return passed_through(self, axis, lo, hi, inputs)
         need = Need(axis, self.start + lo * self.step, self.start + (hi - 1) * self.step + 1)
-        return Piece(Slice(axis, 0, need.hi - need.lo, self.step), (need,), lo, hi)
+        return Piece(Slice(axis, 0, need.hi - need.lo, self.step), (need,), lo, hi, self.step)
 
 
 @attrs.frozen
@@ -122,5 +123,6 @@ class Reshape(Op):
                 made, read = self.shape[axis] // blocks, size // blocks
                 a, b = lo // made, -(-hi // made)
                 op = Reshape(put(self.shape, axis, (b - a) * made))
-                return Piece(op, (Need(source, a * read, b * read),), a * made, b * made)
+                need = Need(source, a * read, b * read)
+                return Piece(op, (need,), a * made, b * made, Fraction(read, made))
         raise Refusal(f"Reshape from {sizes} to {self.shape} does not keep axis {axis} intact")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import attrs
@@ -20,7 +21,7 @@ def _times(size: Dim, factor: int) -> Dim:
 def _blocks(op: Op, axis: int, lo: int, hi: int, factor: int) -> Piece:
     """The piece of an operator that makes `factor` rows of each input row."""
     start, stop = lo // factor, -(-hi // factor)
-    return Piece(op, (Need(axis, start, stop),), start * factor, stop * factor)
+    return Piece(op, (Need(axis, start, stop),), start * factor, stop * factor, Fraction(1, factor))
 
 
 @attrs.frozen

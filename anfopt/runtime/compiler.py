@@ -1,0 +1,203 @@
+"""Turns graphs into programs: places nodes, folds constants, and picks kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from ..ir import (
+    AnfNode,
+    CNode,
+    FuncGraph,
+    MakeTuple,
+    TupleGetItem,
+    ValueNode,
+    graph_of,
+    weight_of,
+)
+from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
+from ..storage import Storage
+from . import devices, kernels, onednn
+from .loop import LoopRunner
+from .program import Instruction, Program
+
+Call = tuple[Callable[..., Any], Sequence[AnfNode]]
+
+
+class Compiler:
+    """Compiles the graphs of one module. They share one copy of each weight per device."""
+
+    def __init__(self) -> None:
+        self._programs: dict[tuple[FuncGraph, str], Program] = {}
+        self._cache: dict[Hashable, Any] = {}
+
+    def program(self, graph: FuncGraph, device: str, is_root: bool = False) -> Program:
+        if (graph, device) not in self._programs:
+            self._programs[graph, device] = _Builder(self, graph, device, is_root).program()
+        return self._programs[graph, device]
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+
+class _Builder:
+    def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, is_root: bool) -> None:
+        self.compiler, self.graph, self.default, self.is_root = compiler, graph, device, is_root
+        self.storage = Storage(graph)
+        self.slots: list[Any] = [None] * len(graph.parameters)
+        self.slot: dict[AnfNode, int] = {p: i for i, p in enumerate(graph.parameters)}
+        self.copies: dict[tuple[AnfNode, str], int] = {}
+        self.calls: list[tuple[Callable[..., Any], tuple[int, ...], int, str]] = []
+        # Where each value lies. The caller may pass inputs on any device.
+        self.home: dict[AnfNode, str] = {} if is_root else dict.fromkeys(graph.parameters, device)
+        self.keys: dict[AnfNode, Hashable] = {}
+        for node in self.storage.order:
+            keys = [self._key(arg) for arg in node.args]
+            if isinstance(node.callee, Slice | Permute | Reshape | Cast | Concat) and all(keys):
+                self.keys[node] = (node.callee, *keys)
+
+    def program(self) -> Program:
+        order = [node for node in self.storage.order if node not in self.keys]
+        places = self._places(order)
+        fused: dict[CNode, Call | None] = {}
+        for node in order:
+            if isinstance(node.callee, ConvBase) and (found := self._fused(node, places, fused)):
+                chain, call = found
+                fused.update(dict.fromkeys(chain))
+                fused[chain[-1]] = call
+        for node in order:
+            chosen = fused[node] if node in fused else self._call(node, places[node])
+            if chosen is not None:
+                self._add(node, *chosen, places[node])
+        output = self._read(self.graph.output, self.default, move=not self.is_root)
+        last = {slot: i for i, (_, reads, _, _) in enumerate(self.calls) for slot in reads}
+        return Program(
+            self.slots,
+            [
+                Instruction(
+                    function,
+                    reads,
+                    writes,
+                    tuple(slot for slot in reads if last[slot] == i and slot != output),
+                    device,
+                )
+                for i, (function, reads, writes, device) in enumerate(self.calls)
+            ],
+            output,
+        )
+
+    def _places(self, order: Sequence[CNode]) -> dict[CNode, str]:
+        """A slice runs with its first user, so that it never queues behind another device's work."""
+        places: dict[CNode, str] = {}
+        for node in reversed(order):
+            user = self.storage.users[node][0]
+            follows = isinstance(node.callee, Slice) and user in places
+            places[node] = places[user] if follows else node.device or self.default
+        return places
+
+    def _fused(
+        self, node: CNode, places: dict[CNode, str], taken: dict[CNode, Call | None]
+    ) -> tuple[list[CNode], Call] | None:
+        """A convolution on packed weights, with the nodes after it that the kernel can apply."""
+        keys = [self._key(arg) for arg in node.args[1:]]
+        if places[node] != "cpu" or not all(keys) or not onednn.supports(node):
+            return None
+        chain = [node]
+        while len(chain) < 3 and len(users := self.storage.users[chain[-1]]) == 1:
+            if users[0] in taken or places.get(users[0]) != "cpu":
+                break
+            chain.append(users[0])
+        epilogue = onednn.epilogue(chain)
+
+        def packed(key: Hashable, make: Callable[..., Any]) -> Any:
+            def build() -> Any:
+                return make(*(self._constant(arg, "cpu") for arg in node.args[1:]))
+
+            return self.compiler.once((key, *keys), build)
+
+        kernel = onednn.convolution(node, epilogue, packed)
+        return chain[: epilogue.length + 1], (kernel, [node.args[0], *epilogue.operands])
+
+    def _call(self, node: CNode, device: str) -> Call:
+        callee, target = node.callee, devices.torch_device(device)
+        if isinstance(callee, FuncGraph):
+            return self.compiler.program(callee, device), node.args
+        if isinstance(callee, Loop):
+            bodies = {}
+            # Weights are packed for the first shape that they meet: let that be the steady step's.
+            for stage in sorted(callee.stages, key=lambda stage: -stage.count):
+                body = graph_of(node.args[stage.body])
+                assert body is not None
+                bodies[stage.body] = self.compiler.program(body, device)
+            returned = {
+                index
+                for index in range(len(callee.results))
+                if self.is_root and self.storage.is_returned(node, index)
+            }
+            runner = LoopRunner(callee, bodies, target, self.storage.recycled(node), returned)
+            return runner, node.args[callee.body_count :]
+        if isinstance(callee, Foreign):
+            return callee.on_device(target).lower, node.args
+        return kernels.select(node, target, self.storage.overwritten(node)), node.args
+
+    def _add(
+        self, node: CNode, function: Callable[..., Any], args: Sequence[AnfNode], device: str
+    ) -> None:
+        callee = node.callee
+        # A slice is cut where its operand lies, and a loop fetches only the rows that a step reads.
+        stays = isinstance(callee, Slice | Loop | TupleGetItem)
+        stays = stays or (isinstance(callee, MakeTuple) and self.is_root)
+        reads = tuple(self._read(arg, device, move=not stays) for arg in args)
+        self.slot[node] = self._new_slot()
+        self.calls.append((function, reads, self.slot[node], device))
+        if not isinstance(callee, Op | FuncGraph) or isinstance(callee, Slice):
+            device = self.home.get(args[0], "") if stays and args else device
+        self.home[node] = device
+
+    def _read(self, node: AnfNode, device: str, move: bool) -> int:
+        if node in self.slot and (not move or self.home.get(node) == device):
+            return self.slot[node]
+        if (node, device) not in self.copies:
+            slot = self.copies[node, device] = self._new_slot()
+            if node in self.slot:
+                send = functools.partial(_moved, device=devices.torch_device(device))
+                self.calls.append((send, (self.slot[node],), slot, device))
+            else:
+                self.slots[slot] = self._constant(node, device)
+        return self.copies[node, device]
+
+    def _new_slot(self) -> int:
+        self.slots.append(None)
+        return len(self.slots) - 1
+
+    def _key(self, node: AnfNode) -> Hashable:
+        """What identifies a constant tensor across graphs; None for any other node."""
+        return weight_of(node) or self.keys.get(node)
+
+    def _constant(self, node: AnfNode, device: str) -> Any:
+        if isinstance(node, ValueNode):
+            graph = graph_of(node)
+            return node.value if graph is None else self.compiler.program(graph, device)
+
+        def make() -> torch.Tensor:
+            return self._loaded(node).to(devices.torch_device(device)).contiguous()
+
+        return self.compiler.once((self._key(node), device), make)
+
+    def _loaded(self, node: AnfNode) -> torch.Tensor:
+        if weight := weight_of(node):
+            return weight.load()
+        assert isinstance(node, CNode) and isinstance(node.callee, Op)
+        result: torch.Tensor = node.callee.lower(*map(self._loaded, node.args))
+        return result
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_moved(item, device) for item in value)
+    return value.to(device) if isinstance(value, torch.Tensor) else value

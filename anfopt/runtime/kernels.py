@@ -1,0 +1,98 @@
+"""Faster ways than the plain lowering to compute one node. All keep channels-last layouts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..ir import CNode, Primitive
+from ..ops import Concat, ConvBase, MaxPool, Pad, Pointwise, Slice, Upsample
+from ..ops.evaluate import lowering
+from ..ops.window import Pads
+from .buffers import channels_last, concat, is_channels_last
+
+_COMMUTATIVE = ("add", "mul")
+
+
+def select(node: CNode, device: torch.device, overwritten: int | None) -> Callable[..., Any]:
+    """The function for a node. It may write its result into operand `overwritten`."""
+    op = node.callee
+    assert isinstance(op, Primitive)
+    match op:
+        case Pointwise() if overwritten is not None:
+            return _in_place(op, overwritten)
+        case Slice(axis, start, stop, 1):
+            return lambda x: x.narrow(axis, start, stop - start)
+        case Concat(axis):
+            return lambda *parts: concat(parts, axis)
+        case Pad(pads, value) if min(map(min, pads), default=-1) >= 0:
+            return functools.partial(pad, pads=pads, value=value)
+        case MaxPool() if device.type == "cpu" and node.tensor.is_static and max(op.kernel) < 8:
+            if min(map(min, op.pads)) >= 0 and node.tensor.dtype.is_floating_point:
+                sizes = node.args[0].tensor.sizes[-len(op.kernel) :]
+                return functools.partial(_max_pool, op.floored(sizes), node.tensor.sizes)
+        case Upsample(factors) if device.type == "cpu" and node.tensor.is_static:
+            return functools.partial(_upsample, factors)
+        case ConvBase() if device.type == "cuda" and len(op.stride) > 1:
+            if node.tensor.dtype.itemsize == 2:  # the layout that tensor cores work in
+                return lambda x, *rest: op.lower(channels_last(x), *rest)
+    return lowering(op)
+
+
+def _in_place(op: Pointwise, index: int) -> Callable[..., Any]:
+    method = getattr(torch.ops.aten, f"{op.fn}_", None)
+    if method is None or (index and (op.fn not in _COMMUTATIVE or op.options)):
+        return op.function
+    function = functools.partial(method, **dict(op.options))
+    return (lambda a, b: function(b, a)) if index else function
+
+
+def pad(x: torch.Tensor, pads: Pads, value: float = 0) -> torch.Tensor:
+    """Constant padding that fills only the border. No amount is negative."""
+    if not any(map(any, pads)):
+        return x
+    first = x.dim() - len(pads)
+    shape = [*x.shape[:first], *(n + sum(p) for n, p in zip(x.shape[first:], pads, strict=True))]
+    if is_channels_last(x):
+        result = x.new_empty([shape[0], *shape[2:], shape[1]]).movedim(-1, 1)
+    else:
+        result = x.new_empty(shape)
+    inside = result
+    for axis, (before, after) in enumerate(pads, first):
+        size = x.shape[axis]
+        for start, rows in ((0, before), (before + size, after)):
+            if rows:
+                inside.narrow(axis, start, rows).fill_(value)
+        inside = inside.narrow(axis, before, size)
+    inside.copy_(x)
+    return result
+
+
+def _max_pool(op: MaxPool, shape: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+    """One axis at a time, as maxima of strided views: torch's kernel also builds int64 indices."""
+    x = pad(x, op.pads, -math.inf)
+    for i, axis in enumerate(range(len(shape) - len(op.kernel), len(shape))):
+        reach = (shape[axis] - 1) * op.stride[i] + 1
+        starts = range(0, op.kernel[i] * op.dilations[i], op.dilations[i])
+        x, *others = (torch.ops.aten.slice(x, axis, a, a + reach, op.stride[i]) for a in starts)
+        for count, other in enumerate(others):
+            x = torch.maximum(x, other, out=x if count else None)
+    return x if max(op.kernel) > 1 else x.clone()
+
+
+def _upsample(factors: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+    if not is_channels_last(x) or x.shape[1] < 8:
+        result: torch.Tensor = Upsample(factors).lower(x)
+        return result
+    batch, channels, *sizes = x.shape
+    pairs = list(zip(sizes, factors, strict=True))
+    result = x.new_empty([batch, *(n for pair in pairs for n in pair), channels])
+    spread = x.movedim(1, -1)
+    for axis in range(len(sizes)):
+        spread = spread.unsqueeze(2 * axis + 2)
+    result.copy_(spread)
+    return result.view(batch, *(n * factor for n, factor in pairs), channels).movedim(-1, 1)

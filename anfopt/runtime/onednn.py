@@ -1,0 +1,174 @@
+"""Convolutions on the CPU through oneDNN: channels-last, weights packed once, epilogue fused.
+
+`torch.ops.mkldnn` is private to torch, and is used in this file alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ir import AnfNode, CNode, ValueNode
+from ..ops import Conv, ConvBase, ConvTranspose, Pointwise
+from ..ops.window import padded
+from . import subpixel
+from .kernels import pad
+
+Activation = tuple[str, list[float], str]
+"""oneDNN's name for it, its scalars and its algorithm."""
+
+Packed = Callable[[Hashable, Callable[..., Any]], Any]
+"""Applies a function to a convolution's weight and bias, once per key."""
+
+_NONE: Activation = ("none", [], "")
+_PLAIN = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "silu": "swish"}
+_PLAIN |= {"hardswish": "hardswish", "hardsigmoid": "hardsigmoid"}
+
+
+class Epilogue(NamedTuple):
+    """The `length` nodes after a convolution: the addition of `operands`, then an activation."""
+
+    length: int = 0
+    operands: tuple[AnfNode, ...] = ()
+    activation: Activation = _NONE
+
+
+@functools.cache
+def _has_kernels(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
+
+
+def supports(node: CNode) -> bool:
+    op, result = node.callee, node.tensor
+    fixed = node.args[0].tensor.numel and result.numel
+    suits = isinstance(op, Conv) or (isinstance(op, ConvTranspose) and subpixel.suits(node))
+    return bool(fixed) and suits and _has_kernels(result.dtype)
+
+
+def epilogue(chain: Sequence[CNode]) -> Epilogue:
+    """How much of a convolution's chain of sole users the kernel can apply."""
+    conv, *rest = chain
+    op = conv.callee
+    operands: tuple[AnfNode, ...] = ()
+    if rest and rest[0].callee == Pointwise("add") and isinstance(op, Conv):
+        operands = tuple(arg for arg in rest[0].args if arg is not conv)
+        alike = [arg.abstract for arg in operands] == [conv.abstract]
+        if not alike or any(before != after or before < 0 for before, after in op.pads):
+            return Epilogue()
+        conv, *rest = rest
+    activation = _activation(rest[0], conv) if rest else None
+    if activation is None or (operands and activation[0] != "relu"):
+        return Epilogue(len(operands), operands)
+    return Epilogue(len(operands) + 1, operands, activation)
+
+
+def _activation(node: CNode, operand: CNode) -> Activation | None:
+    op, (first, *rest) = node.callee, node.args
+    if not isinstance(op, Pointwise) or first is not operand or node.abstract != operand.abstract:
+        return None
+    values = [arg.value if isinstance(arg, ValueNode) else None for arg in rest]
+    scalars = [float(value) for value in values if isinstance(value, int | float)]
+    match op.fn, scalars if len(scalars) == len(rest) else None:
+        case fn, [] if fn in _PLAIN:
+            return _PLAIN[fn], [], ""
+        case "gelu", []:
+            return "gelu", [], str(dict(op.options).get("approximate", "none"))
+        case "leaky_relu", [] | [_]:
+            return "leaky_relu", scalars or [0.01], ""
+        case "relu6", []:
+            return "hardtanh", [0.0, 6.0], ""
+        case "hardtanh" | "clamp", [low, high] if low <= high:
+            return "hardtanh", scalars, ""
+    return None
+
+
+def convolution(node: CNode, after: Epilogue, packed: Packed) -> Callable[..., torch.Tensor]:
+    """A function of the input and the epilogue's operands."""
+    op = node.callee
+    assert isinstance(op, ConvBase)
+    sizes, kernel = node.args[0].tensor.sizes, node.args[1].tensor.sizes[2:]
+    if isinstance(op, Conv):
+        return _direct(op, sizes, kernel, after, packed)
+
+    def rearranged(key: Hashable, make: Callable[..., Any]) -> Any:
+        return packed((key, op.stride), lambda *given: make(*subpixel.weights(op, *given)))
+
+    conv, taps, shuffle = subpixel.plan(op, sizes, kernel, node.tensor.sizes)
+    convolve = _direct(conv, sizes, taps, after, rearranged)
+    return lambda x: shuffle(convolve(x))
+
+
+def _direct(
+    op: Conv, sizes: Sequence[int], kernel: Sequence[int], after: Epilogue, packed: Packed
+) -> Callable[..., torch.Tensor]:
+    flat = len(kernel) == 1  # oneDNN's fast layouts start at two spatial axes
+    stride, dilation = [1] * flat + list(op.stride), [1] * flat + list(op.dilation)
+    pads, crops, explicit = _symmetric(op, sizes[2:], kernel)
+    pads = [0] * flat + pads
+    grown = [n + sum(pair) for n, pair in zip(sizes[2:], explicit, strict=True)]
+    shape = [*sizes[:2], *[1] * flat, *grown]
+    prepare: Callable[..., torch.Tensor] | None = None
+    if any(map(any, explicit)):
+        prepare = functools.partial(pad if min(map(min, explicit)) >= 0 else padded, pads=explicit)
+    layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+
+    def pack(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        weight = weight.unsqueeze(2) if flat else weight
+        reorder = torch.ops.mkldnn._reorder_convolution_weight
+        return reorder(weight.contiguous(), pads, stride, dilation, op.groups, shape), bias
+
+    weight, bias = packed((op.stride, op.dilation, op.groups), pack)
+    name, scalars, algorithm = after.activation
+    options: tuple[Any, ...] = (weight, bias, pads, stride, dilation, op.groups)
+    if after.operands:
+        call = torch.ops.mkldnn._convolution_pointwise.binary
+        options += ("add", 1.0, None if name == "none" else name, scalars, algorithm or None)
+    else:
+        call = torch.ops.mkldnn._convolution_pointwise.default
+        options += (name, scalars, algorithm)
+
+    def convolve(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        operands = (x if prepare is None else prepare(x), *others)
+        dense = [(t.unsqueeze(2) if flat else t).contiguous(memory_format=layout) for t in operands]
+        y: torch.Tensor = call(*dense, *options)
+        y = y.squeeze(2) if flat else y
+        for crop in crops:
+            y = y.narrow(*crop)
+        return y
+
+    return convolve
+
+
+def _symmetric(
+    op: Conv, sizes: Sequence[int], kernel: Sequence[int]
+) -> tuple[list[int], list[tuple[int, int, int]], tuple[tuple[int, int], ...]]:
+    """The kernel pads both ends alike. Uneven padding becomes more of it and a crop of the result
+    or, where that would waste much work, a padded copy of the input.
+
+    Returns the kernel's padding, the crops, and the padding of the copy.
+    """
+    pads, crops, explicit = [], [], []
+    for i, (before, after) in enumerate(op.pads):
+        stride, reach = op.stride[i], op.dilation[i] * (kernel[i] - 1)
+        skipped = max(0, math.ceil((after - before) / stride))
+        both = before + skipped * stride
+        wanted = (sizes[i] + before + after - reach - 1) // stride + 1
+        made = (sizes[i] + 2 * both - reach - 1) // stride + 1
+        if min(before, after) >= 0 and both <= reach and 16 * (made - wanted) <= wanted:
+            pads.append(both)
+            explicit.append((0, 0))
+            crops += [(2 + i, skipped, wanted)] * (made != wanted)
+        else:
+            pads.append(0)
+            explicit.append((before, after))
+    return pads, crops, tuple(explicit)

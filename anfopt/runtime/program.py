@@ -1,0 +1,63 @@
+"""A graph as a flat list of calls on numbered slots."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Instruction(NamedTuple):
+    function: Callable[..., Any]
+    reads: tuple[int, ...]
+    writes: int
+    frees: tuple[int, ...]
+    device: str
+
+
+class Program:
+    """`slots` start with one for each argument; those of constants are filled."""
+
+    def __init__(self, slots: list[Any], instructions: Sequence[Instruction], output: int) -> None:
+        self.slots, self.instructions, self.output = slots, instructions, output
+        self.devices = {instruction.device for instruction in instructions}
+
+    def __call__(self, *args: Any) -> Any:
+        return self.run(list(args))
+
+    def run(self, args: list[Any]) -> Any:
+        """Empties `args`, so that each can be freed after its last use."""
+        slots = self.slots.copy()
+        slots[: len(args)] = args
+        args.clear()
+        if len(self.devices) > 1:
+            return self._run_concurrently(slots)
+        for function, reads, writes, frees, _ in self.instructions:
+            slots[writes] = function(*[slots[slot] for slot in reads])
+            for slot in frees:
+                slots[slot] = None
+        return slots[self.output]
+
+    def _run_concurrently(self, slots: list[Any]) -> Any:
+        """Each device has a thread that runs its instructions in order, as their inputs arrive."""
+        with contextlib.ExitStack() as stack:
+            lanes = {name: ThreadPoolExecutor(1, f"anfopt-{name}") for name in self.devices}
+            for lane in lanes.values():
+                stack.callback(lane.shutdown, cancel_futures=True)
+            for function, reads, writes, frees, device in self.instructions:
+                slots[writes] = lanes[device].submit(_call, function, [slots[i] for i in reads])
+                for slot in frees:
+                    slots[slot] = None
+            return _awaited(slots[self.output])
+
+
+def _call(function: Callable[..., Any], args: list[Any]) -> Any:
+    with torch.no_grad():
+        return function(*map(_awaited, args))
+
+
+def _awaited(value: Any) -> Any:
+    return value.result() if isinstance(value, Future) else value

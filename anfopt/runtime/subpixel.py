@@ -1,0 +1,62 @@
+"""A transposed convolution as an ordinary one that makes every phase of the stride as channels.
+
+oneDNN's direct kernels are several times faster than its transposed ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..ir import CNode
+from ..ops import Conv, ConvBase
+from ..ops.window import padded
+
+
+def suits(node: CNode) -> bool:
+    op = node.callee
+    assert isinstance(op, ConvBase)
+    return op.groups == 1 and max(op.dilation) == 1
+
+
+def weights(
+    op: ConvBase, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The ordinary convolution's weight and bias; its channels are (*phases, channel)."""
+    count, (cin, cout, *kernel) = len(op.stride), weight.shape
+    weight = padded(weight, [(0, -k % s) for k, s in zip(kernel, op.stride, strict=True)])
+    taps = [n // s for n, s in zip(weight.shape[2:], op.stride, strict=True)]
+    weight = weight.reshape(cin, cout, *(n for p in zip(taps, op.stride, strict=True) for n in p))
+    tap_axes, phase_axes = range(2, 2 + 2 * count, 2), range(3, 2 + 2 * count, 2)
+    weight = weight.flip(list(tap_axes)).permute(*phase_axes, 1, 0, *tap_axes)
+    phases = math.prod(op.stride)
+    return weight.reshape(phases * cout, cin, *taps), None if bias is None else bias.repeat(phases)
+
+
+def plan(
+    op: ConvBase, sizes: Sequence[int], kernel: Sequence[int], result: Sequence[int]
+) -> tuple[Conv, list[int], Callable[[torch.Tensor], torch.Tensor]]:
+    """The ordinary convolution, its kernel size, and the function that interleaves its phases."""
+    count = len(op.stride)
+    taps = [-(-k // s) for k, s in zip(kernel, op.stride, strict=True)]
+    pads, blocks, crops = [], [], []
+    for i, stride in enumerate(op.stride):
+        start, rows = op.pads[i][0], result[2 + i]
+        first, last = start // stride, (start + rows - 1) // stride
+        pads.append((taps[i] - 1 - first, last + 1 - sizes[2 + i]))
+        blocks.append(last + 1 - first)
+        if rows != blocks[i] * stride:
+            crops.append((2 + i, start - first * stride, rows))
+    apart = [result[0], *blocks, *op.stride, result[1]]
+    order = [0, *(1 + i + j for i in range(count) for j in (0, count)), 2 * count + 1]
+    joined = [result[0], *(n * s for n, s in zip(blocks, op.stride, strict=True)), result[1]]
+
+    def shuffle(y: torch.Tensor) -> torch.Tensor:
+        y = y.movedim(1, -1).reshape(apart).permute(order).reshape(joined).movedim(-1, 1)
+        for crop in crops:
+            y = y.narrow(*crop)
+        return y
+
+    return Conv((1,) * count, tuple(pads), (1,) * count), taps, shuffle

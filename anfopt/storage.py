@@ -1,0 +1,136 @@
+"""Which values share memory, and which buffers may be overwritten.
+
+The runtime acts on these answers and the memory prediction counts on them.
+"""
+
+from __future__ import annotations
+
+from .ir import (
+    AnfNode,
+    CNode,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    TupleGetItem,
+    callee_of,
+    graph_of,
+)
+from .ops import Loop, Op, Pad, Pointwise, Window
+
+
+def allocates(node: AnfNode) -> bool:
+    """Whether the node's result is certainly a new buffer that nothing else points into."""
+    op = callee_of(node)
+    if isinstance(node, CNode) and isinstance(op, TupleGetItem):
+        return isinstance(callee_of(node.args[0]), Loop)
+    if isinstance(op, Pad):
+        return any(max(pair) > 0 for pair in op.pads) and min(map(min, op.pads)) >= 0
+    return isinstance(op, Op) and not op.is_view
+
+
+class Storage:
+    """The sharing and the lifetimes of the values in one graph."""
+
+    def __init__(self, graph: FuncGraph) -> None:
+        self.order = graph.cnodes()
+        self.output = graph.output
+        self.users: dict[AnfNode, list[CNode]] = {}
+        self.roots: dict[AnfNode, frozenset[AnfNode]] = {
+            p: frozenset([p]) for p in graph.parameters
+        }
+        self.last: dict[AnfNode, CNode] = {}
+        """For a buffer, the last call that reads it, directly or through a view."""
+        self._items: dict[tuple[AnfNode, int], int] = {}
+        for node in (*self.order, graph.return_node):
+            shared: set[AnfNode] = set()
+            for arg in node.args:
+                self.users.setdefault(arg, []).append(node)
+                shared |= self.roots.get(arg, frozenset())
+            self.last.update(dict.fromkeys(shared, node))
+            self.roots[node] = frozenset([node] if allocates(node) else [node, *shared])
+            if isinstance(op := node.callee, TupleGetItem):
+                key = node.args[0], op.index
+                self._items[key] = self._items.get(key, 0) + 1
+
+    def is_spent(self, arg: AnfNode, node: CNode) -> bool:
+        """Whether `node` may overwrite `arg`: it owns the buffer, and nothing else will read it."""
+        if not isinstance(arg, CNode) or not allocates(arg) or self.last[arg] is not node:
+            return False
+        if isinstance(op := arg.callee, TupleGetItem) and (
+            self._items[arg.args[0], op.index] > 1
+            or not all(isinstance(user.callee, TupleGetItem) for user in self.users[arg.args[0]])
+        ):
+            return False
+        viewed = any(arg in self.roots.get(other, ()) for other in node.args if other is not arg)
+        # Devices run concurrently, so only a reader on the same one is sure to have finished.
+        placed = all(
+            user.device == node.device and (user is node or allocates(user))
+            for user in self.users[arg]
+        )
+        return not viewed and placed
+
+    def overwritten(self, node: CNode) -> int | None:
+        """The operand whose buffer a pointwise call can put its result in."""
+        if isinstance(node.callee, Pointwise) and node.tensor.is_static:
+            for index, arg in enumerate(node.args):
+                if arg.abstract == node.abstract and self.is_spent(arg, node):
+                    return index
+        return None
+
+    def is_returned(self, loop: CNode, index: int) -> bool:
+        """Whether a result of a Loop is an output of the graph."""
+        outputs = [self.output]
+        if isinstance(self.output, CNode) and isinstance(self.output.callee, MakeTuple):
+            outputs = list(self.output.args)
+        return any(
+            user in outputs and user.callee == TupleGetItem(index) for user in self.users[loop]
+        )
+
+    def recycled(self, node: CNode) -> dict[int, int]:
+        """For results of a Loop, a source whose rows they can replace as it is consumed."""
+        loop = node.callee
+        assert isinstance(loop, Loop)
+        sources = node.args[loop.body_count :]
+        found: dict[int, int] = {}
+        for index, result in enumerate(loop.results):
+            for number, source in enumerate(sources):
+                if (
+                    source.abstract == result
+                    and index not in found
+                    and number not in found.values()
+                    and sources.count(source) == 1
+                    and not self.is_returned(node, index)
+                    and self.is_spent(source, node)
+                    and _reads_ahead(node, loop, number, index)
+                ):
+                    found[index] = number
+        return found
+
+
+def _reads_ahead(node: CNode, loop: Loop, source: int, result: int) -> bool:
+    """Whether no step reads, or holds a view of, rows of the source that the result has reached."""
+    axis, written = loop.axes[result], 0
+    for stage in loop.stages:
+        body = graph_of(node.args[stage.body])
+        assert body is not None
+        storage = Storage(body)
+        rows = 0
+        if result in stage.writes:
+            rows = strip_rows(body, stage.writes.index(result), axis)
+        parameters = body.parameters[len(body.parameters) - len(stage.windows) :]
+        pairs: list[tuple[Window, Parameter]] = list(zip(stage.windows, parameters, strict=True))
+        for window, parameter in pairs:
+            if window.source == source and (
+                window.axis != axis
+                or parameter in storage.roots.get(body.output, ())
+                or window.start < written
+                or window.start + (stage.count - 1) * (window.stride - rows) < written
+            ):
+                return False
+        written += stage.count * rows
+    return True
+
+
+def strip_rows(body: FuncGraph, index: int, axis: int) -> int:
+    """How many rows strip `index` of a step has."""
+    return int(body.output.abstract.items[index].sizes[axis])  # type: ignore[attr-defined]

@@ -1,0 +1,120 @@
+"""Which axis of each node a strategy's N, D, H or W means, and how rows flow along it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from anfopt.ir import AbstractTensor, AnfNode, CNode
+from anfopt.ops import Op, Refusal, piece_of
+
+SPATIAL = ("D", "H", "W")
+LABELS = ("N", *SPATIAL)
+
+
+class Edge(NamedTuple):
+    """Rows `[a, b)` of a node need about `[a * pace + lo, b * pace + hi)` along `axis` of `arg`."""
+
+    arg: AnfNode
+    axis: int | None
+    pace: Fraction | int = 1
+    lo: float = 0
+    hi: float = 0
+
+
+class Flow(NamedTuple):
+    """A node can be cut along `axis`. An edge without an axis needs its whole argument."""
+
+    axis: int
+    edges: tuple[Edge, ...]
+
+
+Flows = dict[CNode, Flow]
+
+
+def probe(node: CNode, axis: int) -> Flow:
+    """Ask the region rule about a row in the middle. Raises Refusal."""
+    shapes = [n.abstract for n in (node, *node.args) if isinstance(n.abstract, AbstractTensor)]
+    if not all(shape.is_static for shape in shapes):
+        raise Refusal("its shape is not fixed")
+    if not isinstance(node.abstract, AbstractTensor) or not all(shape.numel for shape in shapes):
+        raise Refusal(f"{node.type_name} has no region rule")
+    middle = node.abstract.sizes[axis] // 2
+    piece = piece_of(node, axis, middle, middle + 1)
+    pace, edges = float(piece.pace), []
+    for arg, need in zip(node.args, piece.needs, strict=True):
+        if need is None:
+            edges.append(Edge(arg, None))
+        elif need.lo == need.hi:
+            edges.append(Edge(arg, need.axis, piece.pace))
+        else:
+            lo, hi = need.lo - piece.lo * pace, need.hi - piece.hi * pace
+            edges.append(Edge(arg, need.axis, piece.pace, lo, hi))
+    return Flow(axis, tuple(edges))
+
+
+def follow(order: Sequence[CNode], label: str) -> Flows:
+    """The nodes that can be cut along `label`.
+
+    Convolutions and the like name their axes; the region rules carry those names through
+    whatever lies before, between and after them.
+    """
+    flows: Flows = {}
+
+    def adopt(node: CNode, axis: int | None, joining: bool = False) -> bool:
+        if axis is None or node.tensor.dims[axis] == 1:
+            return False
+        try:
+            flow = probe(node, axis)
+        except Refusal:
+            return False
+        if joining and not any(joins(edge, flows) for edge in flow.edges):
+            return False
+        flows[node] = flow
+        return True
+
+    def forward() -> None:
+        for node in open_nodes:
+            if node not in flows and any(arg in flows for arg in node.args):
+                any(adopt(node, axis, joining=True) for axis in range(node.tensor.rank))
+
+    open_nodes: dict[CNode, None] = {}
+    for node in order:
+        op, result = node.callee, node.abstract
+        if isinstance(op, Op) and isinstance(result, AbstractTensor) and result.is_static:
+            if named := op.named_axes(result):
+                adopt(node, named.get(label))
+            else:
+                open_nodes[node] = None
+    forward()
+    for node in reversed(order):
+        for edge in flows[node].edges if node in flows else ():
+            if isinstance(edge.arg, CNode) and edge.arg in open_nodes and edge.arg not in flows:
+                adopt(edge.arg, edge.axis)
+    forward()
+    return flows
+
+
+def joins(edge: Edge, flows: Flows) -> bool:
+    """Whether the edge reads rows along the axis that its argument is cut on."""
+    return isinstance(edge.arg, CNode) and edge.arg in flows and flows[edge.arg].axis == edge.axis
+
+
+def obstacle(node: CNode, label: str) -> str:
+    """Why a node cannot be cut along `label`."""
+    op, result = node.callee, node.abstract
+    if not isinstance(op, Op) or not isinstance(result, AbstractTensor) or not result.shape:
+        return f"{node.type_name} has no region rule"
+    named = op.named_axes(result)
+    if named and label not in named:
+        return f"{node.type_name} has no axis {label}"
+    reasons = []
+    for axis in [named[label]] if named else range(result.rank):
+        try:
+            probe(node, axis)
+        except Refusal as refusal:
+            reasons.append(str(refusal))
+    if reasons:
+        return reasons[-1]
+    return f"its extent along {label} is 1" if named else f"no axis of it lines up with {label}"

@@ -1,0 +1,173 @@
+"""Builds the nodes that run a sweep: a Loop per device, and nested Loops for further axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from anfopt.ir import (
+    AnfNode,
+    CNode,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    TupleGetItem,
+    ValueNode,
+)
+from anfopt.ops import Concat, Loop, Stage, Window
+
+from .axes import Flows, probe
+from .schedule import Run, schedule
+from .steps import Program, Ref, partial
+from .sweep import Output, Sweep, Tile, nesting
+
+Made = dict[AnfNode, AnfNode]
+"""For a node of the original graph, the node that now stands for it."""
+
+
+class Share(NamedTuple):
+    """The rows up to `end` that one device makes, in strips that start at `borders`."""
+
+    borders: Sequence[int]
+    end: int
+    device: str | None = None
+
+
+@attrs.frozen
+class Tiling:
+    """How a sweep is cut: into `shares` along `label`, and each strip again by `inner`.
+
+    The innermost axis keeps halo rows if `keep`; the others recompute them.
+    """
+
+    label: str
+    shares: tuple[Share, ...]
+    inner: Tile = attrs.field(factory=dict)
+    keep: bool = True
+
+    @classmethod
+    def of(cls, sweep: Sweep, tile: Tile, keep: bool = True, device: str | None = None) -> Tiling:
+        label, *rest = nesting(tile)
+        size = sweep.extent(label)
+        share = Share(range(0, size, tile[label]), size, device)
+        return cls(label, (share,), {other: tile[other] for other in rest}, keep)
+
+
+def emit(sweep: Sweep, tiling: Tiling, made: Mapping[AnfNode, AnfNode]) -> Made:
+    """The sweep's results, computed from its sources as they stand in `made`."""
+    parts: list[list[AnfNode]] = [[] for _ in sweep.outputs]
+    keep = tiling.keep and not tiling.inner
+    for share in tiling.shares:
+        runs = schedule(sweep, tiling.label, share.borders, share.end, keep)
+        for index, strip in _loop(sweep, tiling, runs, share.device, made).items():
+            parts[index].append(strip)
+    results: Made = {}
+    for (node, reduction), strips in zip(sweep.outputs, parts, strict=True):
+        axis, name = sweep.flows[tiling.label][node].axis, _marked((reduction or node).name)
+        result = strips[0] if len(strips) == 1 else CNode(Concat(axis), strips, name=name)
+        if reduction and (combine := partial(reduction, axis)[1]):
+            result = CNode(combine, [result], name=name)
+        results[reduction or node] = result
+    return results
+
+
+def _marked(name: str) -> str:
+    return name if "_parallel" in name else f"{name}_parallel"
+
+
+def _loop(
+    sweep: Sweep,
+    tiling: Tiling,
+    runs: Sequence[Run],
+    device: str | None,
+    made: Mapping[AnfNode, AnfNode],
+) -> dict[int, AnfNode]:
+    """One Loop, and the node for its part of each output that it has a part of."""
+    name = _marked(sweep.lead.name)
+    axes = [sweep.flows[tiling.label][node].axis for node, _ in sweep.outputs]
+    bodies: dict[Program, tuple[int, FuncGraph]] = {}
+    sources: dict[AnfNode, int] = {}
+    written = sorted({index for run in runs for index, _ in run.program.writes})
+    strips: dict[int, AnfNode] = {}
+    rows = dict.fromkeys(written, 0)
+    stages = []
+    for program, starts, strides, times in runs:
+        if program not in bodies:
+            bodies[program] = (
+                len(bodies),
+                _body(f"{name}_step{len(bodies)}", program, sweep, tiling),
+            )
+        number, body = bodies[program]
+        windows = tuple(
+            Window(sources.setdefault(source, len(sources)), axis, start, size, stride)
+            for (source, axis, size), start, stride in zip(
+                program.windows, starts, strides, strict=True
+            )
+        )
+        assert isinstance(body.output, CNode)
+        for (index, _), strip in zip(program.writes, body.output.args, strict=False):
+            strips[index] = strip
+            rows[index] += times * strip.tensor.sizes[axes[index]]
+        writes = tuple(written.index(index) for index, _ in program.writes)
+        stages.append(Stage(number, times, windows, writes))
+
+    results = tuple(strips[index].tensor.resized(axes[index], rows[index]) for index in written)
+    absorbed = (*sweep.nodes, *(output.result for output in sweep.outputs))
+    loop = CNode(
+        Loop(tuple(stages), results, tuple(axes[index] for index in written)),
+        [*(ValueNode(body) for _, body in bodies.values()), *(made.get(s, s) for s in sources)],
+        name=f"Loop_{name}",
+        origins=tuple(dict.fromkeys(origin for node in absorbed for origin in node.origins)),
+        device=device,
+    )
+    return {
+        index: CNode(
+            TupleGetItem(i), [loop], name=_marked(sweep.outputs[index].result.name), device=device
+        )
+        for i, index in enumerate(written)
+    }
+
+
+def _body(name: str, program: Program, sweep: Sweep, tiling: Tiling) -> FuncGraph:
+    kept = [Parameter(f"kept{i}", abstract) for i, abstract in enumerate(program.takes)]
+    windows = [
+        Parameter(f"window{i}", src.abstract if axis is None else src.tensor.resized(axis, size))
+        for i, (src, axis, size) in enumerate(program.windows)
+    ]
+    calls: list[CNode] = []
+    values: dict[str, Sequence[AnfNode]] = {"kept": kept, "window": windows, "call": calls}
+
+    def value(ref: Ref) -> AnfNode:
+        return ref if isinstance(ref, AnfNode) else values[ref[0]][ref[1]]
+
+    for node, op, args, moves in program.calls:
+        label, origins = (op.type_name, ()) if moves else (node.name, node.origins)
+        calls.append(CNode(op, map(value, args), name=_marked(label), origins=origins))
+    strips = [value(ref) for _, ref in program.writes]
+    if tiling.inner:
+        stands_for = {new: call.node for new, call in zip(calls, program.calls, strict=True)}
+        strips = _band(sweep, stands_for, strips, tiling)
+    output = CNode(MakeTuple(), [*strips, *map(value, program.keeps)])
+    return FuncGraph(name, [*kept, *windows], output)
+
+
+def _band(
+    sweep: Sweep, stands_for: Mapping[CNode, CNode], strips: list[AnfNode], tiling: Tiling
+) -> list[AnfNode]:
+    """The strips of a band, computed by a sweep of its own along the remaining axes."""
+    nodes = {new: old for new, old in stands_for.items() if old in sweep.members}
+    flows: dict[str, Flows] = {
+        label: {new: probe(new, sweep.flows[label][old].axis) for new, old in nodes.items()}
+        for label in tiling.inner
+    }
+    outputs = []
+    for strip in dict.fromkeys(strips):
+        assert isinstance(strip, CNode)
+        node = strip if strip in nodes else strip.args[0]
+        assert isinstance(node, CNode)
+        outputs.append(Output(node, None if strip in nodes else strip))
+    band = Sweep(tuple(nodes), tuple(outputs), flows)
+    results = emit(band, Tiling.of(band, tiling.inner, tiling.keep), {})
+    return [results[strip] for strip in strips]

@@ -1,0 +1,91 @@
+"""What a strategy's region entries mean for the nodes and sweeps in them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+from anfopt.ir import CNode
+from anfopt.ops import Refusal
+from anfopt.strategy import RegionStrategy
+
+from .axes import SPATIAL, Flows
+from .emit import Share, Tiling
+from .planner import Pin
+from .schedule import MAX_UNEQUAL_STEPS
+from .sweep import Sweep, Tile, nesting
+
+
+def required_axes(
+    node: CNode, region: RegionStrategy | None, flows: Mapping[str, Flows]
+) -> tuple[str, ...]:
+    """The axes that the node is to be cut along: the region's, else its outermost spatial one."""
+    if region and region.tile:
+        return tuple(nesting(region.tile))
+    if region and region.axis:
+        return (region.axis,)
+    return (next((label for label in SPATIAL if node in flows[label]), "H"),)
+
+
+def keeps_halo(region: RegionStrategy) -> bool:
+    return region.halo == "keep" if region.halo else bool(region.tile) or _one_device(region)
+
+
+def pin(sweep: Sweep, label: str, region: RegionStrategy) -> Pin:
+    """What the region settles about one of its sweeps."""
+    tile: Tile | None = None
+    if region.tile:
+        tile = {axis: _in_phase(sweep, axis, rows) for axis, rows in region.tile.items()}
+    elif region.ratio:
+        tile = {label: -(-sweep.extent(label) * max(region.ratio) // sum(region.ratio))}
+    return Pin(label, tile, keeps_halo(region), must_split=True)
+
+
+def tiling(sweep: Sweep, tile: Tile, region: RegionStrategy) -> Tiling:
+    """The cuts and the placement of a sweep. Raises Refusal if the sweep is too small for them."""
+    devices: tuple[str | None, ...] = region.devices or (None,)
+    if not tile:
+        raise Refusal("it is too small to divide")
+    plain = Tiling.of(sweep, tile, keeps_halo(region))
+    label, (whole,) = plain.label, plain.shares
+    borders = whole.borders
+    if region.ratio:
+        borders = _borders(sweep, label, region.ratio)
+    if _one_device(region):
+        shares = [Share(borders, whole.end, devices[0])]
+    elif plain.keep or not region.ratio:  # each device streams a run of neighbouring strips
+        count = min(len(devices), len(borders))
+        cuts = [len(borders) * i // count for i in range(count + 1)]
+        shares = [
+            Share(borders[a:b], borders[b] if b < len(borders) else whole.end, device)
+            for (a, b), device in zip(itertools.pairwise(cuts), devices, strict=False)
+        ]
+    else:
+        strips = itertools.pairwise([*borders, whole.end])
+        shares = [Share([a], b, d) for (a, b), d in zip(strips, itertools.cycle(devices))]
+    return Tiling(label, tuple(shares), plain.inner, plain.keep)
+
+
+def _one_device(region: RegionStrategy) -> bool:
+    return len(region.devices) <= 1
+
+
+def _borders(sweep: Sweep, label: str, ratio: tuple[int, ...]) -> list[int] | range:
+    size, total = sweep.extent(label), sum(ratio)
+    if len(ratio) > size:
+        raise Refusal(f"{len(ratio)} parts are more than its {size} rows along {label}")
+    if len(set(ratio)) == 1 and (size % len(ratio) == 0 or len(ratio) > MAX_UNEQUAL_STEPS):
+        return range(0, size, _in_phase(sweep, label, -(-size // len(ratio))))
+    borders = [0]
+    for index, share in enumerate(itertools.accumulate(ratio[:-1]), 1):
+        latest = size - (len(ratio) - index)  # leaves a row for each later part
+        borders.append(min(max(-(-size * share // total), borders[-1] + 1), latest))
+    return borders
+
+
+def _in_phase(sweep: Sweep, label: str, rows: int) -> int:
+    """`rows`, rounded up to keep strides in phase if there would be too many unequal steps."""
+    size, unit = sweep.extent(label), sweep.unit(label)
+    if rows % unit == 0 or size <= rows * MAX_UNEQUAL_STEPS:
+        return rows
+    return -(-rows // unit) * unit if 2 * unit <= size else -(-size // MAX_UNEQUAL_STEPS)
