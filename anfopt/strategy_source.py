@@ -134,6 +134,8 @@ def _syntax_message(path: Path, error: yaml.MarkedYAMLError) -> str:
         message += "; put a glob that starts with * in quotes"
     elif r"'\t'" in message:
         message += "; use spaces, not tabs"
+    elif mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):
+        message += "; the file has no-break spaces, which YAML does not read as spaces"
     return f"{path}:{mark.line + 1 if mark else 1}: bad YAML: {message}"
 
 

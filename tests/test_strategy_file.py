@@ -141,6 +141,7 @@ def runaway_aliases():
         (entry("{axis: H, parts: %s}" % ("9" * 5000)), "at most 65536"),
         ("nodes:\n *.conv: none", ":2: bad YAML.*in quotes"),
         ("ops:\n\tConv2D: none", ":2: bad YAML.*not tabs"),
+        ("version:\N{NO-BREAK SPACE}1\nops:", ":2: bad YAML.*no-break spaces"),
         ("ops: {Conv2D: none", "bad YAML"),
         ("version: 1\n---\nversion: 1", "single document"),
         ("ops: !!python/name:print ''", "plain data"),
