@@ -106,7 +106,7 @@ def _save_weights(weights: dict[str, Weight], path: Path) -> None:
 
 def _open_weights(path: Path) -> dict[str, Weight]:
     try:
-        file = safe_open(path, framework="pt")
+        file: Any = safe_open(path, framework="pt")
         recast = file.metadata() or {}
         return {
             unquote(key, errors="surrogatepass"): _weight(file, key, recast.get(key))

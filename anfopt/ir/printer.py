@@ -84,7 +84,7 @@ def _tuple_text(items: list[str]) -> str:
 
 def _record_text(record: Record) -> str:
     cls: Any = type(record)
-    if Record.registry.get(cls.__name__) is not cls:
+    if Record.registry.get(cls.__name__) is not type(record):
         raise IRError(f"two classes are named {cls.__name__}; the text form needs unique names")
     shown = []
     for field in attrs.fields(cls):

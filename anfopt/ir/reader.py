@@ -169,7 +169,7 @@ class Reader:
     def _record(self, depth: int) -> Record:
         start, name = self.mark, self.token
         cls = Record.registry.get(name)
-        if cls is None or not attrs.has(cls):
+        if cls is None or not hasattr(cls, "__attrs_attrs__"):
             known = [*Record.registry, *_WORDS]
             self.fail(f"unknown operator, type or word {shown(name)}{hint(name, known)}")
         self.take()
