@@ -205,6 +205,13 @@ def skip(b: Builder, x: AnfNode) -> AnfNode:
     return b.add(ops.Concat(1), x, y)
 
 
+def gate(b: Builder, x: AnfNode) -> AnfNode:
+    """Scale by a statistic of whole axes, as squeeze-and-excitation does."""
+    axes = b.pick((tuple(range(2, x.tensor.rank)), (1,), (2,)))
+    statistic = b.add(ops.Reduce(axes, b.pick(("mean", "max", "min"))), x)
+    return b.add(ops.Pointwise("mul"), x, b.add(ops.Pointwise("sigmoid"), statistic))
+
+
 def join(b: Builder, x: AnfNode) -> AnfNode:
     """Meet an earlier tensor that lines up, which may be `x` itself."""
     if b.chance():
@@ -225,6 +232,7 @@ LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
     "activation": activation,
     "residual": residual,
     "skip": skip,
+    "gate": gate,
     "join": join,
     "max_pool": max_pool,
     "avg_pool": avg_pool,

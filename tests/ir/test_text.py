@@ -94,6 +94,15 @@ def test_a_value_that_only_equals_the_default_is_printed(payload):
     assert repr(back.output.callee.payload) == repr(payload)
 
 
+def test_a_foreign_operator_round_trips():
+    graph = parse("""
+        graph $g(%x: f32[2, 3]) {
+          %y = Foreign{"aten", "cumsum.default", (Operand{0}, -1), (("dtype", f64),), f64[2, 3]}(%x)
+          return %y
+        }""")
+    assert_equivalent(parse(to_text(graph)), lambda x: x.cumsum(-1, dtype=torch.float64))
+
+
 TEXT = """\
 weight @w: f32[2, 3, 3]  # a comment
 weight @twin = @w

@@ -114,6 +114,8 @@ CASES = [
     (ops.Concat(1), [X, X[:, :1]], torch.cat([X, X[:, :1]], 1)),
     (ops.Permute((0, 2, 3, 1)), [X], X.movedim(1, 3)),
     (ops.Reshape((8, 30)), [X], X.view(8, 30)),
+    (ops.Reduce((2, 3), "mean"), [X], F.adaptive_avg_pool2d(X, 1)),
+    (ops.Reduce((1,), "max"), [X], X.max(1, keepdim=True).values),
     (ops.Cast(torch.float16), [X], X.half()),
     (ops.BatchNorm(0.1), [X, *V], F.batch_norm(X, *V, eps=0.1)),
     (ops.Pointwise("add", (("alpha", 2),)), [X, X[0, :, :1]], X + 2 * X[0, :, :1]),

@@ -34,7 +34,8 @@ def check_box(op, args, cuts):
         try:
             piece = op.region(axis, lo, hi, abstracts(args), AbstractTensor.of(want))
         except ops.Refusal:
-            assert isinstance(op, ops.Reshape) or (isinstance(op, ops.PixelShuffle) and axis == 1)
+            whole = [1] if isinstance(op, ops.PixelShuffle) else getattr(op, "axes", ())
+            assert isinstance(op, ops.Reshape) or axis in whole
             continue
         assert 0 <= piece.lo <= lo < hi <= piece.hi <= want.shape[axis]
         assert all(need is None or 0 <= need.lo <= need.hi for need in piece.needs)
