@@ -6,6 +6,7 @@ from .evaluate import evaluate, inline
 from .foreign import Foreign
 from .layout import Concat, Permute, Reshape, Slice
 from .loop import Loop, Stage, Window
+from .norm import GroupNorm, Normalize, NormTerms
 from .pad import Pad
 from .pieces import node_type, piece_of, rows_of
 from .pointwise import BatchNorm, Cast, Pointwise
@@ -22,11 +23,14 @@ __all__ = [
     "ConvBase",
     "ConvTranspose",
     "Foreign",
+    "GroupNorm",
     "Loop",
     "MaxPool",
     "MergeMoments",
     "Moments",
     "Need",
+    "NormTerms",
+    "Normalize",
     "Op",
     "Pad",
     "Permute",

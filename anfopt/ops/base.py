@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple
 
-from ..ir import Abstract, AbstractTensor, Primitive, ShapeError, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Primitive, ShapeError, as_tensor
 from ..ir.errors import AnfoptError
 
 
@@ -59,6 +59,10 @@ class Op(Primitive):
         the rows never needs an input row that all of them together do not need.
         """
         raise Refusal(f"{self.type_name} has no region rule")
+
+    def expand(self, node: CNode) -> AnfNode | None:
+        """New nodes that compute `node` and that regions can pass through, if it needs them."""
+        return None
 
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         """Which output axes a strategy's N, D, H and W mean, for operators that define it."""
