@@ -18,7 +18,7 @@ from .memory import peak_memory, total_flops
 from .passbase import Pass, PassContext
 from .pipeline import DEFAULT_PASSES, make_pass, require_applied, run_passes
 from .report import Report, Summary
-from .runtime import build_module
+from .runtime import TunedModule, build_module
 from .strategy import Strategy
 from .strategy_file import load_strategy
 
@@ -65,7 +65,7 @@ def optimize(
     return Result(optimized, context.report, source)
 
 
-def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.Module:
+def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModule:
     """`graph` on the tuned runtime, called like the original. `device` is the default one."""
     _require_graph(graph)
     context = PassContext(device=default_device(device))

@@ -11,7 +11,7 @@ from . import formats
 from .api import Shapes, to_module, with_shapes
 from .errors import DeviceError
 from .ir import AbstractTuple, FuncGraph
-from .measure import Runner, moved
+from .measure import Runner
 from .ops import evaluate
 
 
@@ -44,8 +44,7 @@ def tuned_file(
 
 
 def tuned_runner(graph: FuncGraph, device: str) -> Runner:
-    module: Any = to_module(graph, device)
-    return lambda inputs: list(module.run_flat(moved(inputs, device)))
+    return to_module(graph, device).run_flat
 
 
 def graph_runner(graph: FuncGraph, device: str = "cpu") -> Runner:

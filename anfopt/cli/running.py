@@ -109,7 +109,8 @@ def _array(value: Any) -> np.ndarray[Any, Any]:
 def _write(arrays: Mapping[str, np.ndarray[Any, Any]], path: Path) -> None:
     with replacing(path) as temporary, temporary.open("wb") as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *arrays.values(), allow_pickle=False)
+            (only,) = arrays.values()
+            np.save(file, only, allow_pickle=False)
             return
         with zipfile.ZipFile(file, "w") as archive:  # np.savez would take some names as options
             for name, array in arrays.items():

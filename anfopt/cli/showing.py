@@ -20,10 +20,9 @@ from ..ir import (
     MakeTuple,
     Parameter,
     TupleGetItem,
-    graph_of,
     to_text,
 )
-from ..memory import total_flops
+from ..memory import node_flops
 from ..ops import node_type
 from ..pipeline import DEFAULT_PASSES, available_passes, options_of
 from .terminal import flops, say, size, table
@@ -57,20 +56,13 @@ def _print_nodes(graph: FuncGraph) -> None:
     ]
     rows = [[p.name, "input", described(p.abstract), "", "", _bytes(p)] for p in graph.parameters]
     for node in nodes:
-        count = _flops(node)
+        count = node_flops(node)
         cells = [node.name, node_type(node), described(node.abstract), node.device or ""]
         rows.append([*cells, flops(count) if count else "", _bytes(node)])
     lines = [["name", "type", "output", "device", "FLOPs", "memory"], *rows]
     placed = any(node.device for node in nodes)
     header, *body = (line if placed else line[:3] + line[4:] for line in lines)
     table(header, body, left=len(header) - 2)
-
-
-def _flops(node: CNode) -> int:
-    """The FLOPs of one node, with those of the graphs that it calls."""
-    args = [a if graph_of(a) else Parameter(a.name, a.abstract) for a in node.args]
-    parameters = [arg for arg in args if isinstance(arg, Parameter)]
-    return total_flops(FuncGraph("alone", parameters, node.like(node.callee, args, node.abstract)))
 
 
 def _bytes(node: CNode | Parameter) -> str:
