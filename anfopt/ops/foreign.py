@@ -63,6 +63,9 @@ _DENSE = ("view", "_unsafe_view", "native_group_norm", "_scaled_dot_product", "_
 _DENSE += ("_native_multi_head", "_transformer_encoder", "mkldnn", "_cdist", "_pdist")
 _CHECKS = ("_assert", "_functional_assert", "sym_constrain_range", "_print", "_linalg_check")
 
+SNAPSHOT = "alias_copy.default"
+"""The ATen copy that stays where it is: it parts a value from memory that someone may write."""
+
 
 @attrs.frozen
 class Operand(Record):
@@ -180,7 +183,7 @@ class Foreign(Op):
         if self.domain != "aten":
             return self.domain in _FUNCTIONS
         random = torch.Tag.nondeterministic_seeded in self.function.tags
-        return not (random or self.has_effect or self.name == "clone.default")
+        return not (random or self.has_effect or self.name == SNAPSHOT)
 
     @property
     def operand_layout(self) -> str:

@@ -1,0 +1,236 @@
+"""Rebuilds a graph: recognizes foreign operators, folds constants and drops what does nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...errors import InputError
+from ...ir import (
+    Abstract,
+    AbstractScalar,
+    AbstractTensor,
+    AbstractTuple,
+    AnfNode,
+    CNode,
+    Depend,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    Primitive,
+    ShapeError,
+    TupleGetItem,
+    ValueNode,
+    callee_of,
+    compatible,
+    graph_of,
+    weight_of,
+)
+from ...ops import Foreign, Loop, Op, Permute, Reshape, Slice, inline
+from ...symbolic import value_of
+from .call import Call
+from .decode import snapshot
+from .expressions import substituted
+from .rules import RULES
+
+_SMALL = 1 << 18
+"""A constant is computed ahead if it has at most this many elements, or no more than it reads."""
+
+
+def simplify(
+    root: FuncGraph,
+    known: Mapping[str, int] | None = None,
+    inputs: Mapping[str, Abstract] | None = None,
+) -> FuncGraph:
+    """A simplified copy, with `known` values for symbols and new abstracts for some `inputs`."""
+    done: dict[FuncGraph, FuncGraph] = {}
+    for graph in root.graphs():
+        done[graph] = _Builder(known or {}, done).build(graph, (graph is root and inputs) or {})
+    return done[root]
+
+
+class _Builder:
+    def __init__(self, known: Mapping[str, int], graphs: Mapping[FuncGraph, FuncGraph]) -> None:
+        self.known, self.graphs = known, graphs
+        self.new: dict[AnfNode, AnfNode] = {}
+
+    def build(self, graph: FuncGraph, inputs: Mapping[str, Abstract]) -> FuncGraph:
+        parameters = [
+            Parameter(p.name, inputs.get(p.name) or self._fixed(p.abstract))
+            for p in graph.parameters
+        ]
+        for old, parameter in zip(graph.parameters, parameters, strict=True):
+            self.new[old] = _constant(parameter.abstract) or parameter
+        nodes = graph.cnodes()
+        used: dict[AnfNode, set[int | None]] = {graph.output: {None}}
+        for node in nodes:
+            index = node.callee.index if isinstance(node.callee, TupleGetItem) else None
+            for arg in node.args:
+                used.setdefault(arg, set()).add(index)
+        for node in nodes:
+            args = [self._mapped(arg) for arg in node.args]
+            if node is graph.output and isinstance(node.callee, MakeTuple):
+                args = _kept_apart(node.args, args)
+            self.new[node] = self._rebuilt(node, args, used[node])
+        return FuncGraph(graph.name, parameters, self._mapped(graph.output), dict(graph.attrs))
+
+    def _mapped(self, node: AnfNode) -> AnfNode:
+        called = graph_of(node)
+        return ValueNode(self.graphs[called]) if called else self.new.get(node, node)
+
+    def _fixed(self, abstract: Abstract) -> Abstract:
+        known = self.known
+        if known and isinstance(abstract, AbstractTensor) and abstract.shape is not None:
+            dims = (substituted(n, known) if isinstance(n, str) else n for n in abstract.shape)
+            return AbstractTensor(abstract.dtype, tuple(dims))
+        if known and isinstance(abstract, AbstractScalar) and abstract.symbol:
+            return AbstractScalar(abstract.kind, str(substituted(abstract.symbol, known)))
+        if isinstance(abstract, AbstractTuple):
+            return AbstractTuple(tuple(map(self._fixed, abstract.items)))
+        return abstract
+
+    def _rebuilt(self, node: CNode, args: list[AnfNode], used: set[int | None]) -> AnfNode:
+        callee, wanted = node.callee, self._fixed(node.abstract)
+        if isinstance(callee, FuncGraph):
+            return node.like(self.graphs[callee], args)
+        if isinstance(callee, TupleGetItem) and isinstance(callee_of(args[0]), MakeTuple):
+            assert isinstance(args[0], CNode)
+            return args[0].args[callee.index]
+        if isinstance(callee, Depend):
+            waits = [arg for arg in args[1:] if isinstance(arg, CNode)]
+            return node.like(callee, [args[0], *waits]) if waits else args[0]
+        if isinstance(callee, Foreign):
+            return self._foreign(node, callee, args, wanted, used)
+        made = node.like(callee, args)
+        made.abstract = _sharper(made.abstract, wanted)
+        return made
+
+    def _foreign(
+        self, node: CNode, op: Foreign, args: list[AnfNode], wanted: Abstract, used: set[int | None]
+    ) -> AnfNode:
+        if constant := _constant(wanted):
+            return constant
+        values = [a.value if isinstance(a, ValueNode) and not graph_of(a) else a for a in args]
+        op, args = Foreign.of(op.domain, op.name, *op.arguments(values), wanted, AnfNode)
+        if op.domain == "higher_order" and op.name == "cond" and isinstance(op.args[0], int):
+            test, *branches, operands = op.arguments(args)[0]
+            nodes = [a if isinstance(a, AnfNode) else ValueNode(a) for a in operands]
+            return inline(branches[not test].value, nodes)
+        if op.base_name == "_assert_scalar" and not args and not op.args[0]:
+            raise InputError(f"the model rules out these sizes: {op.args[-1]}")
+        if op.domain == "aten" and (rule := RULES.get(op.base_name)):
+            call = Call(op, args, used, lambda op, *operands: _emit(node, op, operands))
+            try:
+                found = rule(call)
+            except ShapeError:
+                found = None
+            if found is not None and (result := _accepted(node, found, wanted, used)):
+                return result
+        return _emit(node, op, args)
+
+
+def _constant(abstract: Abstract) -> ValueNode | None:
+    """The value of a symbolic integer that reads no symbol."""
+    if isinstance(abstract, AbstractScalar) and abstract.kind == "int" and abstract.symbol:
+        value = value_of(abstract.symbol, {})
+        return ValueNode(value) if isinstance(value, int) else None
+    return None
+
+
+def _sharper(inferred: Abstract, source: Abstract) -> Abstract:
+    """`inferred`, with the source's expressions for the extents that it does not know."""
+    if not (isinstance(inferred, AbstractTensor) and isinstance(source, AbstractTensor)):
+        return inferred
+    if inferred.shape is None or source.shape is None or inferred.rank != source.rank:
+        return inferred
+    pairs = zip(inferred.shape, source.shape, strict=True)
+    return AbstractTensor(
+        inferred.dtype, tuple(m if n is None or isinstance(m, int) else n for m, n in pairs)
+    )
+
+
+def _accepted(
+    node: CNode, found: AnfNode | Sequence[AnfNode], wanted: Abstract, used: set[int | None]
+) -> AnfNode | None:
+    """What a rule made, if it has the source's types. It may leave out unused items of a tuple."""
+    if isinstance(found, AnfNode):
+        if not compatible(found.abstract, wanted):
+            return None
+        if isinstance(found, CNode):
+            found.abstract = _sharper(found.abstract, wanted)
+        return found
+    if not isinstance(wanted, AbstractTuple):
+        return None
+    if len(found) != len(wanted.items) and not used <= set(range(len(found))):
+        return None
+    if not all(_accepted(node, *pair, used) for pair in zip(found, wanted.items, strict=False)):  # type: ignore[call-overload]
+        return None
+    return node.like(MakeTuple(), found)
+
+
+def _emit(source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
+    """A call in the place of `source`, or its value if that is a constant worth keeping."""
+    node = source.like(op, args)
+    if (
+        not isinstance(op, Op)
+        or isinstance(op, Loop)
+        or (isinstance(op, Foreign) and not op.is_pure)
+    ):
+        return node
+    weights = [arg for arg in args if weight_of(arg)]
+    if len(weights) + sum(isinstance(arg, ValueNode) for arg in args) < len(args):
+        return node
+    result = node.abstract
+    if isinstance(result, AbstractScalar):
+        return node if args else ValueNode(_computed(op, []))
+    items = result.items if isinstance(result, AbstractTuple) else (result,)
+    tensors = [item for item in items if isinstance(item, AbstractTensor) and item.is_static]
+    limit = max(_SMALL, 2 * sum(weight.tensor.numel for weight in weights))
+    if len(tensors) < len(items) or sum(item.numel for item in tensors) > limit:
+        return node
+    value = _computed(op, [w.load() if (w := weight_of(a)) else a.value for a in args])  # type: ignore[attr-defined]
+    values = value if isinstance(result, AbstractTuple) else (value,)
+    if [AbstractTensor.of(v) for v in values] != tensors or any(
+        v.layout != torch.strided for v in values
+    ):
+        return node  # under autocast, say
+    name = max(weights, key=lambda w: w.tensor.numel).name if weights else "constant"
+    made = [Parameter.weight(name, v.resolve_conj().resolve_neg()) for v in values]
+    return source.like(MakeTuple(), made) if isinstance(result, AbstractTuple) else made[0]
+
+
+def _computed(op: Op, values: list[Any]) -> Any:
+    with torch.no_grad():
+        return op.lower(*values)
+
+
+def _owner(node: AnfNode) -> AnfNode:
+    """The node whose memory a value may be a view of."""
+    while isinstance(node, CNode) and node.args:
+        op = node.callee
+        is_view = isinstance(op, Foreign) and op.domain == "aten" and op.is_view
+        if isinstance(op, TupleGetItem):
+            inner = callee_of(node.args[0])
+            is_view = isinstance(inner, Foreign) and inner.domain == "aten" and inner.is_view
+        if not (is_view or isinstance(op, Slice | Permute | Reshape | Depend)):
+            break
+        node = node.args[0]
+    return node
+
+
+def _kept_apart(old: Sequence[AnfNode], new: Sequence[AnfNode]) -> list[AnfNode]:
+    """Outputs, with a copy of each that has come to share memory with an input, weight or output."""
+    owners: dict[AnfNode, AnfNode] = {}
+    outputs = []
+    for before, after in zip(old, new, strict=True):
+        was, now = _owner(before), _owner(after)
+        shares = owners.setdefault(now, was) is not was or (
+            isinstance(now, Parameter) and not isinstance(was, Parameter)
+        )
+        if shares and isinstance(before, CNode) and isinstance(after.abstract, AbstractTensor):
+            copy = snapshot(after)
+            after = before.like(copy.callee, copy.args)
+        outputs.append(after)
+    return outputs

@@ -1,0 +1,98 @@
+"""The ATen calls that a primitive's lowering makes, found by running it on meta tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...errors import ModelError
+from ...ir import Abstract, AbstractScalar, AbstractTensor, AbstractTuple
+from ...ops import Foreign, Op
+from ...ops.foreign import Literal, Operand, mapped
+
+STAND_INS = (720, 1440)
+"""Two values for every dynamic extent. What differs between the two runs is dynamic too."""
+
+
+class Recipe(NamedTuple):
+    """Operands count the primitive's own, then the tensors that the steps make, in turn."""
+
+    steps: list[Foreign]
+    output: Any
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, operands: Sequence[Any]) -> None:
+        super().__init__()
+        self.values = list(operands)
+        self.steps: list[Foreign] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper would import the whole compiler
+
+    def template(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return Operand(max(i for i, value in enumerate(self.values) if value is item))
+        if isinstance(item, torch.device):
+            return Literal("device", "cpu")
+        if isinstance(item, torch.layout | torch.memory_format):
+            return Literal(type(item).__name__, str(item).removeprefix("torch."))
+        return item
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        many = isinstance(result, tuple | list)
+        items = tuple(map(AbstractTensor.of, result if many else [result]))
+        template = mapped((args, list((kwargs or {}).items())), self.template)
+        abstract = AbstractTuple(items) if many else items[0]
+        self.steps.append(Foreign(func.namespace, func.__name__, *template, abstract))
+        self.values += result if many else [result]
+        return result
+
+
+def recipe(op: Op, operands: Sequence[Any]) -> Recipe:
+    """How `op` computes on these operands, each an abstract or a constant."""
+    if any(isinstance(operand, AbstractScalar) for operand in operands):
+        raise ModelError("it takes a number that is computed at run time")
+    first = _recorded(op, operands, STAND_INS[0])
+    if all(t.is_static for t in operands if isinstance(t, AbstractTensor)):
+        return first
+    second = _recorded(op, operands, STAND_INS[1])
+    calls = [[(s.name, s.args, s.kwargs) for s in run.steps] for run in (first, second)]
+    if calls[0] != calls[1]:
+        raise ModelError("it needs fixed sizes; give them with --shape")
+    pairs = zip(first.steps, second.steps, strict=True)
+    steps = [attrs.evolve(a, result=_common(a.result, b.result)) for a, b in pairs]
+    return Recipe(steps, first.output)
+
+
+def _recorded(op: Op, operands: Sequence[Any], stand_in: int) -> Recipe:
+    # In inference mode, operators such as conv2d reach the recorder before they are decomposed.
+    with torch.inference_mode():
+        values = [
+            torch.empty(
+                [n if isinstance(n, int) else stand_in for n in t.dims],
+                dtype=t.dtype,
+                device="meta",
+            )
+            if isinstance(t, AbstractTensor)
+            else t
+            for t in operands
+        ]
+        recorder = _Recorder(values)
+        with recorder:
+            result = op.lower(*values)
+    return Recipe(recorder.steps, mapped(result, recorder.template))
+
+
+def _common(a: Abstract, b: Abstract) -> Abstract:
+    if isinstance(a, AbstractTuple) and isinstance(b, AbstractTuple):
+        return AbstractTuple(tuple(map(_common, a.items, b.items)))
+    assert isinstance(a, AbstractTensor) and isinstance(b, AbstractTensor)
+    dims = (m if m == n else None for m, n in zip(a.dims, b.dims, strict=True))
+    return AbstractTensor(a.dtype, tuple(dims))
