@@ -170,8 +170,9 @@ class Reader:
         start, name = self.mark, self.token
         cls = Record.registry.get(name)
         if cls is None or not hasattr(cls, "__attrs_attrs__"):
-            known = [*Record.registry, *_WORDS]
-            self.fail(f"unknown operator, type or word {shown(name)}{hint(name, known)}")
+            advice = hint(name, [*Record.registry, *_WORDS])
+            advice += " (operators are known once anfopt.ops, or their plugin, is imported)"
+            self.fail(f"unknown operator, type or word {shown(name)}{advice}")
         self.take()
         fields = _fields(cls)
         given: dict[str, Any] = {}

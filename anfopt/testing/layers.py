@@ -104,6 +104,14 @@ def batch_norm(b: Builder, x: AnfNode) -> AnfNode:
     return b.add(ops.BatchNorm(b.pick((1e-5, 0.1))), x, *vectors)
 
 
+def group_norm(b: Builder, x: AnfNode) -> AnfNode:
+    batch, channels, *_ = x.tensor.sizes
+    groups = _groups(b, channels)
+    if x.tensor.numel < 8 * batch * groups:  # the variance of a few values is ill-conditioned
+        return batch_norm(b, x)
+    return b.add(ops.GroupNorm(groups), x, b.weight(x, [channels]), b.weight(x, [channels]))
+
+
 def activation(b: Builder, x: AnfNode) -> AnfNode:
     name, *scalars = b.pick(_ACTIVATIONS)
     return b.add(ops.Pointwise(name), x, *scalars)
@@ -237,6 +245,7 @@ LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
     "max_pool": max_pool,
     "avg_pool": avg_pool,
     "batch_norm": batch_norm,
+    "group_norm": group_norm,
     "broadcast": broadcast,
     "cast": cast,
     "pad": pad,

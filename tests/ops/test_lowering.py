@@ -116,6 +116,7 @@ CASES = [
     (ops.Reshape((8, 30)), [X], X.view(8, 30)),
     (ops.Reduce((2, 3), "mean"), [X], F.adaptive_avg_pool2d(X, 1)),
     (ops.Reduce((1,), "max"), [X], X.max(1, keepdim=True).values),
+    (ops.GroupNorm(2, 0.1), [X, *V[2:]], F.group_norm(X, 2, *V[2:], 0.1)),
     (ops.Cast(torch.float16), [X], X.half()),
     (ops.BatchNorm(0.1), [X, *V], F.batch_norm(X, *V, eps=0.1)),
     (ops.Pointwise("add", (("alpha", 2),)), [X, X[0, :, :1]], X + 2 * X[0, :, :1]),

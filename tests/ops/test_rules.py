@@ -12,6 +12,8 @@ from anfopt.signature import example_inputs
 from anfopt.testing import graphs
 from anfopt.testing.layers import LAYERS
 
+MAY_REFUSE = {ops.Reshape: range(6), ops.PixelShuffle: [1], ops.GroupNorm: range(1, 5)}
+
 
 def abstracts(args):
     return [AbstractTensor.of(a) if torch.is_tensor(a) else ValueNode(a).abstract for a in args]
@@ -34,8 +36,7 @@ def check_box(op, args, cuts):
         try:
             piece = op.region(axis, lo, hi, abstracts(args), AbstractTensor.of(want))
         except ops.Refusal:
-            whole = [1] if isinstance(op, ops.PixelShuffle) else getattr(op, "axes", ())
-            assert isinstance(op, ops.Reshape) or axis in whole
+            assert axis in MAY_REFUSE.get(type(op), getattr(op, "axes", ()))
             continue
         assert 0 <= piece.lo <= lo < hi <= piece.hi <= want.shape[axis]
         assert all(need is None or 0 <= need.lo <= need.hi for need in piece.needs)

@@ -1,0 +1,60 @@
+"""What must hold across the parts, on random graphs and strategies."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import anfopt
+from anfopt import formats, passes
+from anfopt.ir import FuncGraphManager, to_text
+from anfopt.passbase import PassContext, registry
+from anfopt.runtime import build_module
+from anfopt.testing import assert_equivalent, graphs, strategies
+
+BUILT_IN = [name for name, cls in registry.items() if cls.__module__.startswith(passes.__name__)]
+few = settings(max_examples=settings().max_examples // 4)
+
+
+def optimized(graph, data):
+    strategy = data.draw(strategies(graph))
+    return anfopt.optimize(graph, strategy=strategy).graph, strategy
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@given(graph=graphs(), data=st.data())
+def test_every_pass_keeps_the_answer_and_is_idempotent(name, graph, data):
+    strategy, result = data.draw(st.one_of(strategies(graph), st.none())), graph.clone()
+    changed = registry[name]().run(FuncGraphManager(result), PassContext(strategy))
+    assert_equivalent(graph, result)
+    once = to_text(result)
+    assert changed == (once != to_text(graph))
+    assert not registry[name]().run(FuncGraphManager(result), PassContext(strategy))
+    assert to_text(result) == once
+
+
+@given(graphs(), st.data())
+def test_the_pipeline_keeps_the_answer_and_is_idempotent(graph, data):
+    before = to_text(graph)
+    result, strategy = optimized(graph, data)
+    assert to_text(graph) == before
+    assert_equivalent(graph, result)
+    assert to_text(anfopt.optimize(result, strategy=strategy).graph) == to_text(result)
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+@given(graph=graphs(), data=st.data())
+def test_the_tuned_runtime_equals_the_evaluator(split, graph, data):
+    module = build_module(optimized(graph, data)[0] if split else graph)
+    for seed in range(2):  # the second call meets whatever the first left in its buffers
+        assert_equivalent(graph, lambda *inputs: module.run_flat(list(inputs)), seed=seed)
+
+
+@few
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+@pytest.mark.parametrize("suffix", [".pt2", ".anf"])
+@given(graph=graphs(max_layers=4), data=st.data())
+def test_a_saved_graph_gives_the_same_answer(tmp_path, suffix, split, graph, data):
+    path = tmp_path / f"model{suffix}"
+    formats.save(optimized(graph, data)[0] if split else graph, path)
+    assert_equivalent(graph, formats.load(path))
+    assert_equivalent(graph, lambda *inputs: formats.source_runner(path)(list(inputs)))
