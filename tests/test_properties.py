@@ -58,3 +58,12 @@ def test_a_saved_graph_gives_the_same_answer(tmp_path, suffix, split, graph, dat
     formats.save(optimized(graph, data)[0] if split else graph, path)
     assert_equivalent(graph, formats.load(path))
     assert_equivalent(graph, lambda *inputs: formats.source_runner(path)(list(inputs)))
+
+
+@pytest.mark.parametrize("layer", ["gate", "group_norm"])
+@few
+@given(data=st.data())
+def test_statistics_gathered_by_strips_can_be_saved(tmp_path, layer, data):
+    graph = data.draw(graphs(layers=[layer, "residual"], min_layers=2, max_layers=3, tall=True))
+    formats.save(optimized(graph, data)[0], tmp_path / "model.pt2")
+    assert_equivalent(graph, formats.load(tmp_path / "model.pt2"))

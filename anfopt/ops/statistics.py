@@ -15,7 +15,7 @@ from .base import Op, Piece, Refusal, passed_through, require, tensors
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The type that sums of `dtype` are kept in: float32 or better."""
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
 @attrs.frozen
