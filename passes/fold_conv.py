@@ -117,7 +117,7 @@ def _fold_of(manager: FuncGraphManager, norm: CNode, owners: _Owners) -> _Fold |
 def _fold_pad(manager: FuncGraphManager, pad: CNode, owners: _Owners) -> bool:
     """Fold a zero Pad of spatial axes that only convolutions read."""
     op = pad.callee
-    if not isinstance(op, Pad) or op.value != 0 or any(min(pair) < 0 for pair in op.pads):
+    if not isinstance(op, Pad) or op != Pad(op.pads) or any(min(pair) < 0 for pair in op.pads):
         return False
     amounts = ((0, 0),) * (pad.tensor.rank - len(op.pads)) + op.pads
     uses = list(manager.node_users[pad])

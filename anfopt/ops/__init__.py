@@ -3,28 +3,40 @@
 from .base import Need, Op, Piece, Refusal
 from .conv import Conv, ConvBase, ConvTranspose, is_depthwise
 from .evaluate import evaluate, inline
+from .expand import Expand
 from .foreign import Foreign
+from .interpolate import Resize, Sampling
+from .lanes import ArgReduce, Flip, LayerNorm, Softmax
 from .layout import Concat, Permute, Reshape, Slice
 from .loop import Loop, Stage, Window
+from .matrix import Attention, Linear, MatMul
 from .norm import GroupNorm, Normalize, NormTerms
-from .pad import Pad
+from .pad import Border, Pad
 from .pieces import node_type, piece_of, rows_of
 from .pointwise import BatchNorm, Cast, Pointwise
 from .pool import AvgPool, MaxPool
-from .resize import PixelShuffle, Upsample
+from .resize import PixelShuffle, PixelUnshuffle, Upsample
 from .statistics import MergeMoments, Moments, Reduce, Reduction
 
 __all__ = [
+    "ArgReduce",
+    "Attention",
     "AvgPool",
     "BatchNorm",
+    "Border",
     "Cast",
     "Concat",
     "Conv",
     "ConvBase",
     "ConvTranspose",
+    "Expand",
+    "Flip",
     "Foreign",
     "GroupNorm",
+    "LayerNorm",
+    "Linear",
     "Loop",
+    "MatMul",
     "MaxPool",
     "MergeMoments",
     "Moments",
@@ -36,12 +48,16 @@ __all__ = [
     "Permute",
     "Piece",
     "PixelShuffle",
+    "PixelUnshuffle",
     "Pointwise",
     "Reduce",
     "Reduction",
     "Refusal",
     "Reshape",
+    "Resize",
+    "Sampling",
     "Slice",
+    "Softmax",
     "Stage",
     "Upsample",
     "Window",

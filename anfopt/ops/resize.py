@@ -81,3 +81,32 @@ class PixelShuffle(Op):
 
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         return spatial_axes(output, 2)
+
+
+@attrs.frozen
+class PixelUnshuffle(Op):
+    """(..., C, H * factor, W * factor) to (..., C * factor^2, H, W)."""
+
+    factor: int
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        (x,) = tensors(inputs, 1)
+        require(x.rank >= 3 and self.factor > 0, "needs three axes and a positive factor")
+        fits = all(n % self.factor == 0 for n in x.dims[-2:] if isinstance(n, int))
+        require(fits, f"{self.factor} does not divide {x.dims[-2:]}")
+        spatial = (n // self.factor if isinstance(n, int) else None for n in x.dims[-2:])
+        return AbstractTensor(x.dtype, (*x.dims[:-3], _times(x.dims[-3], self.factor**2), *spatial))
+
+    def lower(self, *args: Any) -> Any:
+        return torch.pixel_unshuffle(args[0], self.factor)
+
+    def region(
+        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
+    ) -> Piece:
+        if axis == output.rank - 3:
+            return _blocks(self, axis, lo, hi, self.factor**2)
+        pace = 1 if axis < output.rank - 3 else self.factor
+        return Piece(self, (Need(axis, lo * pace, hi * pace),), lo, hi, pace)
+
+    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
+        return spatial_axes(output, 2)

@@ -1,0 +1,248 @@
+"""Resizing at any ratio."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import attrs
+import torch
+
+from ..ir import Abstract, AbstractTensor, Record, as_tensor
+from .base import Need, Op, Piece, passed_through, put, require, spatial_axes, tensors
+
+_TAPS = {"nearest": range(1), "linear": range(2), "cubic": range(-1, 3)}
+"""The input rows that an output row reads, counted from the one that its position rounds to."""
+
+_CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
+_COORDINATES = (*_CENTRED, "align_corners", "asymmetric")
+_ROUNDINGS = {
+    "floor": (0.0, torch.floor),
+    "ceil": (0.0, torch.ceil),
+    "round_prefer_floor": (-0.5, torch.ceil),
+    "round_prefer_ceil": (0.5, torch.floor),
+}
+_LONGEST_PERIOD = 64
+
+
+@attrs.frozen
+class Sampling(Record):
+    """An axis of `size` rows becomes one of `resized`. Positions are divided by `scale`, which is
+    `resized / size` where it is None.
+
+    A piece has a `window`: the first row that it makes, the row after its last, and the first
+    input row that it is given. Beyond the rows given, the nearest of them repeats.
+    """
+
+    size: int
+    resized: int
+    scale: float | None = None
+    window: tuple[int, int, int] | None = None
+
+    @property
+    def bounds(self) -> tuple[int, int, int]:
+        return self.window or (0, self.resized, 0)
+
+    @property
+    def rows(self) -> int:
+        """How many rows are made."""
+        return self.bounds[1] - self.bounds[0]
+
+
+@attrs.frozen
+class Resize(Op):
+    """Interpolates (batch, channel, *spatial), with no antialiasing.
+
+    `mode` is "nearest", "linear" or "cubic". `coordinates`, `rounding` (of "nearest") and
+    `cubic_a` are ONNX's. Torch's nearest is "asymmetric" with "floor", and its nearest-exact is
+    "half_pixel" with "round_prefer_ceil". Positions are rounded as torch's kernels round them.
+    """
+
+    axes: tuple[Sampling, ...]
+    mode: str = "linear"
+    coordinates: str = "half_pixel"
+    rounding: str = "floor"
+    cubic_a: float = -0.75
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        (x,) = tensors(inputs, 1)
+        require(3 <= x.rank == len(self.axes) + 2 <= 5, "needs one Sampling per spatial axis")
+        require(self.mode in _TAPS, f"unknown mode {self.mode!r}")
+        require(self.coordinates in _COORDINATES, f"unknown coordinates {self.coordinates!r}")
+        require(self.rounding in _ROUNDINGS, f"unknown rounding {self.rounding!r}")
+        require(self.mode == "nearest" or x.dtype.is_floating_point, "needs floats")
+        for size, s in zip(x.dims[2:], self.axes, strict=True):
+            positive = min(s.size, s.resized, s.rows) > 0 and (s.scale is None or s.scale > 0)
+            require(positive, "sizes and scales must be positive")
+            require(isinstance(size, int), "the spatial extents must be fixed")
+            require(s.window or size == s.size, f"takes {s.size} rows, not {size}")
+        return AbstractTensor(x.dtype, (*x.dims[:2], *(s.rows for s in self.axes)))
+
+    def lower(self, *args: Any) -> Any:
+        """Torch's kernel does the axes that it can; the others gather their rows."""
+        (x,) = args
+        dtype, kernel = x.dtype, self._kernel(x.dtype)
+        plans = {
+            axis: plan
+            for axis, s in enumerate(self.axes, 2)
+            if kernel and (plan := self._for_kernel(s, x.shape[axis]))
+        }
+        for axis, s in enumerate(self.axes, 2):
+            if axis not in plans:
+                x = self._gathered(x, axis, s, dtype)
+        if plans:
+            every = (plans.get(axis, (x.shape[axis], None, 0)) for axis in range(2, x.dim()))
+            sizes, scales, skips = zip(*every, strict=True)
+            corners = [] if self.mode == "nearest" else [self.coordinates == "align_corners"]
+            x = kernel(x, sizes, *corners, *scales)
+            for axis, (s, skip) in enumerate(zip(self.axes, skips, strict=True), 2):
+                x = x.narrow(axis, skip, s.rows) if x.shape[axis] > s.rows else x
+        return x.to(dtype)
+
+    def region(
+        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
+    ) -> Piece:
+        if axis < 2:
+            return passed_through(self, axis, lo, hi, inputs)
+        s, taps = self.axes[axis - 2], _TAPS[self.mode]
+        start, _, offset = s.bounds
+        alone = attrs.evolve(self, axes=(attrs.evolve(s, window=None),))
+        rows, period = _table(alone, output.dtype)
+        start, stop = start + lo, start + hi
+        first, last = rows[start] + taps[0], rows[stop - 1] + taps[-1]
+        if period and self.mode != "nearest":  # torch's kernel starts at the start of a period
+            first -= first % period.numerator
+        size = as_tensor(inputs[0]).sizes[axis]
+        first, last = (min(max(row - offset, 0), size - 1) for row in (first, last))
+        window = start, stop, offset + first
+        if period:
+            turns = start // period.denominator
+            made, read = turns * period.denominator, turns * period.numerator
+            window = start - made, stop - made, offset + first - read
+        op = attrs.evolve(self, axes=put(self.axes, axis - 2, attrs.evolve(s, window=window)))
+        pace = period or Fraction(s.size, s.resized)
+        return Piece(op, (Need(axis, first, last + 1),), lo, hi, pace)
+
+    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
+        return spatial_axes(output, len(self.axes))
+
+    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+        taps: int = len(_TAPS[self.mode]) ** len(self.axes)
+        return 2 * taps * as_tensor(output).numel if taps > 1 else 0
+
+    def _step(self, s: Sampling) -> float:
+        """Input rows per output row."""
+        if self.coordinates == "align_corners":
+            return (s.size - 1) / (s.resized - 1) if s.resized > 1 else 0.0
+        return 1 / s.scale if s.scale else s.size / s.resized
+
+    def _positions(
+        self, s: Sampling, dtype: torch.dtype, device: torch.device
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each row made, the input row that its position rounds to, and how far past it is."""
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+        step = self._step(s) if wide == torch.float64 else _single(self._step(s))
+        rows = torch.arange(*s.bounds[:2], dtype=torch.float64, device=device)
+        if self.coordinates not in _CENTRED:
+            exact = rows * step
+        elif self.coordinates == "pytorch_half_pixel" and s.resized == 1:
+            exact = rows
+        else:
+            exact = (rows + 0.5) * step - 0.5
+            if self.coordinates == "half_pixel_symmetric":
+                exact = exact + (s.size - s.resized * self._step(s)) / 2
+        position = exact.to(wide)  # rounded once, as by a fused multiply-add
+        shift, rounded = _ROUNDINGS[self.rounding if self.mode == "nearest" else "floor"]
+        row = rounded((position + shift).float())
+        return row.long(), (position - row).clamp(0, 1)
+
+    def _gathered(
+        self, x: torch.Tensor, axis: int, s: Sampling, dtype: torch.dtype
+    ) -> torch.Tensor:
+        row, t = self._positions(s, dtype, x.device)
+        last, by_pixel = x.shape[axis] - 1, x.shape[1] > 1 and x.stride(1) == 1
+        if by_pixel:  # index_select makes a contiguous result, so this keeps channels last
+            x, axis = x.movedim(1, -1), axis - 1
+        picks = ((row + (tap - s.bounds[2])).clamp(0, last) for tap in _TAPS[self.mode])
+        if self.mode == "nearest":
+            x = x.index_select(axis, next(picks))
+        else:
+            x, t = x.to(t.dtype), t.reshape(-1, *[1] * (x.dim() - axis - 1))
+            if self.mode == "linear":
+                weights = [1 - t, t]
+            else:
+                a = self.cubic_a
+                near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
+                far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
+                weights = [far[0], *near, far[1]]
+            total = x.index_select(axis, next(picks)) * weights[0]
+            for pick, weight in zip(picks, weights[1:], strict=True):
+                total = torch.addcmul(total, x.index_select(axis, pick), weight)
+            x = total
+        return x.movedim(-1, 1) if by_pixel else x
+
+    def _kernel(self, dtype: torch.dtype) -> Any:
+        """Torch's operator for these settings, if it has one."""
+        count, name = len(self.axes), None
+        if self.mode == "nearest":
+            name = {
+                ("asymmetric", "floor"): "upsample_nearest",
+                ("half_pixel", "round_prefer_ceil"): "_upsample_nearest_exact",
+            }.get((self.coordinates, self.rounding))
+        elif self.coordinates in ("half_pixel", "pytorch_half_pixel", "align_corners"):
+            if self.mode == "linear":
+                name = f"upsample_{('', 'bi', 'tri')[count - 1]}linear"
+            elif count == 2 and self.cubic_a == -0.75:
+                name = "upsample_bicubic"
+        if name is None or not dtype.is_floating_point:
+            return None
+        return getattr(torch.ops.aten, f"{name}{count}d").default
+
+    def _for_kernel(self, s: Sampling, given: int) -> tuple[int, float | None, int] | None:
+        """The size and scale with which torch's kernel makes the rows, and how many come before."""
+        start, stop, offset = s.bounds
+        if self.coordinates == "pytorch_half_pixel" and s.resized == 1:
+            return None
+        step = self._step(s)
+        if s.window is None:
+            if self.mode == "nearest" and not _is_short(step):
+                return None  # which row wins a tie would depend on the memory layout
+            plan = s.resized, s.scale, 0
+        else:
+            if self.coordinates == "align_corners" or not _is_short(step):
+                return None
+            skip = start - offset / step
+            if skip < 0 or not skip.is_integer():
+                return None
+            plan = max(math.floor(given / step), int(skip) + stop - start), 1 / step, int(skip)
+        # Kernels take these sizes to mean these ratios, whatever the scale says.
+        shortcut = plan[0] in (given, 2 * given) and plan[0] * step != given
+        return None if shortcut and self.coordinates != "align_corners" else plan
+
+
+def _single(value: float) -> float:
+    """The nearest float32."""
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(round(mantissa * 2**24), exponent - 24)
+
+
+def _is_short(step: float) -> bool:
+    """Whether multiples of `step` are free of rounding."""
+    return (step * _LONGEST_PERIOD).is_integer()
+
+
+@functools.lru_cache(maxsize=64)
+def _table(op: Resize, dtype: torch.dtype) -> tuple[list[int], Fraction | None]:
+    """For a Resize of one axis: the input row of each output row, and its pace if the positions
+    repeat exactly, rounding included."""
+    (s,) = op.axes
+    rows, fractions = op._positions(s, dtype, torch.device("cpu"))
+    pace = Fraction(op._step(s)).limit_denominator(_LONGEST_PERIOD)
+    read, made = pace.as_integer_ratio()
+    repeats = read > 0 and made < s.resized and torch.equal(rows[made:], rows[:-made] + read)
+    if repeats and op.mode != "nearest":
+        repeats = torch.equal(fractions[made:], fractions[:-made])
+    return rows.tolist(), pace if repeats else None
