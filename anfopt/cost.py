@@ -17,6 +17,8 @@ class CostModel:
     """The rate at which newly allocated memory can be filled, page faults included."""
     call_seconds: float
     """The fixed cost of one operator."""
+    host_bandwidth: float | None = None
+    """The rate of copies to and from host memory, for a device that has its own."""
 
     def byte_seconds(self, size: float, fresh: bool = True) -> float:
         """The time per byte to write a buffer of this size and read it back.
@@ -34,4 +36,4 @@ class CostModel:
 
 
 _CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6)
-_CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6)
+_CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)

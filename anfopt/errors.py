@@ -43,6 +43,10 @@ class MismatchError(AnfoptError):
 
 
 class BudgetError(AnfoptError):
-    """No plan fits the memory budget."""
+    """No plan fits the memory budget. `smallest` bytes would do; `node` sets that figure."""
 
     exit_status = 1
+
+    def __init__(self, message: str, smallest: int = 0, node: str = "") -> None:
+        super().__init__(message)
+        self.smallest, self.node = smallest, node

@@ -2,99 +2,155 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
+import attrs
 import torch
 
-from .ir import AnfNode, CNode, FuncGraph, TupleGetItem, callee_of, graph_of
-from .ops import Cast, Conv, ConvBase, Foreign, Loop, MaxPool, Op, Pad, Permute, Slice
+from .ir import AnfNode, CNode, FuncGraph, TupleGetItem, graph_of
+from .ops import (
+    Conv,
+    ConvBase,
+    Foreign,
+    GroupNorm,
+    Loop,
+    MaxPool,
+    Moments,
+    Op,
+    Permute,
+    Reshape,
+    Slice,
+)
+from .ops.statistics import accumulator
 from .storage import Storage, allocates
 
 
 def own_bytes(node: CNode) -> int:
     """The size of the buffer that a call may allocate for its result."""
     op = node.callee
-    if isinstance(op, TupleGetItem):
-        return node.abstract.nbytes if allocates(node) else 0
     if isinstance(op, Slice | Permute) or not isinstance(op, Op | FuncGraph):
         return 0
-    if isinstance(op, Op) and op.is_view and not isinstance(op, Cast | Pad | Foreign):
-        return 0 if isinstance(callee_of(node.args[0]), Foreign) else node.abstract.nbytes
+    if isinstance(op, Reshape):
+        before, after = ([n for n in t.tensor.sizes if n > 1] for t in (node.args[0], node))
+        return 0 if before == after else node.abstract.nbytes
     return node.abstract.nbytes
 
 
-def scratch_bytes(node: CNode, tuned: bool = True) -> int:
-    """What a call's kernel allocates and frees again."""
+def scratch_bytes(node: CNode, packed: bool = True) -> int:
+    """What a call's kernel allocates and frees again; `packed` is for the tuned CPU kernels."""
     op, result = node.callee, node.abstract.nbytes
-    if isinstance(op, ConvBase):
-        x, weight = node.args[0].tensor, node.args[1].tensor
-        if x.dtype == torch.float64:  # unfolded into columns
-            columns = x.nbytes if not isinstance(op, Conv) else x.nbytes // math.prod(op.stride)
-            return result + columns * math.prod(weight.sizes[2:])
-        if not tuned:  # reordered to a blocked layout and back
-            return x.nbytes + result
-        reordered = 0 if allocates(node.args[0]) else x.nbytes
-        plain = isinstance(op, Conv) and all(before == after for before, after in op.pads)
-        return reordered + (0 if plain else result)
-    if isinstance(op, MaxPool):
-        return (
-            2 * result
-            if not tuned
-            else node.args[0].abstract.nbytes * (1 + any(map(any, op.pads))) // 2
-        )
-    if isinstance(op, Foreign):
-        return max((arg.abstract.nbytes for arg in node.args if isinstance(arg, CNode)), default=0)
+    operand = node.args[0].abstract.nbytes if node.args else 0
+    match op:
+        case ConvBase() if node.tensor.dtype == torch.float64:  # unfolded into columns
+            columns = operand // math.prod(op.stride) if isinstance(op, Conv) else operand
+            return result + columns * math.prod(node.args[1].tensor.sizes[2:])
+        case ConvBase() if packed:
+            plain = isinstance(op, Conv) and all(before == after for before, after in op.pads)
+            return (0 if allocates(node.args[0]) else operand) + (0 if plain else result)
+        case ConvBase():  # reordered to a blocked layout and back
+            return operand + result
+        case MaxPool():
+            return operand // 2 + operand * any(map(any, op.pads)) if packed else 2 * result
+        case Moments():
+            return node.args[0].tensor.numel * accumulator(node.tensor.dtype).itemsize
+        case GroupNorm():
+            return operand
+        case Foreign():
+            return max((a.abstract.nbytes for a in node.args if isinstance(a, CNode)), default=0)
     return 0
 
 
-def timeline(graph: FuncGraph, tuned: bool = True, owned: int = 0) -> Iterator[tuple[CNode, int]]:
-    """Each call, with the most memory in use while it runs.
+class Peak(NamedTuple):
+    """The most working memory in use on a device, and the call that is running then."""
 
-    The first `owned` parameters count as working memory until their last use.
-    """
-    storage = Storage(graph)
-    held: dict[AnfNode, int] = {p: p.abstract.nbytes for p in graph.parameters[:owned]}
-    dying: dict[CNode, list[AnfNode]] = {}
-    for root, last in storage.last.items():
-        dying.setdefault(last, []).append(root)
-    live = sum(held.values())
-    for node in storage.order:
-        op, size, extra = node.callee, own_bytes(node), scratch_bytes(node, tuned)
-        if isinstance(op, Loop):
-            sources = node.args[op.body_count :]
-            for source in storage.recycled(node).values() if tuned else ():
-                live -= held.pop(sources[source])
-            step = max(_step_peak(node, op, number, tuned) for number in range(op.body_count))
-            extra = step if tuned else max(step, size)
-        elif isinstance(op, FuncGraph):
-            extra = max(0, _peak(op, tuned) - size)
-        elif isinstance(op, TupleGetItem) and size:
-            held[node.args[0]] -= min(size, held[node.args[0]])
-            live -= size
-        elif tuned and (index := storage.overwritten(node)) is not None:
-            live -= held.pop(node.args[index])
-        held[node] = size
-        live += size
-        yield node, live + extra
-        for root in dying.get(node, ()):
-            live -= held.pop(root, 0)
+    size: int
+    node: CNode
 
 
-def _peak(graph: FuncGraph, tuned: bool, owned: int = 0) -> int:
-    return max((size for _, size in timeline(graph, tuned, owned)), default=0)
+@attrs.frozen
+class Prediction:
+    """Follows the buffers of a graph as the tuned runtime, or else plain torch, allocates them."""
+
+    tuned: bool = True
+
+    def peaks(
+        self, graph: FuncGraph, default: str, owned: int = 0, outputs_given: bool = False
+    ) -> dict[str, Peak]:
+        """The peak on each device that computes.
+
+        The first `owned` parameters count until their last use. With `outputs_given`, loops
+        write the graph's outputs into memory that the caller provides.
+        """
+        storage = Storage(graph)
+        held: dict[AnfNode, tuple[str, int]] = {
+            p: (default, p.abstract.nbytes) for p in graph.parameters[:owned]
+        }
+        live = collections.Counter({default: sum(size for _, size in held.values())})
+        dying: dict[CNode, list[AnfNode]] = collections.defaultdict(list)
+        for root, last in storage.last.items():
+            dying[last].append(root)
+
+        def hold(node: AnfNode, device: str, size: int) -> None:
+            held[node] = device, size
+            live[device] += size
+
+        def free(node: AnfNode) -> None:
+            device, size = held.pop(node, ("", 0))
+            live[device] -= size
+
+        peaks: dict[str, Peak] = {}
+        for node in storage.order:
+            op, device = node.callee, (node.device if self.tuned else None) or default
+            extra = scratch_bytes(node, self.tuned and device == "cpu")
+            if isinstance(op, Loop):
+                for source in storage.recycled(node).values() if self.tuned else ():
+                    free(node.args[op.body_count + source])
+                for item in storage.users[node]:
+                    index = item.callee.index if isinstance(item.callee, TupleGetItem) else None
+                    if index is None or not (outputs_given and index in storage.returned(node)):
+                        parked = self.tuned and index in op.host
+                        hold(item, "cpu" if parked else device, item.abstract.nbytes)
+                extra = self._step(node, op, device)
+                extra = extra if self.tuned else max(extra, node.abstract.nbytes)
+            elif isinstance(op, FuncGraph):
+                hold(node, device, node.abstract.nbytes)
+                inner = (peak.size for peak in self.peaks(op, device).values())
+                extra = max(0, max(inner, default=0) - node.abstract.nbytes)
+            elif isinstance(op, Op):
+                if self.tuned and (index := storage.overwritten(node)) is not None:
+                    free(node.args[index])
+                hold(node, device, own_bytes(node))
+                fetched = (a for a in node.args if a in held and held[a][0] != device)
+                extra += sum(arg.abstract.nbytes for arg in fetched if not isinstance(op, Slice))
+            if (
+                isinstance(op, Op | FuncGraph)
+                and live[device] + extra > peaks.get(device, (-1,))[0]
+            ):
+                peaks[device] = Peak(live[device] + extra, node)
+            for root in dying.get(node, ()):
+                free(root)
+        return peaks
+
+    def _step(self, node: CNode, loop: Loop, device: str) -> int:
+        most = 0
+        for number, windows in {stage.body: len(stage.windows) for stage in loop.stages}.items():
+            body = graph_of(node.args[number])
+            assert body is not None
+            kept = len(body.parameters) - windows
+            peak = self.peaks(body, device, kept, self.tuned).get(device, (0,))[0]
+            if device != "cpu" and not any(isinstance(n.callee, Loop) for n in body.cnodes()):
+                # Windows may come from the host, and strips wait for their copy to it.
+                staged = sum(p.abstract.nbytes for p in body.parameters[kept:])
+                peak += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
+            most = max(most, peak)
+        return most
 
 
-def _step_peak(node: CNode, loop: Loop, number: int, tuned: bool) -> int:
-    body = graph_of(node.args[number])
-    assert body is not None
-    windows = next((len(stage.windows) for stage in loop.stages if stage.body == number), 0)
-    return _peak(body, tuned, len(body.parameters) - windows)
-
-
-def peak_memory(graph: FuncGraph, *, tuned: bool = True) -> int:
-    """Working memory in bytes, on the tuned runtime or else under plain torch."""
-    return _peak(graph, tuned)
+def peak_memory(graph: FuncGraph, *, tuned: bool = True, device: str = "cpu") -> int:
+    """Working memory in bytes on the fullest device, tuned or else under plain torch."""
+    return max((peak.size for peak in Prediction(tuned).peaks(graph, device).values()), default=0)
 
 
 def node_flops(node: CNode) -> int:
@@ -105,7 +161,8 @@ def node_flops(node: CNode) -> int:
         return sum(stage.count * each[stage.body] for stage in op.stages)
     if isinstance(op, FuncGraph):
         return total_flops(op)
-    return op.flops([arg.abstract for arg in node.args], node.abstract) if isinstance(op, Op) else 0
+    inputs = [arg.abstract for arg in node.args]
+    return op.flops(inputs, node.abstract) if isinstance(op, Op) else 0
 
 
 def total_flops(graph: FuncGraph) -> int:

@@ -9,7 +9,7 @@ import attrs
 from .cost import CostModel
 from .ir import FuncGraphManager
 from .report import Decision, Report
-from .strategy import Strategy
+from .strategy import RegionStrategy, Strategy
 
 
 @attrs.frozen
@@ -20,6 +20,12 @@ class PassContext:
     device: str = "cpu"
     report: Report = attrs.field(factory=Report)
     cost: CostModel = attrs.Factory(lambda self: CostModel.of(self.device), takes_self=True)
+    max_memory: int | None = None
+    """The most working memory, in bytes, on each device that computes."""
+    mapped_outputs: bool = False
+    """Whether the outputs go to memory-mapped files, and so are not working memory."""
+    plan: list[RegionStrategy] = attrs.field(factory=list)
+    """Filled by the planner: regions that reproduce all that it chose."""
 
 
 class Pass:

@@ -15,7 +15,7 @@ from .ir import (
     callee_of,
     graph_of,
 )
-from .ops import Loop, Op, Pad, Pointwise, Window
+from .ops import Loop, Normalize, Op, Pad, Pointwise, Window
 
 
 def allocates(node: AnfNode) -> bool:
@@ -33,7 +33,11 @@ class Storage:
 
     def __init__(self, graph: FuncGraph) -> None:
         self.order = graph.cnodes()
-        self.output = graph.output
+        output = graph.output
+        flat = (
+            output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
+        )
+        self._outputs = {node: place for place, node in enumerate(flat)}
         self.users: dict[AnfNode, list[CNode]] = {}
         self.roots: dict[AnfNode, frozenset[AnfNode]] = {
             p: frozenset([p]) for p in graph.parameters
@@ -71,20 +75,19 @@ class Storage:
 
     def overwritten(self, node: CNode) -> int | None:
         """The operand whose buffer a pointwise call can put its result in."""
-        if isinstance(node.callee, Pointwise) and node.tensor.is_static:
+        if isinstance(node.callee, Pointwise | Normalize) and node.tensor.is_static:
             for index, arg in enumerate(node.args):
                 if arg.abstract == node.abstract and self.is_spent(arg, node):
                     return index
         return None
 
-    def is_returned(self, loop: CNode, index: int) -> bool:
-        """Whether a result of a Loop is an output of the graph."""
-        outputs = [self.output]
-        if isinstance(self.output, CNode) and isinstance(self.output.callee, MakeTuple):
-            outputs = list(self.output.args)
-        return any(
-            user in outputs and user.callee == TupleGetItem(index) for user in self.users[loop]
-        )
+    def returned(self, loop: CNode) -> dict[int, int]:
+        """For the results of a Loop that the graph returns, their places among its outputs."""
+        return {
+            user.callee.index: self._outputs[user]
+            for user in self.users[loop]
+            if user in self._outputs and isinstance(user.callee, TupleGetItem)
+        }
 
     def recycled(self, node: CNode) -> dict[int, int]:
         """For results of a Loop, a source whose rows they can replace as it is consumed."""
@@ -99,12 +102,21 @@ class Storage:
                     and index not in found
                     and number not in found.values()
                     and sources.count(source) == 1
-                    and not self.is_returned(node, index)
+                    and index not in (*self.returned(node), *loop.host)
+                    and not _is_parked(source)
                     and self.is_spent(source, node)
                     and _reads_ahead(node, loop, number, index)
                 ):
                     found[index] = number
         return found
+
+
+def _is_parked(node: AnfNode) -> bool:
+    item = callee_of(node)
+    if not isinstance(node, CNode) or not isinstance(item, TupleGetItem):
+        return False
+    loop = callee_of(node.args[0])
+    return isinstance(loop, Loop) and item.index in loop.host
 
 
 def _reads_ahead(node: CNode, loop: Loop, source: int, result: int) -> bool:

@@ -36,6 +36,10 @@ class RegionStrategy:
 
     These are the file's `from` and `to`; empty means no bound. There is either an `axis`, perhaps
     with a `ratio`, or a `tile`, or neither: the planner fills in what is omitted.
+
+    `keep` and `host` name tensors that are made whole, on the device and in host memory. `sweeps`
+    gives the tile of the sweep that ends at a node; an empty tile runs it whole. A region with
+    `sweeps` and no bounds holds all that no other entry claims.
     """
 
     first: tuple[str, ...] = ()
@@ -47,6 +51,13 @@ class RegionStrategy:
     halo: str | None = None
     barriers: str | None = None
     place: str = attrs.field(default="strategy", eq=False)
+    keep: tuple[str, ...] = ()
+    host: tuple[str, ...] = ()
+    sweeps: Mapping[str, Mapping[str, int]] = attrs.field(factory=dict)
+
+    @property
+    def takes_the_rest(self) -> bool:
+        return bool(self.sweeps) and not (self.first or self.last)
 
 
 @attrs.frozen

@@ -130,6 +130,13 @@ def _patterns(item: Item) -> tuple[str, ...]:
     return tuple(name.text("a node name or a glob") for name in item.several())
 
 
+def _sweeps(item: Item) -> dict[str, dict[str, int]]:
+    return {
+        key.text("a node name"): {} if _is_nothing(value) else _tile(value, REGION_AXES)
+        for key, value in item.pairs("node names, each with a tile or `none`")
+    }
+
+
 def _cut_keys(axes: Collection[str]) -> _Readers:
     return {
         "axis": lambda item: _word(item, "axis", axes),
@@ -146,7 +153,10 @@ _REGION_KEYS: _Readers = {
     "to": _patterns,
     **_cut_keys(REGION_AXES),
     "halo": lambda item: _word(item, "halo", ("keep", "recompute"), unsupported=("exchange",)),
-    "barriers": None,
+    "barriers": lambda item: _word(item, "barriers", ("keep", "host", "recompute")),
+    "keep": _patterns,
+    "host": _patterns,
+    "sweeps": _sweeps,
     "kernels": None,
 }
 _REGION_FIELDS = {"from": "first", "to": "last"}
@@ -266,6 +276,8 @@ def _region_data(region: RegionStrategy) -> dict[str, Any]:
         value: Any = getattr(region, _REGION_FIELDS.get(key, key), None)
         if key == "ratio":
             data |= _ratio_data(value)
+        elif key == "sweeps":
+            data[key] = {name: dict(tile) or "none" for name, tile in value.items()}
         elif isinstance(value, tuple):
             data[key] = value[0] if key in ("from", "to") and len(value) == 1 else list(value)
         else:

@@ -18,6 +18,7 @@ from .selection import (
     SPLIT_MARK,
     all_cnodes,
     check_strategy,
+    governing_keys,
     is_split,
     matching_names,
     names_of,
@@ -66,17 +67,15 @@ class ParallelPass(Pass):
     def _keys_by_name(
         self, graph: FuncGraph, strategy: Strategy, context: PassContext
     ) -> dict[str, str]:
-        """The key of `nodes` that governs each name: the name itself, else the first glob."""
+        """The key of `nodes` that governs each name. Reports the globs that can have no effect."""
         names = dict.fromkeys(origin_names(graph))
         convolutions = {_own_name(n) for n in all_cnodes(graph) if isinstance(n.callee, ConvBase)}
-        keys = {key: key for key in strategy.nodes if key in names}
         for glob in [key for key in strategy.nodes if key not in names]:
             place = strategy.place_of(glob)
             matched = matching_names(glob, names, place)
-            keys |= {name: glob for name in matched if name not in keys}
             if strategy.nodes[glob] is not None and matched.isdisjoint(convolutions):
                 self.note(context, glob, "refused", f"{place}: this glob matches no convolution")
-        return keys
+        return governing_keys(graph, strategy)
 
     def _apply(
         self,

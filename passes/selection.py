@@ -95,10 +95,13 @@ def region_nodes(graph: FuncGraph, region: RegionStrategy) -> list[CNode]:
 
 
 def region_owners(graph: FuncGraph, strategy: Strategy | None) -> dict[CNode, RegionStrategy]:
-    """The region that each node lies in, if any. Raises StrategyError where regions overlap."""
+    """The region that each node lies in, if any, but for one that takes the rest.
+
+    Raises StrategyError where regions overlap.
+    """
     owners: dict[CNode, RegionStrategy] = {}
     for region in strategy.regions if strategy else ():
-        for node in region_nodes(graph, region):
+        for node in () if region.takes_the_rest else region_nodes(graph, region):
             if node in owners and names_of(node):
                 raise StrategyError(
                     f"{region.place}: this region overlaps the one at {owners[node].place}: "
@@ -136,6 +139,15 @@ def check_strategy(graph: FuncGraph, strategy: Strategy) -> None:
                 f"{place}: node {pattern!r} is {kind}; `nodes` splits convolutions, `regions` "
                 f"other operators{did_you_mean(pattern, convolutions)}"
             )
+
+
+def governing_keys(graph: FuncGraph, strategy: Strategy) -> dict[str, str]:
+    """The key of `nodes` that governs each name: the name itself, else the first glob."""
+    names = dict.fromkeys(origin_names(graph))
+    keys = {key: key for key in strategy.nodes if key in names}
+    for glob in [key for key in strategy.nodes if key not in names]:
+        keys = dict.fromkeys(matching_names(glob, names, strategy.place_of(glob)), glob) | keys
+    return keys
 
 
 def unfixed_shape_hint(graph: FuncGraph) -> str:

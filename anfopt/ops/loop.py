@@ -56,12 +56,14 @@ class Loop(Op):
 
     The operands are the step graphs, then the sources. A step takes the rows that the step
     before it kept, then its windows. It returns a tuple: its strips, then the rows to keep.
-    The strips of result `i` lie one after the other along `axes[i]`.
+    The strips of result `i` lie one after the other along `axes[i]`. The results in `host` are
+    parked in host memory, whatever device the loop runs on.
     """
 
     stages: tuple[Stage, ...]
     results: tuple[AbstractTensor, ...]
     axes: tuple[int, ...]
+    host: tuple[int, ...] = ()
 
     @property
     def body_count(self) -> int:

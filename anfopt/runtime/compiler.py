@@ -19,12 +19,15 @@ from ..ir import (
     weight_of,
 )
 from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
-from ..storage import Storage
+from ..storage import Storage, strip_rows
 from . import devices, kernels, onednn
-from .loop import LoopRunner
+from .loop import Body, LoopRunner
 from .program import Instruction, Program
 
 Call = tuple[Callable[..., Any], Sequence[AnfNode]]
+
+_GIVEN = ValueNode(None)
+"""Stands for the buffers that the caller gives for the outputs."""
 
 
 class Compiler:
@@ -35,6 +38,7 @@ class Compiler:
         self._cache: dict[Hashable, Any] = {}
 
     def program(self, graph: FuncGraph, device: str, is_root: bool = False) -> Program:
+        """The inputs and outputs of a root may lie on any device; those of others, on `device`."""
         if (graph, device) not in self._programs:
             self._programs[graph, device] = _Builder(self, graph, device, is_root).program()
         return self._programs[graph, device]
@@ -49,11 +53,11 @@ class _Builder:
     def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, is_root: bool) -> None:
         self.compiler, self.graph, self.default, self.is_root = compiler, graph, device, is_root
         self.storage = Storage(graph)
-        self.slots: list[Any] = [None] * len(graph.parameters)
-        self.slot: dict[AnfNode, int] = {p: i for i, p in enumerate(graph.parameters)}
+        self.slots: list[Any] = [None] * (len(graph.parameters) + 1)
+        self.slot: dict[AnfNode, int] = {p: i for i, p in enumerate((*graph.parameters, _GIVEN))}
         self.copies: dict[tuple[AnfNode, str], int] = {}
         self.calls: list[tuple[Callable[..., Any], tuple[int, ...], int, str]] = []
-        # Where each value lies. The caller may pass inputs on any device.
+        # The device of each value, where that is known.
         self.home: dict[AnfNode, str] = {} if is_root else dict.fromkeys(graph.parameters, device)
         self.keys: dict[AnfNode, Hashable] = {}
         for node in self.storage.order:
@@ -128,22 +132,22 @@ class _Builder:
         if isinstance(callee, FuncGraph):
             return self.compiler.program(callee, device), node.args
         if isinstance(callee, Loop):
-            bodies = {}
-            # Weights are packed for the first shape that they meet: let that be the steady step's.
-            for stage in sorted(callee.stages, key=lambda stage: -stage.count):
-                body = graph_of(node.args[stage.body])
-                assert body is not None
-                bodies[stage.body] = self.compiler.program(body, device)
-            returned = {
-                index
-                for index in range(len(callee.results))
-                if self.is_root and self.storage.is_returned(node, index)
-            }
-            runner = LoopRunner(callee, bodies, target, self.storage.recycled(node), returned)
-            return runner, node.args[callee.body_count :]
+            return self._loop(node, callee, device), [_GIVEN, *node.args[callee.body_count :]]
         if isinstance(callee, Foreign):
             return callee.on_device(target).lower, node.args
         return kernels.select(node, target, self.storage.overwritten(node)), node.args
+
+    def _loop(self, node: CNode, loop: Loop, device: str) -> LoopRunner:
+        bodies = {}
+        # Weights are packed for the first shape that they meet: let that be the steady step's.
+        for stage in sorted(loop.stages, key=lambda stage: -stage.count):
+            body = graph_of(node.args[stage.body])
+            assert body is not None
+            nested = any(isinstance(inner.callee, Loop) for inner in body.cnodes())
+            rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
+            bodies[stage.body] = Body(self.compiler.program(body, device, nested), nested, rows)
+        recycled, returned = self.storage.recycled(node), self.storage.returned(node)
+        return LoopRunner(loop, bodies, devices.torch_device(device), recycled, returned)
 
     def _add(
         self, node: CNode, function: Callable[..., Any], args: Sequence[AnfNode], device: str
@@ -155,8 +159,10 @@ class _Builder:
         reads = tuple(self._read(arg, device, move=not stays) for arg in args)
         self.slot[node] = self._new_slot()
         self.calls.append((function, reads, self.slot[node], device))
-        if not isinstance(callee, Op | FuncGraph) or isinstance(callee, Slice):
-            device = self.home.get(args[0], "") if stays and args else device
+        if isinstance(callee, Loop):  # its results may lie on the host, or in the caller's buffers
+            device = "" if callee.host or self.storage.returned(node) else device
+        elif stays and args:
+            device = self.home.get(args[0], "")
         self.home[node] = device
 
     def _read(self, node: AnfNode, device: str, move: bool) -> int:

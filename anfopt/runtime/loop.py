@@ -2,51 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 
 from ..ops import Loop
+from . import staging
 from .buffers import allocate, is_channels_last
 from .program import Program
+
+_HOST = torch.device("cpu")
+
+
+class Body(NamedTuple):
+    """A step. If it is `nested`, it holds loops that fetch and store for themselves; `rows` are
+    the extents of its strips."""
+
+    program: Program
+    nested: bool
+    rows: tuple[int, ...]
 
 
 @attrs.frozen
 class LoopRunner:
-    """`recycled` maps results to the sources that they overwrite; `returned` ones are contiguous."""
+    """`recycled` maps results to the sources that they overwrite. `returned` maps those that the
+    calling graph returns to their places in its output; they are contiguous."""
 
     loop: Loop
-    bodies: Mapping[int, Program]
+    bodies: Mapping[int, Body]
     device: torch.device
     recycled: Mapping[int, int]
-    returned: Container[int]
+    returned: Mapping[int, int]
 
-    def __call__(self, *sources: Any) -> tuple[torch.Tensor, ...]:
-        results: dict[int, torch.Tensor] = {}
+    def __call__(self, given: Mapping[int, torch.Tensor], *sources: Any) -> tuple[Any, ...]:
+        """`given` holds the caller's buffers for the calling graph's outputs."""
+        results = {i: given[place] for i, place in self.returned.items() if place in given}
+        for index, source in self.recycled.items():
+            if sources[source].device == self.device:
+                results[index] = sources[source]
+        ends = (*sources, *results.values())
+        on_host = any(isinstance(t, torch.Tensor) and t.device == _HOST for t in ends)
+        mover = staging.mover(self.device, on_host or bool(self.loop.host))
         rows = [0] * len(self.loop.results)
+
+        def place(index: int, count: int, inner_channels: bool) -> torch.Tensor:
+            if index not in results:
+                results[index] = allocate(
+                    self.loop.results[index],
+                    _HOST if index in self.loop.host else self.device,
+                    inner_channels and index not in self.returned,
+                )
+            rows[index] += count
+            return results[index].narrow(self.loop.axes[index], rows[index] - count, count)
+
         values: list[Any] = []
         for stage in self.loop.stages:
-            body = self.bodies[stage.body]
+            program, nested, extents = self.bodies[stage.body]
+            writes: Sequence[tuple[int, int]] = list(zip(stage.writes, extents, strict=False))
             for step in range(stage.count):
-                values += (self._here(w.read(sources[w.source], step)) for w in stage.windows)
-                values = list(body.run(values))
-                for index in stage.writes:
-                    strip, axis = values.pop(0), self.loop.axes[index]
-                    if index not in results:
-                        results[index] = self._result(index, strip, sources)
-                    results[index].narrow(axis, rows[index], strip.shape[axis]).copy_(strip)
-                    rows[index] += strip.shape[axis]
+                windows = (window.read(sources[window.source], step) for window in stage.windows)
+                values += windows if nested else map(mover.fetch, windows)
+                places = {
+                    number: place(index, count, self.loop.results[index].rank > 2)
+                    for number, (index, count) in enumerate(writes if nested else ())
+                }
+                values = list(program.run(values, places))
+                for number, (index, count) in enumerate(writes):
+                    strip = values.pop(0)
+                    if number not in places:
+                        places[number] = place(index, count, is_channels_last(strip))
+                    if strip is not places[number]:
+                        mover.store(strip, places[number])
                     del strip
+                mover.end_step()
+        mover.finish()
         return tuple(results[index] for index in range(len(rows)))
-
-    def _here(self, value: Any) -> Any:
-        return value.to(self.device) if isinstance(value, torch.Tensor) else value
-
-    def _result(self, index: int, strip: torch.Tensor, sources: tuple[Any, ...]) -> torch.Tensor:
-        if index in self.recycled and sources[self.recycled[index]].device == self.device:
-            spent: torch.Tensor = sources[self.recycled[index]]
-            return spent
-        inner_channels = index not in self.returned and is_channels_last(strip)
-        return allocate(self.loop.results[index], self.device, inner_channels)

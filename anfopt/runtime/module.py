@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..errors import DeviceError
 from ..ir import FuncGraph
+from ..ops import Loop
 from ..signature import Signature
+from ..storage import Storage
 from .buffers import warm_allocator
 from .compiler import Compiler
 from .devices import torch_device
@@ -25,6 +27,14 @@ class TunedModule(torch.nn.Module):
         super().__init__()
         self._signature = Signature.of(graph)
         self._device = torch_device(device)
+        storage = Storage(graph)
+        self._parked = {
+            place
+            for node in storage.order
+            if isinstance(node.callee, Loop)
+            for index, place in storage.returned(node).items()
+            if index in node.callee.host
+        }
         with torch.no_grad():
             self._program = Compiler().program(graph, device, is_root=True)
         warm_allocator()
@@ -34,15 +44,25 @@ class TunedModule(torch.nn.Module):
         outputs = self.run_flat(self._signature.flatten(args, kwargs))
         return self._signature.unflatten_outputs(outputs)
 
-    def run_flat(self, inputs: Sequence[Any]) -> list[Any]:
-        """The flattened outputs for flattened inputs, which may lie on any device."""
+    def run_flat(
+        self, inputs: Sequence[Any], out: Mapping[int, torch.Tensor] | None = None
+    ) -> list[Any]:
+        """The flattened outputs for flattened inputs, which may lie on any device.
+
+        Output `i` is written into `out[i]` if there is one: strip by strip, where it is streamed.
+        """
+        given = out or {}
         with torch.no_grad():
-            result = self._program.run(list(inputs))
-            outputs = result if isinstance(result, tuple) else (result,)
-            return [
-                out.to(self._device).contiguous() if isinstance(out, torch.Tensor) else out
-                for out in outputs
-            ]
+            result = self._program.run(list(inputs), given)
+            outputs = list(result) if isinstance(result, tuple) else [result]
+            for place, value in enumerate(outputs):
+                if place in given:
+                    buffer = given[place]
+                    outputs[place] = buffer if value is buffer else buffer.copy_(value)
+                elif isinstance(value, torch.Tensor):
+                    moved = value if place in self._parked else value.to(self._device)
+                    outputs[place] = moved.contiguous()
+            return outputs
 
     def _apply(self, fn: Any, recurse: bool = True) -> TunedModule:
         probe = torch.empty(0, device=self._device)
@@ -56,5 +76,5 @@ class TunedModule(torch.nn.Module):
 
 
 def build_module(graph: FuncGraph, device: str = "cpu") -> TunedModule:
-    """`device` takes the nodes that have none of their own, and the outputs."""
+    """`device` takes the nodes that have none of their own, and the outputs that are not parked."""
     return TunedModule(graph, device)

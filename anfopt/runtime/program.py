@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -19,21 +19,29 @@ class Instruction(NamedTuple):
 
 
 class Program:
-    """`slots` start with one for each argument; those of constants are filled."""
+    """`slots` start with one for each argument, then one for the caller's output buffers; those
+    of constants are filled."""
 
     def __init__(self, slots: list[Any], instructions: Sequence[Instruction], output: int) -> None:
         self.slots, self.instructions, self.output = slots, instructions, output
         self.devices = {instruction.device for instruction in instructions}
 
+    @property
+    def is_concurrent(self) -> bool:
+        return len(self.devices) > 1
+
     def __call__(self, *args: Any) -> Any:
         return self.run(list(args))
 
-    def run(self, args: list[Any]) -> Any:
-        """Empties `args`, so that each can be freed after its last use."""
+    def run(self, args: list[Any], given: Mapping[int, torch.Tensor] | None = None) -> Any:
+        """Empties `args`, so that each can be freed after its last use.
+
+        A loop that makes output `i` writes it into `given[i]`, if there is one.
+        """
         slots = self.slots.copy()
-        slots[: len(args)] = args
+        slots[: len(args) + 1] = *args, given or {}
         args.clear()
-        if len(self.devices) > 1:
+        if self.is_concurrent:
             return self._run_concurrently(slots)
         for function, reads, writes, frees, _ in self.instructions:
             slots[writes] = function(*[slots[slot] for slot in reads])

@@ -46,6 +46,8 @@ class Tiling:
     shares: tuple[Share, ...]
     inner: Tile = attrs.field(factory=dict)
     keep: bool = True
+    host: frozenset[AnfNode] = frozenset()
+    """The results that are parked in host memory."""
 
     @classmethod
     def of(cls, sweep: Sweep, tile: Tile, keep: bool = True, device: str | None = None) -> Tiling:
@@ -66,7 +68,9 @@ def emit(sweep: Sweep, tiling: Tiling, made: Mapping[AnfNode, AnfNode]) -> Made:
     results: Made = {}
     for (node, reduction), strips in zip(sweep.outputs, parts, strict=True):
         axis, name = sweep.flows[tiling.label][node].axis, _marked((reduction or node).name)
-        result = strips[0] if len(strips) == 1 else CNode(Concat(axis), strips, name=name)
+        result, device = strips[0], "cpu" if (reduction or node) in tiling.host else None
+        if len(strips) > 1:
+            result = CNode(Concat(axis), strips, name=name, device=device)
         if reduction and (combine := partial(reduction, axis)[1]):
             result = CNode(combine, [result], name=name)
         results[reduction or node] = result
@@ -114,9 +118,10 @@ def _loop(
         stages.append(Stage(number, times, windows, writes))
 
     results = tuple(strips[index].tensor.resized(axes[index], rows[index]) for index in written)
+    host = tuple(i for i, at in enumerate(written) if sweep.outputs[at].result in tiling.host)
     absorbed = (*sweep.nodes, *(output.result for output in sweep.outputs))
     loop = CNode(
-        Loop(tuple(stages), results, tuple(axes[index] for index in written)),
+        Loop(tuple(stages), results, tuple(axes[index] for index in written), host),
         [*(ValueNode(body) for _, body in bodies.values()), *(made.get(s, s) for s in sources)],
         name=f"Loop_{name}",
         origins=tuple(dict.fromkeys(origin for node in absorbed for origin in node.origins)),

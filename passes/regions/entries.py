@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
+from anfopt.errors import StrategyError
 from anfopt.ir import CNode
 from anfopt.ops import Refusal
 from anfopt.strategy import RegionStrategy
@@ -28,28 +29,31 @@ def required_axes(
 
 
 def keeps_halo(region: RegionStrategy) -> bool:
-    return region.halo == "keep" if region.halo else bool(region.tile) or _one_device(region)
+    return region.halo == "keep" if region.halo else not region.ratio or _one_device(region)
 
 
-def pin(sweep: Sweep, label: str, region: RegionStrategy) -> Pin:
+def pin(sweep: Sweep, name: str, label: str, region: RegionStrategy) -> Pin:
     """What the region settles about one of its sweeps."""
-    tile: Tile | None = None
-    if region.tile:
-        tile = {axis: _in_phase(sweep, axis, rows) for axis, rows in region.tile.items()}
+    tile: Tile | None = region.sweeps.get(name, region.tile or None)
+    if tile is not None:
+        for axis in tile.keys() - sweep.labels:
+            raise StrategyError(
+                f"{region.place}: the sweep that ends at {name!r} cannot be cut along {axis}, "
+                f"only along {', '.join(sweep.labels)}"
+            )
+        tile = {axis: _in_phase(sweep, axis, rows) for axis, rows in tile.items()}
     elif region.ratio:
         tile = {label: -(-sweep.extent(label) * max(region.ratio) // sum(region.ratio))}
-    return Pin(label, tile, keeps_halo(region), must_split=True)
+    return Pin(label, tile, keeps_halo(region))
 
 
-def tiling(sweep: Sweep, tile: Tile, region: RegionStrategy) -> Tiling:
+def tiling(sweep: Sweep, name: str, tile: Tile, region: RegionStrategy) -> Tiling:
     """The cuts and the placement of a sweep. Raises Refusal if the sweep is too small for them."""
     devices: tuple[str | None, ...] = region.devices or (None,)
-    if not tile:
-        raise Refusal("it is too small to divide")
     plain = Tiling.of(sweep, tile, keeps_halo(region))
     label, (whole,) = plain.label, plain.shares
     borders = whole.borders
-    if region.ratio:
+    if region.ratio and name not in region.sweeps:
         borders = _borders(sweep, label, region.ratio)
     if _one_device(region):
         shares = [Share(borders, whole.end, devices[0])]

@@ -94,12 +94,12 @@ class SweepEstimate:
         *bands, streamed = nesting(tile)
         if not keep:
             bands.append(streamed)
-        steps, work, width, share = 1, 1.0, 1.0, 1.0
+        steps, work, width = 1, 1.0, 1.0
         for label in bands:
             along, part = self.along(label), min(1, tile[label] / self.sweep.extent(label))
             count = math.ceil(1 / part)
             steps, work = steps * count, work * (1 + (count - 1) * along.halo)
-            width, share = width * min(1, part + along.widest), share * part
+            width *= min(1, part + along.widest)
         height, tallest, kept, joined = 1.0, 1.0, 0.0, 0
         consumed: frozenset[AnfNode] = frozenset()
         if keep:
@@ -118,9 +118,9 @@ class SweepEstimate:
         )
         moved += joined * self.cost.byte_seconds(max(self.sizes) * piece)
         seconds = work * (self.arithmetic + moved) + steps * self.step_seconds
-        seconds += self.results * self.cost.byte_seconds(self.results, False) * (1 + bool(bands))
+        seconds += self.results * self.cost.byte_seconds(self.results, False)
         working = (self.live + (max(self.sizes) if joined else 0)) * tallest + kept
-        memory = working * width + (self.results * share if len(tile) > 1 else 0)
+        memory = working * width
         return Option(tile, seconds, memory, self.elements * width * tallest, consumed)
 
     def tiles(self, label: str, banded: bool) -> list[Tile]:
@@ -133,7 +133,7 @@ class SweepEstimate:
         choices = [
             [None, *self._sizes(other, 1 if other == "N" else 16)[::-1][:6]] for other in others
         ]
-        return [
+        return [{label: size} for size in rows] + [
             {label: size, **{other: n for other, n in zip(others, bands, strict=True) if n}}
             for bands in itertools.product(*choices)
             if any(bands)

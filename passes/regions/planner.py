@@ -1,13 +1,13 @@
-"""Chooses which tensors to keep whole, and a tile for each sweep."""
+"""Chooses which tensors to keep whole, where, and a tile for each sweep."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from anfopt.cost import CostModel
-from anfopt.ir import AnfNode, CNode
+from anfopt.ir import AbstractTensor, AnfNode, CNode
 from anfopt.ops import Pointwise
 
 from .estimate import Estimator, Option, SweepEstimate
@@ -20,6 +20,9 @@ MEMORY_PRICE = 0.15
 MAX_CANDIDATES = 96
 """The search tries at most this many tensors, the largest or most promising ones."""
 
+MAX_EFFORT = 1_500_000
+"""A search stops once the plans that it has tried hold this many nodes in all."""
+
 
 class Pin(NamedTuple):
     """What a strategy has settled about a sweep: a tile, or only the axis to stream along."""
@@ -30,69 +33,86 @@ class Pin(NamedTuple):
     must_split: bool = False
 
 
+class Limits(NamedTuple):
+    """Working memory in bytes, and the elements of any one intermediate."""
+
+    memory: float
+    elements: float
+
+
 class Plan(NamedTuple):
     kept: frozenset[CNode]
     tasks: list[Task]
     tiles: dict[Sweep, Tile]
+    parked: frozenset[AnfNode]
     seconds: float
     peak: float
     excess: float
-    """By how many bytes the tasks exceed the budget, added up."""
+    """By how many bytes the tasks exceed the limits, added up."""
 
 
 class Planner:
     """A local search over the set of kept tensors, on estimates.
 
-    `pin` says what is settled for a sweep. Only the tensors in `free` are the planner's to keep
-    or recompute.
+    `pins` says what is settled for a sweep. Streamed results in `given` take no working memory.
     """
 
     def __init__(
-        self, partition: Partition, cost: CostModel, pins: Callable[[Sweep], Pin], max_elements: int
+        self,
+        partition: Partition,
+        cost: CostModel,
+        pins: Callable[[Sweep], Pin],
+        given: Set[AnfNode],
     ) -> None:
-        self.partition, self.pins, self.max_elements = partition, pins, max_elements
+        self.partition, self.pins, self.given = partition, pins, given
         self.estimator = Estimator(cost)
         self._estimates: dict[Sweep, SweepEstimate] = {}
         self._options: dict[tuple[Sweep, bool], list[Option]] = {}
+        self._tasks: dict[frozenset[CNode], list[Task]] = {}
         self.byte_price = 0.0
-        unsplit = self._costed(frozenset(), list(partition.order), math.inf)
+        free = Limits(math.inf, math.inf)
+        unsplit = self._costed(frozenset(), list(partition.order), frozenset(), free)
         self.byte_price = MEMORY_PRICE * unsplit.seconds / max(1, unsplit.peak)
 
-    def estimate(self, sweep: Sweep) -> SweepEstimate:
-        if sweep not in self._estimates:
-            self._estimates[sweep] = SweepEstimate(sweep, self.estimator)
-        return self._estimates[sweep]
+    def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
+        """The best tiles, if these tensors are kept and streamed results in `host` are parked."""
+        if kept not in self._tasks:
+            self._tasks[kept] = self.partition.tasks(kept)
+        return self._costed(kept, self._tasks[kept], host, limits)
 
-    def plan(self, kept: frozenset[CNode], budget: float = math.inf) -> Plan:
-        """The best tiles, with these tensors kept."""
-        return self._costed(kept, self.partition.tasks(kept), budget)
-
-    def search(self, start: frozenset[CNode], free: Sequence[CNode], budget: float) -> Plan:
-        """Keep, drop or move one tensor of `free` at a time while that helps."""
-        best = self.plan(start, budget)
+    def search(
+        self,
+        start: frozenset[CNode],
+        candidates: Sequence[CNode],
+        host: Set[AnfNode],
+        limits: Limits,
+    ) -> Plan:
+        """Keep, drop or move one of the `candidates` at a time while that helps."""
+        best = self.plan(start, host, limits)
         tried = {start}
-        candidates = self._candidates(start, free)
+        most = MAX_EFFORT / len(self.partition.order)
         improved = True
         while improved:
             improved = False
             for index in range(len(candidates)):
-                for kept in _moves(best.kept, candidates, index):
-                    if kept not in tried:
+                for kept in _moves(best.kept, candidates, index, best.excess > 0):
+                    if kept not in tried and len(tried) < most:
                         tried.add(kept)
-                        plan = self.plan(kept, budget)
-                        if self._better(plan, best):
+                        plan = self.plan(kept, host, limits)
+                        if self.is_better(plan, best):
                             best, improved = plan, True
                             break
         return best
 
-    def _better(self, plan: Plan, best: Plan) -> bool:
-        if plan.excess != best.excess:
+    def is_better(self, plan: Plan, best: Plan) -> bool:
+        if abs(plan.excess - best.excess) > 1e-3 * best.excess:
             return plan.excess < best.excess
         mine, theirs = (p.seconds + self.byte_price * p.peak for p in (plan, best))
         return mine < 0.998 * theirs
 
-    def _candidates(self, start: frozenset[CNode], free: Sequence[CNode]) -> list[CNode]:
-        """Tensors that are worth keeping: at barriers, at forks, and where the size changes."""
+    def candidates(self, barriers: Set[CNode], free: Sequence[CNode]) -> list[CNode]:
+        """Those of `free` that may be worth keeping: at barriers, at forks, and where the size
+        changes."""
         users = self.partition.users
 
         def promise(node: CNode) -> float:
@@ -100,7 +120,7 @@ class Planner:
             if not sizes:
                 return 0
             made_from = max(arg.abstract.nbytes for arg in node.args)
-            if node in start:
+            if node in barriers:
                 return 4
             if len(users[node]) > 1:
                 return 2
@@ -110,86 +130,116 @@ class Planner:
         chosen = [node for node in ranked[:MAX_CANDIDATES] if promise(node)]
         return sorted(chosen, key=self.partition.position.__getitem__)
 
-    def _costed(self, kept: frozenset[CNode], tasks: list[Task], budget: float) -> Plan:
+    def _costed(
+        self, kept: frozenset[CNode], tasks: list[Task], host: Set[AnfNode], limits: Limits
+    ) -> Plan:
         last = {arg: task for task in tasks for arg in inputs_of(task)}
         held: dict[AnfNode, int] = {}
         tiles: dict[Sweep, Tile] = {}
+        parked: set[AnfNode] = set()
         live = seconds = peak = excess = 0.0
         for task in tasks:
-            spent = [
-                arg for arg in dict.fromkeys(inputs_of(task)) if last[arg] is task and arg in held
-            ]
-            results = results_of(task)
+            inputs, results = dict.fromkeys(inputs_of(task)), results_of(task)
+            spent = [arg for arg in inputs if last[arg] is task and arg in held]
+            moved = fetched = sum(arg.abstract.nbytes for arg in inputs if arg in parked)
+            outside: list[CNode] = []
             if isinstance(task, Sweep):
-                made = self.estimate(task).results
-                option, needed = self._choose(task, spent, budget - live - made)
-                tiles[task], needed = option.tile, needed + made
+                outside = [node for node in results if node in host or node in self.given]
+                option, needed = self._choose(task, spent, outside, fetched, live, limits)
+                tiles[task], outside = option.tile, outside if option.tile else []
                 seconds += option.seconds
+                excess += max(0, option.elements - limits.elements)
+                parked.update(node for node in outside if node in host)
+                moved += sum(node.abstract.nbytes for node in outside if node in host)
             else:
                 _, size, scratch, _ = self.estimator.facts(task)
                 reuses = not size or isinstance(task.callee, Pointwise)
                 freed = sum(held[arg] for arg in spent) if reuses else 0
-                needed = scratch + max(0, size - freed)
+                needed = fetched + scratch + max(0, size - freed)
                 seconds += self.estimator.whole_seconds(task)
-            peak, excess = max(peak, live + needed), excess + max(0, live + needed - budget)
+            seconds += moved / (self.estimator.cost.host_bandwidth or math.inf)
+            peak = max(peak, live + needed)
+            excess += max(0, live + needed - limits.memory)
             live -= sum(held.pop(arg) for arg in spent)
-            for result in results:
-                held[result] = result.abstract.nbytes
-                live += held[result]
-        return Plan(kept, tasks, tiles, seconds, peak, excess)
+            for node in results:
+                if (
+                    isinstance(node.abstract, AbstractTensor)
+                    and node not in self.partition.returned
+                ):
+                    excess += max(0, node.abstract.numel - limits.elements)
+                if node not in outside:
+                    held[node] = node.abstract.nbytes
+                    live += held[node]
+        return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
 
-    def _choose(self, sweep: Sweep, spent: list[AnfNode], room: float) -> tuple[Option, float]:
-        """The best option that fits, or else the smallest; and its memory beside the results."""
-        inner = [n.abstract for n in results_of(sweep) if n not in self.partition.returned]
+    def _choose(
+        self,
+        sweep: Sweep,
+        spent: list[AnfNode],
+        outside: list[CNode],
+        fetched: int,
+        live: float,
+        limits: Limits,
+    ) -> tuple[Option, float]:
+        """The best option that fits, or else the smallest; and the memory that it adds."""
+        results = results_of(sweep)
+        inside = [node for node in results if node not in outside]
+        made, made_inside = (sum(n.abstract.nbytes for n in nodes) for nodes in (results, inside))
+        saved: dict[frozenset[AnfNode], int] = {}
 
-        def memory(option: Option) -> float:
-            slots, saved = list(inner), 0
-            for source in spent:
-                if source in option.consumed and source.abstract in slots:
-                    slots.remove(source.abstract)
-                    saved += source.abstract.nbytes
-            return option.memory - saved
+        def added(option: Option) -> float:
+            if not option.tile:
+                return option.memory + made + fetched
+            if option.consumed not in saved:
+                slots = [n.abstract for n in inside if n not in self.partition.returned]
+                saved[option.consumed] = 0
+                for source in spent:
+                    if source in option.consumed and source.abstract in slots:
+                        slots.remove(source.abstract)
+                        saved[option.consumed] += source.abstract.nbytes
+            return option.memory + made_inside - saved[option.consumed]
 
-        def price(option: Option) -> float:
-            return option.seconds + self.byte_price * option.memory
-
+        room = limits.memory - live
         for banded in (False, True):
             options = self._options_for(sweep, banded)
-            fitting = [option for option in options if memory(option) <= room]
-            if fitting:
-                best = min(fitting, key=price)
-                if banded or best.memory < self.estimator.cost.cache * 8 or "N" not in sweep.labels:
-                    return best, memory(best)
-        best = min(options, key=memory)
-        return best, memory(best)
+            for option in options:
+                if option.elements <= limits.elements and added(option) <= room:
+                    # Bands recompute their halos, so they gain only where a row is very large.
+                    if banded or option.memory < 8 * self.estimator.cost.cache:
+                        return option, added(option)
+                    break
+        best = min(options, key=lambda o: added(o) + max(0, o.elements - limits.elements) * 8)
+        return best, added(best)
 
     def _options_for(self, sweep: Sweep, banded: bool) -> list[Option]:
+        """From the best to the worst, leaving out those that save nothing over a better one."""
         if (sweep, banded) not in self._options:
-            estimate, pin = self.estimate(sweep), self.pins(sweep)
-            if pin.tile is not None:
-                options = [estimate.option(pin.tile, pin.keep)]
-            else:
-                tiles = estimate.tiles(pin.label, False)
-                if not (tiles and pin.must_split):
-                    tiles.append({})
-                if banded:
-                    tiles += estimate.tiles(pin.label, True)
-                options = [estimate.option(tile, pin.keep) for tile in tiles]
-                small = [option for option in options if option.elements <= self.max_elements]
-                if small or banded:
-                    options = small or [min(options, key=lambda option: option.elements)]
-                else:
-                    options = []
-            self._options[sweep, banded] = options
+            if sweep not in self._estimates:
+                self._estimates[sweep] = SweepEstimate(sweep, self.estimator)
+            estimate, pin = self._estimates[sweep], self.pins(sweep)
+            tiles = [pin.tile] if pin.tile is not None else estimate.tiles(pin.label, banded)
+            if not tiles or not (pin.must_split or pin.tile is not None):
+                tiles.append({})
+            options = [estimate.option(tile, pin.keep) for tile in tiles]
+            options.sort(key=lambda option: option.seconds + self.byte_price * option.memory)
+            front: list[Option] = []
+            for option in options:
+                rivals = (o for o in front if o.tile and option.consumed <= o.consumed)
+                if not any(
+                    o.memory <= option.memory and o.elements <= option.elements for o in rivals
+                ):
+                    front.append(option)
+            self._options[sweep, banded] = front
         return self._options[sweep, banded]
 
 
 def _moves(
-    kept: frozenset[CNode], candidates: Sequence[CNode], index: int
+    kept: frozenset[CNode], candidates: Sequence[CNode], index: int, stuck: bool
 ) -> Iterator[frozenset[CNode]]:
+    """Toggle one tensor; move it to a neighbour; or, if `stuck` over a limit, drop both."""
     node = candidates[index]
     yield kept ^ {node}
     if node in kept:
         for other in candidates[max(0, index - 2) : index + 3]:
-            if other not in kept:
+            if other is not node and (stuck or other not in kept):
                 yield kept ^ {node, other}

@@ -1,0 +1,116 @@
+"""Finds a plan within the limits. The search runs on estimates; the built graph has the last word."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from anfopt.errors import BudgetError
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, TupleGetItem
+from anfopt.memory import Peak, Prediction, own_bytes
+from anfopt.ops import Loop
+from anfopt.passbase import PassContext
+
+from .job import Built, Job
+from .planner import Limits, Plan
+
+ATTEMPTS = 4
+"""How often the limits are tightened when a built plan turns out larger than its estimate."""
+
+
+def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
+    peaks = Prediction().peaks(graph, context.device, outputs_given=context.mapped_outputs)
+    return max(peaks.values(), key=lambda peak: peak.size, default=Peak(0, graph.return_node))
+
+
+def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
+    """The most elements in any tensor that is computed, other than an output."""
+    output = root.output
+    flat = output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
+    return max(
+        (
+            (node.abstract.numel, node)
+            for graph in root.graphs()
+            for node in graph.cnodes()
+            if isinstance(node.abstract, AbstractTensor)
+            and node not in flat
+            and (own_bytes(node) or (graph is root and isinstance(node.callee, TupleGetItem)))
+        ),
+        key=lambda pair: pair[0],
+        default=(0, root.return_node),
+    )
+
+
+class Fitter:
+    def __init__(self, job: Job, context: PassContext, max_elements: int) -> None:
+        self.job, self.context, self.max_elements = job, context, max_elements
+        self.candidates = job.planner.candidates(job.start, job.free)
+
+    def fit(self) -> Built:
+        """The fastest plan found that fits. Raises BudgetError, with the smallest budget that would."""
+        budget = self.context.max_memory or math.inf
+        limits, kept = Limits(budget, self.max_elements), self.job.start
+        fitting = None
+        for _ in range(ATTEMPTS):
+            plan = self._search(kept, limits)
+            if plan.peak > 1.25 * budget:
+                break
+            built = self.job.build(plan)
+            over = peak_of(built.graph, self.context).size - budget
+            oversize = largest_intermediate(built.graph)[0] > self.max_elements
+            if over <= 0:
+                fitting = built
+            if (over <= 0 and not oversize) or plan.excess:
+                break
+            memory = min(limits.memory, plan.peak) - 1.2 * over if over > 0 else limits.memory
+            limits, kept = Limits(memory, limits.elements / (1 + oversize)), plan.kept
+        if fitting:
+            return fitting
+        ladder = list(self._ever_smaller())
+        peaks = []
+        for plan in ladder:
+            if plan.peak <= 1.5 * max(budget, ladder[-1].peak):
+                built = self.job.build(plan)
+                peaks.append(peak_of(built.graph, self.context))
+                if peaks[-1].size <= budget:
+                    return built
+        raise _no_fit(budget, min(peaks, key=lambda peak: peak.size))
+
+    def _search(self, kept: frozenset[CNode], limits: Limits) -> Plan:
+        planner, host = self.job.planner, self.job.host
+        best = planner.search(kept, self.candidates, host, limits)
+        if self.context.cost.host_bandwidth and limits.memory < math.inf:
+            large = {node for node in self.job.free if node.abstract.nbytes > limits.memory / 8}
+            parked = planner.search(self.job.start, self.candidates, host | large, limits)
+            best = parked if planner.is_better(parked, best) else best
+        return best
+
+    def _ever_smaller(self) -> Iterator[Plan]:
+        """Plans that do not depend on the budget, so that the smallest one can be asked for."""
+        best = self._search(self.job.start, Limits(math.inf, self.max_elements))
+        yield best
+        for shrink in (0.4, 0.85):
+            while True:
+                plan = self._search(best.kept, Limits(best.peak * shrink, self.max_elements))
+                if plan.peak > 0.97 * best.peak or not plan.peak:
+                    break
+                best = plan
+                yield best
+                if plan.excess:
+                    break
+
+
+def _no_fit(budget: float, smallest: Peak) -> BudgetError:
+    node = smallest.node
+    culprit = f"{node.type_name} {node.name!r}"
+    if isinstance(node.callee, Loop):
+        culprit = (
+            f"the strips that end at {node.name.removeprefix('Loop_').removesuffix('_parallel')!r}"
+        )
+    unit, scale = ("MiB", 2**20) if smallest.size >= 2**20 else ("KiB", 2**10)
+    return BudgetError(
+        f"no plan fits {budget / scale:.4g} {unit}: the smallest budget that would is "
+        f"{math.ceil(smallest.size / scale)}{unit}, set by {culprit}",
+        smallest.size,
+        node.name,
+    )

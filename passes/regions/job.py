@@ -1,0 +1,229 @@
+"""The regions of one graph: what can be streamed, how a plan becomes nodes, and what to report."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import attrs
+
+from anfopt.errors import StrategyError
+from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph, toposort
+from anfopt.ops import ConvBase, Op, Refusal
+from anfopt.passbase import PassContext
+from anfopt.strategy import RegionStrategy
+
+from ..selection import matching_names, names_of, unfixed_shape_hint
+from . import entries
+from .axes import LABELS, follow, obstacle
+from .emit import Made, Tiling, emit
+from .partition import Partition
+from .planner import Pin, Plan, Planner
+from .sweep import Sweep
+
+Note = tuple[str, str, str]
+"""A node's name, an outcome and its detail."""
+
+
+class Built(NamedTuple):
+    """`graph` is the source itself if the plan splits nothing."""
+
+    plan: Plan
+    graph: FuncGraph
+    notes: list[Note]
+
+
+class Job:
+    """`regions` has the nodes that may be split. `rest` is the region that the planner is free
+    to cut up and to leave whole."""
+
+    def __init__(
+        self,
+        source: FuncGraph,
+        regions: Mapping[CNode, RegionStrategy],
+        rest: RegionStrategy | None,
+        context: PassContext,
+    ) -> None:
+        self.source, self.rest = source, rest
+        self.graph, self.regions = _expanded(source, regions)
+        order = self.graph.cnodes()
+        self.names = _unique_names(order)
+        flows = {label: follow(order, label) for label in LABELS}
+        self.axes = {n: entries.required_axes(n, r, flows) for n, r in self.regions.items()}
+        self.home = {
+            node: (id(self.regions[node]), axes)
+            for node, axes in self.axes.items()
+            if all(node in flows[label] for label in axes)
+        }
+        self.partition = Partition(self.graph, flows, self.home)
+        given = self.partition.returned if context.mapped_outputs else set()
+        self.planner = Planner(self.partition, context.cost, self._pin, given)
+
+        self.members: dict[int, list[CNode]] = collections.defaultdict(list)
+        for node, (number, _) in self.home.items():
+            self.members[number].append(node)
+        self.entries = {id(region): region for region in self.regions.values()}
+        named = {n for r in self.entries.values() for n in self._picked(r, (*r.keep, *r.host))}
+        once = {n for n in self.home if self.regions[n].barriers != "recompute"}
+        self.start = self.partition.without_recomputing(named, once)
+        self.host: set[AnfNode] = {
+            n for r in self.entries.values() for n in self._picked(r, r.host)
+        }
+        self.host |= {n for n in self.start if self.regions[n].barriers == "host"}
+        barred = {id(self.regions[node]) for node in self.start - named}
+        self.free = [
+            node
+            for node in self.home
+            if not (region := self.regions[node]).barriers
+            and node not in named
+            and (region is rest or id(region) in barred)
+        ]
+
+    def build(self, plan: Plan) -> Built:
+        made: Made = {}
+        notes: list[Note] = []
+        split: set[int] = set()
+        refused: dict[int, str] = {}
+        for task in plan.tasks:
+            if not isinstance(task, Sweep):
+                made[task] = _copy(task, made)
+                continue
+            region, tile, name = self.regions[task.lead], plan.tiles[task], self.names[task.lead]
+            try:
+                if not tile:
+                    raise Refusal("it is too small to divide")
+                tiling = attrs.evolve(entries.tiling(task, name, tile, region), host=plan.parked)
+            except Refusal as refusal:
+                local = {source: made.get(source, source) for source in task.sources}
+                for node in dict.fromkeys((*task.nodes, *(o.result for o in task.outputs))):
+                    local[node] = _copy(node, local)
+                made.update({output.result: local[output.result] for output in task.outputs})
+                if region is not self.rest and name not in region.sweeps:
+                    refused[id(region)] = str(refusal)
+                    notes.append((_span(task), "refused", str(refusal)))
+            else:
+                made.update(emit(task, tiling, made))
+                split.add(id(region))
+                notes.append((_span(task), "streamed", _described(task, tiling)))
+        self._require_named(split, refused)
+        if split:
+            output = made[self.graph.output]
+            return Built(plan, FuncGraph(self.source.name, self.source.parameters, output), notes)
+        if not refused and self.home:
+            notes.append((self.source.name, "left whole", "no region would gain from streaming"))
+        return Built(plan, self.source, notes)
+
+    def obstacles(self) -> Iterator[Note]:
+        """The nodes that end a region, and why."""
+        for node, region in self.regions.items():
+            covered = node in self.home or node in self.partition.gathers
+            if not covered and isinstance(node.callee, Op | FuncGraph):
+                touches = any(arg in self.home for arg in node.args)
+                asked = region is not self.rest or is_unfixed(node)
+                if touches or (isinstance(node.callee, ConvBase) and asked):
+                    yield node.name, "refused", self._reason(node)
+
+    def settled(self, plan: Plan, region: RegionStrategy) -> RegionStrategy:
+        """`region`, with all that the planner chose for it written out.
+
+        Raises StrategyError if it gives a tile for a sweep that the plan does not have.
+        """
+        members = self.members[id(region)]
+        sweeps = (sweep for sweep in plan.tiles if self.regions[sweep.lead] is region)
+        tiles = {self.names[sweep.lead]: plan.tiles[sweep] for sweep in sweeps}
+        for name in region.sweeps.keys() - tiles.keys():
+            raise StrategyError(
+                f"{region.place}: no sweep ends at {name!r}; remove it from `sweeps`, "
+                "or add it to `keep`"
+            )
+        if region.tile or region.ratio:
+            tiles = dict(region.sweeps)
+        host = tuple(self.names[node] for node in members if node in plan.parked)
+        kept = (self.names[node] for node in members if node in plan.kept)
+        keep = tuple(name for name in kept if name not in host)
+        return attrs.evolve(region, barriers="recompute", keep=keep, host=host, sweeps=tiles)
+
+    def _picked(self, region: RegionStrategy, patterns: tuple[str, ...]) -> list[CNode]:
+        nodes = self.members[id(region)]
+        called = {node: {self.names[node], *node.origins} for node in nodes}
+        known = [name for names in called.values() for name in names]
+        names = {n for pattern in patterns for n in matching_names(pattern, known, region.place)}
+        return [node for node in nodes if not names.isdisjoint(called[node])]
+
+    def _reason(self, node: CNode) -> str:
+        if is_unfixed(node):
+            return f"its shape is not fixed: {unfixed_shape_hint(self.graph)}"
+        missing = (label for label in self.axes[node] if node not in self.partition.flows[label])
+        return obstacle(node, next(missing, self.axes[node][0]))
+
+    def _pin(self, sweep: Sweep) -> Pin:
+        region, label = self.regions[sweep.lead], self.axes[sweep.lead][-1]
+        pin = entries.pin(sweep, self.names[sweep.lead], label, region)
+        return pin._replace(must_split=region is not self.rest)
+
+    def _require_named(self, split: set[int], refused: Mapping[int, str]) -> None:
+        """A region that is given by exact names must be split, at least in part."""
+        for node, region in reversed(list(self.regions.items())):
+            named = set(names_of(node)) & {*region.first, *region.last}
+            if named and id(region) not in split and not region.sweeps:
+                reason = refused.get(id(region)) or self._reason(node)
+                raise StrategyError(f"{region.place}: cannot split {min(named)!r}: {reason}")
+
+
+def is_unfixed(node: CNode) -> bool:
+    shapes = (n.abstract for n in (node, *node.args))
+    return any(isinstance(shape, AbstractTensor) and not shape.is_static for shape in shapes)
+
+
+def _expanded(
+    source: FuncGraph, regions: Mapping[CNode, RegionStrategy]
+) -> tuple[FuncGraph, dict[CNode, RegionStrategy]]:
+    """A copy in which norms and the like are spelt so that regions can pass through them."""
+    made: Made = {}
+    fresh: dict[CNode, RegionStrategy] = {}
+    for node in source.cnodes():
+        copy = made[node] = _copy(node, made)
+        if node in regions:
+            fresh[copy] = regions[node]
+            if isinstance(node.callee, Op) and (spelt := node.callee.expand(copy)):
+                made[node], stack = spelt, [spelt]
+                while stack:
+                    if isinstance(new := stack.pop(), CNode) and new.serial > copy.serial:
+                        fresh[new] = regions[node]
+                        stack += new.args
+    output = made.get(source.output, source.output)
+    used = {node: fresh[node] for node in toposort([output]) if node in fresh}
+    return FuncGraph(source.name, source.parameters, output), used
+
+
+def _unique_names(order: list[CNode]) -> dict[CNode, str]:
+    seen: collections.Counter[str] = collections.Counter()
+    names = {}
+    for node in order:
+        seen[node.name] += 1
+        names[node] = node.name if seen[node.name] == 1 else f"{node.name}~{seen[node.name]}"
+    return names
+
+
+def _copy(node: CNode, made: Made) -> CNode:
+    """Every node is made anew, in the plan's order, since that is the order in which they run."""
+    return node.like(node.callee, [made.get(arg, arg) for arg in node.args], node.abstract)
+
+
+def _span(sweep: Sweep) -> str:
+    first, last = sweep.nodes[0].name, sweep.lead.name
+    return first if len(sweep.nodes) == 1 else f"{first} .. {last}"
+
+
+def _described(sweep: Sweep, tiling: Tiling) -> str:
+    strips = sum(len(share.borders) for share in tiling.shares)
+    rows = math.ceil(sweep.extent(tiling.label) / strips)
+    text = f"{len(sweep.nodes)} operators in {strips} strips of about {rows} along {tiling.label}"
+    text += "".join(f", by {size} along {label}" for label, size in tiling.inner.items())
+    text += f", halo {'kept' if tiling.keep else 'recomputed'}"
+    if any(output.result in tiling.host for output in sweep.outputs):
+        text += ", result parked on the host"
+    devices = dict.fromkeys(share.device for share in tiling.shares if share.device)
+    return f"{text}, on {', '.join(devices)}" if devices else text

@@ -1,0 +1,90 @@
+"""Faults that users of other tilers have reported, each as a small model."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import anfopt
+from anfopt.compare import compare_outputs
+from anfopt.ops import ConvBase, Loop
+from anfopt.signature import example_inputs
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def conv(cin, cout, **options):
+    return nn.Conv2d(cin, cout, 3, **{"padding": 1, **options})
+
+
+def check(module, shape, tmp_path, change=lambda x: x, **region):
+    """Every convolution is streamed, and the runtime and the saved file agree with the module."""
+    torch.manual_seed(0)
+    module = module.eval()
+    dtype = next(module.parameters(), torch.empty(0)).dtype
+    graph = anfopt.from_torch(module, (torch.zeros(shape, dtype=dtype),))
+    x = change(example_inputs(graph)[0])
+    result = anfopt.optimize(graph, strategy={"version": 1, "regions": [region]})
+    callees = [node.callee for node in result.graph.cnodes()]
+    assert any(isinstance(op, Loop) for op in callees)
+    assert not any(isinstance(op, ConvBase) for op in callees)
+    anfopt.save(result.graph, tmp_path / "m.pt2")
+    with torch.no_grad():
+        want = module(x)
+    for run in (anfopt.to_module(result.graph), torch.export.load(tmp_path / "m.pt2").module()):
+        (comparison,) = compare_outputs([run(x)], [want])
+        assert comparison.ok, comparison
+    return result
+
+
+@pytest.mark.parametrize("region", [{"tile": {"H": 8}}, {"axis": "W", "parts": 3}], ids=str)
+def test_an_upscaler_has_no_seams(region, tmp_path):
+    blocks = [Residual(conv(3, 3), nn.LeakyReLU(0.2)) for _ in range(12)]
+    tail = [layer for _ in range(2) for layer in (nn.Upsample(scale_factor=2), conv(3, 3))]
+    check(nn.Sequential(*blocks, *tail), (1, 3, 45, 61), tmp_path, **region)
+
+
+@pytest.mark.parametrize("halo", ["keep", "recompute"])
+def test_tiles_stay_on_the_pooling_grid(halo, tmp_path):
+    module = nn.Sequential(*[nn.Sequential(conv(3, 3), nn.MaxPool2d(2)) for _ in range(3)])
+    check(module, (1, 3, 50, 18), tmp_path, axis="H", parts=3, halo=halo)
+
+
+def test_a_vocoder_has_no_glitch_at_chunk_joins(tmp_path):
+    blocks = [Residual(nn.Conv1d(4, 4, 11, dilation=d, padding=5 * d)) for d in (1, 3, 5)]
+    module = nn.Sequential(nn.Conv1d(16, 8, 7, padding=3), nn.ConvTranspose1d(8, 4, 16, 8, 4))
+    check(module.extend(blocks), (1, 16, 100), tmp_path, tile={"W": 24})
+
+
+@pytest.mark.parametrize("axis", ["N", "H"])
+def test_a_resnet_stem_splits(axis, tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 8, 7, 2, 3), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1))
+    check(module, (4, 3, 33, 33), tmp_path, axis=axis, parts=3)
+
+
+def test_a_grouped_transposed_convolution_adds_its_extra_row_once(tmp_path):
+    module = nn.Sequential(nn.ConvTranspose2d(8, 12, 3, 2, 1, 1, groups=2), nn.BatchNorm2d(12))
+    check(module, (1, 8, 9, 7), tmp_path, axis="H", parts=4)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=True),
+        nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
+    ],
+)
+def test_pools_keep_their_padding_and_divisors(pool, tmp_path):
+    check(pool, (1, 2, 10, 10), tmp_path, lambda x: -1 - x.abs(), tile={"H": 2, "W": 4})
+
+
+def test_padding_deeper_than_a_strip(tmp_path):
+    class Padded(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(F.pad(x.relu(), (1, 0, 7, 9), value=2.0))
+
+    check(Padded(2, 2, 3, dilation=3, padding=3), (1, 2, 5, 6), tmp_path, tile={"H": 2})

@@ -1,0 +1,81 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import anfopt
+from anfopt.compare import relative_error
+from anfopt.runtime import onednn
+
+needs_onednn = pytest.mark.skipif(not onednn._has_kernels(torch.float32), reason="no oneDNN")
+
+
+class Then(nn.Module):
+    def __init__(self, conv, after):
+        super().__init__()
+        self.conv, self.after = conv, after
+
+    def forward(self, x):
+        return self.after(self.conv(x), x)
+
+
+def called(module, x):
+    """The torch operators that the tuned runtime calls, once its answer has been checked."""
+    tuned, original = anfopt.to_module(anfopt.from_torch(module.eval(), (x,))), x.clone()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = tuned(x)
+    assert torch.equal(x, original)
+    assert got.is_contiguous()
+    assert relative_error(got, module(x).detach()) < 1e-5
+    return {event.key for event in profile.key_averages()}
+
+
+EPILOGUES = {
+    "relu": lambda y, x: F.relu(y),
+    "relu6": lambda y, x: F.relu6(y),
+    "hardtanh": lambda y, x: F.hardtanh(y, -0.5, 2.0),
+    "leaky_relu": lambda y, x: F.leaky_relu(y, 0.3),
+    "silu": lambda y, x: F.silu(y),
+    "gelu": lambda y, x: F.gelu(y),
+    "gelu.tanh": lambda y, x: F.gelu(y, approximate="tanh"),
+    "hardswish": lambda y, x: F.hardswish(y),
+    "hardsigmoid": lambda y, x: F.hardsigmoid(y),
+    "sigmoid": lambda y, x: y.sigmoid(),
+    "tanh": lambda y, x: y.tanh(),
+    "add": lambda y, x: x + y,
+    "relu.add": lambda y, x: F.relu(y + x),
+}
+
+
+@needs_onednn
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_the_private_kernel_applies_the_epilogue(name, dims):
+    conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[dims - 1](8, 8, 3, padding=1)
+    names = called(Then(conv, EPILOGUES[name]), 5 * torch.randn(2, 8, *[6] * dims))
+    assert "mkldnn::_convolution_pointwise" in names
+    assert not {f"aten::{part}{suffix}" for part in name.split(".") for suffix in ("", "_")} & names
+
+
+@needs_onednn
+def test_batch_norm_and_padding_are_folded():
+    module = nn.Sequential(nn.ZeroPad2d(1), nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+    module[2].running_mean.normal_()
+    names = called(module, torch.randn(1, 3, 8, 8))
+    assert not [name for name in names if "batch_norm" in name or "pad" in name]
+
+
+@pytest.mark.parametrize("size", [5, 70, 71])
+@pytest.mark.parametrize("pads", [(0, 1), (1, 0), (2, 1), (0, 4), (3, 3)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_uneven_padding(size, pads, stride):
+    module = nn.Sequential(nn.ZeroPad2d((*pads, *pads[::-1])), nn.Conv2d(2, 4, 3, stride))
+    called(module, torch.randn(1, 2, size, size))
+
+
+def test_a_value_that_is_still_needed_is_not_overwritten():
+    def after(y, x):
+        view = y[:, :, 1:]
+        return torch.cat([y.exp(), view, y.transpose(2, 3).sin() * y, x.abs()], 2)
+
+    called(Then(nn.Conv2d(4, 4, 1), after), torch.randn(1, 4, 6, 6))

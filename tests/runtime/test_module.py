@@ -1,0 +1,124 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import anfopt
+from anfopt.compare import relative_error, tolerance
+from anfopt.errors import DeviceError
+from anfopt.runtime import devices, program, staging
+from anfopt.runtime.program import Instruction, Program
+
+SHAPE = (1, 3, 48, 20)
+
+
+def model(dtype=torch.float32):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3, padding=1), nn.PReLU(8), nn.MaxPool2d(2), nn.Conv2d(8, 4, 3)]
+    return nn.Sequential(*layers, nn.Upsample(scale_factor=2)).to(dtype).eval()
+
+
+def placed(places, dtype=torch.float32):
+    """The model, split over these devices in each of the ways that a strategy can."""
+    graph = anfopt.from_torch(model(dtype), (torch.zeros(SHAPE, dtype=dtype),))
+    for entry in (
+        {"ops": {"Conv2D": {"axis": "H", "parts": 3}}},
+        {"ops": {"Conv2D": {"axis": "CIN", "parts": 2}}},
+        {"ops": {"Conv2D": {"axis": "COUT", "parts": 2}}},
+        {"regions": [{"axis": "H", "parts": 2}]},
+        {"regions": [{"tile": {"H": 4}}]},
+    ):
+        yield anfopt.optimize(graph, strategy={"version": 1, "devices": places, **entry}).graph
+
+
+def test_a_missing_device_is_a_clear_error():
+    missing = f"cuda:{torch.cuda.device_count()}"
+    with pytest.raises(DeviceError, match=f"cannot run on {missing}: this machine has"):
+        anfopt.to_module(next(placed(["cpu"])), device=missing)
+    with pytest.raises(DeviceError, match=f"cannot run on {missing}"):
+        anfopt.to_module(next(placed(["cpu", missing])))
+
+
+def test_a_module_is_not_silently_cast():
+    module = anfopt.to_module(next(placed(["cpu"])))
+    assert module.to("cpu") is module
+    with pytest.raises(DeviceError, match="cannot be moved or cast"):
+        module.half()
+
+
+def test_devices_run_at_the_same_time():
+    both = threading.Barrier(2, timeout=30)
+    instructions = [
+        Instruction(both.wait, (), 0, (), "cpu"),
+        Instruction(both.wait, (), 1, (), "cuda:0"),
+        Instruction(lambda a, b: {a, b}, (0, 1), 2, (0, 1), "cpu"),
+    ]
+    assert Program([None] * 3, instructions, 2).run([]) == {0, 1}
+
+
+def test_a_failure_on_one_device_reaches_the_caller():
+    instructions = [
+        Instruction(lambda: 1 // 0, (), 0, (), "cuda:0"),
+        Instruction(abs, (0,), 1, (0,), "cpu"),
+    ]
+    with pytest.raises(ZeroDivisionError):
+        Program([None] * 2, instructions, 1).run([])
+
+
+def test_parts_on_several_threads_give_the_same_answer(monkeypatch):
+    monkeypatch.setattr(devices, "torch_device", lambda name: torch.device("cpu"))
+    x = torch.randn(SHAPE)
+    for graph in placed(["cuda:0", "cpu", "cuda:1"]):
+        assert relative_error(anfopt.to_module(graph)(x), model()(x).detach()) < 1e-5
+
+
+class Convolutions(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.devices = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "conv" in func.name() and "reorder" not in func.name():
+            self.devices.add(str(args[0].device))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs torch's CUDA build")
+@pytest.mark.parametrize("places", [["cuda:0", "cuda:1"], ["cpu", "cuda:0"], ["cuda:1"]])
+@pytest.mark.parametrize("default", ["cpu", "cuda:0"])
+def test_placement_on_fake_gpus(places, default, monkeypatch):
+    """Fake tensors refuse any operator whose operands lie on different devices."""
+    graphs = list(placed(places, torch.float64))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(staging, "OverlappedMover", staging.Mover)
+    # A dispatch mode holds only in its own thread.
+    monkeypatch.setattr(program.Program, "is_concurrent", False)
+    for graph in graphs:
+        with FakeTensorMode(allow_non_fake_inputs=True), Convolutions() as seen:
+            y = anfopt.to_module(graph, default)(torch.empty(SHAPE, dtype=torch.float64))
+        assert (str(y.device), seen.devices) == (default, set(places))
+
+
+def test_one_module_serves_several_threads():
+    module, reference = anfopt.to_module(list(placed(["cpu"]))[-1]), model()
+    inputs = torch.randn(8, *SHAPE)
+    with ThreadPoolExecutor(4) as pool:
+        for x, got in zip(inputs, list(pool.map(module, inputs)), strict=True):
+            assert relative_error(got, reference(x).detach()) < 1e-5
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("places", [["cuda:0"], ["cuda:0", "cpu"], ["cuda:0", "cuda:1"]])
+def test_on_a_gpu(places, dtype, monkeypatch):
+    if "cuda:1" in places and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    x = torch.randn(SHAPE, dtype=dtype, device="cuda")
+    want = model(dtype).cuda()(x).detach()
+    for graph in placed(places, dtype):
+        assert relative_error(anfopt.to_module(graph, "cuda")(x), want) <= tolerance(dtype)
