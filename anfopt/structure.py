@@ -135,7 +135,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if kind == NAMEDTUPLE:
         cls = _class_named(tree["context"])
         if cls is None and keys is not None:
-            cls = collections.namedtuple("Fields", keys, rename=True)  # type: ignore[misc]
+            return collections.namedtuple("Fields", keys, rename=True)(*items)
         return cls(*items) if cls else tuple(items)
     if cls := _class_named(kind):
         known = pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)

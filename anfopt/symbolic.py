@@ -41,37 +41,34 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Or: lambda *items: any(items),
 }
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    name: function
-    for names, function in {
-        "Abs abs": abs,
-        "And": _OPERATORS[ast.And],
-        "CeilDiv": lambda a, b: -(-a // b),
-        "CeilToInt ceiling math.ceil": math.ceil,
-        "Equality Eq": operator.eq,
-        "FloatPow PowByNatural Pow": _power,
-        "FloatTrueDiv IntTrueDiv Rational": operator.truediv,
-        "FloorToInt floor math.floor": math.floor,
-        "GreaterThan": operator.ge,
-        "Identity": lambda a: a,
-        "LessThan": operator.le,
-        "Max max torch.sym_max": max,
-        "Min min torch.sym_min": min,
-        "ModularIndexing": lambda a, b, c: a // b % c,
-        "Not": operator.not_,
-        "OpaqueUnaryFn_sqrt math.sqrt torch._sym_sqrt": math.sqrt,
-        "Or": _OPERATORS[ast.Or],
-        "RoundToInt round": round,
-        "StrictGreaterThan": operator.gt,
-        "StrictLessThan": operator.lt,
-        "ToFloat float torch.sym_float": float,
-        "TruncToFloat": lambda a: float(math.trunc(a)),
-        "TruncToInt int math.trunc": math.trunc,
-        "Unequality Ne": operator.ne,
-        "Where": lambda test, a, b: a if test else b,
-    }.items()
-    for name in names.split()
+_SPELLINGS: dict[str, Callable[..., Any]] = {
+    "Abs abs": abs,
+    "And": _OPERATORS[ast.And],
+    "CeilDiv": lambda a, b: -(-a // b),
+    "CeilToInt ceiling math.ceil": math.ceil,
+    "Equality Eq": operator.eq,
+    "FloatPow PowByNatural Pow": _power,
+    "FloatTrueDiv IntTrueDiv Rational": operator.truediv,
+    "FloorToInt floor math.floor": math.floor,
+    "GreaterThan": operator.ge,
+    "Identity": lambda a: a,
+    "LessThan": operator.le,
+    "Max max torch.sym_max": max,
+    "Min min torch.sym_min": min,
+    "ModularIndexing": lambda a, b, c: a // b % c,
+    "Not": operator.not_,
+    "OpaqueUnaryFn_sqrt math.sqrt torch._sym_sqrt": math.sqrt,
+    "Or": _OPERATORS[ast.Or],
+    "RoundToInt round": round,
+    "StrictGreaterThan": operator.gt,
+    "StrictLessThan": operator.lt,
+    "ToFloat float torch.sym_float": float,
+    "TruncToFloat": lambda a: float(math.trunc(a)),
+    "TruncToInt int math.trunc": math.trunc,
+    "Unequality Ne": operator.ne,
+    "Where": lambda test, a, b: a if test else b,
 }
+FUNCTIONS = {name: function for names, function in _SPELLINGS.items() for name in names.split()}
 """The functions that an expression may call, under sympy's names and Python's."""
 
 

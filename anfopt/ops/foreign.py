@@ -59,8 +59,18 @@ _HIDDEN_VIEWS = frozenset(
     """.split()  # noqa: SIM905
 )
 _STRIDED = ("as_strided", "_reshape_alias", "view_as_complex", "view.dtype", "view_copy.dtype")
-_DENSE = ("view", "_unsafe_view", "native_group_norm", "_scaled_dot_product", "_weight_norm")
-_DENSE += ("_native_multi_head", "_transformer_encoder", "mkldnn", "_cdist", "_pdist")
+_DENSE = (
+    "view",
+    "_unsafe_view",
+    "native_group_norm",
+    "_scaled_dot_product",
+    "_weight_norm",
+    "_native_multi_head",
+    "_transformer_encoder",
+    "mkldnn",
+    "_cdist",
+    "_pdist",
+)
 _CHECKS = ("_assert", "_functional_assert", "sym_constrain_range", "_print", "_linalg_check")
 
 SNAPSHOT = "alias_copy.default"
@@ -116,9 +126,9 @@ def resolve(domain: str, name: str) -> Any:
     if domain == "quantized_decomposed":
         importlib.import_module("torch.ao.quantization.fx._decomposed")
     packet, _, overload = name.partition(".")
-    found = functools.reduce(
-        lambda a, b: getattr(a, b, None), (domain, packet, overload), torch.ops
-    )
+    found: Any = torch.ops
+    for attribute in (domain, packet, overload):
+        found = getattr(found, attribute, None)
     if not isinstance(found, torch._ops.OpOverload):
         raise IRError(
             f"torch {torch.__version__} has no operator {domain}.{name}; "

@@ -116,7 +116,7 @@ class Archive:
     def _bytes(self, name: str) -> torch.Tensor:
         with self._open(name) as record:
             data = torch.empty(self.records[name].file_size, dtype=torch.uint8, device="cpu")
-            view = memoryview(data.numpy())
+            view = data.numpy().data
             done = sum(record.readinto(view[i : i + _CHUNK]) for i in range(0, len(view), _CHUNK))
         if done != len(view):
             raise ModelError(f"its record {name!r} is cut short")
@@ -280,6 +280,6 @@ def write_records(path: Path, records: Mapping[str, bytes | torch.Tensor]) -> No
             info = zipfile.ZipInfo(f"model/{name}")
             if isinstance(data, torch.Tensor):
                 flat = torch.empty(0, dtype=torch.uint8, device="cpu").set_(data.untyped_storage())
-                members.writestr(info, memoryview(flat.numpy()))
+                members.writestr(info, flat.numpy().data)
             else:
                 members.writestr(info, data, zipfile.ZIP_DEFLATED, 1)

@@ -261,7 +261,7 @@ class _Reader:
         metas, first = self.graph["tensor_values"], 2 if "scatter" in name else 1
         source = tensor_names(inputs[0]["arg"])[0]
         given = dict(zip(("size", "stride", "storage_offset"), args[first:], strict=False)) | kwargs
-        offset = given.get("storage_offset")
+        offset: Any = given.get("storage_offset")
         offset = _dim(metas[source]["storage_offset"]) if offset is None else offset
         numbers = [offset, *given["size"], *given["stride"]]
         end = 0

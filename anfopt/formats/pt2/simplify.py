@@ -165,7 +165,7 @@ def _accepted(
         return None
     if len(found) != len(wanted.items) and not used <= set(range(len(found))):
         return None
-    if not all(_accepted(node, *pair, used) for pair in zip(found, wanted.items, strict=False)):  # type: ignore[call-overload]
+    if not all(_accepted(node, *pair, used) for pair in zip(found, wanted.items, strict=False)):
         return None
     return node.like(MakeTuple(), found)
 
@@ -221,7 +221,7 @@ def _owner(node: AnfNode) -> AnfNode:
 
 
 def _kept_apart(old: Sequence[AnfNode], new: Sequence[AnfNode]) -> list[AnfNode]:
-    """Outputs, with a copy of each that has come to share memory with an input, weight or output."""
+    """Outputs, with a copy of each that now shares memory with an input, weight or output."""
     owners: dict[AnfNode, AnfNode] = {}
     outputs = []
     for before, after in zip(old, new, strict=True):

@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, operands: Sequence[Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.values = list(operands)
         self.steps: list[Foreign] = []
 
@@ -48,9 +48,9 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         many = isinstance(result, tuple | list)
         items = tuple(map(AbstractTensor.of, result if many else [result]))
-        template = mapped((args, list((kwargs or {}).items())), self.template)
+        positional, keywords = mapped((args, list((kwargs or {}).items())), self.template)
         abstract = AbstractTuple(items) if many else items[0]
-        self.steps.append(Foreign(func.namespace, func.__name__, *template, abstract))
+        self.steps.append(Foreign(func.namespace, func.__name__, positional, keywords, abstract))
         self.values += result if many else [result]
         return result
 
