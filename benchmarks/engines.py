@@ -16,7 +16,10 @@ def eager(name: str, scale: float, device: str) -> Runner:
 
 def compiled(name: str, scale: float, device: str) -> Runner:
     """`torch.compile` with its weights frozen, which lets it fold and pack them."""
-    module = torch.compile(build(name, scale)[0].to(device), options={"freezing": True})
+    from torch._inductor import config
+
+    config.freezing = True  # tracing reads this global, so `options=` would not be enough
+    module = torch.compile(build(name, scale)[0].to(device))
     return lambda inputs: [module(*inputs)]
 
 
