@@ -168,7 +168,7 @@ class Reader:
 
     def _record(self, depth: int) -> Record:
         start, name = self.mark, self.token
-        cls = Record.registry.get(name)
+        cls: Any = Record.registry.get(name)
         if cls is None or not hasattr(cls, "__attrs_attrs__"):
             advice = hint(name, [*Record.registry, *_WORDS])
             advice += " (operators are known once anfopt.ops, or their plugin, is imported)"
@@ -197,7 +197,7 @@ class Reader:
             if field.required and key not in given:
                 self.fail(f"{name} needs the attribute {key!r}", start)
         try:
-            return cls(**given)
+            return typing.cast(Record, cls(**given))
         except (TypeError, ValueError) as error:
             self.fail(f"bad attributes for {name}: {error}", start)
 

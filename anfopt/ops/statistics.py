@@ -73,7 +73,7 @@ class Reduce(Reduction):
     def lower(self, *args: Any) -> Any:
         (x,) = args
         if self.kind != "sum":
-            reduce = {"mean": torch.mean, "max": torch.amax, "min": torch.amin}[self.kind]
+            reduce: Any = {"mean": torch.mean, "max": torch.amax, "min": torch.amin}[self.kind]
             return reduce(x, self.axes, True)
         total = torch.sum(x, self.axes, True, dtype=self.dtype and accumulator(x.dtype))
         return (total / self.divisor if self.divisor else total).to(self.dtype or x.dtype)
