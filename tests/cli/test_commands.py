@@ -6,6 +6,7 @@ import torch
 
 from anfopt import load, save
 from anfopt.cli import terminal
+from anfopt.pipeline import DEFAULT_PASSES
 
 
 def test_show_lists_names_types_shapes_and_figures(anfopt, model):
@@ -44,7 +45,7 @@ def test_verify_refuses_models_with_different_inputs(anfopt, model, net, export)
 def test_passes_lists_options(anfopt):
     out = anfopt("passes").out
     assert "single_user_only=False" in out
-    assert "fold_conv, split_regions, parallel, eliminate_concat_split" in out
+    assert f"The default pipeline: {', '.join(DEFAULT_PASSES)}" in out
 
 
 def test_a_closed_pipe_is_not_an_error():
