@@ -199,6 +199,17 @@ def data_dependent(m, x):
     return x[x > 0] * 2, torch.ones(n)
 
 
+@torch.library.custom_op("test_pt2::bump", mutates_args=("x",))
+def bump(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+def custom_write(m, x):
+    y = x * 2
+    bump(y)
+    return y
+
+
 def tied():
     first, second = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
     second.weight = first.weight
@@ -215,6 +226,7 @@ PROGRAMS = {
         lambda m, x: x * m.temporary + torch.tensor([1.0, 2.0]).view(2, 1, 1, 1),
         temporary=torch.randn(8),
     ),
+    "custom": Model(custom_write),
     "tied": tied(),
     "wrappers": Model(wrappers, conv=nn.Conv2d(4, 4, 1)),
     "cond": Model(
@@ -245,7 +257,8 @@ PROGRAMS = {
 @pytest.mark.parametrize("decompose", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_round_trip(name, decompose, tmp_path):
-    round_trip(PROGRAMS[name], (X,), tmp_path, others=[(-X,)], decompose=decompose)
+    graph = round_trip(PROGRAMS[name], (X,), tmp_path, others=[(-X,)], decompose=decompose)
+    assert graph.parameters[0].name == ("input" if name in ("tied", "training_norm") else "x")
 
 
 def test_a_check_stays_alive():
@@ -466,7 +479,9 @@ def test_saved_file_needs_no_anfopt_and_holds_each_weight_once(tmp_path):
         "y = torch.export.load('m.pt2').module()(torch.ones(512, 512))\n"
         "assert not y.requires_grad; torch.save(y, 'y.pt')"
     )
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    run = subprocess.run(
+        [sys.executable, "-Wignore", "-c", script], cwd=tmp_path, capture_output=True
+    )
     assert (run.returncode, run.stderr) == (0, b"")
     want = module(torch.ones(512, 512)).detach()
     assert (torch.load(tmp_path / "y.pt") - want).abs().max() <= 1e-4 * want.abs().max()

@@ -29,7 +29,17 @@ from ...ops.foreign import SNAPSHOT, Literal, Operand
 from ...symbolic import solve
 from .expressions import from_sympy, substituted
 from .inplace import twin
-from .schema import DTYPES, ENUMS, KEYWORD, Json, Program, operator_of, tensor_names, variant
+from .schema import (
+    DTYPES,
+    ENUMS,
+    KEYWORD,
+    Json,
+    Program,
+    operator_of,
+    tensor_names,
+    value_name,
+    variant,
+)
 
 NONE = AbstractOpaque("none")
 _DEEPEST = 32
@@ -139,7 +149,7 @@ class _Reader:
         return ValueNode(self.value(argument)).abstract
 
     def parameter(self, argument: Json) -> Parameter:
-        name = _name(argument)
+        name = value_name(argument)
         node = Parameter(name or "constant", self.abstract(argument))
         self.values[node.name] = node
         return node
@@ -245,7 +255,7 @@ class _Reader:
         if isinstance(outputs, dict):
             tag, value = variant(outputs)
             if not isinstance(value, list):
-                self.values[_name(outputs)] = node
+                self.values[value_name(outputs)] = node
                 return
             outputs = [{tag[:-1]: item} for item in value]
         assert isinstance(node, CNode)
@@ -286,11 +296,6 @@ class _Reader:
         args[0] = CNode(Permute(tuple(order)), [self.values[source]])
         args[first:] = given["size"], given["stride"], offset
         return order
-
-
-def _name(argument: Json) -> str:
-    value = variant(argument)[1]
-    return str(value.get("name") or value.get("as_name", "")) if isinstance(value, dict) else ""
 
 
 def _dim(size: Json) -> Dim:

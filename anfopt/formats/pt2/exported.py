@@ -16,9 +16,7 @@ from torch.utils import _pytree as pytree
 from ... import structure
 from ...errors import AnfoptError, ModelError
 from .archive import on_cpu, plain_tensor
-from .schema import Json, Program, graphs, variant, write_tree
-
-USER_INPUTS = ("user_input", "constant_input")
+from .schema import Json, Program, graphs, value_name, variant, write_tree
 
 
 @contextmanager
@@ -46,13 +44,18 @@ def to_exported(program: Program) -> torch.export.ExportedProgram:
     from torch._export.serde import schema, serialize
 
     inputs = [variant(spec) for spec in program.specs["input_specs"]]
-    count = sum(tag in USER_INPUTS for tag, _ in inputs)
+    names = [
+        spec["name"] if tag == "constant_input" else value_name(spec["arg"])
+        for tag, spec in inputs
+        if tag in ("user_input", "constant_input")
+    ]
     outputs = [None for spec in program.specs["output_specs"] if "user_output" in spec]
     call = {
         "inputs": [],
         "outputs": [],
-        "in_spec": write_tree(structure.call_of(count), {}),
+        "in_spec": write_tree(structure.call_of(len(names)), {}),
         "out_spec": write_tree(structure.tuple_of(outputs), {}),
+        "forward_arg_names": names,
     }
     module = {
         "graph": program.graph,

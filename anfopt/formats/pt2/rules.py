@@ -38,15 +38,16 @@ from .call import Call
 Found: TypeAlias = AnfNode | Sequence[AnfNode] | None
 Rule: TypeAlias = Callable[[Call], Found]
 
-RULES: dict[str, Rule] = {}
-"""The rule for each ATen operator, by its name without the overload."""
+RULES: dict[str, list[Rule]] = {}
+"""The rules to try in turn for each ATen operator, by its name without the overload."""
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
     """Register a rule for the operators in `names`. "{n}" in a name stands for 1, 2 and 3."""
 
     def register(function: Rule) -> Rule:
-        RULES.update({name.format(n=n): function for name in names.split() for n in (1, 2, 3)})
+        for name in {name.format(n=n) for name in names.split() for n in (1, 2, 3)}:
+            RULES.setdefault(name, []).append(function)
         return function
 
     return register

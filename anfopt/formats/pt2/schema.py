@@ -101,6 +101,12 @@ def graphs(root: Json) -> list[Json]:
     return found
 
 
+def value_name(argument: Json) -> str:
+    """The name of a tensor or a symbolic number; empty for a constant."""
+    value = variant(argument)[1]
+    return str(value.get("name") or value.get("as_name", "")) if isinstance(value, dict) else ""
+
+
 def tensor_names(data: Any) -> list[str]:
     """The tensors that an argument, or a list of arguments, names."""
     if isinstance(data, list):

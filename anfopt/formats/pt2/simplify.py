@@ -28,8 +28,9 @@ from ...ir import (
     graph_of,
     weight_of,
 )
-from ...ops import Foreign, Loop, Op, Permute, Reshape, Slice, inline
+from ...ops import Expand, Foreign, Loop, Op, Permute, Reshape, Slice, inline
 from ...symbolic import value_of
+from . import rules_geometry, rules_matrix, rules_statistics  # noqa: F401  (they register rules)
 from .call import Call
 from .decode import snapshot
 from .expressions import substituted
@@ -120,7 +121,7 @@ class _Builder:
             return inline(branches[not test].value, nodes)
         if op.base_name == "_assert_scalar" and not args and not op.args[0]:
             raise InputError(f"the model rules out these sizes: {op.args[-1]}")
-        if op.domain == "aten" and (rule := RULES.get(op.base_name)):
+        for rule in RULES.get(op.base_name, ()) if op.domain == "aten" else ():
             call = Call(op, args, used, lambda op, *operands: _emit(node, op, operands))
             try:
                 found = rule(call)
@@ -214,7 +215,7 @@ def _owner(node: AnfNode) -> AnfNode:
         if isinstance(op, TupleGetItem):
             inner = callee_of(node.args[0])
             is_view = isinstance(inner, Foreign) and inner.domain == "aten" and inner.is_view
-        if not (is_view or isinstance(op, Slice | Permute | Reshape | Depend)):
+        if not (is_view or isinstance(op, Slice | Permute | Reshape | Expand | Depend)):
             break
         node = node.args[0]
     return node
