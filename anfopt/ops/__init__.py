@@ -17,6 +17,7 @@ from .pointwise import BatchNorm, Cast, Pointwise
 from .pool import AvgPool, MaxPool
 from .resize import PixelShuffle, PixelUnshuffle, Upsample
 from .statistics import MergeMoments, Moments, Reduce, Reduction
+from .take import Take
 
 __all__ = [
     "ArgReduce",
@@ -59,6 +60,7 @@ __all__ = [
     "Slice",
     "Softmax",
     "Stage",
+    "Take",
     "Upsample",
     "Window",
     "evaluate",

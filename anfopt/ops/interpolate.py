@@ -13,6 +13,7 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, Record, as_tensor
 from .base import Need, Op, Piece, passed_through, put, require, spatial_axes, tensors
+from .take import taken
 
 _TAPS = {"nearest": range(1), "linear": range(2), "cubic": range(-1, 3)}
 """The input rows that an output row reads, counted from the one that its position rounds to."""
@@ -88,7 +89,7 @@ class Resize(Op):
         plans = {
             axis: plan
             for axis, s in enumerate(self.axes, 2)
-            if kernel and (plan := self._for_kernel(s, x.shape[axis]))
+            if kernel and (plan := self._for_kernel(s, x.shape[axis], dtype))
         }
         for axis, s in enumerate(self.axes, 2):
             if axis not in plans:
@@ -163,26 +164,20 @@ class Resize(Op):
         self, x: torch.Tensor, axis: int, s: Sampling, dtype: torch.dtype
     ) -> torch.Tensor:
         row, t = self._positions(s, dtype, x.device)
-        last, by_pixel = x.shape[axis] - 1, x.shape[1] > 1 and x.stride(1) == 1
-        if by_pixel:  # index_select makes a contiguous result, so this keeps channels last
-            x, axis = x.movedim(1, -1), axis - 1
-        picks = ((row + (tap - s.bounds[2])).clamp(0, last) for tap in _TAPS[self.mode])
+        last = x.shape[axis] - 1
+        picks = [(row + (tap - s.bounds[2])).clamp(0, last) for tap in _TAPS[self.mode]]
         if self.mode == "nearest":
-            x = x.index_select(axis, next(picks))
-        else:
-            x, t = x.to(t.dtype), t.reshape(-1, *[1] * (x.dim() - axis - 1))
-            if self.mode == "linear":
-                weights = [1 - t, t]
-            else:
-                a = self.cubic_a
-                near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-                far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
-                weights = [far[0], *near, far[1]]
-            total = x.index_select(axis, next(picks)) * weights[0]
-            for pick, weight in zip(picks, weights[1:], strict=True):
-                total = torch.addcmul(total, x.index_select(axis, pick), weight)
-            x = total
-        return x.movedim(-1, 1) if by_pixel else x
+            return taken(x, axis, picks[0])
+        x, t = x.to(t.dtype), t.reshape(-1, *[1] * (x.dim() - axis - 1))
+        if self.mode == "linear":
+            return torch.lerp(taken(x, axis, picks[0]), taken(x, axis, picks[1]), t)
+        a = self.cubic_a
+        near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
+        far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
+        total = taken(x, axis, picks[0]) * far[0]
+        for pick, weight in zip(picks[1:], (*near, far[1]), strict=True):
+            total = torch.addcmul(total, taken(x, axis, pick), weight)
+        return total
 
     def _kernel(self, dtype: torch.dtype) -> Any:
         """Torch's operator for these settings, if it has one."""
@@ -201,14 +196,16 @@ class Resize(Op):
             return None
         return getattr(torch.ops.aten, f"{name}{count}d").default
 
-    def _for_kernel(self, s: Sampling, given: int) -> tuple[int, float | None, int] | None:
+    def _for_kernel(
+        self, s: Sampling, given: int, dtype: torch.dtype
+    ) -> tuple[int, float | None, int] | None:
         """The size and scale with which torch's kernel makes the rows, and how many come before."""
         start, stop, offset = s.bounds
         if self.coordinates == "pytorch_half_pixel" and s.resized == 1:
             return None
         step = self._step(s)
         if s.window is None:
-            if self.mode == "nearest" and not _is_short(step):
+            if self.mode == "nearest" and dtype == torch.float64 and not _is_short(step):
                 return None  # which row wins a tie would depend on the memory layout
             plan = s.resized, s.scale, 0
         else:
