@@ -17,13 +17,14 @@ __all__ = [
     "from_torch",
     "load",
     "optimize",
+    "plan",
     "register_pass",
     "save",
     "to_module",
 ]
 
 if TYPE_CHECKING:
-    from .api import Result, optimize, to_module
+    from .api import Result, optimize, plan, to_module
     from .errors import AnfoptError
     from .formats import from_torch, load, save
     from .passbase import Pass, PassContext, register_pass
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from .strategy import Strategy
 else:
     _HOMES = {
-        "api": ("Result", "optimize", "to_module"),
+        "api": ("Result", "optimize", "plan", "to_module"),
         "errors": ("AnfoptError",),
         "formats": ("from_torch", "load", "save"),
         "passbase": ("Pass", "PassContext", "register_pass"),

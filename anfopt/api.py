@@ -12,40 +12,50 @@ import torch
 
 from . import formats
 from .devices import parse_device
-from .errors import InputError
+from .errors import BudgetError, InputError
 from .ir import AbstractTensor, FuncGraph, MakeTuple, TupleGetItem
-from .memory import peak_memory, total_flops
+from .memory import Prediction, peak_memory, total_flops
 from .passbase import Pass, PassContext
 from .pipeline import DEFAULT_PASSES, make_pass, require_applied, run_passes
 from .report import Report, Summary
 from .runtime import TunedModule, build_module
+from .sizes import Size, parse_size
 from .strategy import Strategy
 from .strategy_file import load_strategy
 
-__all__ = ["Result", "optimize", "to_module"]
+__all__ = ["Result", "optimize", "plan", "to_module"]
 
 Shapes: TypeAlias = Mapping[str, str | Sequence[int]]
+StrategyLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Strategy
+
+_PLANNER = "split_regions"
 
 
 @attrs.frozen
 class Result:
-    """The optimized `graph`, its `report`, and the `source` graph with its shapes fixed."""
+    """The optimized `graph`, its `report`, the `source` graph with its shapes fixed, and a
+    `strategy` that makes the same graph of that source."""
 
     graph: FuncGraph
     report: Report
     source: FuncGraph
+    strategy: Strategy
 
 
 def optimize(
     graph: FuncGraph,
     *,
-    strategy: str | os.PathLike[str] | Mapping[str, Any] | Strategy | None = None,
+    strategy: StrategyLike | None = None,
+    max_memory: Size | None = None,
     device: str | torch.device | None = None,
     shape: Shapes | None = None,
     passes: str | Pass | Sequence[str | Pass] | None = None,
+    mapped_outputs: bool = False,
 ) -> Result:
     """Split and tune a copy of `graph`; with no strategy and no passes, plan for speed.
 
+    `max_memory` bounds the working memory on each device, in bytes or as "300MiB"; with
+    `mapped_outputs`, the outputs go to files and do not count. Raises BudgetError if nothing fits.
     `device` is the default one, and need not be present. `shape` fixes dynamic inputs, as
     `{"x": (1, 3, 720, 1280)}` or `{"x": "1x3x720x1280"}`. `passes` replaces the default
     pipeline; each is a Pass or `NAME[:KEY=VALUE,...]`.
@@ -55,14 +65,42 @@ def optimize(
         passes = [passes]
     pipeline = [make_pass(spec) for spec in (DEFAULT_PASSES if passes is None else passes)]
     context = PassContext(
-        None if strategy is None else load_strategy(strategy), default_device(device)
+        None if strategy is None else load_strategy(strategy),
+        default_device(device),
+        max_memory=None if max_memory is None else parse_size(max_memory),
+        mapped_outputs=mapped_outputs,
     )
+    if context.max_memory and _PLANNER not in (each.name for each in pipeline):
+        raise InputError(
+            f"the passes named would ignore the memory budget: add the pass {_PLANNER!r}"
+        )
     if context.strategy is not None:
         require_applied(context.strategy, pipeline)
     source = with_shapes(graph, shape)
     optimized = run_passes(source, pipeline, context)
-    context.report.before, context.report.after = summarize(source), summarize(optimized)
-    return Result(optimized, context.report, source)
+    report = context.report
+    report.budget = context.max_memory
+    report.before = summarize(source, context.device)
+    report.after = summarize(optimized, context.device, mapped_outputs)
+    if context.max_memory and (report.after.memory_tuned or 0) > context.max_memory:
+        raise _over_budget(optimized, context)
+    given = context.strategy or Strategy()
+    settled = attrs.evolve(given, regions=tuple(context.plan) or given.regions)
+    return Result(optimized, report, source, settled)
+
+
+def plan(
+    graph: FuncGraph,
+    *,
+    strategy: StrategyLike | None = None,
+    max_memory: Size | None = None,
+    device: str | torch.device | None = None,
+    shape: Shapes | None = None,
+) -> Strategy:
+    """All that `optimize` chooses, as a strategy that gives the same graph with no budget."""
+    result = optimize(graph, strategy=strategy, max_memory=max_memory, device=device, shape=shape)
+    require_fixed(result.source)
+    return result.strategy
 
 
 def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModule:
@@ -94,7 +132,13 @@ def unfixed_inputs(graph: FuncGraph) -> list[str]:
     ]
 
 
-def summarize(graph: FuncGraph) -> Summary:
+def require_fixed(graph: FuncGraph, subject: str = "the model") -> None:
+    if unfixed := unfixed_inputs(graph):
+        flags = " ".join(f"--shape {name}=SIZES" for name in unfixed)
+        raise InputError(f"{subject} has dynamic inputs: pass {flags}")
+
+
+def summarize(graph: FuncGraph, device: str = "cpu", mapped_outputs: bool = False) -> Summary:
     """Nodes are counted once each, also in a step that loops; tuples are not counted."""
     nodes = sum(
         not isinstance(node.callee, MakeTuple | TupleGetItem)
@@ -104,8 +148,21 @@ def summarize(graph: FuncGraph) -> Summary:
     weights = sum(weight.abstract.nbytes for weight in graph.weights())
     if unfixed_inputs(graph):
         return Summary(nodes, weights, None, None, None)
-    tuned, plain = peak_memory(graph), peak_memory(graph, tuned=False)
-    return Summary(nodes, weights, total_flops(graph), tuned, plain)
+    found = Prediction().peaks(graph, device, outputs_given=mapped_outputs)
+    peaks = {name: peak.size for name, peak in sorted(found.items())}
+    tuned, plain = max(peaks.values(), default=0), peak_memory(graph, tuned=False, device=device)
+    return Summary(nodes, weights, total_flops(graph), tuned, plain, peaks)
+
+
+def _over_budget(graph: FuncGraph, context: PassContext) -> BudgetError:
+    peaks = Prediction().peaks(graph, context.device, outputs_given=context.mapped_outputs)
+    device, (size, node) = max(peaks.items(), key=lambda item: item[1].size)
+    return BudgetError(
+        f"the result needs {size} bytes on {device} at {node.name!r}, over the budget of "
+        f"{context.max_memory}: run {_PLANNER!r} after the passes that add to the memory",
+        size,
+        node.name,
+    )
 
 
 def _sizes(name: str, sizes: str | Sequence[int]) -> tuple[int, ...]:

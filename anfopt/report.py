@@ -32,6 +32,8 @@ class Summary:
     """Predicted working memory on the tuned runtime."""
     memory_plain: int | None
     """Predicted working memory under plain torch."""
+    peaks: dict[str, int] = attrs.field(factory=dict)
+    """`memory_tuned` on each device that computes."""
 
 
 @attrs.frozen
@@ -53,10 +55,18 @@ class Report:
     after: Summary | None = None
     checks: list[Check] = attrs.field(factory=list)
     notes: list[str] = attrs.field(factory=list)
+    budget: int | None = None
+
+    @property
+    def recomputed_flops(self) -> int | None:
+        """The work that the result does beyond the source's."""
+        before, after = (summary and summary.flops for summary in (self.before, self.after))
+        return None if before is None or after is None else max(after - before, 0)
 
     @property
     def refusals(self) -> list[Decision]:
         return [decision for decision in self.decisions if decision.outcome == "refused"]
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **attrs.asdict(self)}, indent=2) + "\n"
+        fields = attrs.asdict(self) | {"recomputed_flops": self.recomputed_flops}
+        return json.dumps({"version": VERSION, **fields}, indent=2) + "\n"

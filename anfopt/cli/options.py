@@ -31,6 +31,10 @@ class Plan:
     strategy: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What to split, and how (YAML).")
     ] = None
+    max_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The most working memory on a device, such as 300MiB."),
+    ] = None
     device: Device = None
     shape: Shape = None
 
