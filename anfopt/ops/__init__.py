@@ -5,6 +5,7 @@ from .conv import Conv, ConvBase, ConvTranspose, is_depthwise
 from .evaluate import evaluate, inline
 from .expand import Expand
 from .foreign import Foreign
+from .foreign_onnx import OnnxOp
 from .interpolate import Resize, Sampling
 from .lanes import ArgReduce, Flip, LayerNorm, Softmax
 from .layout import Concat, Permute, Reshape, Slice
@@ -44,6 +45,7 @@ __all__ = [
     "Need",
     "NormTerms",
     "Normalize",
+    "OnnxOp",
     "Op",
     "Pad",
     "Permute",

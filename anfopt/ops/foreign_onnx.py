@@ -1,0 +1,82 @@
+"""ONNX operators that anfopt does not model. They keep their source form."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ..ir import Abstract, AnfNode, IRError, Record, graph_of
+from .base import Op, require
+
+_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+
+
+@attrs.frozen
+class Attribute(Record):
+    """An attribute of an ONNX node.
+
+    `kind` is "int", "float" or "string", or "ints", "floats" or "strings" for a tuple of them;
+    "graph", whose value is the index of an operand; or "proto", whose value is the serialized
+    attribute in base64.
+    """
+
+    name: str
+    kind: str
+    value: Any
+
+
+@attrs.frozen
+class OnnxOp(Op):
+    """The operator `op_type` of `domain` ("" for ONNX's own), as opset `version` defines it.
+
+    The operands are the node's inputs (None for one left out), then its subgraphs, then the
+    values that they capture. A subgraph takes its own inputs and then every captured value, and
+    returns a tuple. `result` is a tuple where the node has several outputs.
+
+    `is_pure` says that the operands alone decide the result, so that it may be computed ahead
+    or shared. It is false for random operators, and for those of unknown domains.
+    """
+
+    domain: str
+    op_type: str
+    version: int
+    attributes: tuple[Attribute, ...]
+    result: Abstract
+    is_pure: bool = True
+    overload: str = ""
+
+    @property
+    def type_name(self) -> str:
+        return f"{self.domain or 'onnx'}.{self.op_type}"
+
+    @property
+    def is_view(self) -> bool:  # type: ignore[override]
+        return not self.domain and self.op_type in _VIEWS
+
+    @property
+    def subgraphs(self) -> range:
+        """The indices of the operands that are graphs; the captured values follow them."""
+        places = [a.value for a in self.attributes if a.kind == "graph"]
+        return range(min(places), max(places) + 1) if places else range(0)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The value of an attribute."""
+        return next((a.value for a in self.attributes if a.name == name), default)
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        return self.result
+
+    def check(self, args: Sequence[AnfNode]) -> None:
+        captured = [arg.abstract for arg in args[self.subgraphs.stop :]]
+        for index in self.subgraphs:
+            body = graph_of(args[index]) if 0 <= index < len(args) else None
+            if body is None:
+                raise IRError(f"operand {index} of {self.type_name} is not a graph")
+            own = len(body.parameters) - len(captured)
+            require(own >= 0, f"{body.name!r} does not take the values that are captured")
+            body.check_call([*(p.abstract for p in body.parameters[:own]), *captured])
+
+    def lower(self, *args: Any) -> Any:
+        raise IRError(f"torch has no operator for {self.type_name}")
