@@ -14,6 +14,7 @@ __all__ = [
     "Report",
     "Result",
     "Strategy",
+    "compile",
     "from_torch",
     "load",
     "optimize",
@@ -25,6 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .api import Result, optimize, plan, to_module
+    from .compiling import compile
     from .errors import AnfoptError
     from .formats import from_torch, load, save
     from .passbase import Pass, PassContext, register_pass
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "api": ("Result", "optimize", "plan", "to_module"),
+        "compiling": ("compile",),
         "errors": ("AnfoptError",),
         "formats": ("from_torch", "load", "save"),
         "passbase": ("Pass", "PassContext", "register_pass"),

@@ -1,16 +1,18 @@
 """A reference for a graph too large to run whole: the same operators, on one band at a time.
 
 Each band is computed alone from the region rules, halo and all. It shares no code with the
-passes, so it can check them.
+passes, so it can check them. Norms and global pooling get their statistics from every band of
+their input, which is computed again where it is next needed unless it is small.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from .ir import AbstractTensor, AnfNode, CNode, FuncGraph, FuncGraphManager, toposort
-from .ops import Concat, Need, Piece, Refusal, piece_of, rows_of
+from .ops import Concat, Need, Op, Piece, Refusal, piece_of, rows_of
+from .ops.statistics import Reduction
 
 _Pieces = dict[tuple[CNode, int], Piece]
 
@@ -19,18 +21,47 @@ def in_bands(graph: FuncGraph, count: int) -> FuncGraph:
     """A copy of `graph` that builds each tensor it needs whole from up to `count` bands."""
     graph = graph.clone()
     manager = FuncGraphManager(graph)
+    for node in graph.cnodes():
+        if isinstance(node.callee, Op) and (spelt := node.callee.expand(node)):
+            manager.replace(node, spelt)
     order = graph.cnodes()
     axes = {node: _axes(node) for node in order}
-    kept = {arg for node in order if not axes[node] for arg in node.args}
+    small = max((node.abstract.nbytes for node in order), default=0) // count
+    gathers: dict[CNode, list[int]] = {}
+    for node in order:
+        if isinstance(op := node.callee, Reduction) and isinstance(x := node.args[0], CNode):
+            cuts = [axis for axis in axes[x] if axis in op.axes]
+            if cuts and x.abstract.nbytes > small:
+                gathers[node] = cuts
+            elif cuts:
+                axes[node] = []
+    whole = (node for node in order if not axes[node] and node not in gathers)
+    kept = {*gathers, *(arg for node in whole for arg in node.args)}
     for node in reversed(order):
-        if node in manager.node_users and axes[node]:
-            cone = toposort([node])[::-1]
-            axis = min(axes[node], key=lambda a: _bytes_held(cone, a, count, kept))
-            size = node.tensor.sizes[axis]
-            borders = sorted({size * i // count for i in range(count + 1)})
-            bands = [_band(cone, Need(axis, *rows), kept) for rows in itertools.pairwise(borders)]
-            manager.replace(node, CNode(Concat(axis), bands))
+        if node not in manager.node_users:
+            continue
+        if node in gathers:
+            op, x = node.callee, node.args[0]
+            assert isinstance(op, Reduction) and isinstance(x, CNode)
+            partial, combine = op.partial(x.tensor)
+            axis, bands = _bands(x, gathers[node], count, kept)
+            parts = [CNode(partial, [band]) for band in bands]
+            manager.replace(node, CNode(combine, [CNode(Concat(axis), parts)]))
+        elif axes[node]:
+            axis, bands = _bands(node, axes[node], count, kept)
+            manager.replace(node, CNode(Concat(axis), list(bands)))
     return graph
+
+
+def _bands(
+    node: CNode, axes: list[int], count: int, kept: Set[AnfNode]
+) -> tuple[int, Iterator[AnfNode]]:
+    """The best of `axes`, and the bands of `node` along it, each made when it is asked for."""
+    cone = toposort([node])[::-1]
+    axis = min(axes, key=lambda a: _bytes_held(cone, a, count, kept))
+    size = node.tensor.sizes[axis]
+    borders = sorted({size * i // count for i in range(count + 1)})
+    return axis, (_band(cone, Need(axis, *rows), kept) for rows in itertools.pairwise(borders))
 
 
 def _axes(node: CNode) -> list[int]:

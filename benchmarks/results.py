@@ -29,6 +29,10 @@ class Target:
     def met(self) -> bool:
         return self.value >= self.bound if self.at_least else self.value <= self.bound
 
+    def to_json(self) -> dict[str, object]:
+        value = self.value if math.isfinite(self.value) else None
+        return attrs.asdict(self) | {"value": value, "met": self.met}
+
 
 @attrs.frozen
 class Outcome:
@@ -57,8 +61,7 @@ class Outcome:
         return [*found, Target("seconds to optimize", self.optimize_seconds, 30)]
 
     def to_json(self) -> dict[str, object]:
-        targets = [attrs.asdict(target) | {"met": target.met} for target in self.targets()]
-        return attrs.asdict(self) | {"targets": targets}
+        return attrs.asdict(self) | {"targets": [target.to_json() for target in self.targets()]}
 
 
 def print_outcome(outcome: Outcome, rate: float) -> None:
@@ -80,16 +83,15 @@ def print_outcome(outcome: Outcome, rate: float) -> None:
     say()
 
 
-def print_targets(outcomes: Sequence[Outcome]) -> None:
+def print_targets(targets: Sequence[tuple[str, Target]]) -> None:
     rows = [
         [
-            outcome.workload,
+            workload,
             target.name,
-            f"{target.value:.3g}",
-            f"{'>=' if target.at_least else '<='} {target.bound:g}",
+            f"{target.value:.4g}",
+            f"{'>=' if target.at_least else '<='} {target.bound:.4g}",
             "met" if target.met else "MISSED",
         ]
-        for outcome in outcomes
-        for target in outcome.targets()
+        for workload, target in targets
     ]
     table(["workload", "target", "measured", "bound", ""], rows, left=2)

@@ -1,6 +1,7 @@
 """Settings for the whole suite. `HYPOTHESIS_PROFILE=long` searches widely, from a fresh seed."""
 
 import os
+import pickle
 
 import pytest
 import torch
@@ -13,6 +14,20 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def measure_in_process(monkeypatch):
+    """Spares the modules given a fresh process, and its import of torch, for each measurement."""
+    from anfopt.measure import _measure_here
+
+    def patch(*modules):
+        for module in modules:
+            monkeypatch.setattr(
+                module, "measure", lambda j: _measure_here(pickle.loads(pickle.dumps(j)))
+            )
+
+    return patch
 
 
 def pytest_runtest_setup(item):

@@ -23,7 +23,21 @@ class Gated(nn.Module):
         return self.head(y * y.cumsum(2).sigmoid()), y.sum()
 
 
-@pytest.mark.parametrize("build", [demo_model, Gated])
+class Normed(nn.Module):
+    """Statistics of tensors that are too large to hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 64, 3), nn.GroupNorm(4, 64), nn.SiLU())
+        self.second = nn.Sequential(nn.Conv2d(64, 64, 3), nn.InstanceNorm2d(64), nn.ReLU())
+        self.head = nn.Conv2d(64, 2, 3)
+
+    def forward(self, x):
+        y = self.second(self.first(x + torch.linspace(-2, 2, x.shape[2])[:, None]))
+        return self.head(y * y.mean((2, 3), keepdim=True).sigmoid())
+
+
+@pytest.mark.parametrize("build", [demo_model, Gated, Normed])
 def test_bands_give_the_same_answer_in_less_memory(build):
     module, x = build().eval().requires_grad_(False), torch.randn(1, 3, 404, 24)
     graph = anfopt.from_torch(module, (x,))

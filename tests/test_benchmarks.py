@@ -1,9 +1,8 @@
 import importlib
 import json
-import subprocess
-import sys
 from pathlib import Path
 
+from anfopt.cli import execute
 from anfopt.measure import Measurement
 
 ROOT = Path(__file__).parent.parent
@@ -28,12 +27,43 @@ def test_targets_are_judged_from_the_measurements(monkeypatch):
     }
 
 
-def test_a_small_workload_runs_end_to_end(tmp_path):
-    flags = ["--scale", "0.05", "--engines", "eager,anfopt", "--json", tmp_path / "out.json"]
-    command = [sys.executable, "-m", "benchmarks", "upscaler", *flags]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode in (0, 1), done.stderr
-    (outcome,) = json.loads((tmp_path / "out.json").read_text())["workloads"]
-    assert list(outcome["engines"]) == ["eager", "anfopt"]
-    assert outcome["engines"]["anfopt"]["error"] < 1e-4
-    assert done.returncode == any(not target["met"] for target in outcome["targets"])
+def test_budget_targets_are_judged_from_the_measurements(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    budgets, mib = importlib.import_module("benchmarks.budgets"), 1 << 20
+
+    def trial(label, budget, predicted, seconds, used):
+        got = Measurement(seconds, used * mib, 1e-6)
+        return budgets.Trial(label, budget * mib, 1.0, 0, predicted * mib, measured=got)
+
+    trials = {
+        3: trial("1/3", 400, 400, 10.1, 390),
+        8: trial("1/8", 150, 149, 39.0, 215),
+        16: budgets.Trial("1/16", 75 * mib, 11.0, 0, 90 * mib, refusal="no plan fits"),
+    }
+    outcome = budgets.Budgets("vae", "cpu", Measurement(10.0, 1200 * mib, None), trials)
+    assert {target.name for target in outcome.targets() if not target.met} == {
+        "budgets measured",
+        "1/3: time over eager's",
+        "1/8: MiB used",
+        "1/8: MiB mispredicted",
+        "1/8: share of eager's memory",
+        "1/16: seconds to plan",
+    }
+
+
+def test_a_small_workload_runs_end_to_end(tmp_path, monkeypatch, measure_in_process):
+    monkeypatch.syspath_prepend(ROOT)
+    main, budgets = (importlib.import_module(f"benchmarks.{n}") for n in ("__main__", "budgets"))
+    measure_in_process(main, budgets)
+    monkeypatch.setattr(main, "matmul_rate", lambda device: 1e9)
+    monkeypatch.setattr(budgets, "_used", lambda eager: 48 << 20)  # too little to measure here
+    flags = ["upscaler", "--suite", "all", "--scale", "0.05", "--calls", "1"]
+    flags += ["--engines", "eager,anfopt", "--json", str(tmp_path / "out.json")]
+    status = execute(main.app, "benchmarks", flags)
+    figures = json.loads((tmp_path / "out.json").read_text())
+    (speed,), (fitted,) = figures["workloads"], figures["budgets"]
+    assert list(speed["engines"]) == ["eager", "anfopt"]
+    assert fitted["eager"] == speed["engines"]["eager"]
+    runs = [speed["engines"]["anfopt"], *(t["measured"] for t in fitted["trials"].values())]
+    assert [run["error"] < 1e-4 for run in runs] == [True] * 4
+    assert status == any(not target["met"] for target in speed["targets"] + fitted["targets"])

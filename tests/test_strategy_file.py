@@ -26,6 +26,7 @@ regions:
   - {from: "layer1.*", to: [1.10, b], axis: H, parts: 3}
   - {from: 007, tile: {H: 64, W: 512}, halo: keep, devices: cuda:1}
   - {}
+  - {barriers: recompute, keep: [a, "b.*"], host: c, sweeps: {a: {H: 4, W: 8}, 1.10: none}}
 """
 WANT = Strategy(
     ("cpu",),
@@ -38,6 +39,12 @@ WANT = Strategy(
         RegionStrategy(("layer1.*",), ("1.10", "b"), "H", (1, 1, 1)),
         RegionStrategy(("007",), tile={"H": 64, "W": 512}, halo="keep", devices=("cuda:1",)),
         RegionStrategy(),
+        RegionStrategy(
+            barriers="recompute",
+            keep=("a", "b.*"),
+            host=("c",),
+            sweeps={"a": {"H": 4, "W": 8}, "1.10": {}},
+        ),
     ),
 )
 
@@ -108,6 +115,11 @@ INVALID = [
     ("regions:\n- {kernels: {}}", ":2: the key 'kernels' is not supported"),
     ("regions:\n- {halo: exchange}", "'exchange' is not supported"),
     ("regions:\n- {axis: CIN}", "unknown axis 'CIN'"),
+    ("regions:\n- {barriers: park}", "unknown barriers 'park'"),
+    ("regions:\n- {keep: []}", "expected a node name"),
+    ("regions:\n- {sweeps: [a]}", "each with a tile"),
+    ("regions:\n- {sweeps: {a: {CIN: 2}}}", "unknown axis 'CIN'"),
+    ("regions:\n- {sweeps: {a: 4}}", "expected a tile"),
     ("regions:\n- {tile: {}}", "expected a tile"),
     ("regions:\n- {parts: 2}", "needs an `axis`"),
     ("regions:\n- {from: []}", "expected a node name"),

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from .. import demo, formats
-from ..api import Shapes, default_device, optimize, summarize, unfixed_inputs, with_shapes
+from ..api import Shapes, default_device, optimize, require_fixed, summarize, with_shapes
 from ..compare import tolerance
 from ..engines import own_runtime, plain_file, require_present, tuned_file
 from ..errors import InputError, MismatchError
@@ -18,20 +18,29 @@ from ..ir import FuncGraph
 from ..measure import Job, Measurement, matmul_rate, measure
 from ..signature import example_inputs
 from .optimizing import print_report
+from .options import Plan
 from .terminal import flops, progress, say, size, table
 from .verifying import same_inputs
 
 _HEADER = ["time", "speed-up", "working memory", "error"]
 
 
-def bench_files(models: Sequence[Path], device: str | None, shape: Shapes, *, trust: bool) -> None:
+def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
     """Models with the same inputs and outputs are compared with the first of them."""
-    device = default_device(device)
+    keywords, device = plan.keywords(), default_device(plan.device)
+    shape = keywords["shape"]
     require_present(device)
     rows = []
     with progress() as step, tempfile.TemporaryDirectory() as folder:
         step("Reading the models")
         graphs = [_fixed(path, shape, trust) for path in models]
+        planned = {}
+        if plan.strategy is not None or plan.max_memory is not None:
+            for number, (path, graph) in enumerate(zip(models, graphs, strict=True)):
+                step(f"Planning {path}")
+                result = optimize(graph, **keywords | {"shape": None})
+                planned[path] = Path(folder, f"optimized{number}.anf")
+                formats.save(result.graph, planned[path])
         step("Measuring the matmul rate")
         rate = matmul_rate(device)
         baselines: dict[int, Measurement] = {}
@@ -46,6 +55,11 @@ def bench_files(models: Sequence[Path], device: str | None, shape: Shapes, *, tr
                 (
                     "the tuned runtime",
                     functools.partial(tuned_file, path, shape=shape, trust=trust),
+                ),
+                *(
+                    [("the tuned runtime, optimized", functools.partial(tuned_file, planned[path]))]
+                    if planned
+                    else []
                 ),
             ):
                 step(f"Measuring {path} on {name}")
@@ -90,9 +104,7 @@ def run_demo(extent: int) -> None:
 
 def _fixed(path: Path, shape: Shapes, trust: bool) -> FuncGraph:
     graph = with_shapes(formats.load(path, trust=trust), shape)
-    if unfixed := unfixed_inputs(graph):
-        flags = " ".join(f"--shape {name}=SIZES" for name in unfixed)
-        raise InputError(f"{path} has dynamic inputs: pass {flags}")
+    require_fixed(graph, str(path))
     return graph
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Device, Model, Plan, Shape, Trust, assignments, with_plan
+from .options import Model, Plan, Shape, Trust, assignments, with_plan
 
 app = typer.Typer(
     help="Run convolutional models on huge inputs: the same answer, in less memory, faster.",
@@ -45,6 +45,21 @@ def optimize(
     optimize_file(model, output, plan, passes or None, report, verify=not no_verify, trust=trust)
 
 
+@app.command("plan")
+@with_plan
+def write_plan(
+    model: Model,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="STRATEGY.yaml")],
+    trust: Trust = False,
+    *,
+    plan: Plan,
+) -> None:
+    """Write the automatic plan as a strategy file that can be edited."""
+    from .planning import plan_file
+
+    plan_file(model, output, plan, trust=trust)
+
+
 @app.command()
 @with_plan
 def run(
@@ -62,7 +77,8 @@ def run(
 ) -> None:
     """Run a model on the tuned runtime.
 
-    With --strategy, --device or --shape it is optimized first; otherwise it runs as it is.
+    With --strategy, --max-memory, --device or --shape it is optimized first; otherwise it runs as
+    it is. Inputs and outputs are memory-mapped.
     """
     from .running import run_file
 
@@ -96,16 +112,20 @@ def verify(
 
 
 @app.command()
+@with_plan
 def bench(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help=".pt2 or .anf files.")],
-    device: Device = None,
-    shape: Shape = None,
     trust: Trust = False,
+    *,
+    plan: Plan,
 ) -> None:
-    """Measure time, memory and error, plain and on the tuned runtime."""
+    """Measure time, memory and error, plain and on the tuned runtime.
+
+    With --strategy or --max-memory, each model is also optimized and measured again.
+    """
     from .benching import bench_files
 
-    bench_files(models, device, assignments("--shape", shape), trust=trust)
+    bench_files(models, plan, trust=trust)
 
 
 @app.command()

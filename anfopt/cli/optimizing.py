@@ -88,6 +88,16 @@ def print_report(report: Report) -> None:
     for field, (label, show) in _FIGURES.items():
         values = (getattr(summary, field) for summary in (report.before, report.after))
         rows.append([label, *("-" if value is None else show(value) for value in values)])
+    assert report.before is not None and report.after is not None
+    before, after = report.before.peaks, report.after.peaks
+    if len(devices := sorted({*before, *after})) > 1 or report.budget:
+        rows += (
+            [f"predicted peak on {d}", size(before.get(d)), size(after.get(d))] for d in devices
+        )
+    if report.budget:
+        rows.append(["budget", "", size(report.budget)])
+    if (extra := report.recomputed_flops) is not None and report.before.flops:
+        rows.append(["recomputed work", "", f"{extra / report.before.flops:.1%}"])
     table(["", "before", "after"], rows)
     say()
     _print_decisions([d for d in report.decisions if d.outcome != "refused"])

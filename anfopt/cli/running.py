@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import tokenize
+import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from .. import formats
-from ..api import default_device, optimize, unfixed_inputs, with_shapes
-from ..engines import require_present, tuned_runner
+from ..api import default_device, optimize, to_module, unfixed_inputs, with_shapes
+from ..engines import require_present
 from ..errors import InputError
 from ..files import replacing
-from ..ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter
-from ..measure import moved
+from ..ir import AbstractScalar, AbstractTensor, AbstractTuple, FuncGraph, Parameter
 from ..signature import Signature
 from ..suggest import did_you_mean
+from .arrays import Array, Output, as_tensor, opened
 from .optimizing import print_refusals
 from .options import Plan
 from .paths import require_writable
@@ -32,37 +32,72 @@ def run_file(
     keywords, device = plan.keywords(), default_device(plan.device)
     require_present(device)
     require_writable(output, (".npz", ".npy"))
-    with progress() as step:
+    with (
+        progress() as step,
+        replacing(output) as temporary,
+        tempfile.TemporaryDirectory(dir=temporary.parent) as scratch,
+    ):
         step(f"Reading {model}")
         graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
         names = Signature.of(graph).output_names
         if output.suffix.lower() == ".npy" and len(names) != 1:
             raise InputError(f"the model has {len(names)} outputs: write them to an .npz file")
-        inputs = _read_inputs(graph, files)
+        inputs = _read_inputs(graph, files, Path(scratch))
         if plan != Plan():
             step("Planning")
             given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
             shape = {name: given[name].shape for name in unfixed_inputs(graph)}
-            result = optimize(graph, shape=shape, **keywords)
+            result = optimize(graph, shape=shape, mapped_outputs=True, **keywords)
             print_refusals(result.report, complain)
             graph = result.graph
         step("Running")
-        with torch.no_grad():
-            outputs = moved(tuned_runner(graph, device)(inputs), "cpu")
+        single = output.suffix.lower() == ".npy"
+        paths = [temporary if single else Path(scratch, f"{i}.npy") for i in range(len(names))]
+        outputs = _run(graph, device, inputs, paths, Path(scratch))
         step(f"Writing {output}")
-        arrays: dict[str, np.ndarray[Any, Any]] = {}
-        for name, value in zip(names, outputs, strict=True):
+        arrays: dict[str, Array] = {}
+        for name, array in zip(names, outputs, strict=True):
             while name in arrays:
                 name += "_"
-            if value is not None:
-                arrays[name] = _array(value)
-        _write(arrays, output)
+            if array is not None:
+                arrays[name] = array
+        if not single:
+            _write_archive(arrays, temporary)
+        elif not arrays:
+            raise InputError("the model's only output is None: there is nothing to write")
     for name, array in arrays.items():
         say(f"{name}: {array.dtype} {'x'.join(map(str, array.shape)) or 'scalar'}")
     say(f"Wrote {output}")
 
 
-def _read_inputs(graph: FuncGraph, files: Mapping[str, str]) -> list[Any]:
+def _run(
+    graph: FuncGraph, device: str, inputs: Sequence[Any], paths: Sequence[Path], scratch: Path
+) -> list[Array | None]:
+    """Write each output to its path; as it is computed, if its shape is known beforehand."""
+    result = graph.output.abstract
+    mapped = {
+        place: Output(paths[place], item.sizes, item.dtype, scratch)
+        for place, item in enumerate(
+            result.items if isinstance(result, AbstractTuple) else [result]
+        )
+        if isinstance(item, AbstractTensor) and item.is_static
+    }
+    buffers = {place: output.buffer for place, output in mapped.items()}
+    arrays: list[Array | None] = []
+    for place, value in enumerate(to_module(graph, device).run_flat(inputs, buffers)):
+        if place in mapped:
+            mapped[place].finish()
+            arrays.append(mapped[place].array)
+        elif value is None:
+            arrays.append(None)
+        else:
+            arrays.append(array := _array(value))
+            with paths[place].open("wb") as file:
+                np.save(file, array, allow_pickle=False)
+    return arrays
+
+
+def _read_inputs(graph: FuncGraph, files: Mapping[str, str], scratch: Path) -> list[Any]:
     """The flat inputs, checked against the graph. Those fixed at export need no file."""
     named = [p for p in graph.parameters if isinstance(p.abstract, AbstractTensor | AbstractScalar)]
     names = [parameter.name for parameter in named]
@@ -75,44 +110,30 @@ def _read_inputs(graph: FuncGraph, files: Mapping[str, str]) -> list[Any]:
     if missing := [f"--input {name}=FILE.npy" for name in needed if name not in files]:
         raise InputError(f"an input is missing: pass {' '.join(missing)}")
     inputs = [
-        _read(p, files[p.name]) if p.name in files else signature.constants.get(p.name)
+        _read(p, files[p.name], scratch) if p.name in files else signature.constants.get(p.name)
         for p in graph.parameters
     ]
     signature.check(inputs)
     return inputs
 
 
-def _read(parameter: Parameter, path: str) -> Any:
-    place = f"input {parameter.name!r}: cannot read {path}"
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
-        tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), "C", copy=False))
-    except OSError as error:
-        raise InputError(f"{place}: {error.strerror or error}") from error
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        raise InputError(f"{place}: it is not a whole .npy file of numbers ({error})") from error
+def _read(parameter: Parameter, path: str, scratch: Path) -> Any:
+    array = opened(path, f"input {parameter.name!r}: cannot read {path}")
     if isinstance(parameter.abstract, AbstractScalar):
-        if tensor.numel() != 1:
+        if array.size != 1:
             raise InputError(f"input {parameter.name!r} is one number, but {path} holds more")
-        return tensor.item()
-    widened = parameter.tensor.dtype == torch.bfloat16 and tensor.dtype == torch.float32
-    return tensor.bfloat16() if widened else tensor  # NumPy has no bfloat16
+        return array.item()
+    return as_tensor(array, parameter.tensor.dtype, scratch)
 
 
-def _array(value: Any) -> np.ndarray[Any, Any]:
+def _array(value: Any) -> Array:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
-def _write(arrays: Mapping[str, np.ndarray[Any, Any]], path: Path) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        if path.suffix.lower() == ".npy":
-            (only,) = arrays.values()
-            np.save(file, only, allow_pickle=False)
-            return
-        with zipfile.ZipFile(file, "w") as archive:  # np.savez would take some names as options
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+def _write_archive(arrays: Mapping[str, Array], path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:  # np.savez would take some names as options
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 from collections.abc import Sequence
 
+import attrs
 from hypothesis import strategies as st
 
 from ..ir import AbstractTensor, CNode, FuncGraph
@@ -114,9 +115,10 @@ def _region(
     axes = sorted(extents, key=lambda axis: -extents[axis])
     axis = b.pick([axes[0], *axes])
     halo = b.pick((None, "recompute") if len(set(devices)) > 1 else (None, "keep", "recompute"))
+    barriers = b.pick((None, "keep", "host", "recompute"))
+    region = RegionStrategy(first, last, devices=devices, halo=halo, barriers=barriers)
     if b.chance(3):
         tiled = dict.fromkeys((axis, b.pick(axes)))
         tile = {each: max(1, extents[each] // b.integer(2, 6)) for each in tiled}
-        return RegionStrategy(first, last, tile=tile, devices=devices, halo=halo)
-    ratio = _ratio(b, extents[axis], 16)
-    return RegionStrategy(first, last, axis, ratio, devices=devices, halo=halo)
+        return attrs.evolve(region, tile=tile)
+    return attrs.evolve(region, axis=axis, ratio=_ratio(b, extents[axis], 16))

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from anfopt import load, save
-from anfopt.cli import terminal
+from anfopt.cli import benching, terminal
 from anfopt.pipeline import DEFAULT_PASSES
 
 
@@ -62,18 +62,22 @@ def test_units():
     assert terminal.flops(384e9) == "384.0 G"
 
 
-def test_bench_measures_both_engines(anfopt, model, dynamic_model):
+def test_bench_measures_each_engine(anfopt, model, dynamic_model, measure_in_process, monkeypatch):
+    measure_in_process(benching)
+    monkeypatch.setattr(benching, "matmul_rate", lambda device: 1e9)
     assert "--shape image=" in anfopt("bench", dynamic_model).error
     assert "no cuda:63" in anfopt("bench", model, "--device", "cuda:63").error
-    ran = anfopt("bench", model)
+    ran = anfopt("bench", model, "--max-memory", "1MiB")
     assert ran.status == 0, ran.err
-    _, plain, tuned, _ = ran.out.splitlines()
+    _, plain, tuned, planned, _ = ran.out.splitlines()
     assert "plain torch" in plain
     assert "tuned runtime" in tuned
-    assert float(tuned.split()[-2]) < 1e-4
+    assert "optimized" in planned
+    assert all(float(row.split()[-2]) < 1e-4 for row in (tuned, planned))
 
 
-def test_demo_measures_before_and_after(anfopt):
+def test_demo_measures_before_and_after(anfopt, measure_in_process):
+    measure_in_process(benching)
     assert "multiple of 4" in anfopt("demo", "--size", "30").error
     ran = anfopt("demo", "--size", "64")
     assert ran.status == 0, ran.err

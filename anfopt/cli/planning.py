@@ -1,0 +1,50 @@
+"""`anfopt plan`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from .. import formats
+from ..api import Result, default_device, optimize, require_fixed
+from ..files import replacing
+from ..ir import AbstractTensor
+from ..strategy_file import dump_strategy
+from .optimizing import print_report
+from .options import Plan
+from .paths import require_writable
+from .terminal import progress, say, size
+
+
+def plan_file(model: Path, output: Path, plan: Plan, *, trust: bool) -> None:
+    keywords = plan.keywords()
+    require_writable(output, (".yaml", ".yml"))
+    with progress() as step:
+        step(f"Reading {model}")
+        graph = formats.load(model, trust=trust)
+        step("Planning")
+        result = optimize(graph, **keywords)
+        require_fixed(result.source, str(model))
+    header = _header(model, result, default_device(plan.device))
+    with replacing(output) as temporary:
+        temporary.write_text(header + dump_strategy(result.strategy), encoding="utf-8")
+    print_report(result.report)
+    say(f"Wrote {output}")
+
+
+def _header(model: Path, result: Result, device: str) -> str:
+    """Names are quoted and escaped, so that none can end its comment."""
+    report = result.report
+    assert report.after is not None
+    budget = f"a budget of {size(report.budget)}" if report.budget else "no budget"
+    lines = [
+        f"The plan for {json.dumps(model.name)} on {device}, with {budget}.",
+        *(
+            f"Input {json.dumps(p.name)}: {'x'.join(map(str, p.abstract.sizes)) or 'scalar'}"
+            for p in result.source.parameters
+            if isinstance(p.abstract, AbstractTensor)
+        ),
+        f"Predicted working memory: {size(report.after.memory_tuned)}.",
+        "Apply it with --strategy, and the same --device and --shape.",
+    ]
+    return "".join(f"# {line}\n" for line in lines)
