@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import attrs
 
+HEAP_SLACK = 1.75
+"""Resident over live bytes in glibc's heap, as measured while strips come and go."""
+
 
 @attrs.frozen
 class CostModel:
@@ -19,6 +22,12 @@ class CostModel:
     """The fixed cost of one operator."""
     host_bandwidth: float | None = None
     """The rate of copies to and from host memory, for a device that has its own."""
+    heap_limit: int = 0
+    """Buffers below this size come from a heap, where the gaps between them stay resident."""
+
+    def footprint(self, size: float, buffer: float | None = None) -> int:
+        """The resident memory that `size` bytes take, in buffers of `buffer` (or `size`) bytes."""
+        return int(size * HEAP_SLACK if (buffer or size) < self.heap_limit else size)
 
     def byte_seconds(self, size: float, fresh: bool = True) -> float:
         """The time per byte to write a buffer of this size and read it back.
@@ -35,5 +44,5 @@ class CostModel:
         return _CUDA if device.startswith("cuda") else _CPU
 
 
-_CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6)
+_CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20)
 _CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import attrs
 import torch
 
+from .cost import CostModel
 from .ir import AnfNode, CNode, FuncGraph, TupleGetItem, graph_of
 from .ops import (
     Conv,
@@ -85,7 +86,8 @@ class Prediction:
         """
         storage = Storage(graph)
         held: dict[AnfNode, tuple[str, int]] = {
-            p: (default, p.abstract.nbytes) for p in graph.parameters[:owned]
+            p: (default, CostModel.of(default).footprint(p.abstract.nbytes))
+            for p in graph.parameters[:owned]
         }
         live = collections.Counter({default: sum(size for _, size in held.values())})
         dying: dict[CNode, list[AnfNode]] = collections.defaultdict(list)
@@ -103,7 +105,8 @@ class Prediction:
         peaks: dict[str, Peak] = {}
         for node in storage.order:
             op, device = node.callee, (node.device if self.tuned else None) or default
-            extra = scratch_bytes(node, self.tuned and device == "cpu")
+            footprint = CostModel.of(device).footprint
+            extra = footprint(scratch_bytes(node, self.tuned and device == "cpu"))
             if isinstance(op, Loop):
                 for source in storage.recycled(node).values() if self.tuned else ():
                     free(node.args[op.body_count + source])
@@ -121,7 +124,7 @@ class Prediction:
             elif isinstance(op, Op):
                 if self.tuned and (index := storage.overwritten(node)) is not None:
                     free(node.args[index])
-                hold(node, device, own_bytes(node))
+                hold(node, device, footprint(own_bytes(node)))
                 fetched = (a for a in node.args if a in held and held[a][0] != device)
                 extra += sum(arg.abstract.nbytes for arg in fetched if not isinstance(op, Slice))
             if (

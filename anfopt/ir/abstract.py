@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TypeAlias, cast
 
@@ -48,7 +49,7 @@ class AbstractTensor(Abstract):
     def rank(self) -> int:
         return len(self.dims)
 
-    @property
+    @functools.cached_property
     def is_static(self) -> bool:
         return self.shape is not None and all(isinstance(n, int) for n in self.shape)
 
@@ -59,7 +60,7 @@ class AbstractTensor(Abstract):
             raise ShapeError(f"the shape {self.shape} is not fixed")
         return cast(tuple[int, ...], self.shape)
 
-    @property
+    @functools.cached_property
     def numel(self) -> int:
         """The number of elements; 0 where that is not known."""
         return math.prod(cast(tuple[int, ...], self.shape)) if self.is_static else 0

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
+import platform
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +13,7 @@ import torch
 from ..ir import AbstractTensor
 
 _HUGE = 4 << 20
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def is_channels_last(x: torch.Tensor) -> bool:
@@ -47,6 +50,12 @@ def allocate(like: AbstractTensor, device: torch.device, inner_channels: bool) -
     else:
         result = torch.empty(shape, dtype=like.dtype, device=device)
     return result.movedim(-1, 1) if inner_channels else result
+
+
+def release_heap() -> None:
+    """Give the heap's free pages back, or they would stay resident beside the next whole tensor."""
+    if _GLIBC is not None:
+        _GLIBC.malloc_trim(0)
 
 
 def warm_allocator() -> None:

@@ -33,7 +33,8 @@ _GIVEN = ValueNode(None)
 class Compiler:
     """Compiles the graphs of one module. They share one copy of each weight per device."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: FuncGraph) -> None:
+        self.root = root
         self._programs: dict[tuple[FuncGraph, str], Program] = {}
         self._cache: dict[Hashable, Any] = {}
 
@@ -147,7 +148,8 @@ class _Builder:
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
             bodies[stage.body] = Body(self.compiler.program(body, device, nested), nested, rows)
         recycled, returned = self.storage.recycled(node), self.storage.returned(node)
-        return LoopRunner(loop, bodies, devices.torch_device(device), recycled, returned)
+        target, outermost = devices.torch_device(device), self.graph is self.compiler.root
+        return LoopRunner(loop, bodies, target, recycled, returned, outermost)
 
     def _add(
         self, node: CNode, function: Callable[..., Any], args: Sequence[AnfNode], device: str

@@ -10,7 +10,7 @@ import torch
 
 from ..ops import Loop
 from . import staging
-from .buffers import allocate, is_channels_last
+from .buffers import allocate, is_channels_last, release_heap
 from .program import Program
 
 _HOST = torch.device("cpu")
@@ -35,6 +35,7 @@ class LoopRunner:
     device: torch.device
     recycled: Mapping[int, int]
     returned: Mapping[int, int]
+    outermost: bool
 
     def __call__(self, given: Mapping[int, torch.Tensor], *sources: Any) -> tuple[Any, ...]:
         """`given` holds the caller's buffers for the calling graph's outputs."""
@@ -46,6 +47,8 @@ class LoopRunner:
         on_host = any(isinstance(t, torch.Tensor) and t.device == _HOST for t in ends)
         mover = staging.mover(self.device, on_host or bool(self.loop.host))
         rows = [0] * len(self.loop.results)
+        tidy = release_heap if self.outermost and self.device == _HOST else lambda: None
+        tidy()
 
         def place(index: int, count: int, inner_channels: bool) -> torch.Tensor:
             if index not in results:
@@ -78,4 +81,5 @@ class LoopRunner:
                     del strip
                 mover.end_step()
         mover.finish()
+        tidy()
         return tuple(results[index] for index in range(len(rows)))

@@ -36,7 +36,7 @@ class TunedModule(torch.nn.Module):
             if index in node.callee.host
         }
         with torch.no_grad():
-            self._program = Compiler().program(graph, device, is_root=True)
+            self._program = Compiler(graph).program(graph, device, is_root=True)
         warm_allocator()
         self.eval()
 

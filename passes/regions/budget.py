@@ -82,8 +82,9 @@ class Fitter:
         if self.context.cost.host_bandwidth and limits.memory < math.inf:
             large = {node for node in self.job.free if node.abstract.nbytes > limits.memory / 8}
             parked = planner.search(self.job.start, self.candidates, host | large, limits)
-            best = parked if planner.is_better(parked, best) else best
-        return best
+            if planner.is_better(parked, best):
+                best, host = parked, host | large
+        return planner.hastened(best, host, limits)
 
     def _ever_smaller(self) -> Iterator[Plan]:
         """Plans that do not depend on the budget, so that the smallest one can be asked for."""

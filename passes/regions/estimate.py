@@ -11,7 +11,7 @@ from typing import NamedTuple
 from anfopt.cost import CostModel
 from anfopt.ir import AnfNode, CNode, weight_of
 from anfopt.memory import node_flops, own_bytes, scratch_bytes
-from anfopt.ops import Pointwise
+from anfopt.ops import Normalize, Pointwise
 
 from .axes import SPATIAL
 from .schedule import MAX_UNEQUAL_STEPS, RAMP
@@ -63,7 +63,7 @@ class Estimator:
 
     def whole_seconds(self, node: CNode) -> float:
         seconds, size, _, _ = self.facts(node)
-        fresh = not isinstance(node.callee, Pointwise)
+        fresh = not isinstance(node.callee, Pointwise | Normalize)
         return seconds + self.cost.call_seconds + size * self.cost.byte_seconds(size, fresh)
 
 
@@ -87,10 +87,9 @@ class SweepEstimate:
     def option(self, tile: Tile, keep: bool = True) -> Option:
         if not tile:
             seconds = sum(map(self.estimator.whole_seconds, self.sweep.nodes))
-            seconds += sum(
-                self.estimator.whole_seconds(o.result) for o in self.sweep.outputs if o[1]
-            )
-            return Option(tile, seconds, max(0, self.live - self.results), self.elements)
+            seconds += sum(self.estimator.whole_seconds(r) for _, r in self.sweep.outputs if r)
+            memory = self.cost.footprint(self.live, max(self.sizes)) - self.results
+            return Option(tile, seconds, max(0, memory), self.elements)
         *bands, streamed = nesting(tile)
         if not keep:
             bands.append(streamed)
@@ -120,7 +119,7 @@ class SweepEstimate:
         seconds = work * (self.arithmetic + moved) + steps * self.step_seconds
         seconds += self.results * self.cost.byte_seconds(self.results, False)
         working = (self.live + (max(self.sizes) if joined else 0)) * tallest + kept
-        memory = working * width
+        memory = self.cost.footprint(working * width, max(self.sizes) * width * tallest)
         return Option(tile, seconds, memory, self.elements * width * tallest, consumed)
 
     def tiles(self, label: str, banded: bool) -> list[Tile]:
@@ -193,7 +192,7 @@ class SweepEstimate:
                 a for a in dict.fromkeys(node.args) if a in self.sweep.members and last[a] is node
             ]
             freed = sum(arg.abstract.nbytes for arg in spent)
-            in_place = not size or isinstance(node.callee, Pointwise)
+            in_place = not size or isinstance(node.callee, Pointwise | Normalize)
             grown = node.abstract.nbytes
             peak = max(peak, live + scratch + (max(0, grown - freed) if in_place else grown))
             live += grown - freed

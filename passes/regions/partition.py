@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
 
 from anfopt.ir import AnfNode, CNode, FuncGraph
 from anfopt.ops import Reduction
@@ -13,6 +14,11 @@ from .sweep import Output, Sweep
 
 Task = Sweep | CNode
 """A sweep, or a node that runs whole."""
+
+
+class _Group(NamedTuple):
+    nodes: list[CNode]
+    outputs: list[Output]
 
 
 def inputs_of(task: Task) -> Sequence[AnfNode]:
@@ -63,7 +69,7 @@ class Partition:
 
         A node that several sweeps need, and that is not kept, is computed in each.
         """
-        level: dict[CNode, int] = {}
+        level: dict[AnfNode, int] = {}
         by_level: dict[int, list[Output]] = collections.defaultdict(list)
         tasks: list[Task] = []
         for node, reads in self._reads:
@@ -80,29 +86,11 @@ class Partition:
             elif node in kept or node in self.whole:
                 by_level[depth].append(Output(node))
         for depth, outputs in by_level.items():
-            groups: list[tuple[set[CNode], set[Output]]] = []
-            owner: dict[CNode, tuple[set[CNode], set[Output]]] = {}
-            for output in outputs:
-                group: tuple[set[CNode], set[Output]] = (set(), {output})
-                stack = [output.node]
-                while stack:
-                    node = stack.pop()
-                    other = owner.get(node)
-                    if other is None:
-                        owner[node] = group
-                        group[0].add(node)
-                        for arg in self.links[node]:
-                            if level[arg] == depth or not (arg in kept or arg in self.whole):
-                                stack.append(arg)
-                    elif other is not group:
-                        small, group = sorted((group, other), key=lambda g: len(g[0]))
-                        owner.update(dict.fromkeys(small[0], group))
-                        for mine, theirs in zip(group, small, strict=True):
-                            mine.update(theirs)  # type: ignore[arg-type]
-                            theirs.clear()
-                groups.append(group)
-            unique = {id(group): group for group in groups if group[0]}
-            tasks += (self._sweep(nodes, made) for nodes, made in unique.values())
+
+            def is_stored(node: CNode, depth: int = depth) -> bool:
+                return level[node] < depth and (node in kept or node in self.whole)
+
+            tasks += self._connected(outputs, is_stored)
         return self._ordered(tasks)
 
     def without_recomputing(self, kept: Set[CNode], among: Collection[CNode]) -> frozenset[CNode]:
@@ -120,6 +108,26 @@ class Partition:
             if more <= kept:
                 return frozenset(kept)
             kept |= more
+
+    def _connected(self, outputs: list[Output], is_stored: Callable[[CNode], bool]) -> list[Sweep]:
+        """Sweeps that compute `outputs` from stored tensors. Outputs that share work share one."""
+        owner: dict[CNode, _Group] = {}
+        for output in outputs:
+            group, stack = _Group([], [output]), [output.node]
+            while stack:
+                node = stack.pop()
+                other = owner.get(node)
+                if other is None:
+                    owner[node] = group
+                    group.nodes.append(node)
+                    stack += (arg for arg in self.links[node] if not is_stored(arg))
+                elif other is not group:
+                    small, group = sorted((group, other), key=lambda each: len(each.nodes))
+                    owner.update(dict.fromkeys(small.nodes, group))
+                    group.nodes.extend(small.nodes)
+                    group.outputs.extend(small.outputs)
+        groups = {id(owner[node]): owner[node] for node, _ in outputs}
+        return [self._sweep(*group) for group in groups.values()]
 
     def _links(self, node: CNode) -> tuple[CNode, ...]:
         home = self.home[node]

@@ -14,13 +14,13 @@ from .estimate import Estimator, Option, SweepEstimate
 from .partition import Partition, Task, inputs_of, results_of
 from .sweep import Sweep, Tile
 
-MEMORY_PRICE = 0.15
+MEMORY_PRICE = 0.3
 """Saving all of the unsplit model's memory is worth this fraction of its time."""
 
 MAX_CANDIDATES = 96
 """The search tries at most this many tensors, the largest or most promising ones."""
 
-MAX_EFFORT = 1_500_000
+MAX_EFFORT = 300_000
 """A search stops once the plans that it has tried hold this many nodes in all."""
 
 
@@ -34,10 +34,14 @@ class Pin(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """Working memory in bytes, and the elements of any one intermediate."""
+    """Working memory in bytes, and the elements of any one intermediate.
+
+    If `thrifty`, memory below the limit is still worth a little time.
+    """
 
     memory: float
     elements: float
+    thrifty: bool = True
 
 
 class Plan(NamedTuple):
@@ -72,7 +76,7 @@ class Planner:
         self.byte_price = 0.0
         free = Limits(math.inf, math.inf)
         unsplit = self._costed(frozenset(), list(partition.order), frozenset(), free)
-        self.byte_price = MEMORY_PRICE * unsplit.seconds / max(1, unsplit.peak)
+        self.byte_price = MEMORY_PRICE * unsplit.seconds / max(8 * cost.cache, unsplit.peak)
 
     def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
         """The best tiles, if these tensors are kept and streamed results in `host` are parked."""
@@ -103,6 +107,11 @@ class Planner:
                             best, improved = plan, True
                             break
         return best
+
+    def hastened(self, plan: Plan, host: Set[AnfNode], limits: Limits) -> Plan:
+        """With the fastest tiles that do not raise the plan's peak."""
+        faster = self.plan(plan.kept, host, Limits(plan.peak + 1, limits.elements, thrifty=False))
+        return plan if plan.excess or faster.excess else faster
 
     def is_better(self, plan: Plan, best: Plan) -> bool:
         if abs(plan.excess - best.excess) > 1e-3 * best.excess:
@@ -199,20 +208,20 @@ class Planner:
                         saved[option.consumed] += source.abstract.nbytes
             return option.memory + made_inside - saved[option.consumed]
 
-        room = limits.memory - live
+        room, price = limits.memory - live, self.byte_price * limits.thrifty
         for banded in (False, True):
             options = self._options_for(sweep, banded)
-            for option in options:
-                if option.elements <= limits.elements and added(option) <= room:
-                    # Bands recompute their halos, so they gain only where a row is very large.
-                    if banded or option.memory < 8 * self.estimator.cost.cache:
-                        return option, added(option)
-                    break
+            fitting = [o for o in options if o.elements <= limits.elements and added(o) <= room]
+            if fitting:
+                best = min(fitting, key=lambda option: option.seconds + price * option.memory)
+                # Bands recompute their halos, so they gain only where a row is very large.
+                if banded or best.memory < 8 * self.estimator.cost.cache:
+                    return best, added(best)
         best = min(options, key=lambda o: added(o) + max(0, o.elements - limits.elements) * 8)
         return best, added(best)
 
     def _options_for(self, sweep: Sweep, banded: bool) -> list[Option]:
-        """From the best to the worst, leaving out those that save nothing over a better one."""
+        """The fastest first, leaving out those that save nothing over a faster one."""
         if (sweep, banded) not in self._options:
             if sweep not in self._estimates:
                 self._estimates[sweep] = SweepEstimate(sweep, self.estimator)
@@ -221,7 +230,7 @@ class Planner:
             if not tiles or not (pin.must_split or pin.tile is not None):
                 tiles.append({})
             options = [estimate.option(tile, pin.keep) for tile in tiles]
-            options.sort(key=lambda option: option.seconds + self.byte_price * option.memory)
+            options.sort(key=lambda option: option.seconds)
             front: list[Option] = []
             for option in options:
                 rivals = (o for o in front if o.tile and option.consumed <= o.consumed)

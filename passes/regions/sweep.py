@@ -36,6 +36,7 @@ class Sweep:
     nodes: tuple[CNode, ...]
     outputs: tuple[Output, ...]
     flows: Mapping[str, Flows]
+    _scales: dict[str, dict[CNode, Fraction | int]] = attrs.field(factory=dict, init=False)
 
     @property
     def lead(self) -> CNode:
@@ -72,6 +73,11 @@ class Sweep:
 
     def scales(self, label: str) -> dict[CNode, Fraction | int]:
         """How many rows each node advances for one row of the lead."""
+        if label not in self._scales:
+            self._scales[label] = self._spread(label)
+        return self._scales[label]
+
+    def _spread(self, label: str) -> dict[CNode, Fraction | int]:
         scales: dict[CNode, Fraction | int] = {self.lead: 1}
         while len(scales) < len(self.nodes):
             known = len(scales)
