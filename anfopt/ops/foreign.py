@@ -134,7 +134,7 @@ def resolve(domain: str, name: str) -> Any:
             f"torch {torch.__version__} has no operator {domain}.{name}; "
             "if it is a custom operator, import the code that defines it first"
         )
-    if any(argument.name in _BARRED_ARGUMENTS for argument in found._schema.arguments):
+    if any(a.name in _BARRED_ARGUMENTS and "str" in str(a.type) for a in found._schema.arguments):
         raise barred
     return found
 

@@ -29,7 +29,8 @@ class Linear(Op):
         return x.resized(x.rank - 1, made)
 
     def lower(self, *args: Any) -> Any:
-        return F.linear(*args)
+        # On any other layout torch rounds the product before it adds the bias.
+        return F.linear(args[0].contiguous(), *args[1:])
 
     def region(
         self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor

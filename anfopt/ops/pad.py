@@ -61,14 +61,13 @@ class Pad(Op):
         return x
 
     def _extended(self, x: torch.Tensor, axis: int, before: int, after: int) -> torch.Tensor:
-        size = x.shape[axis]
         if self.mode == "circular":
-            head, tail = [x.narrow(axis, size - before, before)], [x.narrow(axis, 0, after)]
+            head, tail = [x.narrow(axis, -before, before)], [x.narrow(axis, 0, after)]
         elif self.mode == "reflect":
             head = [x.narrow(axis, 1, before).flip(axis)]
-            tail = [x.narrow(axis, size - 1 - after, after).flip(axis)]
+            tail = [x.narrow(axis, -1 - after, after).flip(axis)]
         else:
-            head, tail = [x.narrow(axis, 0, 1)] * before, [x.narrow(axis, size - 1, 1)] * after
+            head, tail = [x.narrow(axis, 0, 1)] * before, [x.narrow(axis, -1, 1)] * after
         return torch.cat([*(head if before else ()), x, *(tail if after else ())], axis)
 
     def region(
@@ -78,7 +77,7 @@ class Pad(Op):
         if i < 0 or not any(self.pads[i]):
             return passed_through(self, axis, lo, hi, inputs)
         if self.mode == "circular":
-            raise Refusal(f"circular padding joins the two ends of axis {axis}")
+            raise Refusal(f"rows wrap around the ends of axis {axis}")
         a, b, size = lo - self.pads[i][0], hi - self.pads[i][0], extent(inputs[0], axis)
         if self.mode == "reflect":
             need = Need(axis, max(0, min(a, 2 * size - 1 - b)), min(size, max(b, 1 - a)))
@@ -119,5 +118,5 @@ class Border(Op):
         self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
     ) -> Piece:
         if axis == self.axis:
-            raise Refusal(f"circular padding joins the two ends of axis {axis}")
+            raise Refusal(f"rows wrap around the ends of axis {axis}")
         return passed_through(self, axis, lo, hi, inputs)

@@ -85,10 +85,14 @@ def _well_conditioned(graph: FuncGraph) -> bool:
     exact = evaluate(
         graph,
         [x.double() for x in inputs],
-        load=lambda weight: weight.load().double(),
+        load=lambda weight: _widened(weight.load()),
         lower=lambda op: lowering(Cast(torch.float64) if isinstance(op, Cast) else op),
     )
     return all(
         want.abs().max() > 0.05 and relative_error(got.double(), want) < tolerance(got.dtype) / 3
         for got, want in zip(evaluate(graph, inputs), exact, strict=True)
     )
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor

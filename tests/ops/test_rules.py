@@ -12,8 +12,6 @@ from anfopt.signature import example_inputs
 from anfopt.testing import graphs
 from anfopt.testing.layers import LAYERS
 
-MAY_REFUSE = {ops.Reshape: range(6), ops.PixelShuffle: [1], ops.GroupNorm: range(1, 5)}
-
 
 def abstracts(args):
     return [AbstractTensor.of(a) if torch.is_tensor(a) else ValueNode(a).abstract for a in args]
@@ -27,6 +25,26 @@ def calls(graph):
         yield node.callee, [ops.evaluate(each, inputs) for each in reading]
 
 
+def whole_axes(op, rank):
+    """The axes along which an operator may refuse to be cut."""
+    match op:
+        case ops.Reshape():
+            return range(rank)
+        case ops.PixelShuffle():
+            return [1]
+        case ops.Reduction(axes):
+            return axes
+        case ops.GroupNorm():
+            return range(1, rank)
+        case ops.LayerNorm(count):
+            return range(rank - count, rank)
+        case ops.Softmax(axis) | ops.Flip(axis) | ops.ArgReduce(axis):
+            return [axis]
+        case ops.Pad(pads, _, "circular"):
+            return [axis for axis, pair in enumerate(pads, rank - len(pads)) if any(pair)]
+    return []
+
+
 def check_box(op, args, cuts):
     """Cut axis after axis as `cuts(shape)` says; each piece must equal its slice of the whole."""
     want = op.lower(*args)
@@ -36,7 +54,7 @@ def check_box(op, args, cuts):
         try:
             piece = op.region(axis, lo, hi, abstracts(args), AbstractTensor.of(want))
         except ops.Refusal:
-            assert axis in MAY_REFUSE.get(type(op), getattr(op, "axes", ()))
+            assert axis in whole_axes(op, want.dim())
             continue
         assert 0 <= piece.lo <= lo < hi <= piece.hi <= want.shape[axis]
         assert all(need is None or 0 <= need.lo <= need.hi for need in piece.needs)
@@ -70,6 +88,17 @@ BORDERS = [
     ops.ConvTranspose((2, 2), ((-4, 3), ONE), (3, 1)),
     ops.Pad(((4, 5), NONE), 2.0),
     ops.Pad(((-6, 3), ONE)),
+    ops.Pad(((6, 5), ONE), mode="reflect"),
+    ops.Pad(((-5, 6), NONE), mode="reflect"),
+    ops.Pad(((9, -2), ONE), mode="replicate"),
+    ops.Resize((ops.Sampling(7, 14), ops.Sampling(4, 8))),
+    ops.Resize((ops.Sampling(7, 14), ops.Sampling(4, 5)), "cubic"),
+    ops.Resize((ops.Sampling(7, 3, 0.5), ops.Sampling(4, 2)), "cubic"),
+    ops.Resize((ops.Sampling(7, 9, 4 / 3), ops.Sampling(4, 4))),
+    ops.Resize((ops.Sampling(7, 10, 1.5), ops.Sampling(4, 4)), "nearest", "asymmetric"),
+    ops.Resize((ops.Sampling(7, 13), ops.Sampling(4, 9)), "linear", "align_corners"),
+    ops.ArgReduce(1),
+    ops.ArgReduce(3, "min"),
     ops.MaxPool((3, 3), (2, 2), (ONE, ONE), True, (2, 1)),
     ops.MaxPool((2, 2), (1, 1), ((3, 3), NONE)),
     ops.AvgPool((4, 3), (3, 2), (ONE, ONE), True, True),

@@ -22,6 +22,8 @@ from ...ops import (
     Take,
 )
 from ...ops.base import require
+from ...ops.foreign import Literal
+from ...ops.window import Pads
 from .call import Call
 from .rules import Found, rule
 
@@ -80,11 +82,27 @@ def _index(call: Call) -> Found:
     return x
 
 
+@rule("index_select")
+def _index_select(call: Call) -> Found:
+    weight = weight_of(call["index"])
+    if weight is None or not weight.abstract.numel:
+        return None
+    return _picked(call, call.x, call.axis("dim"), weight.load().flatten().long())
+
+
+def _rolled(call: Call, x: AnfNode, axis: int, first: int) -> AnfNode:
+    """The rows from `first` on, and then those before it."""
+    if not first:
+        return x
+    ends = (first, x.tensor.sizes[axis]), (0, first)
+    return call.emit(Concat(axis), *(call.emit(Border(axis, *rows), x) for rows in ends))
+
+
 def _picked(call: Call, x: AnfNode, axis: int, rows: torch.Tensor) -> AnfNode:
     size = x.tensor.sizes[axis]
     whole = torch.arange(size)
-    if rows.equal(whole):
-        return x
+    if rows.equal(whole.roll(-int(rows[0]))):
+        return _rolled(call, x, axis, int(rows[0]))
     for mode, before in (("reflect", int(rows[0])), ("replicate", int((rows == 0).sum()) - 1)):
         pair = before, len(rows) - size - before
         fits = min(pair) >= 0 and (mode == "replicate" or max(pair) < size)
@@ -132,33 +150,33 @@ def _earlier_write(call: Call, node: AnfNode) -> _Write | None:
 
 @rule("slice_scatter")
 def _wrapped(call: Call) -> Found:
-    """Decomposed circular padding: a tensor is written into a larger one, whose borders are then
-    copied from the far ends."""
+    """One axis of decomposed circular padding: a tensor is written into the middle of a larger
+    one, whose borders are then copied from the far ends."""
     last, sizes = _write(call), call.result.sizes
     if last.source.abstract == call.result:
         return last.source
+    axis, base = last.axis, call.x
     write: _Write | None = last
-    copies: set[tuple[int, int, Slice]] = set()
-    while write and isinstance(write.source, CNode) and write.source.args == (write.base,):
-        op = write.source.callee
-        if not isinstance(op, Slice) or op.axis != write.axis or len(copies) > 2 * len(sizes):
-            return None
-        copies.add((write.start, write.stop, op))
-        write = _earlier_write(call, write.base)
-    pads: dict[int, tuple[int, int]] = {}
-    wanted, x = set(), call.x
-    while write and write.axis not in pads and wanted != copies:
-        _, x, axis, start, stop = write
-        before, after = pads[axis] = start, sizes[axis] - stop
-        if before:
-            wanted.add((0, before, Slice(axis, stop - before, stop)))
-        if after:
-            wanted.add((stop, stop + after, Slice(axis, start, start + after)))
-        write = _earlier_write(call, x)
-    if not copies or wanted != copies:
+    copies = set()
+    for _ in "ab":
+        if write and write.axis == axis and getattr(write.source, "args", ()) == (write.base,):
+            copies.add((write.start, write.stop, callee_of(write.source)))
+            base, write = write.base, _earlier_write(call, write.base)
+    later: Pads = ()
+    if isinstance(base, CNode) and isinstance(op := base.callee, Pad) and op.mode == "circular":
+        later, write = op.pads, _earlier_write(call, base.args[0])
+    between = len(sizes) - axis - 1 - len(later)
+    if not copies or write is None or write.axis != axis or between < 0:
         return None
-    amounts = tuple(pads.get(axis, (0, 0)) for axis in range(min(pads), len(sizes)))
-    return call.emit(Pad(amounts, mode="circular"), x)
+    _, x, _, start, stop = write
+    before, after = start, sizes[axis] - stop
+    borders = {
+        (0, before, Slice(axis, stop - before, stop)),
+        (stop, stop + after, Slice(axis, start, start + after)),
+    }
+    if copies != {border for border in borders if border[0] < border[1]}:
+        return None
+    return call.emit(Pad(((before, after), *[(0, 0)] * between, *later), mode="circular"), x)
 
 
 @rule("pixel_unshuffle")
@@ -181,7 +199,8 @@ def _repeat(call: Call) -> Found:
 def _filled(call: Call) -> Found:
     name = call.op.base_name
     value = call["fill_value"] if "full" in name else int("ones" in name)
-    if not isinstance(value, int | float) or call["device"] is not None:
+    dense = call["layout"] in (None, Literal("layout", "strided"))
+    if not isinstance(value, int | float) or not dense:
         return None
     one = torch.full((), value, dtype=call.result.dtype, device="cpu")
     return call.emit(Expand(call.result.sizes), Parameter.weight("constant", one))
@@ -216,10 +235,7 @@ def _roll(call: Call) -> Found:
     x, axes = call.x, call.ints("dims")
     require(axes and x.tensor.rank and x.tensor.numel, "rolls the flattened tensor")
     for dim, shift in zip(axes, call.ints("shifts"), strict=True):
-        axis, size = dim % x.tensor.rank, x.tensor.sizes[dim]
-        if cut := -shift % size:
-            parts = call.emit(Border(axis, cut, size), x), call.emit(Border(axis, 0, cut), x)
-            x = call.emit(Concat(axis), *parts)
+        x = _rolled(call, x, dim % x.tensor.rank, -shift % x.tensor.sizes[dim])
     return x
 
 

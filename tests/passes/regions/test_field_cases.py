@@ -88,3 +88,43 @@ def test_padding_deeper_than_a_strip(tmp_path):
             return super().forward(F.pad(x.relu(), (1, 0, 7, 9), value=2.0))
 
     check(Padded(2, 2, 3, dilation=3, padding=3), (1, 2, 5, 6), tmp_path, tile={"H": 2})
+
+
+def test_pixel_unshuffle_is_never_cut_at_an_odd_row(tmp_path):
+    module = nn.Sequential(nn.PixelUnshuffle(2), conv(12, 48), nn.PixelShuffle(4))
+    check(module, (1, 3, 34, 34), tmp_path, axis="H", parts=2)
+
+
+@pytest.mark.parametrize("axis", ["H", "W"])
+def test_a_panorama_wraps_around(axis, tmp_path):
+    class Wrapped(nn.Conv2d):
+        def forward(self, x):
+            x = F.pad(x, (1, 1, 0, 0), "circular")
+            return super().forward(F.pad(x, (0, 0, 1, 1), "reflect"))
+
+    module = nn.Sequential(Wrapped(3, 4, 3), Wrapped(4, 3, 3))
+    result = check(module, (1, 3, 16, 24), tmp_path, tile={axis: 4})
+    whole = [getattr(node.abstract, "shape", ()) for node in result.graph.cnodes()]
+    assert not any(26 in shape for shape in whole)
+
+
+def test_logits_are_never_held_whole(tmp_path):
+    class Labels(nn.Sequential):
+        def forward(self, x):
+            logits = F.interpolate(super().forward(x), scale_factor=2, mode="trilinear")
+            return logits.softmax(1).argmax(1)
+
+    # In float64, rounding cannot decide a near tie between classes.
+    module = Labels(nn.Conv3d(1, 8, 3, padding=1), nn.Conv3d(8, 100, 1)).double()
+    result = check(module, (1, 1, 16, 6, 6), tmp_path, tile={"D": 4})
+    nodes = [node for graph in result.graph.graphs() for node in graph.cnodes()]
+    assert max(getattr(node.abstract, "numel", 0) for node in nodes) <= 100 * 4 * 12 * 12
+
+
+@pytest.mark.parametrize("tile", [{"H": 4}, {"H": 7, "W": 8}], ids=str)
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resizing_keeps_global_coordinates(mode, align_corners, tile, tmp_path):
+    module = nn.Sequential(nn.Upsample((30, 30), None, mode, align_corners), conv(2, 2))
+    result = check(module, (1, 2, 13, 13), tmp_path, tile=tile)
+    assert "Resize" not in [node.type_name for node in result.graph.cnodes()]
