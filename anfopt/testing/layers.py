@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..ir import AnfNode
+from ..ir import AnfNode, Parameter
 from .builder import Builder
 
 _ACTIVATIONS: tuple[tuple[Any, ...], ...] = (
@@ -232,6 +232,91 @@ def join(b: Builder, x: AnfNode) -> AnfNode:
     return b.add(ops.Concat(axis), x, *(b.pick(fits) for _ in range(b.integer(1, 2))))
 
 
+def pad_mode(b: Builder, x: AnfNode) -> AnfNode:
+    mode = b.pick(("reflect", "replicate", "circular"))
+    pads = []
+    for size in x.tensor.sizes[b.pick((2, 2, 1, x.tensor.rank - 1)) :]:
+        most = {"reflect": size - 1, "circular": size}.get(mode, 5)
+        amounts = (1, 0, 2, 5, -(size > 2 and mode != "circular"))
+        pads.append((min(b.pick(amounts), most), min(b.pick(amounts), most)))
+    return b.add(ops.Pad(tuple(pads), mode=mode), x)
+
+
+def resize(b: Builder, x: AnfNode) -> AnfNode:
+    axes = []
+    for size in x.tensor.sizes[2:]:
+        scale = b.pick((2.0, 0.5, 1.0, 1.5, 3.0, 4 / 3, 0.7, 1.3))
+        resized = max(1, int(size * scale))
+        axes.append(ops.Sampling(size, resized, scale if b.chance() else None))
+    how: tuple[Any, ...] = b.pick(
+        (
+            ("half_pixel", "round_prefer_ceil"),
+            ("align_corners", "round_prefer_floor"),
+            ("asymmetric", "floor"),
+            ("pytorch_half_pixel", "ceil"),
+            ("half_pixel_symmetric", "floor", -0.5),
+        )
+    )
+    return b.add(ops.Resize(tuple(axes), b.pick(("linear", "cubic", "nearest")), *how), x)
+
+
+def take(b: Builder, x: AnfNode) -> AnfNode:
+    axis = b.integer(1, x.tensor.rank - 1)
+    size, shift = x.tensor.sizes[axis], b.pick((0, 1, -1))
+    count = max(1, int(size * b.pick((2, 0.5, 1.3))))
+    rows = (torch.arange(count) * size // count + shift).clamp(0, size - 1)
+    table = Parameter.weight("rows", rows)
+    return b.add(ops.Take(axis, tuple(rows.tolist())), x, table)
+
+
+def pixel_unshuffle(b: Builder, x: AnfNode) -> AnfNode:
+    if x.tensor.rank != 4:
+        return max_pool(b, x)
+    factor = b.pick((2, 3))
+    pads = tuple((0, -size % factor) for size in x.tensor.sizes[2:])
+    return b.add(ops.PixelUnshuffle(factor), b.add(ops.Pad(pads), _same_size(b, x, 2)))
+
+
+def perceptron(b: Builder, x: AnfNode) -> AnfNode:
+    """LayerNorm and Linear over the channels, as in ConvNeXt."""
+    rank, cin, cout = x.tensor.rank, x.tensor.sizes[1], b.integer(1, 6)
+    y = b.add(ops.Permute((0, *range(2, rank), 1)), x)
+    if b.chance():
+        y = b.add(ops.LayerNorm(1, 0.1), y, b.weight(x, [cin]), b.weight(x, [cin]))
+    if b.chance(3):
+        y = b.add(ops.MatMul(), y, b.weight(x, (cin, cout), cin))
+    else:
+        y = b.add(ops.Linear(), y, b.weight(x, (cout, cin), cin), *_bias(b, x, cout))
+    return b.add(ops.Permute((0, rank - 1, *range(1, rank - 1))), y)
+
+
+def lanewise(b: Builder, x: AnfNode) -> AnfNode:
+    axis = b.pick((1, 1, x.tensor.rank - 1))
+    return b.add(b.pick((ops.Softmax(axis), ops.Softmax(axis, True), ops.Flip(axis))), x)
+
+
+def expand(b: Builder, x: AnfNode) -> AnfNode:
+    row = b.add(ops.Slice(b.integer(0, x.tensor.rank - 1), 0, 1), x)
+    return b.add(ops.Concat(1), x, b.add(ops.Expand(x.tensor.sizes), row))
+
+
+def attention(b: Builder, x: AnfNode) -> AnfNode:
+    """Every position attends to a few keys, in one operator or spelled out."""
+    batch, channels, *sizes = x.tensor.sizes
+    count = math.prod(sizes)
+    q = b.add(ops.Permute((0, 2, 1)), b.add(ops.Reshape((batch, channels, count)), x))
+    k = b.add(ops.Slice(1, 0, count, -(-count // 12)), q)
+    if b.chance(3):
+        scores = b.add(ops.MatMul(), q, b.add(ops.Permute((0, 2, 1)), k))
+        y = b.add(ops.MatMul(), b.add(ops.Softmax(2), scores), k)
+    else:
+        causal = b.pick((None, None, 0))
+        shape = (b.pick((count, 1)), k.tensor.sizes[1])
+        mask = [b.weight(x, shape)] if causal is None and b.chance() else []
+        y = b.add(ops.Attention(b.pick((None, 0.3)), causal), q, k, activation(b, k), *mask)
+    return b.add(ops.Reshape(x.tensor.sizes), b.add(ops.Permute((0, 2, 1)), y))
+
+
 LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
     "conv": conv,
     "depthwise": depthwise,
@@ -254,4 +339,12 @@ LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
     "slice": slice_rows,
     "permute": permute,
     "reshape": reshape,
+    "pad_mode": pad_mode,
+    "resize": resize,
+    "take": take,
+    "pixel_unshuffle": pixel_unshuffle,
+    "perceptron": perceptron,
+    "lanewise": lanewise,
+    "expand": expand,
+    "attention": attention,
 }

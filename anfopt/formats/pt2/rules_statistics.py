@@ -45,7 +45,7 @@ def _affine(call: Call, shape: Sequence[object]) -> list[AnfNode]:
 
 
 def _cast(call: Call, node: AnfNode, dtype: torch.dtype | None) -> AnfNode:
-    return node if dtype in (None, node.tensor.dtype) else call.emit(Cast(dtype), node)  # type: ignore[arg-type]
+    return node if dtype in (None, node.tensor.dtype) else call.emit(Cast(dtype), node)
 
 
 @rule("group_norm native_group_norm")
