@@ -74,14 +74,14 @@ class Compiled(nn.Module):
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._original._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._original._apply(*args, **kwargs)
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._original.state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._original._load_from_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._original._load_from_state_dict(*args, **kwargs)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -91,7 +91,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 def _contents(root: nn.Module) -> tuple[list[torch.Tensor], Hashable]:
     """The tensors of a model, and the rest of what an export freezes: layers, hooks, settings."""
     tensors: list[torch.Tensor] = [*root.parameters(), *root.buffers()]
-    state: list[Hashable] = []
+    state: list[object] = []
     for name, wrapper in root.named_modules():
         module = _unwrapped(wrapper)
         if module.training:

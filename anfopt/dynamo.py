@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,8 +34,7 @@ def backend(
     plans = Plans(Settings(**(options or {})))
     nodes = graph.graph.find_nodes(op="placeholder")
     roles = [_role(*pair) for pair in zip(nodes, example_inputs, strict=True)]
-    written = [i for i, node in enumerate(nodes) if _is_written(node)]
-    if any(roles[i] == "weight" for i in written):
+    if any(role == "weight" and _is_written(n) for n, role in zip(nodes, roles, strict=True)):
         raise InputError("anfopt is for inference, but the model updates its weights: call .eval()")
 
     def run(*args: Any) -> Any:
@@ -43,22 +43,15 @@ def backend(
         def having(*wanted: str) -> list[Any]:
             return [value for value, role in zip(values, roles, strict=True) if role in wanted]
 
-        outputs, updates = plans.call(
-            lambda: _Bound(graph, roles, values, written),
-            having("weight"),
-            repr(having("number", "boxed")),
-            having("input"),
-            {},
-        )
-        for place, update in zip(written, updates, strict=True):
-            args[place].copy_(update)
-        return outputs
+        numbers = repr(having("number", "boxed"))
+        source = functools.partial(_Bound, graph, roles, values)
+        return plans.call(source, having("weight"), numbers, having("input"), {})
 
     return run
 
 
 def _is_written(node: fx.Node) -> bool:
-    """Whether tracing changed the argument in place, which the code after the graph may see."""
+    """Whether tracing changed the argument in place."""
     traced = node.meta.get("example_value")
     return isinstance(traced, torch.Tensor) and not traced.is_inference() and traced._version > 0
 
@@ -81,17 +74,11 @@ class _Box(NamedTuple):
 
 
 class _Bound(nn.Module):
-    """A dynamo graph as a function of its inputs alone. It also returns those that it writes."""
+    """A dynamo graph as a function of its inputs alone."""
 
-    def __init__(
-        self,
-        graph: fx.GraphModule,
-        roles: Sequence[str],
-        values: Sequence[Any],
-        written: Sequence[int],
-    ) -> None:
+    def __init__(self, graph: fx.GraphModule, roles: Sequence[str], values: Sequence[Any]) -> None:
         super().__init__()
-        self.graph, self.roles, self.written = graph, roles, written
+        self.graph, self.roles = graph, roles
         for place, (role, value) in enumerate(zip(roles, values, strict=True)):
             if role == "weight":
                 self.register_buffer(f"arg{place}", value.detach())
@@ -104,6 +91,4 @@ class _Bound(nn.Module):
             next(rest) if role == "input" else getattr(self, f"arg{place}")
             for place, role in enumerate(self.roles)
         ]
-        for place in self.written:
-            args[place] = args[place].clone()
-        return self.graph(*args), [args[place] for place in self.written]
+        return self.graph(*args)

@@ -60,7 +60,7 @@ class Report:
     @property
     def recomputed_flops(self) -> int | None:
         """The work that the result does beyond the source's."""
-        before, after = (summary and summary.flops for summary in (self.before, self.after))
+        before, after = (each.flops if each else None for each in (self.before, self.after))
         return None if before is None or after is None else max(after - before, 0)
 
     @property

@@ -1,8 +1,9 @@
 import importlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
-from anfopt.cli import execute
+from anfopt import cli
 from anfopt.measure import Measurement
 
 ROOT = Path(__file__).parent.parent
@@ -55,11 +56,16 @@ def test_a_small_workload_runs_end_to_end(tmp_path, monkeypatch, measure_in_proc
     monkeypatch.syspath_prepend(ROOT)
     main, budgets = (importlib.import_module(f"benchmarks.{n}") for n in ("__main__", "budgets"))
     measure_in_process(main, budgets)
+
+    def run(command, **_):
+        return SimpleNamespace(returncode=cli.main([str(word) for word in command[3:]]), stderr="")
+
+    monkeypatch.setattr(main, "subprocess", SimpleNamespace(run=run))
     monkeypatch.setattr(main, "matmul_rate", lambda device: 1e9)
     monkeypatch.setattr(budgets, "_used", lambda eager: 48 << 20)  # too little to measure here
     flags = ["upscaler", "--suite", "all", "--scale", "0.05", "--calls", "1"]
     flags += ["--engines", "eager,anfopt", "--json", str(tmp_path / "out.json")]
-    status = execute(main.app, "benchmarks", flags)
+    status = cli.execute(main.app, "benchmarks", flags)
     figures = json.loads((tmp_path / "out.json").read_text())
     (speed,), (fitted,) = figures["workloads"], figures["budgets"]
     assert list(speed["engines"]) == ["eager", "anfopt"]

@@ -1,14 +1,18 @@
 """What must hold across the parts, on random graphs and strategies."""
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anfopt
 from anfopt import formats, passes
+from anfopt.errors import BudgetError
 from anfopt.ir import FuncGraphManager, to_text
+from anfopt.memory import peak_memory
 from anfopt.passbase import PassContext, registry
 from anfopt.runtime import build_module
+from anfopt.strategy_file import dump_strategy
 from anfopt.testing import assert_equivalent, graphs, strategies
 
 BUILT_IN = [name for name, cls in registry.items() if cls.__module__.startswith(passes.__name__)]
@@ -39,6 +43,19 @@ def test_the_pipeline_keeps_the_answer_and_is_idempotent(graph, data):
     assert to_text(graph) == before
     assert_equivalent(graph, result)
     assert to_text(anfopt.optimize(result, strategy=strategy).graph) == to_text(result)
+
+
+@few
+@given(graphs(tall=True), st.data())
+def test_a_plan_written_out_gives_the_same_graph(graph, data):
+    strategy = data.draw(st.one_of(st.none(), strategies(graph)))
+    budget = max(peak_memory(graph) // data.draw(st.sampled_from([1, 2, 8])), 1)
+    try:
+        result = anfopt.optimize(graph, strategy=strategy, max_memory=budget)
+    except BudgetError as error:
+        result = anfopt.optimize(graph, strategy=strategy, max_memory=error.smallest)
+    written = yaml.safe_load(dump_strategy(result.strategy))
+    assert to_text(anfopt.optimize(graph, strategy=written).graph) == to_text(result.graph)
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])

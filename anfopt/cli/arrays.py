@@ -30,13 +30,13 @@ def opened(path: str, place: str) -> Array:
     return array
 
 
-def as_tensor(array: Array, wanted: torch.dtype | None, folder: Path) -> torch.Tensor:
-    """`array` in place or, if its numbers need converting, a copy in a file in `folder`."""
-    if not array.dtype.isnative:
+def as_tensor(array: Array, wanted: torch.dtype, folder: Path, *, writable: bool) -> torch.Tensor:
+    """`array` in place or, to be converted or written, a copy in a file in `folder`."""
+    if writable or not array.dtype.isnative:
         native = _created(_scratch(folder), array.shape, array.dtype.newbyteorder("="))
         np.copyto(native, array)
         array = native
-    with warnings.catch_warnings(action="ignore"):  # about writing, which the runtime never does
+    with warnings.catch_warnings(action="ignore"):  # that it is read-only
         tensor = torch.from_numpy(array)
     if (wanted, tensor.dtype) == (torch.bfloat16, torch.float32):
         return _bfloat16(tensor.shape, folder).copy_(tensor)

@@ -28,7 +28,7 @@ _HEADER = ["time", "speed-up", "working memory", "error"]
 def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
     """Models with the same inputs and outputs are compared with the first of them."""
     keywords, device = plan.keywords(), default_device(plan.device)
-    shape = keywords["shape"]
+    shape = keywords.pop("shape")
     require_present(device)
     rows = []
     with progress() as step, tempfile.TemporaryDirectory() as folder:
@@ -38,7 +38,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
         if plan.strategy is not None or plan.max_memory is not None:
             for number, (path, graph) in enumerate(zip(models, graphs, strict=True)):
                 step(f"Planning {path}")
-                result = optimize(graph, **keywords | {"shape": None})
+                result = optimize(graph, **keywords)
                 planned[path] = Path(folder, f"optimized{number}.anf")
                 formats.save(result.graph, planned[path])
         step("Measuring the matmul rate")

@@ -16,7 +16,17 @@ from ..api import default_device, optimize, to_module, unfixed_inputs, with_shap
 from ..engines import require_present
 from ..errors import InputError
 from ..files import replacing
-from ..ir import AbstractScalar, AbstractTensor, AbstractTuple, FuncGraph, Parameter
+from ..ir import (
+    AbstractScalar,
+    AbstractTensor,
+    AbstractTuple,
+    AnfNode,
+    CNode,
+    Depend,
+    FuncGraph,
+    Parameter,
+)
+from ..ops import Foreign
 from ..signature import Signature
 from ..suggest import did_you_mean
 from .arrays import Array, Output, as_tensor, opened
@@ -109,21 +119,36 @@ def _read_inputs(graph: FuncGraph, files: Mapping[str, str], scratch: Path) -> l
     needed = [name for name in names if name not in signature.constants]
     if missing := [f"--input {name}=FILE.npy" for name in needed if name not in files]:
         raise InputError(f"an input is missing: pass {' '.join(missing)}")
+    written = _written(graph)
     inputs = [
-        _read(p, files[p.name], scratch) if p.name in files else signature.constants.get(p.name)
+        _read(p, files[p.name], scratch, p in written)
+        if p.name in files
+        else signature.constants.get(p.name)
         for p in graph.parameters
     ]
     signature.check(inputs)
     return inputs
 
 
-def _read(parameter: Parameter, path: str, scratch: Path) -> Any:
+def _written(graph: FuncGraph) -> set[AnfNode]:
+    """What the model changes in place. A write to a read-only mapping would kill the process."""
+    found = set()
+    for node in graph.cnodes():
+        if isinstance(op := node.callee, Foreign) and op.schema and op.schema.is_mutable:
+            for arg in node.args:
+                while isinstance(arg, CNode) and isinstance(arg.callee, Depend):
+                    arg = arg.args[0]
+                found.add(arg)
+    return found
+
+
+def _read(parameter: Parameter, path: str, scratch: Path, writable: bool) -> Any:
     array = opened(path, f"input {parameter.name!r}: cannot read {path}")
     if isinstance(parameter.abstract, AbstractScalar):
         if array.size != 1:
             raise InputError(f"input {parameter.name!r} is one number, but {path} holds more")
         return array.item()
-    return as_tensor(array, parameter.tensor.dtype, scratch)
+    return as_tensor(array, parameter.tensor.dtype, scratch, writable=writable)
 
 
 def _array(value: Any) -> Array:

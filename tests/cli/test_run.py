@@ -31,6 +31,17 @@ def test_dynamic_extents_come_from_the_input(anfopt, dynamic_model, net, strateg
     assert_answer(np.load("y.npz")["output"], net, image(37))
 
 
+@pytest.mark.parametrize("plan", [[], ["--max-memory", "1MiB"]])
+def test_a_model_that_writes_to_its_input_leaves_the_file_alone(anfopt, export, plan):
+    net = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Conv2d(3, 3, 1))
+    model = export(net.requires_grad_(False), torch.from_numpy(image(200)))
+    np.save("x.npy", image(200))
+    ran = anfopt("run", model, "--input", "input=x.npy", "-o", "y.npy", *plan)
+    assert ran.status == 0, ran.err
+    assert_answer(np.load("y.npy"), net, image(200))
+    assert np.array_equal(np.load("x.npy"), image(200))
+
+
 def test_named_outputs_constants_and_bfloat16(anfopt, export):
     class Scaled(torch.nn.Module):
         def forward(self, x, *, gain):
