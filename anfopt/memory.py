@@ -116,7 +116,8 @@ class Prediction:
                         parked = self.tuned and index in op.host
                         hold(item, "cpu" if parked else device, item.abstract.nbytes)
                 extra = self._step(node, op, device)
-                extra = extra if self.tuned else max(extra, node.abstract.nbytes)
+                # Plain torch stacks the strips, reorders the stack, and then joins the stages.
+                extra = extra if self.tuned else max(extra, 2 * node.abstract.nbytes)
             elif isinstance(op, FuncGraph):
                 hold(node, device, node.abstract.nbytes)
                 inner = (peak.size for peak in self.peaks(op, device).values())

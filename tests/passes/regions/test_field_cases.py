@@ -128,3 +128,40 @@ def test_resizing_keeps_global_coordinates(mode, align_corners, tile, tmp_path):
     module = nn.Sequential(nn.Upsample((30, 30), None, mode, align_corners), conv(2, 2))
     result = check(module, (1, 2, 13, 13), tmp_path, tile=tile)
     assert "Resize" not in [node.type_name for node in result.graph.cnodes()]
+
+
+def decoder():
+    layers = [conv(4, 32), nn.GroupNorm(8, 32), nn.SiLU(), nn.Upsample(scale_factor=2)]
+    return nn.Sequential(*layers, conv(32, 3))
+
+
+@pytest.mark.parametrize("barriers", ["keep", "host", "recompute"])
+def test_a_decoder_keeps_its_tone_between_tiles(barriers, tmp_path):
+    check(decoder(), (1, 4, 32, 32), tmp_path, tile={"H": 16, "W": 16}, barriers=barriers)
+
+
+def test_statistics_in_float16_do_not_overflow(tmp_path):
+    module = decoder()
+    module[0].weight.data *= 8
+    module[0].bias.data += 300
+    check(module.half(), (1, 4, 32, 32), tmp_path, axis="H", ratio=[1, 9, 3])
+
+
+class UNet3d(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.top, self.bottom, self.head = (
+            nn.Sequential(nn.Conv3d(a, b, 3, padding=1), nn.InstanceNorm3d(b), nn.LeakyReLU())
+            for a, b in [(1, 4), (4, 8), (8, 2)]
+        )
+        self.up = nn.ConvTranspose3d(8, 4, 2, 2)
+
+    def forward(self, x):
+        skip = self.top(x)
+        return self.head(torch.cat([skip, self.up(self.bottom(F.max_pool3d(skip, 2)))], 1))
+
+
+@pytest.mark.parametrize("barriers", ["keep", "recompute"])
+def test_a_3d_unet_shows_no_blocks(barriers, tmp_path):
+    tile = {"D": 4, "H": 20, "W": 20}
+    check(UNet3d(), (1, 1, 24, 40, 40), tmp_path, tile=tile, barriers=barriers)

@@ -1,0 +1,206 @@
+import re
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import anfopt
+from anfopt.compare import relative_error
+from anfopt.errors import BudgetError, InputError, StrategyError
+from anfopt.ir import to_text
+from anfopt.memory import Prediction, peak_memory, total_flops
+from anfopt.ops import Conv, Loop
+from anfopt.signature import example_inputs
+from anfopt.storage import Storage
+from anfopt.testing import assert_equivalent, graphs
+
+
+class Block(nn.Module):
+    """A residual block with GroupNorm and squeeze-excite."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.conv = nn.GroupNorm(2, width), nn.Conv2d(width, width, 3, padding=1)
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(width, width, 1), nn.Sigmoid())
+
+    def forward(self, x):
+        y = self.conv(self.norm(x).relu())
+        return x + y * self.gate(y)
+
+
+def network(height=192, width=128):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), Block(16), Block(16), nn.Conv2d(16, 1, 1))
+    return anfopt.from_torch(module.eval(), (torch.empty(1, 3, height, width),))
+
+
+def loops(graph):
+    return [node for node in graph.cnodes() if isinstance(node.callee, Loop)]
+
+
+def allocated_peak(graph):
+    """The most bytes that torch's allocator holds during a call on the tuned runtime."""
+    module, inputs = anfopt.to_module(graph), example_inputs(graph)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        module.run_flat(inputs)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+@pytest.mark.parametrize("share", [2, 4, 10, 20])
+def test_a_budget_holds_with_the_same_answer(share):
+    graph = network()
+    budget = peak_memory(graph) // share
+    result = anfopt.optimize(graph, max_memory=budget).graph
+    assert peak_memory(result) / 2.5 < allocated_peak(result) <= peak_memory(result) <= budget
+    module = anfopt.to_module(result)
+    assert_equivalent(graph, lambda *inputs: module.run_flat(inputs))
+    assert to_text(anfopt.optimize(result, max_memory=budget).graph) == to_text(result)
+
+
+def test_work_is_recomputed_only_when_memory_is_short():
+    graph = network(1024, 1024)
+    roomy, tight = (anfopt.optimize(graph, max_memory=m).graph for m in ("200MiB", "24MiB"))
+    assert total_flops(roomy) < 1.05 * total_flops(graph)
+    assert total_flops(tight) > 1.5 * total_flops(graph)
+
+
+def test_the_smallest_budget_that_is_named_can_be_met():
+    graph = network()
+    with pytest.raises(BudgetError, match="the smallest budget that would is") as raised:
+        anfopt.optimize(graph, max_memory=1000)
+    named = re.search(r"would is (\w+), set by .*'", str(raised.value))[1]
+    assert peak_memory(anfopt.optimize(graph, max_memory=named).graph) < peak_memory(graph) / 10
+
+
+def test_an_operator_that_cannot_be_split_is_named():
+    class Stubborn(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).cumsum(2).amax(1)
+
+    graph = anfopt.from_torch(Stubborn(1, 32, 1), (torch.empty(1, 1, 256, 256),))
+    with pytest.raises(BudgetError, match=r"set by aten\.cumsum") as raised:
+        anfopt.optimize(graph, max_memory="4MiB")
+    assert raised.value.smallest >= 2 * 32 * 256 * 256 * 4
+
+
+def test_a_budget_needs_fixed_shapes():
+    dynamic = ({2: torch.export.Dim("h")},)
+    graph = anfopt.from_torch(nn.Conv2d(1, 1, 1), (torch.empty(1, 1, 8, 8),), None, dynamic)
+    with pytest.raises(InputError, match=r"--shape input=1x1x\?x8"):
+        anfopt.optimize(graph, max_memory="1MiB")
+
+
+def test_a_row_that_is_too_big_is_cut_along_its_width():
+    module = nn.Sequential(nn.Conv2d(1, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 1, 3))
+    graph = anfopt.from_torch(module, (torch.empty(1, 1, 12, 4096),))
+    row = 64 * 4096 * 4
+    result = anfopt.optimize(graph, max_memory=row).graph
+    assert allocated_peak(result) <= row
+    assert_equivalent(graph, result)
+
+
+def test_three_upsamplings_fit_eight_megabytes():
+    layers = [m for _ in range(3) for m in (nn.Upsample(scale_factor=2), nn.Conv3d(8, 8, 3, 1, 1))]
+    graph = anfopt.from_torch(nn.Sequential(*layers), (torch.empty(1, 8, 4, 16, 16),))
+    with pytest.raises(BudgetError) as raised:  # the output alone is 16 MiB
+        anfopt.optimize(graph, max_memory="8MB")
+    assert 16 << 20 < raised.value.smallest < 20 << 20
+    assert_equivalent(graph, anfopt.optimize(graph, max_memory=raised.value.smallest).graph)
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        sizes = [t.numel() for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        self.elements = max([self.elements, *sizes])
+        return result
+
+
+def test_no_intermediate_exceeds_the_element_limit():
+    module = nn.Sequential(
+        nn.Conv2d(4, 16, 3, padding=1), nn.Upsample(scale_factor=2), nn.Conv2d(16, 3, 3, padding=1)
+    )
+    x = torch.randn(1, 4, 32, 32)
+    graph = anfopt.from_torch(module, (x,))
+    tuned = anfopt.to_module(anfopt.optimize(graph, passes="split_regions:max_elements=32768").graph)
+    with Largest() as seen:
+        y = tuned(x)
+    assert seen.elements <= 2**15
+    assert relative_error(y, module(x).detach()) < 1e-5
+
+
+def test_the_default_limit_is_torchs_own_even_on_a_gpu():
+    graph = network(16384, 16384)
+    result = anfopt.optimize(graph, device="cuda").graph
+    nodes = [node for each in result.graphs() for node in each.cnodes()]
+    assert max(getattr(node.abstract, "numel", 0) for node in nodes) < 2**31
+
+
+def test_a_gpu_parks_on_the_host_what_it_has_no_room_for():
+    graph = network(2048, 2048)
+    strategy = {"regions": [{"tile": {"H": 16}, "barriers": "host"}]}
+    for result in (
+        anfopt.optimize(graph, device="cuda", strategy=strategy).graph,
+        anfopt.optimize(graph, device="cuda", max_memory="12MiB").graph,
+    ):
+        assert any(node.callee.host for node in loops(result))
+        assert Prediction().peaks(result, "cuda:0")["cuda:0"].size < 64 << 20
+
+
+def test_a_kept_tensor_is_overwritten_as_it_is_consumed():
+    layers = [m for _ in range(3) for m in (nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8))]
+    module = nn.Sequential(*layers, nn.Conv2d(8, 1, 1))
+    graph = anfopt.from_torch(module, (torch.empty(1, 8, 512, 64),))
+    strategy = {"regions": [{"tile": {"H": 4}, "barriers": "keep"}]}
+    result = anfopt.optimize(graph, strategy=strategy).graph
+    assert [bool(Storage(result).recycled(node)) for node in loops(result)] == [0, 1, 1, 0]
+    assert allocated_peak(result) < 1.25 * graph.parameters[0].abstract.nbytes
+    tuned = anfopt.to_module(result)
+    assert_equivalent(graph, lambda *inputs: tuned.run_flat(inputs))
+
+
+def test_a_strategys_entries_stand_beside_a_budget():
+    graph = network()
+    strategy = {"nodes": {"1.conv": "none"}, "regions": [{"from": "3", "axis": "W", "parts": 2}]}
+    result = anfopt.optimize(graph, strategy=strategy, max_memory=peak_memory(graph) - 1).graph
+    assert "1.conv" in [node.name for node in result.cnodes() if isinstance(node.callee, Conv)]
+    assert (loops(result)[-1].origins, loops(result)[-1].callee.axes) == (("3",), (3,))
+    assert len(loops(result)) > 1
+    assert_equivalent(graph, result)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"keep": ["1.cnv"]}, "no node matches '1.cnv'; did you mean '1.conv'"),
+        ({"barriers": "keep", "sweeps": {"1.norm": {"H": 4}}}, "no sweep ends at '1.norm'"),
+        ({"sweeps": {"3": {"D": 4}}}, "'3' cannot be cut along D"),
+    ],
+)
+def test_a_plan_that_does_not_suit_the_model_is_an_error(entry, message):
+    with pytest.raises(StrategyError, match=message):
+        anfopt.optimize(network(), strategy={"regions": [entry]})
+
+
+@given(graphs(tall=True, min_layers=3), st.floats(0.1, 0.9))
+def test_any_graph_fits_or_names_a_budget_that_does(graph, share):
+    budget = int(peak_memory(graph) * share)
+    assume(budget)
+    try:
+        result = anfopt.optimize(graph, max_memory=budget).graph
+    except BudgetError as error:
+        assert error.smallest > budget
+        budget = error.smallest
+        result = anfopt.optimize(graph, max_memory=budget).graph
+    assert peak_memory(result) <= budget
+    module = anfopt.to_module(result)
+    assert_equivalent(graph, lambda *inputs: module.run_flat(inputs))
