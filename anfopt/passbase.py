@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import attrs
 
@@ -26,6 +27,8 @@ class PassContext:
     """Whether the outputs go to memory-mapped files, and so are not working memory."""
     plan: list[RegionStrategy] = attrs.field(factory=list)
     """Filled by the planner: regions that reproduce all that it chose."""
+    evaluate_foreign: Callable[[Any, Sequence[Any]], Any] | None = None
+    """Computes an operator of another format than torch, from the values of its operands."""
 
 
 class Pass:

@@ -16,7 +16,7 @@ from .passbase import Pass, PassContext, registry
 from .strategy import Strategy
 from .suggest import did_you_mean
 
-DEFAULT_PASSES = ("fold_conv", "parallel", "eliminate_concat_split", "split_regions")
+DEFAULT_PASSES = ("cleanup", "parallel", "eliminate_concat_split", "split_regions")
 
 _APPLIED_BY = {"regions": "split_regions", "nodes": "parallel", "ops": "parallel"}
 _BUILT_IN = "anfopt.passes"

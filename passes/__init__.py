@@ -1,18 +1,38 @@
 """The built-in passes. Importing this package registers them."""
 
+from .cleanup import (
+    Cleanup,
+    FoldConstants,
+    FoldShapes,
+    MergeCommon,
+    MergeLayouts,
+    MergeWeights,
+    RemoveDeadCode,
+    RemoveIdentities,
+)
 from .eliminate_concat_split import EliminateConcatSplit
 from .fold_conv import FoldConv
 from .operator_info import ConvInfo, OperatorInfo, OperatorInfoFactory, SplitOpKey
 from .parallel import ParallelPass
 from .regions import SplitRegions
+from .rewriting import RewritePass
 
 __all__ = [
+    "Cleanup",
     "ConvInfo",
     "EliminateConcatSplit",
+    "FoldConstants",
     "FoldConv",
+    "FoldShapes",
+    "MergeCommon",
+    "MergeLayouts",
+    "MergeWeights",
     "OperatorInfo",
     "OperatorInfoFactory",
     "ParallelPass",
+    "RemoveDeadCode",
+    "RemoveIdentities",
+    "RewritePass",
     "SplitOpKey",
     "SplitRegions",
 ]

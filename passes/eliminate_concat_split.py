@@ -13,7 +13,7 @@ from anfopt.ops import Concat, Slice
 from anfopt.passbase import Pass, PassContext, register_pass
 
 from .operator_info import sliced
-from .selection import is_split, open_cnodes, region_owners
+from .selection import is_split, names_of, open_cnodes, region_owners
 
 __all__ = ["EliminateConcatSplit"]
 
@@ -76,5 +76,15 @@ def _bypass(manager: FuncGraphManager, concat: CNode) -> list[AnfNode]:
                 joined.device = device
                 rows = [joined]
             made[cut, device] = rows[0]
+        _bequeath(manager, user, [concat, user], made[cut, device])
         manager.replace(user, made[cut, device])
     return list(made.values())
+
+
+def _bequeath(manager: FuncGraphManager, cut: CNode, gone: list[CNode], new: AnfNode) -> None:
+    """Keep the names of the source's nodes that go: a strategy may use them."""
+    names = [name for node in gone if not is_split(node) for name in names_of(node)]
+    fresh = isinstance(new, CNode) and new not in manager.node_users
+    heir = cast(CNode, new) if fresh else manager.users(cut)[0]
+    if names:
+        heir.origins = tuple(dict.fromkeys((*(names_of(heir) or [heir.name]), *names)))

@@ -1,153 +1,179 @@
-"""Folds BatchNorm and explicit zero padding into convolutions."""
+"""Folds BatchNorm, per-channel scales and biases, and zero padding into convolutions."""
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import ClassVar, NamedTuple, cast
+from collections.abc import Sequence
+from typing import ClassVar, cast
 
 import attrs
 import torch
 
-from anfopt.ir import AnfNode, CNode, FuncGraphManager, Parameter, Weight, weight_of
-from anfopt.ops import BatchNorm, Conv, ConvBase, ConvTranspose, Pad
-from anfopt.passbase import Pass, PassContext, register_pass
-from anfopt.strategy import RegionStrategy
+from anfopt.ir import AnfNode, CNode, Parameter, ValueNode, Weight, weight_of
+from anfopt.ops import BatchNorm, Conv, ConvBase, ConvTranspose, Pad, Pointwise
+from anfopt.passbase import PassContext, register_pass
+from anfopt.pattern import Match, Rule, call, const, rule
 
-from .selection import all_cnodes, is_split, names_of, region_owners
-
-_Owners = dict[CNode, RegionStrategy]
+from .rewriting import RewritePass
 
 
 @register_pass
 @attrs.frozen
-class FoldConv(Pass):
-    """Fold BatchNorm and explicit zero padding into the convolutions next to them."""
+class FoldConv(RewritePass):
+    """Fold BatchNorm, per-channel scales and biases, and zero padding into convolutions."""
 
     name: ClassVar[str] = "fold_conv"
 
-    def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
-        owners = region_owners(manager.root, context.strategy)
-        norms = 0
-        while folded := _fold_norms(manager, owners):
-            norms += folded
-        pads = sum(_fold_pad(manager, node, owners) for node in reversed(all_cnodes(manager.root)))
-        counts = [
-            f"{count} {kind}" for count, kind in [(norms, "BatchNorm"), (pads, "Pad")] if count
-        ]
-        if counts:
-            self.note(
-                context, manager.root.name, "folded", f"{' and '.join(counts)} into convolutions"
-            )
-        return bool(counts)
+    def rules(self, context: PassContext) -> Sequence[Rule]:
+        return [_norm, _scale_or_bias, _pad]
 
 
-class _Fold(NamedTuple):
-    """All that decides the folded weight and bias, so that equal folds share them."""
+def _has_weights(conv: CNode) -> bool:
+    return conv.tensor.dtype.is_floating_point and all(map(weight_of, conv.args[1:]))
 
-    transposed: bool
-    groups: int
-    eps: float
-    conv: tuple[Weight, ...]
-    norm: tuple[Weight, ...]
 
-    def compute(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The new weight and bias, or None if their dtype cannot hold them."""
-        weight, *bias = (w.load() for w in self.conv)
-        if not weight.is_floating_point():
-            return None
-        mean, variance, gain, shift = (w.load().double() for w in self.norm)
-        scale = gain / (variance + self.eps).sqrt()
-        shift = shift + ((bias[0].double() if bias else 0) - mean) * scale
-        if self.transposed:
-            factor = scale.view(self.groups, -1).repeat_interleave(len(weight) // self.groups, 0)
+_CONV = call(ConvBase, name="conv", once=True, where=_has_weights)
+
+
+@rule(call(BatchNorm, _CONV, const(), const(), const(), const()), "BatchNorm")
+def _norm(m: Match) -> None:
+    _fold(m)
+
+
+@rule(call(("Add", "Sub", "Mul", "Div"), _CONV, const("c"), commutes=True), "scales and biases")
+def _scale_or_bias(m: Match) -> None:
+    conv, c, op = m.call("conv"), m["c"], cast(Pointwise, m.node.callee)
+    if op.options or (op.fn == "div" and c is m.node.args[0]):
+        return
+    if isinstance(c, Parameter):
+        spans = (1,) * (conv.tensor.rank - c.tensor.rank) + c.tensor.sizes
+        if len(spans) > conv.tensor.rank or spans[1] not in (1, conv.tensor.dims[1]):
+            return
+        if c.tensor.numel != spans[1]:
+            return
+    if m.node.tensor.dtype == conv.tensor.dtype:
+        _fold(m)
+
+
+def _vector(node: AnfNode) -> torch.Tensor:
+    if weight := weight_of(node):
+        return weight.load().double().flatten()
+    return torch.tensor([cast(ValueNode, node).value], dtype=torch.float64)
+
+
+def _is_shift(step: CNode, conv: CNode) -> bool:
+    return step.type_name == "Add" or (step.type_name == "Sub" and step.args[0] is conv)
+
+
+def _affine(step: CNode, conv: CNode) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale and the shift that `step` applies to each channel of `conv`."""
+    vectors, op = [_vector(arg) for arg in step.args if arg is not conv], step.callee
+    if isinstance(op, BatchNorm):
+        mean, variance, gain, shift = vectors
+        scale = gain / (variance + op.eps).sqrt()
+        return scale, shift - mean * scale
+    (c,) = vectors
+    one, zero = torch.ones_like(c), torch.zeros_like(c)
+    subtracted = (one, -c) if step.args[0] is conv else (-one, c)
+    return {"Add": (one, c), "Sub": subtracted, "Mul": (c, zero), "Div": (1 / c, zero)}[
+        step.type_name
+    ]
+
+
+def _recipe(m: Match, conv: CNode) -> tuple[object, ...] | None:
+    """All that decides the folded weights, so that equal folds share them."""
+    op, users = conv.callee, m.editor.manager.users(conv)
+    if not isinstance(op, ConvBase) or m.uses(conv) != 1 or m.editor.is_frozen(conv):
+        return None
+    (step,) = users
+    operands = [
+        "conv" if arg is conv else arg.value if isinstance(arg, ValueNode) else weight_of(arg)
+        for arg in (*conv.args[1:], *step.args)
+    ]
+    allowed = m.editor.permits(step, conv) and conv.tensor.rank == len(op.stride) + 2
+    return (type(op), op.groups, step.callee, *operands) if allowed else None
+
+
+class _Sharing:
+    """The nodes that hold each weight, and the weights whose readers do not fold alike."""
+
+    def __init__(self, m: Match) -> None:
+        self.holders: dict[Weight | None, list[AnfNode]] = {}
+        for node in m.editor.manager.node_users:
+            if weight := weight_of(node):
+                self.holders.setdefault(weight, []).append(node)
+        self.refused: set[Weight | None] = set()
+
+
+def _fold(m: Match) -> None:
+    """Fold the matched step into its convolution, and into all that share the weight."""
+    conv, manager = m.call("conv"), m.editor.manager
+    recipe, convs = _recipe(m, conv), [conv]
+    if recipe is None:
+        return
+    if not _is_shift(m.node, conv):
+        sharing, weight = m.memo(_Sharing), weight_of(conv.args[1])
+        if weight in sharing.refused:
+            return
+        holders = sharing.holders.get(weight, [conv.args[1]])
+        convs = [user for holder in holders if m.uses(holder) for user in manager.users(holder)]
+        # A weight that other nodes read as well would have to be stored twice.
+        if any(_recipe(m, other) != recipe for other in convs):
+            sharing.refused.add(weight)
+            return
+    weights = _folded(conv, m.node)
+    for each in convs if weights else ():
+        step = manager.users(each)[0]
+        m.replace(step, each.like(each.callee, [each.args[0], *weights], each.abstract))
+
+
+def _folded(conv: CNode, step: CNode) -> list[AnfNode]:
+    """The new weight and bias; none if their dtype cannot hold them."""
+    op, (_, kernel, *bias) = cast(ConvBase, conv.callee), conv.args
+    dtype, channels = kernel.tensor.dtype, op.channels(kernel.tensor)[1]
+    scale, shift = (vector.expand(channels) for vector in _affine(step, conv))
+    shift = (shift + _vector(bias[0]) * scale if bias else shift).to(dtype).contiguous()
+    stem = kernel.name.removesuffix("_folded")
+    if not shift.isfinite().all():
+        return []
+    if not _is_shift(step, conv):
+        weight = cast(Weight, weight_of(kernel)).load()
+        if isinstance(op, ConvTranspose):
+            factor = scale.reshape(op.groups, -1).repeat_interleave(len(weight) // op.groups, 0)
         else:
             factor = scale[:, None]
-        exact = weight.double() * factor.view(*factor.shape, *[1] * (weight.ndim - 2))
-        new = exact.to(weight.dtype), shift.to(weight.dtype)
-        largest = exact.abs().max()
-        underflows = 0 < largest < torch.finfo(weight.dtype).tiny
-        return None if underflows or not all(t.isfinite().all() for t in new) else new
+        wide = torch.float32 if dtype == torch.float32 else torch.float64
+        exact = weight * factor.to(wide).reshape(*factor.shape, *[1] * (weight.ndim - 2))
+        low, high = exact.aminmax() if exact.numel() else (shift.sum(), shift.sum())
+        largest, limits = torch.maximum(-low, high), torch.finfo(dtype)
+        if not (limits.tiny <= largest <= limits.max or not scale.any() or not weight.any()):
+            return []
+        if not largest.isfinite():
+            return []
+        kernel = Parameter.weight(f"{stem}_folded", exact.to(dtype))
+    if not bias and not shift.any() and not isinstance(step.callee, BatchNorm):
+        return [kernel]
+    return [kernel, Parameter.weight(f"{stem.removesuffix('weight')}bias_folded", shift)]
 
 
-def _fold_norms(manager: FuncGraphManager, owners: _Owners) -> int:
-    """Fold the norms that directly follow a convolution; return how many."""
-    readers: Counter[Weight | None] = Counter()
-    for node, uses in manager.node_users.items():
-        readers[weight_of(node)] += len(uses)
-    groups: dict[_Fold, list[CNode]] = {}
-    for node in all_cnodes(manager.root):
-        if fold := _fold_of(manager, node, owners):
-            groups.setdefault(fold, []).append(node)
-
-    count = 0
-    for fold, norms in groups.items():
-        # A weight that other nodes read as well would have to be stored twice.
-        if readers[fold.conv[0]] != len(norms) or (tensors := fold.compute()) is None:
-            continue
-        stem = cast(CNode, norms[0].args[0]).args[1].name.removesuffix("_folded")
-        names = stem, stem.removesuffix("weight") + "bias"
-        weights = [Parameter.weight(f"{n}_folded", t) for n, t in zip(names, tensors, strict=True)]
-        for norm in norms:
-            conv = cast(CNode, norm.args[0])
-            op = cast(ConvBase, conv.callee)
-            manager.replace(norm, _absorbing(conv, norm, op, [conv.args[0], *weights], owners))
-        count += len(norms)
-    return count
-
-
-def _fold_of(manager: FuncGraphManager, norm: CNode, owners: _Owners) -> _Fold | None:
-    if not isinstance(norm.callee, BatchNorm):
-        return None
-    conv = norm.args[0]
-    if not isinstance(conv, CNode) or not isinstance(op := conv.callee, ConvBase):
-        return None
-    constants = [w for arg in (*conv.args[1:], *norm.args[1:]) if (w := weight_of(arg))]
-    if (
-        len(constants) != len(conv.args) + len(norm.args) - 2
-        or len(manager.node_users[conv]) != 1
-        or not _may_absorb(conv, norm, owners)
-    ):
-        return None
-    transposed = isinstance(op, ConvTranspose)
-    return _Fold(
-        transposed, op.groups, norm.callee.eps, tuple(constants[:-4]), tuple(constants[-4:])
-    )
-
-
-def _fold_pad(manager: FuncGraphManager, pad: CNode, owners: _Owners) -> bool:
+@rule(call(Conv, call(Pad, "x", name="pad"), ...), "Pad")
+def _pad(m: Match) -> None:
     """Fold a zero Pad of spatial axes that only convolutions read."""
-    op = pad.callee
-    if not isinstance(op, Pad) or op != Pad(op.pads) or any(min(pair) < 0 for pair in op.pads):
-        return False
+    pad = m.call("pad")
+    op = cast(Pad, pad.callee)
     amounts = ((0, 0),) * (pad.tensor.rank - len(op.pads)) + op.pads
-    uses = list(manager.node_users[pad])
-    if any(map(any, amounts[:2])) or not all(
-        isinstance(user.callee, Conv) and index == 1 and _may_absorb(user, pad, owners)
+    if op != Pad(op.pads) or any(min(pair) < 0 for pair in amounts) or any(map(any, amounts[:2])):
+        return
+    uses = m.editor.manager.node_users[pad]
+    if next(iter(uses))[0] is not m.node or not all(
+        isinstance(user.callee, Conv)
+        and index == 1
+        and not m.editor.is_frozen(user)
+        and m.editor.permits(pad, user)
         for user, index in uses
     ):
-        return False
-    for conv, _ in uses:
+        return
+    for conv, _ in list(uses):
         old = cast(Conv, conv.callee)
         pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(old.pads, amounts[2:], strict=True))
-        args = [pad.args[0], *conv.args[1:]]
-        manager.replace(conv, _absorbing(conv, pad, attrs.evolve(old, pads=pads), args, owners))
-    return True
-
-
-def _may_absorb(conv: CNode, other: CNode, owners: _Owners) -> bool:
-    """Folding must not redo a split, change a placement or pull `conv` into a region."""
-    return (
-        not is_split(conv)
-        and other.device in (None, conv.device)
-        and (other not in owners or owners[other] is owners.get(conv))
-    )
-
-
-def _absorbing(
-    conv: CNode, other: CNode, op: ConvBase, args: list[AnfNode], owners: _Owners
-) -> CNode:
-    new = conv.like(op, args, conv.abstract)
-    new.origins = tuple(dict.fromkeys((*(names_of(conv) or [conv.name]), *names_of(other))))
-    if conv in owners:
-        owners[new] = owners[conv]
-    return new
+        new = conv.like(attrs.evolve(old, pads=pads), [m["x"], *conv.args[1:]], conv.abstract)
+        m.replace(conv, new, also=[pad])

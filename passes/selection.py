@@ -9,24 +9,11 @@ from collections.abc import Container, Iterable
 from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, graph_of
 from anfopt.ops import ConvBase, Loop, node_type
+from anfopt.origins import SPLIT_MARK as SPLIT_MARK
+from anfopt.origins import is_split as is_split
+from anfopt.origins import names_of as names_of
 from anfopt.strategy import RegionStrategy, Strategy
 from anfopt.suggest import did_you_mean
-
-SPLIT_MARK = "_parallel"
-"""Part of the name of every node that a split has made."""
-
-
-def is_split(node: CNode) -> bool:
-    """Whether a split made this node. A source's own name may contain the mark too."""
-    own = node.origins[0] if node.origins else ""
-    return node.name.count(SPLIT_MARK) > (own.count(SPLIT_MARK) if own in node.name else 0)
-
-
-def names_of(node: CNode) -> tuple[str, ...]:
-    """What a strategy may call the node: its origins or, in a hand-built graph, its name."""
-    if node.origins or node.name == node.type_name or is_split(node):
-        return node.origins
-    return (node.name,)
 
 
 def all_cnodes(graph: FuncGraph) -> list[CNode]:

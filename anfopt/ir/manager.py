@@ -48,6 +48,10 @@ class FuncGraphManager:
     def func_graphs(self) -> KeysView[FuncGraph]:
         return self._references.keys()
 
+    def references(self, graph: FuncGraph) -> int:
+        """How many nodes hold `graph`."""
+        return self._references[graph]
+
     def users(self, node: AnfNode) -> list[CNode]:
         """The distinct calls that read `node`."""
         return list(dict.fromkeys(user for user, _ in self._uses[node]))

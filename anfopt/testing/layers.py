@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from hypothesis import strategies as st
 
 from .. import ops
-from ..ir import AnfNode, Parameter
+from ..ir import AnfNode, CNode, MakeTuple, Parameter, TupleGetItem, weight_of
 from .builder import Builder
 
 _ACTIVATIONS: tuple[tuple[Any, ...], ...] = (
@@ -317,6 +318,50 @@ def attention(b: Builder, x: AnfNode) -> AnfNode:
     return b.add(ops.Reshape(x.tensor.sizes), b.add(ops.Permute((0, 2, 1)), y))
 
 
+def idle(b: Builder, x: AnfNode) -> AnfNode:
+    """Steps that change nothing, alone or together."""
+    tensor, axis = x.tensor, b.integer(0, x.tensor.rank - 1)
+    order = tuple(b.draw(st.permutations(range(tensor.rank))))
+    back = ops.Permute(tuple(map(order.index, range(tensor.rank))))
+    steps: tuple[Callable[[AnfNode], AnfNode], ...] = (
+        lambda y: b.add(ops.Pointwise(b.pick(("mul", "div"))), y, 1),
+        lambda y: b.add(ops.Pointwise(b.pick(("add", "sub"))), y, 0.0),
+        lambda y: b.add(ops.Cast(tensor.dtype), b.add(ops.Cast(torch.float64), y)),
+        lambda y: b.add(ops.Slice(axis, 0, tensor.sizes[axis]), y),
+        lambda y: b.add(ops.Pad(((0, 0),)), b.add(ops.Expand(tensor.sizes), y)),
+        lambda y: b.add(back, b.add(ops.Permute(order), y)),
+        lambda y: b.add(ops.Reshape(tensor.sizes), b.add(ops.Reshape((1, tensor.numel)), y)),
+        lambda y: b.add(TupleGetItem(1), b.add(MakeTuple(), activation(b, y), y)),
+    )
+    for _ in range(b.integer(1, 3)):
+        x = b.pick(steps)(x)
+    return x
+
+
+def scaled_conv(b: Builder, x: AnfNode) -> AnfNode:
+    """A convolution, then arithmetic with constants per channel, some of them computed."""
+    y = conv_transpose(b, x) if b.chance(3) else conv(b, x)
+    for _ in range(b.integer(1, 2)):
+        c: AnfNode = b.weight(x, (y.tensor.sizes[1], *[1] * (y.tensor.rank - 2)))
+        c = b.add(ops.Pointwise("tanh"), c) if b.chance(3) else c
+        fn = b.pick(("mul", "add", "sub", "div"))
+        y = b.add(ops.Pointwise(fn), *((c, y) if fn != "div" and b.chance(3) else (y, c)))
+    return y
+
+
+def twice(b: Builder, x: AnfNode) -> AnfNode:
+    """The same convolution two times over, at times with a copy of its weights."""
+    first = conv(b, x)
+    assert isinstance(first, CNode) and isinstance(first.callee, ops.Conv)
+    weights = [
+        Parameter.weight(f"{arg.name}_copy", weight.load().clone()) if b.chance() else arg
+        for arg in first.args[1:]
+        if (weight := weight_of(arg))
+    ]
+    second = b.add(first.callee, x, *weights)
+    return b.add(ops.Pointwise("add"), first, b.add(ops.Pointwise("tanh"), second))
+
+
 LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
     "conv": conv,
     "depthwise": depthwise,
@@ -347,4 +392,7 @@ LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
     "lanewise": lanewise,
     "expand": expand,
     "attention": attention,
+    "idle": idle,
+    "scaled_conv": scaled_conv,
+    "twice": twice,
 }

@@ -81,7 +81,7 @@ def test_runs_of_pads_and_norms_fold_in_one_run(x):
     pad = CNode(Pad(((0, 0), (1, 0), (0, 2))), [x], origins=("p1",))
     pad = CNode(Pad(((3, 1),)), [pad], origins=("p2",))
     graph = folded(x, norm(norm(conv(pad)), name="bn2"))
-    assert origins(graph) == [("conv", "bn", "bn2", "p2", "p1")]
+    assert origins(graph) == [("conv", "p1", "p2", "bn", "bn2")]
 
 
 def test_a_block_called_twice_keeps_one_copy_of_its_weights(x):

@@ -1,0 +1,20 @@
+"""The clean-up passes."""
+
+from .combined import Cleanup
+from .constants import FoldConstants
+from .dead_code import RemoveDeadCode
+from .duplicates import MergeCommon, MergeWeights
+from .identities import RemoveIdentities
+from .layouts import MergeLayouts
+from .shape_folding import FoldShapes
+
+__all__ = [
+    "Cleanup",
+    "FoldConstants",
+    "FoldShapes",
+    "MergeCommon",
+    "MergeLayouts",
+    "MergeWeights",
+    "RemoveDeadCode",
+    "RemoveIdentities",
+]
