@@ -26,7 +26,8 @@ class Signature:
 
     `inputs` nests (args, kwargs), and `arg_names` name the items of both. `constants` are the
     inputs that were fixed at export. `ranges` bound symbolic extents, `hints` are their values at
-    export, and `guards` are further conditions, such as "x.shape[2] % 4 == 0".
+    export, and `guards` are further conditions, such as "x.shape[2] % 4 == 0". `names` are those of
+    the flat outputs, where the source gives them names.
     """
 
     parameters: tuple[Parameter, ...]
@@ -37,6 +38,7 @@ class Signature:
     ranges: dict[str, list[int | None]] = attrs.Factory(dict)
     hints: dict[str, int] = attrs.Factory(dict)
     guards: list[str] = attrs.Factory(list)
+    names: list[str] = attrs.Factory(list)
 
     @classmethod
     def of(cls, graph: FuncGraph) -> Signature:
@@ -71,7 +73,7 @@ class Signature:
     @property
     def output_names(self) -> list[str]:
         """A name for each flat output: its keys where it has some, else "output", "output_0"..."""
-        return [
+        return self.names or [
             "_".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
             for path in structure.paths(self.outputs)
         ]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,11 +12,19 @@ import torch
 
 from ..errors import InputError, ModelError
 from ..ir import AbstractTuple, FuncGraph
-from ..ops import evaluate
+from ..ops import Foreign, OnnxOp, Op, evaluate
 from . import anf, pt2
-from .pt2 import fix_shapes, from_torch
+from .pt2 import from_torch
 
-__all__ = ["fix_shapes", "from_torch", "load", "save", "source_runner"]
+__all__ = [
+    "evaluate_foreign",
+    "fix_shapes",
+    "for_torch",
+    "from_torch",
+    "load",
+    "save",
+    "source_runner",
+]
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
@@ -38,8 +47,21 @@ def _anf_runner(path: Path, trust: bool) -> Runner:
     return run
 
 
+def _onnx() -> Any:
+    try:
+        return importlib.import_module(f"{__name__}.onnx")
+    except ModuleNotFoundError as error:
+        advice = "pip install 'anfopt[onnx]'"
+        raise ModelError(f"ONNX models need the package {error.name!r}: {advice}") from error
+
+
 _FORMATS = {
-    ".pt2": _Format(pt2.read, pt2.write, pt2.runner),
+    ".pt2": _Format(pt2.read, lambda graph, path: pt2.write(for_torch(graph), path), pt2.runner),
+    ".onnx": _Format(
+        lambda path, trust: _onnx().read(path),
+        lambda graph, path: _onnx().write(graph, path),
+        lambda path, trust: _onnx().runner(path),
+    ),
     ".anf": _Format(lambda path, trust: anf.read(path), anf.write, _anf_runner),
 }
 
@@ -66,3 +88,31 @@ def save(graph: FuncGraph, path: StrPath) -> None:
 def source_runner(path: StrPath, *, trust: bool = False) -> Runner:
     """The file in its own runtime, as a function from flat inputs to flat outputs."""
     return _format(path, ModelError).runner(Path(path), trust)
+
+
+def _has_onnx_operators(root: FuncGraph) -> bool:
+    return any(isinstance(n.callee, OnnxOp) for graph in root.graphs() for n in graph.cnodes())
+
+
+def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph:
+    """A copy of `graph` whose named inputs have these sizes, as do all that depend on them."""
+    fixed = pt2.fix_shapes(graph, shapes)
+    return _onnx().refined(fixed) if _has_onnx_operators(fixed) else fixed
+
+
+def for_torch(graph: FuncGraph) -> FuncGraph:
+    """`graph` without ONNX operators. Raises ModelError, listing those that torch lacks."""
+    return _onnx().for_torch(graph) if _has_onnx_operators(graph) else graph
+
+
+def evaluate_foreign(op: Op, args: Sequence[Any]) -> Any:
+    """The value of an opaque operator on constants; None if it must be left to run time."""
+    if isinstance(op, OnnxOp):
+        return _onnx().evaluate(op, args)
+    if not isinstance(op, Foreign) or not op.is_pure:
+        return None
+    try:
+        with torch.no_grad():
+            return op.lower(*args)
+    except (ArithmeticError, IndexError, RuntimeError):
+        return None

@@ -59,7 +59,8 @@ class Resize(Op):
 
     `mode` is "nearest", "linear" or "cubic". `coordinates`, `rounding` (of "nearest") and
     `cubic_a` are ONNX's. Torch's nearest is "asymmetric" with "floor", and its nearest-exact is
-    "half_pixel" with "round_prefer_ceil". Positions are rounded as torch's kernels round them.
+    "half_pixel" with "round_prefer_ceil". Positions are rounded as torch's kernels round them or,
+    if `divided`, as ONNX Runtime does: it divides by the scale, in float32.
     """
 
     axes: tuple[Sampling, ...]
@@ -67,6 +68,7 @@ class Resize(Op):
     coordinates: str = "half_pixel"
     rounding: str = "floor"
     cubic_a: float = -0.75
+    divided: bool = False
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         (x,) = tensors(inputs, 1)
@@ -140,14 +142,16 @@ class Resize(Op):
             return (s.size - 1) / (s.resized - 1) if s.resized > 1 else 0.0
         return 1 / s.scale if s.scale else s.size / s.resized
 
-    def _positions(
+    def positions(
         self, s: Sampling, dtype: torch.dtype, device: torch.device
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """For each row made, the input row that its position rounds to, and how far past it is."""
         wide = torch.float64 if dtype == torch.float64 else torch.float32
         step = self._step(s) if wide == torch.float64 else _single(self._step(s))
         rows = torch.arange(*s.bounds[:2], dtype=torch.float64, device=device)
-        if self.coordinates not in _CENTRED:
+        if self.divided:
+            exact = self._quotients(s, rows.float())
+        elif self.coordinates not in _CENTRED:
             exact = rows * step
         elif self.coordinates == "pytorch_half_pixel" and s.resized == 1:
             exact = rows
@@ -160,23 +164,49 @@ class Resize(Op):
         row = rounded((position + shift).float())
         return row.long(), (position - row).clamp(0, 1)
 
+    def _quotients(self, s: Sampling, rows: torch.Tensor) -> torch.Tensor:
+        """Divisors are tensors, since torch would multiply by the reciprocal of a number."""
+        if self.coordinates == "align_corners":
+            return rows * (s.size - 1) / torch.full_like(rows, max(s.resized - 1, 1))
+        scale = torch.full_like(rows, s.scale or s.resized / s.size)
+        if self.coordinates == "asymmetric":
+            return rows / scale
+        if self.coordinates == "pytorch_half_pixel" and s.resized == 1:
+            return rows
+        centres = (rows + 0.5) / scale
+        if self.coordinates == "half_pixel_symmetric":
+            centres = centres + s.size / 2 * (
+                1 - torch.full_like(rows, s.resized) / (scale * s.size)
+            )
+        return centres - 0.5
+
+    def taps(
+        self, s: Sampling, given: int, dtype: torch.dtype, device: torch.device
+    ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        """Each row made is a sum of some of the `given` rows: their indices, and their weights."""
+        row, t = self.positions(s, dtype, device)
+        picks = [(row + (tap - s.bounds[2])).clamp(0, given - 1) for tap in _TAPS[self.mode]]
+        weights: list[torch.Tensor | None] = [None] if self.mode == "nearest" else [1 - t, t]
+        if self.mode == "cubic":
+            a = self.cubic_a
+            near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
+            far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
+            weights = [far[0], *near, far[1]]
+        return list(zip(picks, weights, strict=True))
+
     def _gathered(
         self, x: torch.Tensor, axis: int, s: Sampling, dtype: torch.dtype
     ) -> torch.Tensor:
-        row, t = self._positions(s, dtype, x.device)
-        last = x.shape[axis] - 1
-        picks = [(row + (tap - s.bounds[2])).clamp(0, last) for tap in _TAPS[self.mode]]
+        picks, weights = zip(*self.taps(s, x.shape[axis], dtype, x.device), strict=True)
         if self.mode == "nearest":
             return taken(x, axis, picks[0])
-        x, t = x.to(t.dtype), t.reshape(-1, *[1] * (x.dim() - axis - 1))
+        x = x.to(weights[0].dtype)
+        shares = [weight.reshape(-1, *[1] * (x.dim() - axis - 1)) for weight in weights]
         if self.mode == "linear":
-            return torch.lerp(taken(x, axis, picks[0]), taken(x, axis, picks[1]), t)
-        a = self.cubic_a
-        near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-        far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
-        total = taken(x, axis, picks[0]) * far[0]
-        for pick, weight in zip(picks[1:], (*near, far[1]), strict=True):
-            total = torch.addcmul(total, taken(x, axis, pick), weight)
+            return torch.lerp(taken(x, axis, picks[0]), taken(x, axis, picks[1]), shares[1])
+        total = taken(x, axis, picks[0]) * shares[0]
+        for pick, share in zip(picks[1:], shares[1:], strict=True):
+            total = torch.addcmul(total, taken(x, axis, pick), share)
         return total
 
     def _kernel(self, dtype: torch.dtype) -> Any:
@@ -204,6 +234,8 @@ class Resize(Op):
         if self.coordinates == "pytorch_half_pixel" and s.resized == 1:
             return None
         step = self._step(s)
+        if self.divided and math.frexp(step)[0] != 0.5:
+            return None  # only for a power of two is a product always the quotient
         if s.window is None:
             if self.mode == "nearest" and dtype == torch.float64 and not _is_short(step):
                 return None  # which row wins a tie would depend on the memory layout
@@ -236,7 +268,7 @@ def _table(op: Resize, dtype: torch.dtype) -> tuple[list[int], Fraction | None]:
     """For a Resize of one axis: the input row of each output row, and its pace if the positions
     repeat exactly, rounding included."""
     (s,) = op.axes
-    rows, fractions = op._positions(s, dtype, torch.device("cpu"))
+    rows, fractions = op.positions(s, dtype, torch.device("cpu"))
     pace = Fraction(op._step(s)).limit_denominator(_LONGEST_PERIOD)
     read, made = pace.as_integer_ratio()
     repeats = read > 0 and made < s.resized and torch.equal(rows[made:], rows[:-made] + read)

@@ -1,0 +1,125 @@
+"""Graphs as ONNX nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import onnx
+
+from ...errors import ModelError, ShapeError
+from ...ir import (
+    AbstractTensor,
+    AbstractTuple,
+    AnfNode,
+    CNode,
+    FuncGraph,
+    Parameter,
+    ValueNode,
+    weight_of,
+)
+from ...ops import Foreign, Loop, OnnxOp, Op
+from ...ops.evaluate import lowering
+from . import spellings_geometry, spellings_pointwise, spellings_resize  # noqa: F401  (they register)
+from .decode import OWN
+from .emitter import Initializer, Scope, Value
+from .from_aten import encode_foreign, is_convertible
+from .loops import encode_loop
+from .spellings import SPELLINGS
+from .values import ABSENT, attribute_proto, items_of, type_of, unpacked
+
+
+def require_convertible(root: FuncGraph) -> None:
+    missing = {
+        node.type_name
+        for graph in root.graphs()
+        for node in graph.cnodes()
+        if isinstance(op := node.callee, Op)
+        and not (type(op) in SPELLINGS or isinstance(op, Loop | OnnxOp))
+        and not (isinstance(op, Foreign) and is_convertible(op))
+    }
+    if missing:
+        raise ModelError(
+            f"these operators cannot be converted to ONNX: {', '.join(sorted(missing))}"
+        )
+
+
+def inline(out: Scope, graph: FuncGraph, args: Sequence[Any]) -> Any:
+    values: dict[AnfNode, Any] = dict(zip(graph.parameters, args, strict=True))
+
+    def value(node: AnfNode) -> Any:
+        if isinstance(node, ValueNode):
+            return node.value
+        return out.weight(node) if isinstance(node, Parameter) and weight_of(node) else values[node]
+
+    for node in graph.cnodes():
+        out.shared.place = node.name
+        values[node] = _node(out, node, [value(arg) for arg in node.args])
+    return value(graph.output)
+
+
+def _node(out: Scope, node: CNode, args: list[Any]) -> Any:
+    op = node.callee
+    if isinstance(op, FuncGraph):
+        return inline(out, op, args)
+    if isinstance(op, Loop):
+        return encode_loop(out, op, args, inline)
+    if isinstance(op, OnnxOp):
+        return _initializer(op, node, args) if op.domain == OWN else _foreign(out, op, args)
+    if not isinstance(op, Op):
+        return lowering(op)(*args)
+    try:
+        if isinstance(op, Foreign):
+            made = encode_foreign(out, op, args)
+        else:
+            made = SPELLINGS[type(op)](out, op, node.abstract, *args)
+    except (ModelError, ShapeError) as error:
+        raise ModelError(f"cannot save {node.type_name} {node.name!r} as ONNX: {error}") from error
+    for item, abstract in zip(
+        made if isinstance(made, tuple) else [made], items_of(node.abstract), strict=False
+    ):
+        if isinstance(item, Value) and isinstance(abstract, AbstractTensor) and item not in args:
+            item.abstract = abstract
+    return made
+
+
+def _foreign(out: Scope, op: OnnxOp, args: list[Any]) -> Any:
+    captured = args[op.subgraphs.stop :] if op.subgraphs else []
+    attributes: dict[str, Any] = {}
+    place = out.shared.place
+    for attribute in op.attributes:
+        if attribute.kind == "graph":
+            body = args[attribute.value]
+            inner = attributes[attribute.name] = Scope(out.shared, body.name)
+            own = body.parameters[: len(body.parameters) - len(captured)]
+            inputs = [inner.input(p.name, p.abstract) for p in own]
+            inner.outputs = list(inline(inner, body, [*inputs, *captured]))
+        else:
+            attributes[attribute.name] = attribute_proto(attribute)
+    out.shared.place = place
+    inputs = args[: op.subgraphs.start] if op.subgraphs else args
+    fields = {"attributes": attributes, "domain": op.domain, "overload": op.overload}
+    made = out.add(op.op_type, inputs, items_of(op.result), **fields)
+    for value in made:
+        value.declared = True
+    out.nodes[-1].outputs = [None if value.abstract == ABSENT else value for value in made]
+    return tuple(made) if isinstance(op.result, AbstractTuple) else made[0]
+
+
+def _initializer(op: OnnxOp, node: CNode, args: list[Any]) -> Value:
+    if op.op_type == "Default":
+        stored: Initializer = args[0]
+        return attrs.evolve(stored, name=op.get("name"), abstract=op.result, is_input=True)
+    proto: onnx.TensorProto | onnx.SparseTensorProto
+    if op.op_type == "Packed":
+        kind = type_of(op.result).tensor_type
+        proto = onnx.TensorProto(
+            data_type=kind.elem_type, dims=[n.dim_value for n in kind.shape.dim]
+        )
+        return attrs.evolve(args[0], abstract=op.result, proto=proto)  # type: ignore[no-any-return]
+    if op.get("sparse"):
+        proto = unpacked(onnx.SparseTensorProto, op.get("sparse"))
+    else:
+        proto = unpacked(onnx.TensorProto, op.get("tensor"))
+    return Initializer(node.name, op.result, proto=proto)

@@ -1,0 +1,142 @@
+"""A streamed Loop in ONNX: each long stage is a `Loop` node, and short ones are unrolled.
+
+The strips of a result gather in a sequence that one node joins, so the result is copied once.
+Where ONNX has no such sequences they are scan outputs, which cost more copies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+import torch
+
+from ...ir import Abstract, AbstractTensor, FuncGraph, as_tensor
+from ...ops import Loop, Stage, Window
+from .emitter import Scope, Value
+from .spellings import transposed
+from .values import abstract_of, code_of, items_of
+
+LONGEST_UNROLLED = 2
+
+Inline = Callable[[Scope, FuncGraph, Sequence[Any]], Any]
+
+
+def encode_loop(out: Scope, loop: Loop, args: Sequence[Any], inline: Inline) -> tuple[Value, ...]:
+    sources, place = args[loop.body_count :], out.shared.place
+    looped = {i for stage in loop.stages if stage.count > LONGEST_UNROLLED for i in stage.writes}
+    gathered = {
+        i: _empty(out, loop.results[i].dtype)
+        for i in sorted(looped)
+        if out.opset >= 13 and loop.results[i].dtype != torch.bfloat16
+    }
+    strips: list[list[Value]] = [[] for _ in loop.results]
+    kept: Sequence[Any] = ()
+    for stage in loop.stages:
+        body = args[stage.body]
+        if stage.count > LONGEST_UNROLLED:
+            kept = _looped(out, loop, stage, body, kept, sources, gathered, strips, inline)
+            continue
+        for step in range(stage.count):
+            made = inline(
+                out, body, [*kept, *(_rows(out, w, sources, step) for w in stage.windows)]
+            )
+            out.shared.place = place
+            for index, strip in zip(stage.writes, made, strict=False):
+                if index in gathered:
+                    gathered[index] = _inserted(out, gathered[index], strip)
+                else:
+                    strips[index].append(strip)
+            kept = made[len(stage.writes) :]
+    results = []
+    for index, (result, axis) in enumerate(zip(loop.results, loop.axes, strict=True)):
+        if index in gathered:
+            attributes = {"axis": axis}
+            (joined,) = out.add(
+                "ConcatFromSequence", [gathered[index]], [result], attributes=attributes
+            )
+        else:
+            joined = out.concat(strips[index], axis)
+        joined.abstract, joined.declared = result, True
+        results.append(joined)
+    return tuple(results)
+
+
+def _empty(out: Scope, dtype: torch.dtype) -> Value:
+    item = onnx.helper.make_tensor_type_proto(code_of(dtype), None)
+    kind = abstract_of(onnx.helper.make_sequence_type_proto(item))
+    return out.add("SequenceEmpty", [], [kind], attributes={"dtype": code_of(dtype)})[0]
+
+
+def _inserted(out: Scope, sequence: Value, strip: Value) -> Value:
+    return out.add("SequenceInsert", [sequence, strip], [sequence.abstract])[0]
+
+
+def _rows(out: Scope, window: Window, sources: Sequence[Any], step: int | Value) -> Any:
+    """What a step reads through a window."""
+    source, axis = sources[window.source], window.axis
+    if axis is None or source.tensor.dims[axis] == window.size:
+        return source
+    if isinstance(step, int):
+        start = window.start + step * window.stride
+        rows = out.rows(source, axis, start, start + window.size)
+    else:
+        moved = out.op("Mul", step, [window.stride])
+        bounds = (out.op("Add", moved, [row]) for row in (window.start, window.start + window.size))
+        rows = out.op("Slice", source, *bounds, [axis])
+    rows.abstract, rows.declared = source.tensor.resized(axis, window.size), True
+    return rows
+
+
+def _looped(
+    out: Scope,
+    loop: Loop,
+    stage: Stage,
+    body: FuncGraph,
+    kept: Sequence[Value],
+    sources: Sequence[Any],
+    gathered: dict[int, Value],
+    strips: list[list[Value]],
+    inline: Inline,
+) -> list[Value]:
+    """Add all steps of a stage to `gathered` and `strips`; returns the rows that the last keeps."""
+    place, count = out.shared.place, len(stage.writes)
+    inner = Scope(out.shared, body.name, is_step=True)
+    step = inner.input("step", AbstractTensor(torch.int64, ()))
+    going = inner.input("going", AbstractTensor(torch.bool, ()))
+    rows = [inner.input("kept", p.abstract) for p in body.parameters[: len(kept)]]
+    growing = {
+        i: inner.input("strips", gathered[i].abstract) for i in stage.writes if i in gathered
+    }
+    windows = [
+        _rows(inner, w, sources, step) if w.stride else _rows(out, w, sources, 0)
+        for w in stage.windows
+    ]
+    made = inline(inner, body, [*rows, *windows])
+    out.shared.place = place
+    scanned: list[tuple[int, Value, Abstract]] = []
+    for index, strip, abstract in zip(
+        stage.writes, made, items_of(body.output.abstract), strict=False
+    ):
+        if index in growing:
+            growing[index] = _inserted(inner, growing[index], strip)
+        else:
+            scanned.append((index, strip, abstract))
+    inner.outputs = [going, *made[count:], *growing.values(), *(strip for _, strip, _ in scanned)]
+
+    carried = [*kept, *(gathered[index] for index in growing)]
+    stacks = [AbstractTensor(x.dtype, (stage.count, *as_tensor(a).dims)) for _, x, a in scanned]
+    limits = [out.constant(stage.count, torch.int64), out.constant(1, torch.bool)]
+    results = [*(x.abstract for x in inner.inputs[2:]), *stacks]
+    done = out.add("Loop", [*limits, *carried], results, attributes={"body": inner})
+    for value in done:
+        value.declared = True
+    gathered.update(zip(growing, done[len(kept) :], strict=False))
+    for (index, _, _), stack in zip(scanned, done[len(carried) :], strict=True):
+        axis, sizes = loop.axes[index], stack.tensor.sizes
+        order = [*range(1, axis + 1), 0, *range(axis + 1, len(sizes))]
+        joined = loop.results[index].resized(axis, stage.count * sizes[axis + 1])
+        moved = transposed(out, stack, order) if axis else stack
+        strips[index].append(out.op("Reshape", moved, joined.sizes))
+    return done[: len(kept)]

@@ -1,0 +1,112 @@
+"""From a `.onnx` file to a graph, or to a session of ONNX Runtime."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from ... import structure
+from ...errors import InputError, IRError, ModelError, ShapeError
+from ...ir import AbstractTensor, FuncGraph, verify
+from ...signature import Signature
+from ...symbolic import symbols_in
+from . import embedded, session
+from .decode import declare_types, decode
+from .external import Store, tensors_in
+from .header import KEY, header_of, opsets_of
+from .simplify import simplify
+from .upgrade import upgrade
+from .values import items_of
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[onnx.ModelProto, Store]]:
+    try:
+        if os.path.getsize(path) >= 2 << 30:
+            raise ModelError("it is larger than 2 GiB, the most that protobuf allows")
+        model = onnx.ModelProto.FromString(path.read_bytes())
+        if not model.graph.output or not model.opset_import:
+            raise ModelError("it is not an ONNX model: it has no outputs or no opset")
+        if (opset := opsets_of(model).get("", 0)) > onnx.defs.onnx_opset_version():
+            known = onnx.defs.onnx_opset_version()
+            raise ModelError(f"it has opset {opset}; onnx {onnx.__version__} knows up to {known}")
+        yield model, Store(path)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError(f"cannot read {path}: it is not an ONNX model, or is cut short") from error
+    except (ModelError, IRError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: it is malformed ({error!r})") from error
+
+
+def read(path: Path, trust: bool = False) -> FuncGraph:
+    with _opened(path) as (model, store):
+        for function in model.functions:
+            store.inline(function)
+        graph = embedded.read(model, store)
+        if graph is None:
+            upgrade(model)
+            declare_types(model)
+            graph = _imported(model, store)
+        graph.attrs[KEY] = header_of(model)
+        Signature.of(graph)
+        return graph
+
+
+def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
+    decoded = decode(model, store)
+    for parameter in decoded.parameters:
+        if isinstance(tensor := parameter.abstract, AbstractTensor) and tensor.shape:
+            dims = (None if _is_placeholder(n, tensor) else n for n in tensor.shape)
+            parameter.abstract = AbstractTensor(tensor.dtype, tuple(dims))
+    graph = simplify(decoded)
+    names = [info.name for info in model.graph.output]
+    graph.attrs["signature"] = Signature(
+        graph.parameters,
+        structure.call_of(len(graph.parameters)),
+        structure.tuple_of([None] * len(names))
+        if len(items_of(graph.output.abstract)) > 1
+        else None,
+        [parameter.name for parameter in graph.parameters],
+        names=names,
+    ).to_json()
+    verify(graph)
+    return graph
+
+
+def _is_placeholder(dim: object, tensor: AbstractTensor) -> bool:
+    """Whether a name, such as "?" or one that a shape repeats, only says that an extent is free."""
+    if not isinstance(dim, str):
+        return False
+    words = symbols_in(dim)
+    return not words or not all(map(str.isidentifier, words)) or tensor.dims.count(dim) > 1
+
+
+def refined(graph: FuncGraph, limit: float | None = None) -> FuncGraph:
+    """After inputs were fixed: with the shapes that follow, and the primitives that need them."""
+    try:
+        return simplify(graph) if limit is None else simplify(graph, limit)
+    except ShapeError as error:
+        raise InputError(f"the model cannot take these sizes: {error}") from error
+
+
+def runner(path: Path, trust: bool = False) -> Callable[[Sequence[Any]], list[Any]]:
+    """The file as ONNX Runtime runs it with default options, on the CPU."""
+    with _opened(path) as (model, store):
+        for tensor in tensors_in(model):
+            if tensor.external_data:
+                store.bytes_of(tensor)
+        graph = embedded.read(model, store)
+        fixed = Signature.of(graph).constants if graph else {}
+        skipped = {i for i, p in enumerate(graph.parameters if graph else ()) if p.name in fixed}
+    del model, graph
+    run = session.start(str(path), str(path))
+    return lambda flat: run([x for i, x in enumerate(flat) if i not in skipped])

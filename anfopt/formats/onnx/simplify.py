@@ -1,0 +1,214 @@
+"""Rebuilds a graph: infers shapes, folds the arithmetic on them, and recognizes operators."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+import torch
+
+from ...ir import (
+    Abstract,
+    AbstractTensor,
+    AbstractTuple,
+    AnfNode,
+    CNode,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    Primitive,
+    ShapeError,
+    TupleGetItem,
+    ValueNode,
+    compatible,
+    graph_of,
+    weight_of,
+)
+from ...ops import Loop, OnnxOp, Op
+from ...ops.foreign import Foreign
+from . import rules_geometry  # noqa: F401  (it registers rules)
+from .header import OLDEST_OPSET
+from .inference import Dims, constant_elements, elements, inferred
+from .patterns import fuse
+from .rules import RULES, Call
+from .session import evaluate
+from .values import ABSENT, ORDINARY, UNKNOWN, items_of
+
+FRESH = "unk__"
+"""The prefix of the symbols that name extents for which there is no expression."""
+
+_SMALL = 1024
+
+Rules: TypeAlias = Mapping[str, Sequence[Callable[[Call], AnfNode | Sequence[AnfNode] | None]]]
+
+
+def simplify(root: FuncGraph, limit: float = _SMALL) -> FuncGraph:
+    """A copy in which constants of up to `limit` elements are computed."""
+    taken = {
+        n
+        for graph in root.graphs()
+        for node in (*graph.parameters, *graph.cnodes())
+        for item in items_of(node.abstract)
+        for n in getattr(item, "shape", None) or ()
+    }
+    fresh = (name for i in itertools.count() if (name := f"{FRESH}{i}") not in taken)
+    builder = _Builder(limit, fresh.__next__)
+    parameters = [Parameter(p.name, builder.named(p.abstract)) for p in root.parameters]
+    graph = FuncGraph(root.name, parameters, builder.inline(root, parameters), dict(root.attrs))
+    fuse(graph)
+    return graph
+
+
+class _Builder:
+    def __init__(self, limit: float, fresh: Callable[[], str]) -> None:
+        self.limit, self.fresh = limit, fresh
+        self.elements: dict[AnfNode, Dims] = {}
+
+    def named(self, abstract: Abstract) -> Abstract:
+        """With a symbol for each unknown extent, so that it is seen where two are equal."""
+        if isinstance(abstract, AbstractTuple):
+            return AbstractTuple(tuple(map(self.named, abstract.items)))
+        if isinstance(abstract, AbstractTensor) and abstract.shape and None in abstract.shape:
+            dims = (self.fresh() if n is None else n for n in abstract.shape)
+            return AbstractTensor(abstract.dtype, tuple(dims))
+        return abstract
+
+    def inline(self, graph: FuncGraph, args: Sequence[AnfNode]) -> AnfNode:
+        new: dict[AnfNode, AnfNode] = dict(zip(graph.parameters, args, strict=True))
+        nodes = graph.cnodes()
+        used: dict[AnfNode, set[int]] = {}
+        for node in nodes:
+            if isinstance(node.callee, TupleGetItem):
+                used.setdefault(node.args[0], set()).add(node.callee.index)
+        for node in nodes:
+            operands = [new.get(arg, arg) for arg in node.args]
+            op = node.callee
+            if isinstance(op, OnnxOp):
+                new[node] = self._foreign(node, op, operands, used.get(node, {0}))
+            elif isinstance(op, TupleGetItem) and (items := _items(operands[0])):
+                new[node] = items[op.index]
+            elif isinstance(op, FuncGraph):
+                new[node] = self.inline(op, operands)
+            else:
+                new[node] = self._emit(node, op, operands)
+        return new.get(graph.output, graph.output)
+
+    def _foreign(self, node: CNode, op: OnnxOp, args: list[AnfNode], used: set[int]) -> AnfNode:
+        if op.subgraphs:
+            return self._control(node, op, args)
+        known = [self.elements.get(arg) or constant_elements(arg) for arg in args]
+        op = attrs.evolve(op, result=inferred(op, args, known))
+        result, items = op.result, elements(op, args, known)
+        if not isinstance(result, AbstractTensor) or result.shape not in ((), (len(items or ()),)):
+            items = None
+        elif items is not None and all(isinstance(item, int) for item in items):
+            value = torch.tensor(items).to(result.dtype).reshape(result.sizes)
+            return Parameter.weight(node.name, value)
+        made = self._recognized(node, op, args, known, used) or self._emit(node, op, args)
+        if items is not None:
+            self.elements[made] = items
+        return made
+
+    def _recognized(
+        self, node: CNode, op: OnnxOp, args: list[AnfNode], known: list[Dims | None], used: set[int]
+    ) -> AnfNode | None:
+        wanted = items_of(op.result)
+        if op.domain or op.version < OLDEST_OPSET or not wanted:
+            return None
+        if op.op_type == "Identity" and len(args) == 1:
+            return args[0]
+        kinds = [t for t in (*(arg.abstract for arg in args), *wanted) if t != ABSENT]
+        if op.op_type not in RULES or not all(getattr(t, "dtype", 0) in ORDINARY for t in kinds):
+            return None
+        call = Call(op, args, known, lambda op, *operands: self._emit(node, op, operands))
+        try:
+            found = RULES[op.op_type](call)
+        except (ShapeError, LookupError, TypeError, ZeroDivisionError):
+            return None  # a malformed node stays as it is, for its runtime to report
+        made = [found] if isinstance(found, AnfNode) else list(found or ())
+        fits = all(compatible(a.abstract, b) for a, b in zip(made, wanted, strict=False))
+        if not made or not fits or max(used) >= len(made):
+            return None
+        return node.like(MakeTuple(), made) if isinstance(op.result, AbstractTuple) else made[0]
+
+    def _emit(self, source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
+        """A call in the place of `source`, or its value if that is a small constant."""
+        if isinstance(op, OnnxOp):
+            op = attrs.evolve(op, result=self.named(op.result))
+        node = source.like(op, args)
+        node.abstract = self.named(node.abstract)
+        weights = [arg for arg in args if not isinstance(arg, ValueNode)]
+        if not isinstance(op, Op) or isinstance(op, Loop | Foreign):
+            return node
+        results = items_of(node.abstract)
+        sizes = [t.numel for t in results if isinstance(t, AbstractTensor) and t.is_static]
+        if not all(map(weight_of, weights)) or len(sizes) < len(results) or sum(sizes) > self.limit:
+            return node
+        values = [w.load() if (w := weight_of(a)) else getattr(a, "value", None) for a in args]
+        try:
+            value = evaluate(op, values) if isinstance(op, OnnxOp) else op.lower(*values)
+        except RuntimeError:
+            return node  # a division by zero, say, perhaps in a branch that never runs
+        if value is None:
+            return node
+        if not isinstance(value, tuple):
+            return Parameter.weight(source.name, value)
+        return source.like(MakeTuple(), [Parameter.weight(source.name, item) for item in value])
+
+    def _control(self, node: CNode, op: OnnxOp, args: list[AnfNode]) -> AnfNode:
+        """An operator with subgraphs. It keeps only the captured values that they still read."""
+        inputs, captured = args[: op.subgraphs.start], args[op.subgraphs.stop :]
+        bodies = [body for index in op.subgraphs if (body := graph_of(args[index]))]
+        is_branch = (op.domain, op.op_type, len(inputs), len(bodies)) == ("", "If", 1, 2)
+        if is_branch and (test := weight_of(inputs[0])) and test.abstract.numel == 1:
+            chosen = op.get("then_branch" if test.load().item() else "else_branch")
+            output = self.inline(bodies[chosen - op.subgraphs.start], captured)
+            return output if isinstance(op.result, AbstractTuple) else _items(output)[0]
+        built, read = [], set()
+        for body in bodies:
+            own = body.parameters[: len(body.parameters) - len(captured)]
+            fresh = [Parameter(p.name, self.named(_unnamed(p.abstract))) for p in own]
+            lifted = [Parameter(value.name, value.abstract) for value in captured]
+            given = [v if weight_of(v) else p for v, p in zip(captured, lifted, strict=True)]
+            output = self.inline(body, [*fresh, *given])
+            nodes = {arg for user in FuncGraph("", (), output).cnodes() for arg in user.args}
+            read |= {i for i, parameter in enumerate(lifted) if parameter in nodes}
+            built.append((body.name, fresh, lifted, output))
+        kept = sorted(read)
+        graphs = [
+            FuncGraph(name, [*fresh, *(lifted[i] for i in kept)], output)
+            for name, fresh, lifted, output in built
+        ]
+        result = _unnamed(op.result)
+        if is_branch:
+            branches = [items_of(graph.output.abstract) for graph in graphs]
+            items = tuple(map(_either, *branches, items_of(result)))
+            result = AbstractTuple(items) if isinstance(result, AbstractTuple) else items[0]
+        operands = [*inputs, *map(ValueNode, graphs), *(captured[i] for i in kept)]
+        return node.like(attrs.evolve(op, result=self.named(result)), operands)
+
+
+def _items(node: AnfNode) -> Sequence[AnfNode]:
+    return node.args if isinstance(node, CNode) and isinstance(node.callee, MakeTuple) else ()
+
+
+def _unnamed(abstract: Abstract) -> Abstract:
+    """Without the symbols that a file declares, which need not mean what they do elsewhere."""
+    if isinstance(abstract, AbstractTuple):
+        return AbstractTuple(tuple(map(_unnamed, abstract.items)))
+    if isinstance(abstract, AbstractTensor) and abstract.shape:
+        dims = (n if isinstance(n, int) else None for n in abstract.shape)
+        return AbstractTensor(abstract.dtype, tuple(dims))
+    return abstract
+
+
+def _either(a: Abstract, b: Abstract, declared: Abstract) -> Abstract:
+    """What holds for a value that comes from one of two branches."""
+    if not (isinstance(a, AbstractTensor) and isinstance(b, AbstractTensor)):
+        return a if a == b != UNKNOWN else declared
+    if a.shape is None or b.shape is None or a.rank != b.rank:
+        return AbstractTensor(a.dtype, None)
+    pairs = zip(a.shape, b.shape, strict=True)
+    return AbstractTensor(a.dtype, tuple(m if m == n else None for m, n in pairs))
