@@ -12,17 +12,28 @@ import torch
 from .cost import CostModel
 from .ir import AnfNode, CNode, FuncGraph, TupleGetItem, graph_of
 from .ops import (
+    Attention,
+    AvgPool,
     Conv,
     ConvBase,
     Foreign,
     GroupNorm,
+    LayerNorm,
+    Linear,
     Loop,
+    MatMul,
     MaxPool,
     Moments,
     Op,
+    Pad,
     Permute,
+    PixelShuffle,
+    PixelUnshuffle,
+    Reduce,
     Reshape,
+    Resize,
     Slice,
+    Softmax,
 )
 from .ops.statistics import accumulator
 from .storage import Storage, allocates
@@ -43,13 +54,14 @@ def scratch_bytes(node: CNode, packed: bool = True) -> int:
     """What a call's kernel allocates and frees again; `packed` is for the tuned CPU kernels."""
     op, result = node.callee, node.abstract.nbytes
     operand = node.args[0].abstract.nbytes if node.args else 0
+    copy = 0 if not node.args or allocates(node.args[0]) else operand  # a view is made dense
     match op:
         case ConvBase() if node.tensor.dtype == torch.float64:  # unfolded into columns
             columns = operand // math.prod(op.stride) if isinstance(op, Conv) else operand
             return result + columns * math.prod(node.args[1].tensor.sizes[2:])
         case ConvBase() if packed:
             plain = isinstance(op, Conv) and all(before == after for before, after in op.pads)
-            return (0 if allocates(node.args[0]) else operand) + (0 if plain else result)
+            return copy + (0 if plain else result)
         case ConvBase():  # reordered to a blocked layout and back
             return operand + result
         case MaxPool():
@@ -58,9 +70,52 @@ def scratch_bytes(node: CNode, packed: bool = True) -> int:
             return node.args[0].tensor.numel * accumulator(node.tensor.dtype).itemsize
         case GroupNorm():
             return operand
+        case Resize() | Attention() | MatMul() if not all(a.tensor.numel for a in node.args):
+            return 0  # empty, or not fixed
+        case Resize():
+            return max(op.working_bytes(node.args[0].tensor) - result, 0)
+        case Attention():
+            return _attention_scratch(node, op)
+        case MatMul():  # each operand is copied if it is broadcast or not dense
+            batch = node.tensor.sizes[:-2]
+            copied = (a.tensor for a in node.args if a.tensor.rank > 2 and not _suits(a, batch))
+            return sum(math.prod((*batch, *t.sizes[-2:])) * t.dtype.itemsize for t in copied)
+        case Softmax() if op.axis < node.tensor.rank - 1:  # from channels-last
+            return operand
+        case Linear() | LayerNorm() | Softmax() | PixelShuffle() | PixelUnshuffle():
+            return copy
+        case AvgPool():
+            return copy if op.is_native and not any(op.uncounted) else operand + result
+        case Pad(mode="circular"):
+            return result
+        case Pad(mode="reflect" | "replicate"):
+            return copy
+        case Reduce(kind="sum" | "mean") if node.args[0].tensor.dtype.itemsize < 4:
+            return 2 * operand
         case Foreign():
             return max((a.abstract.nbytes for a in node.args if isinstance(a, CNode)), default=0)
     return 0
+
+
+def _suits(operand: AnfNode, batch: tuple[int, ...]) -> bool:
+    """Whether a batched product can read its operand as it lies."""
+    sizes = operand.tensor.sizes[:-2]
+    return math.prod(sizes) == math.prod(batch) and (allocates(operand) or math.prod(batch) == 1)
+
+
+def _attention_scratch(node: CNode, op: Attention) -> int:
+    q, k, v, *masks = (arg.tensor for arg in node.args)
+    copies = sum(arg.abstract.nbytes for arg in node.args[:3] if not allocates(arg))
+    width = accumulator(q.dtype).itemsize
+    # A boolean mask is turned into one that is added.
+    flags = sum(mask.numel for mask in masks if mask.dtype == torch.bool)
+    made = q.sizes[-2] * k.sizes[-2] if op.causal else 0
+    masking = (flags + made) * q.dtype.itemsize + made
+    if node.tensor.rank <= 4 and q.sizes[-1] == v.sizes[-1]:
+        return copies + masking
+    # No fused kernel applies: all scores are held before and after the softmax, with flags.
+    scores = math.prod(node.tensor.sizes[:-1]) * k.sizes[-2]
+    return copies + masking + scores * (2 * width + 1)
 
 
 class Peak(NamedTuple):

@@ -88,11 +88,7 @@ class Resize(Op):
         """Torch's kernel does the axes that it can; the others gather their rows."""
         (x,) = args
         dtype, kernel = x.dtype, self._kernel(x.dtype)
-        plans = {
-            axis: plan
-            for axis, s in enumerate(self.axes, 2)
-            if kernel and (plan := self._for_kernel(s, x.shape[axis], dtype))
-        }
+        plans = self._plans(x.shape, dtype)
         for axis, s in enumerate(self.axes, 2):
             if axis not in plans:
                 x = self._gathered(x, axis, s, dtype)
@@ -135,6 +131,35 @@ class Resize(Op):
     def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
         taps: int = len(_TAPS[self.mode]) ** len(self.axes)
         return 2 * taps * as_tensor(output).numel if taps > 1 else 0
+
+    def working_bytes(self, x: AbstractTensor) -> int:
+        """The most that `lower` holds at once, with its result and without its operand."""
+        sizes, plans = list(x.sizes), self._plans(x.sizes, x.dtype)
+        mixes = self.mode != "nearest"
+        width = max(x.dtype.itemsize, 4 * mixes)
+        held = peak = x.numel * width * (width > x.dtype.itemsize and len(plans) < len(self.axes))
+        for axis, s in enumerate(self.axes, 2):
+            if axis not in plans:
+                sizes[axis] = s.rows
+                made = math.prod(sizes) * width
+                peak, held = max(peak, held + made * (3 if mixes else 1)), made
+        if plans:
+            read = math.prod(sizes)
+            made = math.prod(plans.get(axis, (n,))[0] for axis, n in enumerate(sizes))
+            # With up to three channels the kernel works on channels-last copies.
+            count = read + 2 * made if mixes and 1 < sizes[1] <= 3 else made
+            peak = max(peak, held + count * (width if held else x.dtype.itemsize))
+        return peak
+
+    def _plans(
+        self, sizes: Sequence[int], dtype: torch.dtype
+    ) -> dict[int, tuple[int, float | None, int]]:
+        """The axes that torch's kernel does."""
+        return {
+            axis: plan
+            for axis, s in enumerate(self.axes, 2)
+            if self._kernel(dtype) and (plan := self._for_kernel(s, sizes[axis], dtype))
+        }
 
     def _step(self, s: Sampling) -> float:
         """Input rows per output row."""
