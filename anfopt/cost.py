@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-HEAP_SLACK = 1.75
+HEAP_SLACK = 2
 """Resident over live bytes in glibc's heap, as measured while strips come and go."""
 
 

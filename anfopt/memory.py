@@ -61,7 +61,7 @@ def scratch_bytes(node: CNode, packed: bool = True) -> int:
             return result + columns * math.prod(node.args[1].tensor.sizes[2:])
         case ConvBase() if packed:
             plain = isinstance(op, Conv) and all(before == after for before, after in op.pads)
-            return copy + (0 if plain else result)
+            return (operand if len(op.stride) == 1 else copy) + (0 if plain else result)
         case ConvBase():  # reordered to a blocked layout and back
             return operand + result
         case MaxPool():
@@ -170,7 +170,7 @@ class Prediction:
                     if index is None or not (outputs_given and index in storage.returned(node)):
                         parked = self.tuned and index in op.host
                         hold(item, "cpu" if parked else device, item.abstract.nbytes)
-                extra = self._step(node, op, device)
+                extra = self.step_bytes(node, op, device)
                 # Plain torch stacks the strips, reorders the stack, and then joins the stages.
                 extra = extra if self.tuned else max(extra, 2 * node.abstract.nbytes)
             elif isinstance(op, FuncGraph):
@@ -192,7 +192,8 @@ class Prediction:
                 free(root)
         return peaks
 
-    def _step(self, node: CNode, loop: Loop, device: str) -> int:
+    def step_bytes(self, node: CNode, loop: Loop, device: str) -> int:
+        """The most that any step of a loop takes, beside the loop's sources and results."""
         most = 0
         for number, windows in {stage.body: len(stage.windows) for stage in loop.stages}.items():
             body = graph_of(node.args[number])

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
-import platform
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +11,6 @@ import torch
 from ..ir import AbstractTensor
 
 _HUGE = 4 << 20
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def is_channels_last(x: torch.Tensor) -> bool:
@@ -50,17 +47,3 @@ def allocate(like: AbstractTensor, device: torch.device, inner_channels: bool) -
     else:
         result = torch.empty(shape, dtype=like.dtype, device=device)
     return result.movedim(-1, 1) if inner_channels else result
-
-
-def release_heap() -> None:
-    """Give the heap's free pages back, or they would stay resident beside the next whole tensor."""
-    if _GLIBC is not None:
-        _GLIBC.malloc_trim(0)
-
-
-def warm_allocator() -> None:
-    """Make glibc recycle strip-sized buffers instead of mapping and faulting each afresh.
-
-    It does so for blocks up to the largest that it has seen freed, to a limit of 32 MiB.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

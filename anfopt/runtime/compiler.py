@@ -18,9 +18,10 @@ from ..ir import (
     graph_of,
     weight_of,
 )
+from ..memory import Prediction, own_bytes
 from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
 from ..storage import Storage, strip_rows
-from . import devices, kernels, onednn
+from . import devices, heap, kernels, onednn
 from .loop import Body, LoopRunner
 from .program import Instruction, Program
 
@@ -75,10 +76,15 @@ class _Builder:
                 chain, call = found
                 fused.update(dict.fromkeys(chain))
                 fused[chain[-1]] = call
+        unchecked = 0
         for node in order:
             chosen = fused[node] if node in fused else self._call(node, places[node])
             if chosen is not None:
                 self._add(node, *chosen, places[node])
+                unchecked += own_bytes(node)
+            if unchecked >= heap.CHECK_EVERY and places[node] == "cpu" and not self.is_root:
+                self.calls.append((heap.check, (), self._new_slot(), "cpu"))
+                unchecked = 0
         output = self._read(self.graph.output, self.default, move=not self.is_root)
         last = {slot: i for i, (_, reads, _, _) in enumerate(self.calls) for slot in reads}
         return Program(
@@ -97,7 +103,7 @@ class _Builder:
         )
 
     def _places(self, order: Sequence[CNode]) -> dict[CNode, str]:
-        """A slice runs with its first user, so that it never queues behind another device's work."""
+        """A slice runs with its first user, so that it never waits for another device's work."""
         places: dict[CNode, str] = {}
         for node in reversed(order):
             user = self.storage.users[node][0]
@@ -148,8 +154,9 @@ class _Builder:
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
             bodies[stage.body] = Body(self.compiler.program(body, device, nested), nested, rows)
         recycled, returned = self.storage.recycled(node), self.storage.returned(node)
-        target, outermost = devices.torch_device(device), self.graph is self.compiler.root
-        return LoopRunner(loop, bodies, target, recycled, returned, outermost)
+        outermost = self.graph is self.compiler.root and device == "cpu"
+        step = Prediction().step_bytes(node, loop, device) if outermost else None
+        return LoopRunner(loop, bodies, devices.torch_device(device), recycled, returned, step)
 
     def _add(
         self, node: CNode, function: Callable[..., Any], args: Sequence[AnfNode], device: str

@@ -9,8 +9,8 @@ import attrs
 import torch
 
 from ..ops import Loop
-from . import staging
-from .buffers import allocate, is_channels_last, release_heap
+from . import heap, staging
+from .buffers import allocate, is_channels_last
 from .program import Program
 
 _HOST = torch.device("cpu")
@@ -35,7 +35,8 @@ class LoopRunner:
     device: torch.device
     recycled: Mapping[int, int]
     returned: Mapping[int, int]
-    outermost: bool
+    step_bytes: int | None
+    """For an outermost loop on the CPU, the memory that its steps are predicted to take."""
 
     def __call__(self, given: Mapping[int, torch.Tensor], *sources: Any) -> tuple[Any, ...]:
         """`given` holds the caller's buffers for the calling graph's outputs."""
@@ -43,12 +44,17 @@ class LoopRunner:
         for index, source in self.recycled.items():
             if sources[source].device == self.device:
                 results[index] = sources[source]
+        if self.step_bytes is None:
+            return self._run(results, sources)
+        fresh = sum(r.nbytes for i, r in enumerate(self.loop.results) if i not in results)
+        with heap.bounded(fresh, self.step_bytes):
+            return self._run(results, sources)
+
+    def _run(self, results: dict[int, torch.Tensor], sources: Sequence[Any]) -> tuple[Any, ...]:
         ends = (*sources, *results.values())
         on_host = any(isinstance(t, torch.Tensor) and t.device == _HOST for t in ends)
         mover = staging.mover(self.device, on_host or bool(self.loop.host))
         rows = [0] * len(self.loop.results)
-        tidy = release_heap if self.outermost and self.device == _HOST else lambda: None
-        tidy()
 
         def place(index: int, count: int, inner_channels: bool) -> torch.Tensor:
             if index not in results:
@@ -81,5 +87,4 @@ class LoopRunner:
                     del strip
                 mover.end_step()
         mover.finish()
-        tidy()
         return tuple(results[index] for index in range(len(rows)))

@@ -12,7 +12,7 @@ from ..ir import FuncGraph
 from ..ops import Loop
 from ..signature import Signature
 from ..storage import Storage
-from .buffers import warm_allocator
+from . import heap
 from .compiler import Compiler
 from .devices import torch_device
 
@@ -37,7 +37,7 @@ class TunedModule(torch.nn.Module):
         }
         with torch.no_grad():
             self._program = Compiler(graph).program(graph, device, is_root=True)
-        warm_allocator()
+        heap.warm()
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

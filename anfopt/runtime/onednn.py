@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 
 from ..ir import AnfNode, CNode, ValueNode
@@ -23,6 +24,9 @@ Activation = tuple[str, list[float], str]
 
 Packed = Callable[[Hashable, Callable[..., Any]], Any]
 """Applies a function to a convolution's weight and bias, once per key."""
+
+LONGEST_ROW = 2048
+"""oneDNN caches tables for each shape that grow with the row: gigabytes, for minutes of audio."""
 
 _NONE: Activation = ("none", [], "")
 _PLAIN = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "silu": "swish"}
@@ -111,6 +115,8 @@ def convolution(node: CNode, after: Epilogue, packed: Packed) -> Callable[..., t
 def _direct(
     op: Conv, sizes: Sequence[int], kernel: Sequence[int], after: Epilogue, packed: Packed
 ) -> Callable[..., torch.Tensor]:
+    if len(kernel) == 1 and sizes[2] > 2 * LONGEST_ROW * op.stride[0] + _reach(op, kernel, 0):
+        return _segmented(op, sizes, kernel, after, packed)
     flat = len(kernel) == 1  # oneDNN's fast layouts start at two spatial axes
     stride, dilation = [1] * flat + list(op.stride), [1] * flat + list(op.dilation)
     pads, crops, explicit = _symmetric(op, sizes[2:], kernel)
@@ -149,6 +155,37 @@ def _direct(
     return convolve
 
 
+def _segmented(
+    op: Conv, sizes: Sequence[int], kernel: Sequence[int], after: Epilogue, packed: Packed
+) -> Callable[..., torch.Tensor]:
+    """A long 1-D convolution as a batch of short, overlapping ones."""
+    (batch, channels, length), (stride,), ((before, behind),) = sizes, op.stride, op.pads
+    rows = (length + before + behind - _reach(op, kernel, 0) - 1) // stride + 1
+    count = math.ceil(rows / LONGEST_ROW)
+    count = next((n for n in range(count, 4 * count) if rows % n == 0), count)
+    size = math.ceil(rows / count)
+    window = (size - 1) * stride + _reach(op, kernel, 0) + 1
+    end = max(0, (count - 1) * size * stride + window - length - before)
+    unpadded = attrs.evolve(op, pads=((0, 0),))
+    convolve = _direct(unpadded, (batch * count, channels, window), kernel, after, packed)
+
+    def segments(x: torch.Tensor, width: int, step: int) -> torch.Tensor:
+        cut = x.unfold(2, width, step)[:, :, :count].permute(0, 2, 3, 1)
+        return cut.reshape(batch * count, width, -1).transpose(1, 2)
+
+    def run(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        x = pad(x[:, :, max(0, -before) :], ((max(0, before), end),))
+        added = (segments(pad(t, ((0, count * size - rows),)), size, size) for t in others)
+        y = convolve(segments(x, window, size * stride), *added)
+        return y.transpose(1, 2).reshape(batch, count * size, -1)[:, :rows].transpose(1, 2)
+
+    return run
+
+
+def _reach(op: Conv, kernel: Sequence[int], axis: int) -> int:
+    return op.dilation[axis] * (kernel[axis] - 1)
+
+
 def _symmetric(
     op: Conv, sizes: Sequence[int], kernel: Sequence[int]
 ) -> tuple[list[int], list[tuple[int, int, int]], tuple[tuple[int, int], ...]]:
@@ -159,7 +196,7 @@ def _symmetric(
     """
     pads, crops, explicit = [], [], []
     for i, (before, after) in enumerate(op.pads):
-        stride, reach = op.stride[i], op.dilation[i] * (kernel[i] - 1)
+        stride, reach = op.stride[i], _reach(op, kernel, i)
         skipped = max(0, math.ceil((after - before) / stride))
         both = before + skipped * stride
         wanted = (sizes[i] + before + after - reach - 1) // stride + 1

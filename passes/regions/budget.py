@@ -1,4 +1,4 @@
-"""Finds a plan within the limits. The search runs on estimates; the built graph has the last word."""
+"""Finds a plan within the limits. The search runs on estimates; the built graph decides."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ from anfopt.passbase import PassContext
 
 from .job import Built, Job
 from .planner import Limits, Plan
+
+AIM = 0.9
+"""The search aims at this much of the budget, which leaves room for errors in the prediction."""
 
 ATTEMPTS = 4
 """How often the limits are tightened when a built plan turns out larger than its estimate."""
@@ -47,9 +50,9 @@ class Fitter:
         self.candidates = job.planner.candidates(job.start, job.free)
 
     def fit(self) -> Built:
-        """The fastest plan found that fits. Raises BudgetError, with the smallest budget that would."""
+        """The fastest plan found that fits. Raises BudgetError, with the least budget that does."""
         budget = self.context.max_memory or math.inf
-        limits, kept = Limits(budget, self.max_elements), self.job.start
+        limits, kept = Limits(AIM * budget, self.max_elements), self.job.start
         fitting = None
         for _ in range(ATTEMPTS):
             plan = self._search(kept, limits)
@@ -62,7 +65,7 @@ class Fitter:
                 fitting = built
             if (over <= 0 and not oversize) or plan.excess:
                 break
-            memory = min(limits.memory, plan.peak) - 1.2 * over if over > 0 else limits.memory
+            memory = plan.peak * max(0.5, AIM - over / budget) if over > 0 else limits.memory
             limits, kept = Limits(memory, limits.elements / (1 + oversize)), plan.kept
         if fitting:
             return fitting

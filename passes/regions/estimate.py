@@ -58,7 +58,8 @@ class Estimator:
         if node not in self._nodes:
             weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
             seconds = node_flops(node) / self.cost.flops
-            self._nodes[node] = seconds, own_bytes(node), scratch_bytes(node), weights
+            scratch = scratch_bytes(node, packed=not self.cost.host_bandwidth)
+            self._nodes[node] = seconds, own_bytes(node), scratch, weights
         return self._nodes[node]
 
     def whole_seconds(self, node: CNode) -> float:
@@ -80,6 +81,9 @@ class SweepEstimate:
         self.step_seconds = calls * self.cost.call_seconds
         self.step_seconds += weights * self.cost.byte_seconds(weights, False) / 2
         self.results = sum(output.result.abstract.nbytes for output in sweep.outputs)
+        self.crossing = self.results + sum(
+            source.abstract.nbytes for source in sweep.sources if not weight_of(source)
+        )
         self.elements = max(node.tensor.numel for node in sweep.nodes)
         self.live = self._live()
         self._along: dict[str, _Along] = {}
@@ -102,10 +106,8 @@ class SweepEstimate:
         height, tallest, kept, joined = 1.0, 1.0, 0.0, 0
         consumed: frozenset[AnfNode] = frozenset()
         if keep:
-            along, height = (
-                self.along(streamed),
-                min(1, tile[streamed] / self.sweep.extent(streamed)),
-            )
+            along = self.along(streamed)
+            height = min(1, tile[streamed] / self.sweep.extent(streamed))
             depth = math.ceil(along.lag / height) + 1
             tallest = min(1, height * math.ceil(depth / RAMP))
             steps *= math.ceil(1 / height)
@@ -119,11 +121,13 @@ class SweepEstimate:
         seconds = work * (self.arithmetic + moved) + steps * self.step_seconds
         seconds += self.results * self.cost.byte_seconds(self.results, False)
         working = (self.live + (max(self.sizes) if joined else 0)) * tallest + kept
+        if self.cost.host_bandwidth:  # two steps' windows and strips may be on their way
+            working += 2 * self.crossing * tallest
         memory = self.cost.footprint(working * width, max(self.sizes) * width * tallest)
         return Option(tile, seconds, memory, self.elements * width * tallest, consumed)
 
     def tiles(self, label: str, banded: bool) -> list[Tile]:
-        """Tiles worth trying that stream along `label`; if `banded`, with the other axes cut too."""
+        """Tiles worth trying that stream along `label`; if `banded`, cut on other axes too."""
         rows = self._sizes(label)
         if not banded:
             return [{label: size} for size in rows]
@@ -132,7 +136,8 @@ class SweepEstimate:
         choices = [
             [None, *self._sizes(other, 1 if other == "N" else 16)[::-1][:6]] for other in others
         ]
-        return [{label: size} for size in rows] + [
+        tiles: list[Tile] = [{label: size} for size in rows]
+        return tiles + [
             {label: size, **{other: n for other, n in zip(others, bands, strict=True) if n}}
             for bands in itertools.product(*choices)
             if any(bands)

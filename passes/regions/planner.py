@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from anfopt.cost import CostModel
-from anfopt.ir import AbstractTensor, AnfNode, CNode
-from anfopt.ops import Pointwise
+from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
+from anfopt.ops import Op, Pointwise
 
 from .estimate import Estimator, Option, SweepEstimate
 from .partition import Partition, Task, inputs_of, results_of
@@ -164,6 +164,7 @@ class Planner:
                 _, size, scratch, _ = self.estimator.facts(task)
                 reuses = not size or isinstance(task.callee, Pointwise)
                 freed = sum(held[arg] for arg in spent) if reuses else 0
+                moved = fetched = fetched * isinstance(task.callee, Op | FuncGraph)
                 needed = fetched + scratch + max(0, size - freed)
                 seconds += self.estimator.whole_seconds(task)
             seconds += moved / (self.estimator.cost.host_bandwidth or math.inf)

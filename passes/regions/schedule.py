@@ -106,7 +106,7 @@ def _walk(
 
 
 def _first(differs: Callable[[int], bool], count: int) -> int:
-    """The first of `count` steps that differs, where all after it do. It is usually near the end."""
+    """The first of `count` steps that differs, where all after it do. It is usually late."""
     if not count or differs(0):
         return 0
     hi = count

@@ -79,3 +79,17 @@ def test_a_value_that_is_still_needed_is_not_overwritten():
         return torch.cat([y.exp(), view, y.transpose(2, 3).sin() * y, x.abs()], 2)
 
     called(Then(nn.Conv2d(4, 4, 1), after), torch.randn(1, 4, 6, 6))
+
+
+@pytest.mark.parametrize("length", [8192, 9001])
+@pytest.mark.parametrize(
+    "module",
+    [
+        Then(nn.Conv1d(4, 4, 7, padding=9, dilation=3), lambda y, x: F.relu(x + y)),
+        nn.Conv1d(4, 2, 5, stride=2, groups=2),
+        nn.ConvTranspose1d(4, 2, 8, 4, 2),
+        nn.ConvTranspose1d(4, 2, 2, 2, 5),
+    ],
+)
+def test_long_audio(module, length):
+    called(module, torch.randn(2, 4, length))

@@ -34,7 +34,9 @@ class Block(nn.Module):
 
 def network(height=192, width=128):
     torch.manual_seed(0)
-    module = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), Block(16), Block(16), nn.Conv2d(16, 1, 1))
+    module = nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1), Block(16), Block(16), nn.Conv2d(16, 1, 1)
+    )
     return anfopt.from_torch(module.eval(), (torch.empty(1, 3, height, width),))
 
 
@@ -131,7 +133,9 @@ def test_no_intermediate_exceeds_the_element_limit():
     )
     x = torch.randn(1, 4, 32, 32)
     graph = anfopt.from_torch(module, (x,))
-    tuned = anfopt.to_module(anfopt.optimize(graph, passes="split_regions:max_elements=32768").graph)
+    tuned = anfopt.to_module(
+        anfopt.optimize(graph, passes="split_regions:max_elements=32768").graph
+    )
     with Largest() as seen:
         y = tuned(x)
     assert seen.elements <= 2**15
