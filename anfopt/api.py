@@ -69,6 +69,7 @@ def optimize(
         default_device(device),
         max_memory=None if max_memory is None else parse_size(max_memory),
         mapped_outputs=mapped_outputs,
+        evaluate_foreign=formats.evaluate_foreign,
     )
     if context.max_memory and _PLANNER not in (each.name for each in pipeline):
         raise InputError(
@@ -107,6 +108,7 @@ def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModu
     """`graph` on the tuned runtime, called like the original. `device` is the default one."""
     _require_graph(graph)
     context = PassContext(device=default_device(device))
+    graph = formats.for_torch(graph)
     return build_module(run_passes(graph, [make_pass("fold_conv")], context), context.device)
 
 
