@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from . import formats
+from .cost import ONNX_RUNTIME, CostModel
 from .devices import parse_device
 from .errors import BudgetError, InputError
 from .ir import AbstractTensor, FuncGraph, MakeTuple, TupleGetItem
@@ -51,6 +52,7 @@ def optimize(
     shape: Shapes | None = None,
     passes: str | Pass | Sequence[str | Pass] | None = None,
     mapped_outputs: bool = False,
+    runtime: str | None = None,
 ) -> Result:
     """Split and tune a copy of `graph`; with no strategy and no passes, plan for speed.
 
@@ -58,7 +60,8 @@ def optimize(
     `mapped_outputs`, the outputs go to files and do not count. Raises BudgetError if nothing fits.
     `device` is the default one, and need not be present. `shape` fixes dynamic inputs, as
     `{"x": (1, 3, 720, 1280)}` or `{"x": "1x3x720x1280"}`. `passes` replaces the default
-    pipeline; each is a Pass or `NAME[:KEY=VALUE,...]`.
+    pipeline; each is a Pass or `NAME[:KEY=VALUE,...]`. `runtime` is what the plan and the budget
+    are for, "torch" or "onnxruntime"; the default follows the format that the graph came from.
     """
     _require_graph(graph)
     if isinstance(passes, str | Pass):
@@ -67,6 +70,7 @@ def optimize(
     context = PassContext(
         None if strategy is None else load_strategy(strategy),
         default_device(device),
+        cost=_cost_model(graph, runtime, default_device(device)),
         max_memory=None if max_memory is None else parse_size(max_memory),
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,
@@ -81,8 +85,8 @@ def optimize(
     optimized = run_passes(source, pipeline, context)
     report = context.report
     report.budget = context.max_memory
-    report.before = summarize(source, context.device)
-    report.after = summarize(optimized, context.device, mapped_outputs)
+    report.before = summarize(source, context.device, cost=context.cost)
+    report.after = summarize(optimized, context.device, mapped_outputs, context.cost)
     if context.max_memory and (report.after.memory_tuned or 0) > context.max_memory:
         raise _over_budget(optimized, context)
     given = context.strategy or Strategy()
@@ -140,7 +144,12 @@ def require_fixed(graph: FuncGraph, subject: str = "the model") -> None:
         raise InputError(f"{subject} has dynamic inputs: pass {flags}")
 
 
-def summarize(graph: FuncGraph, device: str = "cpu", mapped_outputs: bool = False) -> Summary:
+def summarize(
+    graph: FuncGraph,
+    device: str = "cpu",
+    mapped_outputs: bool = False,
+    cost: CostModel | None = None,
+) -> Summary:
     """Nodes are counted once each, also in a step that loops; tuples are not counted."""
     nodes = sum(
         not isinstance(node.callee, MakeTuple | TupleGetItem)
@@ -153,7 +162,18 @@ def summarize(graph: FuncGraph, device: str = "cpu", mapped_outputs: bool = Fals
     found = Prediction().peaks(graph, device, outputs_given=mapped_outputs)
     peaks = {name: peak.size for name, peak in sorted(found.items())}
     tuned, plain = max(peaks.values(), default=0), peak_memory(graph, tuned=False, device=device)
+    if (cost or _cost_model(graph, None, device)) is ONNX_RUNTIME:
+        found = Prediction(cost=ONNX_RUNTIME).peaks(graph, device)
+        plain = max((peak.size for peak in found.values()), default=0)
     return Summary(nodes, weights, total_flops(graph), tuned, plain, peaks)
+
+
+def _cost_model(graph: FuncGraph, runtime: str | None, device: str) -> CostModel:
+    if runtime not in (None, "torch", "onnxruntime"):
+        raise InputError(f"runtime must be 'torch' or 'onnxruntime', not {runtime!r}")
+    if runtime == "onnxruntime" or (runtime is None and "onnx" in graph.attrs and device == "cpu"):
+        return ONNX_RUNTIME
+    return CostModel.of(device)
 
 
 def _over_budget(graph: FuncGraph, context: PassContext) -> BudgetError:

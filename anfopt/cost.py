@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import attrs
+import math
 
-HEAP_SLACK = 2
-"""Resident over live bytes in glibc's heap, as measured while strips come and go."""
+import attrs
 
 
 @attrs.frozen
@@ -22,12 +21,20 @@ class CostModel:
     """The fixed cost of one operator."""
     host_bandwidth: float | None = None
     """The rate of copies to and from host memory, for a device that has its own."""
-    heap_limit: int = 0
+    heap_limit: float = 0
     """Buffers below this size come from a heap, where the gaps between them stay resident."""
+    heap_slack: float = 1
+    """Resident over live bytes in that heap."""
+    in_place: bool = True
+    """Whether loops write strips straight into their results, and attention is one kernel."""
+
+    def stored(self, size: int, returned: bool = False) -> int:
+        """The resident memory that a loop's result takes, while it is made and after."""
+        return size if self.in_place else size * (2 if returned else 3)
 
     def footprint(self, size: float, buffer: float | None = None) -> int:
         """The resident memory that `size` bytes take, in buffers of `buffer` (or `size`) bytes."""
-        return int(size * HEAP_SLACK if (buffer or size) < self.heap_limit else size)
+        return int(size * self.heap_slack if (buffer or size) < self.heap_limit else size)
 
     def byte_seconds(self, size: float, fresh: bool = True) -> float:
         """The time per byte to write a buffer of this size and read it back.
@@ -44,5 +51,9 @@ class CostModel:
         return _CUDA if device.startswith("cuda") else _CPU
 
 
-_CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20)
+_CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2)
 _CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)
+
+ONNX_RUNTIME = attrs.evolve(_CPU, heap_limit=math.inf, heap_slack=4.5, in_place=False)
+"""With default options its arena grows by doubling and never shrinks, and a second call adds a
+block for its planned layout. A loop's strips are held until they are joined."""

@@ -50,8 +50,11 @@ def own_bytes(node: CNode) -> int:
     return node.abstract.nbytes
 
 
-def scratch_bytes(node: CNode, packed: bool = True) -> int:
-    """What a call's kernel allocates and frees again; `packed` is for the tuned CPU kernels."""
+def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
+    """What a call's kernel allocates and frees again.
+
+    `packed` is for the tuned CPU convolutions; without `fused`, attention holds all its scores.
+    """
     op, result = node.callee, node.abstract.nbytes
     operand = node.args[0].abstract.nbytes if node.args else 0
     copy = 0 if not node.args or allocates(node.args[0]) else operand  # a view is made dense
@@ -75,7 +78,7 @@ def scratch_bytes(node: CNode, packed: bool = True) -> int:
         case Resize():
             return max(op.working_bytes(node.args[0].tensor) - result, 0)
         case Attention():
-            return _attention_scratch(node, op)
+            return _attention_scratch(node, op, fused)
         case MatMul():  # each operand is copied if it is broadcast or not dense
             batch = node.tensor.sizes[:-2]
             copied = (a.tensor for a in node.args if a.tensor.rank > 2 and not _suits(a, batch))
@@ -103,7 +106,7 @@ def _suits(operand: AnfNode, batch: tuple[int, ...]) -> bool:
     return math.prod(sizes) == math.prod(batch) and (allocates(operand) or math.prod(batch) == 1)
 
 
-def _attention_scratch(node: CNode, op: Attention) -> int:
+def _attention_scratch(node: CNode, op: Attention, fused: bool) -> int:
     q, k, v, *masks = (arg.tensor for arg in node.args)
     copies = sum(arg.abstract.nbytes for arg in node.args[:3] if not allocates(arg))
     width = accumulator(q.dtype).itemsize
@@ -111,7 +114,7 @@ def _attention_scratch(node: CNode, op: Attention) -> int:
     flags = sum(mask.numel for mask in masks if mask.dtype == torch.bool)
     made = q.sizes[-2] * k.sizes[-2] if op.causal else 0
     masking = (flags + made) * q.dtype.itemsize + made
-    if node.tensor.rank <= 4 and q.sizes[-1] == v.sizes[-1]:
+    if fused and node.tensor.rank <= 4 and q.sizes[-1] == v.sizes[-1]:
         return copies + masking
     # No fused kernel applies: all scores are held before and after the softmax, with flags.
     scores = math.prod(node.tensor.sizes[:-1]) * k.sizes[-2]
@@ -127,9 +130,13 @@ class Peak(NamedTuple):
 
 @attrs.frozen
 class Prediction:
-    """Follows the buffers of a graph as the tuned runtime, or else plain torch, allocates them."""
+    """Follows the buffers of a graph as the tuned runtime, or else plain torch, allocates them.
+
+    `cost` describes another runtime, on whatever device.
+    """
 
     tuned: bool = True
+    cost: CostModel | None = None
 
     def peaks(
         self, graph: FuncGraph, default: str, owned: int = 0, outputs_given: bool = False
@@ -141,7 +148,7 @@ class Prediction:
         """
         storage = Storage(graph)
         held: dict[AnfNode, tuple[str, int]] = {
-            p: (default, CostModel.of(default).footprint(p.abstract.nbytes))
+            p: (default, self._cost(default).footprint(p.abstract.nbytes))
             for p in graph.parameters[:owned]
         }
         live = collections.Counter({default: sum(size for _, size in held.values())})
@@ -160,16 +167,18 @@ class Prediction:
         peaks: dict[str, Peak] = {}
         for node in storage.order:
             op, device = node.callee, (node.device if self.tuned else None) or default
-            footprint = CostModel.of(device).footprint
-            extra = footprint(scratch_bytes(node, self.tuned and device == "cpu"))
+            cost = self._cost(device)
+            in_place, footprint = self.tuned and cost.in_place, cost.footprint
+            extra = footprint(scratch_bytes(node, self.tuned and device == "cpu", cost.in_place))
             if isinstance(op, Loop):
-                for source in storage.recycled(node).values() if self.tuned else ():
+                for source in storage.recycled(node).values() if in_place else ():
                     free(node.args[op.body_count + source])
                 for item in storage.users[node]:
                     index = item.callee.index if isinstance(item.callee, TupleGetItem) else None
-                    if index is None or not (outputs_given and index in storage.returned(node)):
-                        parked = self.tuned and index in op.host
-                        hold(item, "cpu" if parked else device, item.abstract.nbytes)
+                    returned = index in storage.returned(node)
+                    if not (in_place and outputs_given and returned):
+                        where = "cpu" if self.tuned and index in op.host else device
+                        hold(item, where, cost.stored(item.abstract.nbytes, returned))
                 extra = self.step_bytes(node, op, device)
                 # Plain torch stacks the strips, reorders the stack, and then joins the stages.
                 extra = extra if self.tuned else max(extra, 2 * node.abstract.nbytes)
@@ -191,6 +200,9 @@ class Prediction:
             for root in dying.get(node, ()):
                 free(root)
         return peaks
+
+    def _cost(self, device: str) -> CostModel:
+        return self.cost or CostModel.of(device)
 
     def step_bytes(self, node: CNode, loop: Loop, device: str) -> int:
         """The most that any step of a loop takes, beside the loop's sources and results."""

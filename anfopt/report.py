@@ -31,7 +31,7 @@ class Summary:
     memory_tuned: int | None
     """Predicted working memory on the tuned runtime."""
     memory_plain: int | None
-    """Predicted working memory under plain torch."""
+    """Predicted working memory in the saved file's own runtime: plain torch or ONNX Runtime."""
     peaks: dict[str, int] = attrs.field(factory=dict)
     """`memory_tuned` on each device that computes."""
 

@@ -125,6 +125,11 @@ def run_budgets(name: str, scale: float, model: Path, job: Job, eager: Measureme
         least = max((trial.predicted for trial in trials.values() if trial.refusal), default=0)
         if budget >= least or divisor in DIVISORS[:2]:
             trials[divisor] = _trial(name, f"1/{divisor}", graph, budget, job)
+            over = trials[divisor].memory - budget
+            if divisor in TIME_BOUNDS.get(name, {}) and 0 < over < budget:
+                # The libraries' caches come on top of a budget, but count towards a share.
+                lower = int(min(budget, trials[divisor].predicted) - over) - 4 * MIB
+                trials[divisor] = _trial(name, f"1/{divisor}, less caches", graph, lower, job)
         if sum(trial.measured is not None for trial in trials.values()) == 3:
             break
     grown = _grown(scale, trials[8], job) if name == GROWN and trials[8].measured else None

@@ -12,7 +12,7 @@ import torch
 from .. import demo, formats
 from ..api import Shapes, default_device, optimize, require_fixed, summarize, with_shapes
 from ..compare import tolerance
-from ..engines import own_runtime, plain_file, require_present, tuned_file
+from ..engines import own_runtime, plain_file, require_present, torch_obstacle, tuned_file
 from ..errors import InputError, MismatchError
 from ..ir import FuncGraph
 from ..measure import Job, Measurement, matmul_rate, measure
@@ -30,7 +30,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
     keywords, device = plan.keywords(), default_device(plan.device)
     shape = keywords.pop("shape")
     require_present(device)
-    rows = []
+    rows, notes = [], []
     with progress() as step, tempfile.TemporaryDirectory() as folder:
         step("Reading the models")
         graphs = [_fixed(path, shape, trust) for path in models]
@@ -38,7 +38,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
         if plan.strategy is not None or plan.max_memory is not None:
             for number, (path, graph) in enumerate(zip(models, graphs, strict=True)):
                 step(f"Planning {path}")
-                result = optimize(graph, **keywords)
+                result = optimize(graph, runtime="torch", **keywords)
                 planned[path] = Path(folder, f"optimized{number}.anf")
                 formats.save(result.graph, planned[path])
         step("Measuring the matmul rate")
@@ -50,8 +50,11 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
             if first not in baselines:
                 torch.save(example_inputs(graph), inputs)
             work = summarize(graph).flops or 0
+            obstacle = torch_obstacle(graph)
+            if obstacle:
+                notes.append(f"{path} was not measured on the tuned runtime: {obstacle}")
             for name, engine in (
-                (own_runtime(path), functools.partial(plain_file, path, trust=trust)),
+                (own_runtime(path, device), functools.partial(plain_file, path, trust=trust)),
                 (
                     "the tuned runtime",
                     functools.partial(tuned_file, path, shape=shape, trust=trust),
@@ -61,7 +64,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                     if planned
                     else []
                 ),
-            ):
+            )[: 1 if obstacle else None]:
                 step(f"Measuring {path} on {name}")
                 keep, reference = (None, outputs) if first in baselines else (outputs, None)
                 got = measure(
@@ -72,6 +75,8 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                 rows.append([str(path), name.removeprefix("the "), *cells, share])
     table(["model", "engine", *_HEADER, "of matmul rate"], rows, left=2)
     say(f"Best of three calls on {device}; its matmul rate is {flops(rate)}FLOP/s.")
+    for note in notes:
+        say(note, "yellow")
 
 
 def run_demo(extent: int) -> None:

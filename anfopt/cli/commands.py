@@ -22,7 +22,9 @@ app = typer.Typer(
 @with_plan
 def optimize(
     model: Model,
-    output: Annotated[Path, typer.Option("-o", "--output", metavar="OUT", help=".pt2 or .anf.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT", help=".pt2, .onnx or .anf.")
+    ],
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.json", help="Also write the full report.")
     ] = None,
@@ -114,7 +116,9 @@ def verify(
 @app.command()
 @with_plan
 def bench(
-    models: Annotated[list[Path], typer.Argument(metavar="MODEL...", help=".pt2 or .anf files.")],
+    models: Annotated[
+        list[Path], typer.Argument(metavar="MODEL...", help=".pt2, .onnx or .anf files.")
+    ],
     trust: Trust = False,
     *,
     plan: Plan,

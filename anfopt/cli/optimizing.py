@@ -20,11 +20,13 @@ from .terminal import flops, progress, say, size, table
 _LISTED = 6
 """How many decisions of one kind are printed. Refusals are all printed."""
 
+_RUNTIMES = {".onnx": "onnxruntime"}
+
 _FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
     "nodes": ("nodes", str),
     "flops": ("FLOPs", flops),
     "memory_tuned": ("predicted working memory, tuned runtime", size),
-    "memory_plain": ("predicted working memory, plain torch", size),
+    "memory_plain": ("predicted working memory, the file's own runtime", size),
     "weights": ("weights", size),
 }
 
@@ -40,14 +42,15 @@ def optimize_file(
     trust: bool,
 ) -> None:
     keywords = plan.keywords()
-    require_writable(output, (".pt2", ".anf"))
+    require_writable(output, (".pt2", ".onnx", ".anf"))
     if report_path:
         require_writable(report_path, (".json",))
     with progress() as step:
         step(f"Reading {model}")
         graph = formats.load(model, trust=trust)
         step("Planning")
-        result = optimize(graph, passes=passes, **keywords)
+        runtime = _RUNTIMES.get(output.suffix.lower(), "torch")
+        result = optimize(graph, passes=passes, runtime=runtime, **keywords)
         report, device = result.report, default_device(plan.device)
 
         def check(saved: Path) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_type_hints
 import attrs
 import typer
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pt2 or .anf file.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pt2, .onnx or .anf file.")]
 Trust = Annotated[
     bool, typer.Option("--trust", help="Read a model that needs pickle, which can run any code.")
 ]

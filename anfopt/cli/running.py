@@ -53,11 +53,13 @@ def run_file(
         if output.suffix.lower() == ".npy" and len(names) != 1:
             raise InputError(f"the model has {len(names)} outputs: write them to an .npz file")
         inputs = _read_inputs(graph, files, Path(scratch))
+        if plan != Plan() or formats.has_onnx_operators(graph):
+            given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
+            graph = with_shapes(graph, {name: given[name].shape for name in unfixed_inputs(graph)})
+            graph = formats.for_torch(graph)
         if plan != Plan():
             step("Planning")
-            given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
-            shape = {name: given[name].shape for name in unfixed_inputs(graph)}
-            result = optimize(graph, shape=shape, mapped_outputs=True, **keywords)
+            result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
             print_refusals(result.report, complain)
             graph = result.graph
         step("Running")

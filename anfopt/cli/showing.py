@@ -46,7 +46,7 @@ def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
         say(f"{flops(summary.flops)} FLOPs")
         say(
             f"Predicted working memory: {size(summary.memory_tuned)} on the tuned runtime, "
-            f"{size(summary.memory_plain)} under plain torch"
+            f"{size(summary.memory_plain)} in the file's own runtime"
         )
 
 

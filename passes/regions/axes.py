@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode
 from anfopt.ops import Op, Refusal, piece_of
+from anfopt.ops.base import put
 
 SPATIAL = ("D", "H", "W")
 LABELS = ("N", *SPATIAL)
@@ -58,9 +59,11 @@ def follow(order: Sequence[CNode], label: str) -> Flows:
     """The nodes that can be cut along `label`.
 
     Convolutions and the like name their axes; the region rules carry those names through
-    whatever lies before, between and after them.
+    whatever lies before, between and after them. A name also survives a node that cannot be cut
+    along it but leaves the other axes as they are, as a roll does.
     """
     flows: Flows = {}
+    known: dict[AnfNode, int] = {}
 
     def adopt(node: CNode, axis: int | None, joining: bool = False) -> bool:
         if axis is None or node.tensor.dims[axis] == 1:
@@ -69,15 +72,25 @@ def follow(order: Sequence[CNode], label: str) -> Flows:
             flow = probe(node, axis)
         except Refusal:
             return False
-        if joining and not any(joins(edge, flows) for edge in flow.edges):
+        if joining and not any(known.get(edge.arg, -1) == edge.axis for edge in flow.edges):
             return False
-        flows[node] = flow
+        flows[node], known[node] = flow, axis
         return True
 
-    def forward() -> None:
+    def forward(bridging: bool = False) -> None:
         for node in open_nodes:
-            if node not in flows and any(arg in flows for arg in node.args):
-                any(adopt(node, axis, joining=True) for axis in range(node.tensor.rank))
+            if node not in known and any(arg in known for arg in node.args):
+                cut = any(adopt(node, axis, joining=True) for axis in range(node.tensor.rank))
+                if bridging and not cut and (axis := known.get(x := node.args[0])) is not None:
+                    before, after = x.tensor.sizes, node.tensor.sizes
+                    if len(before) == len(after) and put(before, axis, after[axis]) == after:
+                        known[node] = axis
+
+    def backward() -> None:
+        for node in reversed(order):
+            for edge in flows[node].edges if node in flows else ():
+                if isinstance(edge.arg, CNode) and edge.arg in open_nodes and edge.arg not in flows:
+                    adopt(edge.arg, edge.axis)
 
     open_nodes: dict[CNode, None] = {}
     for node in order:
@@ -88,11 +101,9 @@ def follow(order: Sequence[CNode], label: str) -> Flows:
             else:
                 open_nodes[node] = None
     forward()
-    for node in reversed(order):
-        for edge in flows[node].edges if node in flows else ():
-            if isinstance(edge.arg, CNode) and edge.arg in open_nodes and edge.arg not in flows:
-                adopt(edge.arg, edge.axis)
-    forward()
+    backward()
+    forward(bridging=True)
+    backward()
     return flows
 
 

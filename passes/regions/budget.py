@@ -22,7 +22,8 @@ ATTEMPTS = 4
 
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
-    peaks = Prediction().peaks(graph, context.device, outputs_given=context.mapped_outputs)
+    prediction = Prediction(cost=None if context.cost.in_place else context.cost)
+    peaks = prediction.peaks(graph, context.device, outputs_given=context.mapped_outputs)
     return max(peaks.values(), key=lambda peak: peak.size, default=Peak(0, graph.return_node))
 
 

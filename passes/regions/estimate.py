@@ -58,7 +58,7 @@ class Estimator:
         if node not in self._nodes:
             weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
             seconds = node_flops(node) / self.cost.flops
-            scratch = scratch_bytes(node, packed=not self.cost.host_bandwidth)
+            scratch = scratch_bytes(node, not self.cost.host_bandwidth, self.cost.in_place)
             self._nodes[node] = seconds, own_bytes(node), scratch, weights
         return self._nodes[node]
 
@@ -92,7 +92,8 @@ class SweepEstimate:
         if not tile:
             seconds = sum(map(self.estimator.whole_seconds, self.sweep.nodes))
             seconds += sum(self.estimator.whole_seconds(r) for _, r in self.sweep.outputs if r)
-            memory = self.cost.footprint(self.live, max(self.sizes)) - self.results
+            memory = self.cost.footprint(self.live, max(self.sizes))
+            memory -= self.cost.stored(self.results)
             return Option(tile, seconds, max(0, memory), self.elements)
         *bands, streamed = nesting(tile)
         if not keep:
@@ -112,7 +113,7 @@ class SweepEstimate:
             tallest = min(1, height * math.ceil(depth / RAMP))
             steps *= math.ceil(1 / height)
             kept, joined = along.kept, along.halos
-            consumed = consumed if bands else along.consumed
+            consumed = along.consumed if self.cost.in_place and not bands else consumed
         piece = width * height
         moved = sum(
             n * size * self.cost.byte_seconds(size * piece) for size, n in self.sizes.items()
@@ -124,6 +125,8 @@ class SweepEstimate:
         if self.cost.host_bandwidth:  # two steps' windows and strips may be on their way
             working += 2 * self.crossing * tallest
         memory = self.cost.footprint(working * width, max(self.sizes) * width * tallest)
+        if len(tile) > 1 and not self.cost.in_place:
+            memory += self.cost.stored(int(self.results * width))
         return Option(tile, seconds, memory, self.elements * width * tallest, consumed)
 
     def tiles(self, label: str, banded: bool) -> list[Tile]:

@@ -162,6 +162,7 @@ class Planner:
                 moved += sum(node.abstract.nbytes for node in outside if node in host)
             else:
                 _, size, scratch, _ = self.estimator.facts(task)
+                size, scratch = map(self.estimator.cost.stored, (size, scratch))
                 reuses = not size or isinstance(task.callee, Pointwise)
                 freed = sum(held[arg] for arg in spent) if reuses else 0
                 moved = fetched = fetched * isinstance(task.callee, Op | FuncGraph)
@@ -178,9 +179,12 @@ class Planner:
                 ):
                     excess += max(0, node.abstract.numel - limits.elements)
                 if node not in outside:
-                    held[node] = node.abstract.nbytes
+                    held[node] = self._stored(node)
                     live += held[node]
         return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
+
+    def _stored(self, node: CNode) -> int:
+        return self.estimator.cost.stored(node.abstract.nbytes, node in self.partition.returned)
 
     def _choose(
         self,
@@ -194,7 +198,7 @@ class Planner:
         """The best option that fits, or else the smallest; and the memory that it adds."""
         results = results_of(sweep)
         inside = [node for node in results if node not in outside]
-        made, made_inside = (sum(n.abstract.nbytes for n in nodes) for nodes in (results, inside))
+        made, made_inside = (sum(map(self._stored, nodes)) for nodes in (results, inside))
         saved: dict[frozenset[AnfNode], int] = {}
 
         def added(option: Option) -> float:

@@ -1,4 +1,7 @@
-"""A streamed Loop in ONNX: each long stage is a `Loop` node, and short ones are unrolled.
+"""A streamed Loop in ONNX: each stage is a `Loop` node.
+
+That holds for a single step too: ONNX Runtime keeps a graph's buffers for later nodes of the same
+shape, so unrolled steps would pile theirs up.
 
 The strips of a result gather in a sequence that one node joins, so the result is copied once.
 Where ONNX has no such sequences they are scan outputs, which cost more copies.
@@ -18,37 +21,20 @@ from .emitter import Scope, Value
 from .spellings import transposed
 from .values import abstract_of, code_of, items_of
 
-LONGEST_UNROLLED = 2
-
 Inline = Callable[[Scope, FuncGraph, Sequence[Any]], Any]
 
 
 def encode_loop(out: Scope, loop: Loop, args: Sequence[Any], inline: Inline) -> tuple[Value, ...]:
-    sources, place = args[loop.body_count :], out.shared.place
-    looped = {i for stage in loop.stages if stage.count > LONGEST_UNROLLED for i in stage.writes}
+    sources = args[loop.body_count :]
     gathered = {
-        i: _empty(out, loop.results[i].dtype)
-        for i in sorted(looped)
-        if out.opset >= 13 and loop.results[i].dtype != torch.bfloat16
+        i: _empty(out, result.dtype)
+        for i, result in enumerate(loop.results)
+        if out.opset >= 13 and result.dtype != torch.bfloat16
     }
     strips: list[list[Value]] = [[] for _ in loop.results]
     kept: Sequence[Any] = ()
     for stage in loop.stages:
-        body = args[stage.body]
-        if stage.count > LONGEST_UNROLLED:
-            kept = _looped(out, loop, stage, body, kept, sources, gathered, strips, inline)
-            continue
-        for step in range(stage.count):
-            made = inline(
-                out, body, [*kept, *(_rows(out, w, sources, step) for w in stage.windows)]
-            )
-            out.shared.place = place
-            for index, strip in zip(stage.writes, made, strict=False):
-                if index in gathered:
-                    gathered[index] = _inserted(out, gathered[index], strip)
-                else:
-                    strips[index].append(strip)
-            kept = made[len(stage.writes) :]
+        kept = _looped(out, loop, stage, args[stage.body], kept, sources, gathered, strips, inline)
     results = []
     for index, (result, axis) in enumerate(zip(loop.results, loop.axes, strict=True)):
         if index in gathered:
@@ -105,7 +91,16 @@ def _looped(
     inner = Scope(out.shared, body.name, is_step=True)
     step = inner.input("step", AbstractTensor(torch.int64, ()))
     going = inner.input("going", AbstractTensor(torch.bool, ()))
-    rows = [inner.input("kept", p.abstract) for p in body.parameters[: len(kept)]]
+    if stage.count > 1:
+        rows = [inner.input("kept", p.abstract) for p in body.parameters[: len(kept)]]
+    else:  # it keeps other rows than it takes, so those it takes come from the outer scope
+        rows, dtypes = (
+            list(kept),
+            [as_tensor(a).dtype for a in items_of(body.output.abstract)[count:]],
+        )
+        kept = [out.constant(0, dtype) for dtype in dtypes]
+        for dtype in dtypes:
+            inner.input("kept", AbstractTensor(dtype, None))
     growing = {
         i: inner.input("strips", gathered[i].abstract) for i in stage.writes if i in gathered
     }
@@ -139,4 +134,6 @@ def _looped(
         joined = loop.results[index].resized(axis, stage.count * sizes[axis + 1])
         moved = transposed(out, stack, order) if axis else stack
         strips[index].append(out.op("Reshape", moved, joined.sizes))
+    for value, abstract in zip(done, items_of(body.output.abstract)[count:], strict=False):
+        value.abstract = abstract
     return done[: len(kept)]
