@@ -11,8 +11,8 @@ import torch
 from . import formats
 from .banding import in_bands
 from .compare import compare_outputs
-from .engines import graph_runner, own_runtime, present_devices, tuned_runner
-from .errors import MismatchError
+from .engines import graph_runner, own_runtime, present_devices, torch_obstacle, tuned_runner
+from .errors import MismatchError, ModelError
 from .host import available_memory
 from .ir import FuncGraph
 from .measure import Runner, moved
@@ -41,7 +41,7 @@ def reference_for(graph: FuncGraph, path: Path, *, trust: bool) -> tuple[str, Ru
     """The best reference that fits in memory for the file `path`, and its description."""
     if fits(graph, tuned=False):
         return f"{path.name} under {own_runtime(path)}", formats.source_runner(path, trust=trust)
-    for count in _BAND_COUNTS:
+    for count in () if torch_obstacle(graph) else _BAND_COUNTS:
         banded = in_bands(graph, count)
         if fits(banded, tuned=False):
             how = f"{path.name} computed in {count} bands (it would not fit in memory whole)"
@@ -69,20 +69,30 @@ def check_saved(
         (plain, fits(saved, tuned=False), lambda: formats.source_runner(saved_path, trust=trust)),
         (tuned, fits(saved, tuned=True), lambda: tuned_runner(saved, device)),
     ):
-        if room:
+        if name == tuned and (obstacle := torch_obstacle(saved)):
+            report.notes.append(f"Not checked: {name}, since {obstacle}.")
+        elif room:
             subjects[name] = load
         else:
             report.notes.append(f"Not checked: {name} would not fit in this machine's memory.")
-    reference = reference_for(source, source_path, trust=trust) if subjects else None
+    try:
+        reference = reference_for(source, source_path, trust=trust) if subjects else None
+        if reference is not None:
+            inputs = example_inputs(source)
+            progress(f"Running {reference[0]}")
+            want = outputs_of(reference[1], inputs)
+    except ModelError as error:
+        if not formats.has_onnx_operators(source):
+            raise
+        # Custom operators, or inputs that noise cannot stand for, such as strings.
+        report.notes.append(f"No outputs were compared, since the source does not run: {error}")
+        return
     if reference is None:
         report.notes.append(
             "No outputs were compared, for lack of memory. Checked instead: the saved file loads "
             "and is well formed. To compare outputs, use a smaller shape or a larger machine."
         )
         return
-    inputs = example_inputs(source)
-    progress(f"Running {reference[0]}")
-    want = outputs_of(reference[1], inputs)
     report.notes += blind_spots(want, Signature.of(source).output_names)
     for name, load in subjects.items():
         progress(f"Running {name}")

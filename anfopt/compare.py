@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 
 __all__ = ["Comparison", "compare_outputs", "relative_error", "tolerance"]
@@ -50,7 +51,7 @@ def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
 def compare_outputs(
     got: Sequence[Any], want: Sequence[Any], names: Sequence[str] | None = None
 ) -> list[Comparison]:
-    """Compare flat outputs one by one: tensors, Python numbers, strings or None."""
+    """Compare flat outputs one by one: tensors, Python numbers, strings, lists or None."""
     if len(got) != len(want):
         return [Comparison("outputs", math.inf, 0.0, f"there are {len(got)}, not {len(want)}")]
     labels = [f"output {i}" for i in range(len(want))] if names is None else names
@@ -66,7 +67,11 @@ def _compare(name: str, got: Any, want: Any) -> Comparison:
     if type(got) is not type(want):
         problem = f"its type is {type(got).__name__}, not {type(want).__name__}"
         return Comparison(name, math.inf, 0.0, problem)
-    if got != want:
+    if isinstance(want, list):  # an ONNX sequence: its worst item stands for it
+        items = compare_outputs(got, want, [f"{name}[{i}]" for i in range(len(want))])
+        same = Comparison(name, 0.0, 0.0)
+        return max(items, key=lambda item: (not item.ok, item.error), default=same)
+    if not np.array_equal(got, want):
         return Comparison(name, math.inf, 0.0, f"it is {got!r}, not {want!r}")
     return Comparison(name, 0.0, 0.0)
 

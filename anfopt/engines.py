@@ -9,15 +9,27 @@ import torch
 
 from . import formats
 from .api import Shapes, to_module, with_shapes
-from .errors import DeviceError
+from .errors import DeviceError, ModelError
 from .ir import AbstractTuple, FuncGraph
 from .measure import Runner
 from .ops import evaluate
 
 
-def own_runtime(path: Path) -> str:
+def own_runtime(path: Path, device: str = "cpu") -> str:
     """What runs a file without the tuned runtime."""
-    return "the reference evaluator" if path.suffix.lower() == ".anf" else "plain torch"
+    runtimes = {".anf": "the reference evaluator"}
+    if device == "cpu":
+        runtimes[".onnx"] = "ONNX Runtime"
+    return runtimes.get(path.suffix.lower(), "plain torch")
+
+
+def torch_obstacle(graph: FuncGraph) -> str | None:
+    """Why torch cannot run `graph`, if it cannot."""
+    try:
+        formats.for_torch(graph)
+    except ModelError as error:
+        return str(error)
+    return None
 
 
 def present_devices() -> list[str]:
@@ -49,6 +61,7 @@ def tuned_runner(graph: FuncGraph, device: str) -> Runner:
 
 def graph_runner(graph: FuncGraph, device: str = "cpu") -> Runner:
     """Plain torch operators, one after the other."""
+    graph = formats.for_torch(graph)
     weights = {weight: weight.load().to(device) for weight in graph.weights()}
 
     def run(inputs: list[Any]) -> list[Any]:

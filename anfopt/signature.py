@@ -226,13 +226,24 @@ def example_inputs(graph: FuncGraph, seed: int = 0) -> list[Any]:
         if isinstance(abstract, AbstractTensor):
             if name not in shapes:
                 raise InputError(f"the rank of input {name!r} is unknown; give it with --shape")
-            flat.append(_noise(shapes[name], abstract.dtype, generator))
+            value = _noise(shapes[name], abstract.dtype, generator)
+            flat.append(_as_setting(name, value, shapes) if value.dim() < 2 else value)
         elif name in signature.constants or not isinstance(abstract, AbstractScalar):
             flat.append(signature.constants.get(name))
         else:
             ones = {"bool": True, "int": 1, "float": 1.0}
             flat.append(shapes[name][0] if name in shapes else ones[abstract.kind])
     return flat
+
+
+def _as_setting(name: str, value: torch.Tensor, shapes: Mapping[str, list[int]]) -> torch.Tensor:
+    """A few floats are often scales or speeds, and a "length" is that of a batch of sequences."""
+    if value.dtype in (torch.float32, torch.float64) and value.numel() <= 4:
+        return value.sigmoid() + 0.5
+    rows = [shape[1] for shape in shapes.values() if len(shape) == 2]
+    if value.dtype in (torch.int32, torch.int64) and rows and "len" in name.lower():
+        return min(rows) - value
+    return value
 
 
 def _noise(shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:

@@ -37,7 +37,7 @@ class _Format(NamedTuple):
 
 
 def _anf_runner(path: Path, trust: bool) -> Runner:
-    graph = anf.read(path)
+    graph = for_torch(anf.read(path))
 
     def run(flat: Sequence[Any]) -> list[Any]:
         with torch.no_grad():
@@ -90,19 +90,19 @@ def source_runner(path: StrPath, *, trust: bool = False) -> Runner:
     return _format(path, ModelError).runner(Path(path), trust)
 
 
-def _has_onnx_operators(root: FuncGraph) -> bool:
+def has_onnx_operators(root: FuncGraph) -> bool:
     return any(isinstance(n.callee, OnnxOp) for graph in root.graphs() for n in graph.cnodes())
 
 
 def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph:
     """A copy of `graph` whose named inputs have these sizes, as do all that depend on them."""
     fixed = pt2.fix_shapes(graph, shapes)
-    return _onnx().refined(fixed) if _has_onnx_operators(fixed) else fixed
+    return _onnx().refined(fixed) if has_onnx_operators(fixed) else fixed
 
 
 def for_torch(graph: FuncGraph) -> FuncGraph:
     """`graph` without ONNX operators. Raises ModelError, listing those that torch lacks."""
-    return _onnx().for_torch(graph) if _has_onnx_operators(graph) else graph
+    return _onnx().for_torch(graph) if has_onnx_operators(graph) else graph
 
 
 def evaluate_foreign(op: Op, args: Sequence[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from .reading import read, refined, runner
 from .session import evaluate
+from .to_aten import for_torch
 from .writing import write
 
-__all__ = ["evaluate", "read", "refined", "runner", "write"]
+__all__ = ["evaluate", "for_torch", "read", "refined", "runner", "write"]

@@ -57,10 +57,10 @@ def write(
 
 def _record(model: onnx.ModelProto) -> bytes | None:
     text = next((entry.value for entry in model.metadata_props if entry.key == RECORD), None)
+    if text is None:
+        return None
     try:
-        return (
-            (text and zlib.decompressobj().decompress(base64.b64decode(text), MAX_CHARACTERS)) or None
-        )
+        return zlib.decompressobj().decompress(base64.b64decode(text), MAX_CHARACTERS)
     except (ValueError, zlib.error):
         return None
 

@@ -120,7 +120,8 @@ def _inline(tensor: onnx.TensorProto, size: int) -> np.ndarray[Any, Any]:
 def write_beside(model: Path, name: str, tensors: Iterable[tuple[onnx.TensorProto, Bytes]]) -> str:
     """Write the data of `tensors` into the folder of `model`, and point them at it.
 
-    Returns the name of the file. That comes from its content, so it never replaces the data of an earlier model.
+    Returns the name of the file. That comes from its content, so it never replaces the data of an
+    earlier model.
     """
     digest, placed = hashlib.sha256(), []
     partial = model.with_name(f"{model.name}.partial")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnxruntime
 from google.protobuf.message import DecodeError
 
 from ... import structure
@@ -17,12 +19,14 @@ from ...ir import AbstractTensor, FuncGraph, verify
 from ...signature import Signature
 from ...symbolic import symbols_in
 from . import embedded, session
-from .decode import declare_types, decode
+from .decode import RANDOM, declare_types, decode
 from .external import Store, tensors_in
-from .header import KEY, header_of, opsets_of
+from .header import KEY, graphs_in, header_of, opsets_of
 from .simplify import simplify
 from .upgrade import upgrade
 from .values import items_of
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @contextmanager
@@ -76,10 +80,17 @@ def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
         if len(items_of(graph.output.abstract)) > 1
         else None,
         [parameter.name for parameter in graph.parameters],
+        hints=dict.fromkeys(_batch_symbols(graph), 2),
         names=names,
     ).to_json()
     verify(graph)
     return graph
+
+
+def _batch_symbols(graph: FuncGraph) -> list[str]:
+    """The symbols of first axes. Made-up inputs keep them small."""
+    shapes = (getattr(p.abstract, "shape", None) or () for p in graph.parameters)
+    return [s[0] for s in shapes if len(s) > 1 and isinstance(s[0], str) and s[0].isidentifier()]
 
 
 def _is_placeholder(dim: object, tensor: AbstractTensor) -> bool:
@@ -90,16 +101,19 @@ def _is_placeholder(dim: object, tensor: AbstractTensor) -> bool:
     return not words or not all(map(str.isidentifier, words)) or tensor.dims.count(dim) > 1
 
 
-def refined(graph: FuncGraph, limit: float | None = None) -> FuncGraph:
+def refined(graph: FuncGraph) -> FuncGraph:
     """After inputs were fixed: with the shapes that follow, and the primitives that need them."""
     try:
-        return simplify(graph) if limit is None else simplify(graph, limit)
+        return simplify(graph)
     except ShapeError as error:
         raise InputError(f"the model cannot take these sizes: {error}") from error
 
 
 def runner(path: Path, trust: bool = False) -> Callable[[Sequence[Any]], list[Any]]:
-    """The file as ONNX Runtime runs it with default options, on the CPU."""
+    """The file as ONNX Runtime runs it with default options, on the CPU.
+
+    Random operators are seeded by their names, so that two forms of a model can be compared.
+    """
     with _opened(path) as (model, store):
         for tensor in tensors_in(model):
             if tensor.external_data:
@@ -107,6 +121,21 @@ def runner(path: Path, trust: bool = False) -> Callable[[Sequence[Any]], list[An
         graph = embedded.read(model, store)
         fixed = Signature.of(graph).constants if graph else {}
         skipped = {i for i, p in enumerate(graph.parameters if graph else ()) if p.name in fixed}
+        seeded = model.SerializeToString() if _seed(model) else None
     del model, graph
-    run = session.start(str(path), str(path))
+    options = onnxruntime.SessionOptions()
+    if seeded:
+        options.add_session_config_entry(_DATA_FOLDER, os.path.dirname(os.path.abspath(path)))
+    run = session.start(seeded or str(path), str(path), options)
     return lambda flat: run([x for i, x in enumerate(flat) if i not in skipped])
+
+
+def _seed(model: onnx.ModelProto) -> bool:
+    """Give a seed to each random operator that has none, and say whether there was any."""
+    nodes = [node for graph in graphs_in(model.graph) for node in graph.node]
+    nodes += [node for function in model.functions for node in function.node]
+    free = [n for n in nodes if n.op_type in RANDOM and all(a.name != "seed" for a in n.attribute)]
+    for node in free:
+        seed = zlib.crc32((node.name or node.output[0]).encode()) >> 8
+        node.attribute.append(onnx.helper.make_attribute("seed", float(seed)))
+    return bool(free)

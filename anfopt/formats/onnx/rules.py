@@ -75,7 +75,7 @@ class Call:
 
 
 Found: TypeAlias = AnfNode | Sequence[AnfNode] | None
-Rule: TypeAlias = Callable[[Call], Found]
+Rule: TypeAlias = Callable[[Any], Found]
 RULES: dict[str, Rule] = {}
 
 

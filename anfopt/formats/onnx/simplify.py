@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
 
 import attrs
 import torch
@@ -40,8 +39,6 @@ FRESH = "unk__"
 """The prefix of the symbols that name extents for which there is no expression."""
 
 _SMALL = 1024
-
-Rules: TypeAlias = Mapping[str, Sequence[Callable[[Call], AnfNode | Sequence[AnfNode] | None]]]
 
 
 def simplify(root: FuncGraph, limit: float = _SMALL) -> FuncGraph:

@@ -107,6 +107,8 @@ def _join_splits(scope: Scope) -> None:
         spans = list(itertools.pairwise(sorted({0, size, *itertools.chain(*parts)})))
         if len(parts) <= len(rest) or not parts.keys() <= set(spans) or spans[-1][1] > size:
             continue
+        if 2 * sum(b - a for a, b in parts) < size:
+            continue  # a Split would copy the rest too
         sizes = [b - a for a, b in spans]
         if scope.opset < 13:
             _become(scope, first, scope.op("Split", x, axis=axis, split=sizes))
