@@ -28,3 +28,11 @@ def export(name: str, scale: float, model: Path, inputs: Path) -> None:
     module, example = build(name, scale)
     torch.export.save(torch.export.export(module, example), model)
     torch.save(list(example), inputs)
+
+
+def export_onnx(name: str, scale: float, folder: Path) -> tuple[Path, list[torch.Tensor]]:
+    """The workload as `torch.onnx.export` writes it, and its inputs."""
+    module, example = build(name, scale)
+    path = folder / f"{name}.onnx"
+    torch.onnx.export(module, example, path, external_data=False, verbose=False)
+    return path, list(example)
