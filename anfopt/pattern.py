@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import attrs
 
 from .editor import Editor
-from .ir import AnfNode, CNode, FuncGraph, Primitive, Return, ValueNode, graph_of, weight_of
+from .ir import AnfNode, CNode, FuncGraph, Primitive, ValueNode, graph_of, weight_of
 
 __all__ = ["Match", "Pattern", "Rule", "call", "const", "either", "rewrite", "rule"]
 
@@ -51,11 +51,11 @@ class Match:
         return cast(T, self._sweep.memos[make])
 
     def replace(self, old: CNode, new: AnfNode, *, also: Sequence[CNode] = ()) -> bool:
-        """Replace any call of the graph now, and say whether that was safe."""
+        """Replace any call now, and say whether that was safe."""
         edit = self.editor.replace(old, new, also=also)
         if edit is not None:
             self._replaced += 1
-            self._sweep.visit(edit.added, edit.touched)
+            self._sweep.visit(old, edit.added, edit.touched)
         return edit is not None
 
 
@@ -208,13 +208,16 @@ class _Sweep:
         self.editor, self.graph = editor, graph
         self.memos: dict[Hashable, Any] = {}
         self._queue = deque(graph.cnodes())
-        self._queued = set(self._queue)
+        self._queued, self._own = set(self._queue), set(self._queue)
 
-    def visit(self, first: list[CNode], later: list[CNode]) -> None:
+    def visit(self, old: CNode, first: list[CNode], later: list[CNode]) -> None:
+        if old not in self._own:  # another graph's next sweep will see it
+            return
+        self._own.update(first)
         self._queue.extendleft(reversed(first))
         self._queued.update(first)
         for node in later:
-            if node not in self._queued and not isinstance(node.callee, Return):
+            if node in self._own and node not in self._queued:
                 self._queued.add(node)
                 self._queue.append(node)
 

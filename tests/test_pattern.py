@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 import anfopt
+from anfopt import passbase
 from anfopt.editor import Editor
 from anfopt.ir import (
     AbstractTensor,
@@ -118,3 +121,14 @@ def test_a_random_operator_is_not_dropped(x):
     noise = CNode(Foreign("aten", "rand_like.default", (Operand(0),), (), TENSOR), [x])
     assert not applied(graph_of(x, fn("add", fn("relu", x), noise)), first)
     assert applied(graph_of(x, fn("add", fn("relu", x), fn("tanh", x))), first)
+
+
+def test_the_example_in_the_manual_works(x, monkeypatch):
+    monkeypatch.setattr(passbase, "registry", {})
+    manual = (Path(__file__).parent.parent / "docs" / "passes.md").read_text()
+    scope = {"__name__": __name__}
+    exec(manual.split("```python")[1].split("```")[0], scope)
+    graph = graph_of(x, fn("mul", fn("sigmoid", x), x))
+    result = anfopt.optimize(graph, passes=scope["FuseSilu"]()).graph
+    assert [node.type_name for node in result.cnodes()] == ["Silu", "MakeTuple"]
+    assert_equivalent(graph, result)

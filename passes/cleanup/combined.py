@@ -25,7 +25,7 @@ from .shape_folding import FoldShapes
 @register_pass
 @attrs.frozen
 class Cleanup(Pass):
-    """Run the fold_*, merge_* and remove_* passes together, until none finds anything to do."""
+    """Run every fold, merge and remove pass together, until none finds anything to do."""
 
     name: ClassVar[str] = "cleanup"
 

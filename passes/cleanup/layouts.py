@@ -7,7 +7,7 @@ from typing import ClassVar, cast
 
 import attrs
 
-from anfopt.ir import AnfNode, CNode, ValueNode, weight_of
+from anfopt.ir import AnfNode, CNode
 from anfopt.ops import Cast, Foreign, Permute, Pointwise, Reshape, Slice
 from anfopt.ops.foreign_onnx import Attribute, OnnxOp
 from anfopt.passbase import PassContext, register_pass
@@ -73,7 +73,7 @@ _BETWEEN = call((Pointwise, Cast), call(Permute, "x", name="inner"), ..., name="
 def _transposes_around(m: Match) -> AnfNode | None:
     """Two that cancel, around an operator that treats every element alike."""
     step, order = m.call("step"), _both_orders(m)
-    scalars = all(isinstance(arg, ValueNode) or not arg.tensor.rank for arg in step.args[1:])
+    scalars = all(getattr(arg.abstract, "shape", ()) == () for arg in step.args[1:])
     if not scalars or order is None or order != tuple(range(len(order))):
         return None
     return step.like(step.callee, [m["x"], *step.args[1:]], m.node.abstract)
@@ -187,10 +187,13 @@ def _concats(m: Match) -> AnfNode | None:
         if nested and axis_of(inner := cast(CNode, arg)) == axis_of(node):
             few = len(node.args) + len(args) + len(inner.args) <= FEW
             args += inner.args if few and not m.editor.is_frozen(inner) else [arg]
-        elif not (
-            weight_of(arg) and not arg.tensor.numel and node.tensor.shape != arg.tensor.shape
-        ):
+        elif not _is_empty(arg, axis_of(node)):
             args.append(arg)
     if not args or args == list(node.args):
         return None
     return node.like(node.callee, args, node.abstract)
+
+
+def _is_empty(node: AnfNode, axis: int) -> bool:
+    shape = getattr(node.abstract, "shape", None) or ()
+    return -len(shape) <= axis < len(shape) and shape[axis] == 0

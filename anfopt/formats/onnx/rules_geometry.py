@@ -197,6 +197,8 @@ def _reshape(call: Call) -> Found:
     ]
     if not isinstance(call.args[1], CNode) or shape.count(-1) > 1 or 0 in result.dims:
         return None
+    if 0 in shape and -1 in shape:  # a copied extent that is 0 would leave the open one undecided
+        return None
     constant = Parameter.weight(call.args[1].name, torch.tensor(shape, dtype=torch.int64))
     return call.emit(attrs.evolve(call.op, attributes=()), call.x, constant)
 

@@ -258,3 +258,11 @@ def test_constants_per_channel_fold_into_a_convolution(x, fn, shape, swapped):
     graph = model(x, node(fn, *operands[:: -1 if swapped else 1], origin="step"))
     folds = shape in ((), (4, 1, 1)) and not (fn == "div" and swapped)
     assert len(types(cleaned("fold_conv", graph))) == 2 - folds
+
+
+@pytest.mark.parametrize(("shape", "operands"), [((0, 3), 3), ((0, 0), 2)])
+def test_concats_merge_and_drop_only_operands_with_no_rows(shape, operands):
+    x = Parameter("x", AbstractTensor(torch.float32, (0, 2)))
+    y = node(ops.Concat(1), node(ops.Concat(1), x, weight(*shape)), x)
+    joined, _ = cleaned("merge_layouts", model(x, y)).cnodes()
+    assert len(joined.args) == operands
