@@ -56,12 +56,16 @@ class Report:
     checks: list[Check] = attrs.field(factory=list)
     notes: list[str] = attrs.field(factory=list)
     budget: int | None = None
+    saved_flops: int = 0
+    """The work that the planner took out by merging operators."""
 
     @property
     def recomputed_flops(self) -> int | None:
-        """The work that the result does beyond the source's."""
+        """The work that the result does more than once."""
         before, after = (each.flops if each else None for each in (self.before, self.after))
-        return None if before is None or after is None else max(after - before, 0)
+        if before is None or after is None:
+            return None
+        return max(after + self.saved_flops - before, 0)
 
     @property
     def refusals(self) -> list[Decision]:

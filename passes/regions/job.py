@@ -10,17 +10,18 @@ from typing import NamedTuple
 import attrs
 
 from anfopt.errors import StrategyError
-from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph, toposort
+from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import ConvBase, Op, Refusal
 from anfopt.passbase import PassContext
 from anfopt.strategy import RegionStrategy
 
 from ..selection import matching_names, names_of, unfixed_shape_hint
 from . import entries
-from .axes import LABELS, follow, obstacle
+from .axes import all_flows, obstacle
 from .emit import Made, Tiling, emit
 from .partition import Partition
 from .planner import Pin, Plan, Planner
+from .respell import copied, respelt
 from .sweep import Sweep
 
 Note = tuple[str, str, str]
@@ -47,10 +48,13 @@ class Job:
         context: PassContext,
     ) -> None:
         self.source, self.rest = source, rest
-        self.graph, self.regions = _expanded(source, regions)
+        tuned_cpu = context.device == "cpu" and context.cost.in_place
+        self.graph, self.regions = respelt(
+            source, regions, lambda node: tuned_cpu and bool(rest) and regions.get(node) is rest
+        )
         order = self.graph.cnodes()
         self.names = _unique_names(order)
-        flows = {label: follow(order, label) for label in LABELS}
+        flows = all_flows(order)
         self.axes = {n: entries.required_axes(n, r, flows) for n, r in self.regions.items()}
         self.home = {
             node: (id(self.regions[node]), axes)
@@ -88,7 +92,7 @@ class Job:
         refused: dict[int, str] = {}
         for task in plan.tasks:
             if not isinstance(task, Sweep):
-                made[task] = _copy(task, made)
+                made[task] = copied(task, made)
                 continue
             region, tile, name = self.regions[task.lead], plan.tiles[task], self.names[task.lead]
             try:
@@ -98,7 +102,7 @@ class Job:
             except Refusal as refusal:
                 local = {source: made.get(source, source) for source in task.sources}
                 for node in dict.fromkeys((*task.nodes, *(o.result for o in task.outputs))):
-                    local[node] = _copy(node, local)
+                    local[node] = copied(node, local)
                 made.update({output.result: local[output.result] for output in task.outputs})
                 if region is not self.rest and name not in region.sweeps:
                     refused[id(region)] = str(refusal)
@@ -177,27 +181,6 @@ def is_unfixed(node: CNode) -> bool:
     return any(isinstance(shape, AbstractTensor) and not shape.is_static for shape in shapes)
 
 
-def _expanded(
-    source: FuncGraph, regions: Mapping[CNode, RegionStrategy]
-) -> tuple[FuncGraph, dict[CNode, RegionStrategy]]:
-    """A copy in which norms and the like are spelt so that regions can pass through them."""
-    made: Made = {}
-    fresh: dict[CNode, RegionStrategy] = {}
-    for node in source.cnodes():
-        copy = made[node] = _copy(node, made)
-        if node in regions:
-            fresh[copy] = regions[node]
-            if isinstance(node.callee, Op) and (spelt := node.callee.expand(copy)):
-                made[node], stack = spelt, [spelt]
-                while stack:
-                    if isinstance(new := stack.pop(), CNode) and new.serial > copy.serial:
-                        fresh[new] = regions[node]
-                        stack += new.args
-    output = made.get(source.output, source.output)
-    used = {node: fresh[node] for node in toposort([output]) if node in fresh}
-    return FuncGraph(source.name, source.parameters, output), used
-
-
 def _unique_names(order: list[CNode]) -> dict[CNode, str]:
     seen: collections.Counter[str] = collections.Counter()
     names = {}
@@ -205,11 +188,6 @@ def _unique_names(order: list[CNode]) -> dict[CNode, str]:
         seen[node.name] += 1
         names[node] = node.name if seen[node.name] == 1 else f"{node.name}~{seen[node.name]}"
     return names
-
-
-def _copy(node: CNode, made: Made) -> CNode:
-    """Every node is made anew, in the plan's order, since that is the order in which they run."""
-    return node.like(node.callee, [made.get(arg, arg) for arg in node.args], node.abstract)
 
 
 def _span(sweep: Sweep) -> str:

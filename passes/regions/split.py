@@ -6,6 +6,7 @@ import attrs
 
 from anfopt.errors import InputError, StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, FuncGraphManager
+from anfopt.memory import total_flops
 from anfopt.ops import ConvBase, Loop, node_type
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy import RegionStrategy, Strategy
@@ -63,6 +64,7 @@ class SplitRegions(Pass):
         for note in (*notes, *job.obstacles()):
             self.note(context, *note)
         if result is not graph:
+            context.report.saved_flops += max(0, total_flops(graph) - total_flops(job.graph))
             manager.set_edge(graph.return_node, 1, result.output)
         return result is not graph
 
