@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode
-from anfopt.ops import Op, Refusal, piece_of
+from anfopt.ops import Attention, Op, Refusal, Softmax, piece_of
 from anfopt.ops.base import put
 
 SPATIAL = ("D", "H", "W")
@@ -55,8 +55,24 @@ def probe(node: CNode, axis: int) -> Flow:
     return Flow(axis, tuple(edges))
 
 
-def follow(order: Sequence[CNode], label: str) -> Flows:
-    """The nodes that can be cut along `label`.
+def all_flows(order: Sequence[CNode]) -> dict[str, Flows]:
+    """The flows for each label. Attention that no spatial axis reaches takes its queries for H."""
+    flows = {label: follow(order, label) for label in LABELS}
+    rest = [node for node in order if not any(node in flows[label] for label in SPATIAL)]
+    queries = {
+        node: node.tensor.rank - 2
+        for node in rest
+        if isinstance(node.callee, Attention | Softmax)
+        and node.tensor.is_static
+        and node.tensor.rank > 2
+    }
+    if queries:
+        flows["H"] |= follow(rest, "H", queries)
+    return flows
+
+
+def follow(order: Sequence[CNode], label: str, seeds: Mapping[CNode, int] | None = None) -> Flows:
+    """The nodes that can be cut along `label`, which `seeds` says the axis of for some.
 
     Convolutions and the like name their axes; the region rules carry those names through
     whatever lies before, between and after them. A name also survives a node that cannot be cut
@@ -98,7 +114,7 @@ def follow(order: Sequence[CNode], label: str) -> Flows:
         if isinstance(op, Op) and isinstance(result, AbstractTensor) and result.is_static:
             if named := op.named_axes(result):
                 adopt(node, named.get(label))
-            else:
+            elif not (seeds and adopt(node, seeds.get(node))):
                 open_nodes[node] = None
     forward()
     backward()

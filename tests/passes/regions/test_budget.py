@@ -208,3 +208,51 @@ def test_any_graph_fits_or_names_a_budget_that_does(graph, share):
     assert peak_memory(result) <= budget
     module = anfopt.to_module(result)
     assert_equivalent(graph, lambda *inputs: module.run_flat(inputs))
+
+
+class ShiftedWindows(nn.Module):
+    """Masked attention within windows of 8 x 8, between two rolls."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 1, 1)
+        self.register_buffer("zones", torch.randint(3, (16 * 16, 64)).float())
+
+    def forward(self, x):
+        x = self.stem(x).permute(0, 2, 3, 1).roll((-4, -4), (1, 2))
+        x = x.reshape(1, 16, 8, 16, 8, 4).transpose(2, 3).reshape(-1, 64, 4)
+        mask = (self.zones[:, None] - self.zones[:, :, None]).abs() * -9
+        x = (x @ x.mT + mask).softmax(-1) @ x
+        x = x.reshape(1, 16, 16, 8, 8, 4).transpose(2, 3).reshape(1, 128, 128, 4)
+        return self.head(x.roll((4, 4), (1, 2)).permute(0, 3, 1, 2))
+
+
+def test_what_lies_between_two_rolls_is_streamed():
+    torch.manual_seed(0)
+    module, x = ShiftedWindows().eval(), torch.randn(1, 3, 128, 128)
+    scores = 16 * 16 * 64 * 64 * 4
+    result = anfopt.optimize(anfopt.from_torch(module, (x,)), max_memory=scores * 3 // 4).graph
+    assert allocated_peak(result) < scores * 3 // 4
+    assert relative_error(anfopt.to_module(result)(x), module(x).detach()) < 1e-4
+
+
+class UnfoldedAttention(nn.Module):
+    """Attention among patches, after reshapes that mix the rows with the channels."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.query = nn.Conv2d(3, 4, 3, padding=1), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.stem(x).reshape(4 * 32, 2, 32, 2).transpose(1, 2).reshape(1, 4, 1024, 4)
+        x = x.transpose(1, 3).reshape(4, 1024, 4)
+        return x + (self.query(x) @ x.mT).softmax(-1) @ x
+
+
+def test_attention_that_no_spatial_axis_reaches_is_cut_by_query():
+    torch.manual_seed(0)
+    module, x = UnfoldedAttention().eval(), torch.randn(1, 3, 64, 64)
+    budget = 4 * 1024 * 1024 * 4 // 8
+    result = anfopt.optimize(anfopt.from_torch(module, (x,)), max_memory=budget).graph
+    assert allocated_peak(result) < budget
+    assert relative_error(anfopt.to_module(result)(x), module(x).detach()) < 1e-4
