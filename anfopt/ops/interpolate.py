@@ -186,6 +186,9 @@ class Resize(Op):
                 exact = exact + (s.size - s.resized * self._step(s)) / 2
         position = exact.to(wide)  # rounded once, as by a fused multiply-add
         shift, rounded = _ROUNDINGS[self.rounding if self.mode == "nearest" else "floor"]
+        if self.divided and shift:  # ONNX Runtime takes what is this near to be a tie
+            tie = position.floor() + 0.5
+            position = torch.where((position - tie).abs() <= 1e-6, tie, position)
         row = rounded((position + shift).float())
         return row.long(), (position - row).clamp(0, 1)
 
@@ -198,12 +201,10 @@ class Resize(Op):
             return rows / scale
         if self.coordinates == "pytorch_half_pixel" and s.resized == 1:
             return rows
-        centres = (rows + 0.5) / scale
         if self.coordinates == "half_pixel_symmetric":
-            centres = centres + s.size / 2 * (
-                1 - torch.full_like(rows, s.resized) / (scale * s.size)
-            )
-        return centres - 0.5
+            offset = s.size / 2 * (1 - torch.full_like(rows, s.resized) / (scale * s.size))
+            return (offset + (rows.double() + 0.5) / scale - 0.5).float()
+        return (rows + 0.5) / scale - 0.5
 
     def taps(
         self, s: Sampling, given: int, dtype: torch.dtype, device: torch.device

@@ -11,6 +11,7 @@ from typing import Any
 
 import onnx
 import onnxruntime
+import torch
 from google.protobuf.message import DecodeError
 
 from ... import structure
@@ -110,7 +111,7 @@ def refined(graph: FuncGraph) -> FuncGraph:
 
 
 def runner(path: Path, trust: bool = False) -> Callable[[Sequence[Any]], list[Any]]:
-    """The file as ONNX Runtime runs it with default options, on the CPU.
+    """The file as ONNX Runtime runs it on the CPU: default options, and as many threads as torch.
 
     Random operators are seeded by their names, so that two forms of a model can be compared.
     """
@@ -124,6 +125,7 @@ def runner(path: Path, trust: bool = False) -> Callable[[Sequence[Any]], list[An
         seeded = model.SerializeToString() if _seed(model) else None
     del model, graph
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
     if seeded:
         options.add_session_config_entry(_DATA_FOLDER, os.path.dirname(os.path.abspath(path)))
     run = session.start(seeded or str(path), str(path), options)

@@ -107,6 +107,12 @@ def _pad(call: Call) -> Found:
     (value,) = (mode == "constant" and call.numbers(2)) or [0]
     if mode != "constant" and min(map(min, pads), default=0) < 0:
         return None  # ONNX crops first
+    sizes = call.x.tensor.dims[rank - len(pads) :]
+    if any(
+        isinstance(n, int) and n + min(*pair, sum(pair)) <= 0
+        for n, pair in zip(sizes, pads, strict=True)
+    ):
+        return None  # nothing of the input is left
     if abs(value) > 1 << 53 and isinstance(value, int):
         return None
     return call.emit(ops.Pad(pads, float(value), mode), call.x) if pads else call.x

@@ -30,6 +30,8 @@ def close(root: Scope) -> None:
     """Make each output of each graph the result of one of its own nodes, and of no other output."""
     for scope in root.scopes():
         free = {value for node in scope.nodes for value in node.outputs}
+        if scope is not root:  # before opset 14, Identity takes only tensors
+            free.update(x for x in scope.inputs if not isinstance(x.abstract, AbstractTensor))
         for index, value in enumerate(scope.outputs):
             if value in free:
                 free.remove(value)

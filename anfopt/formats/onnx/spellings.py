@@ -196,7 +196,7 @@ def _matmul(out: Scope, op: ops.MatMul, result: AbstractTensor, a: Value, b: Val
 def _linear(
     out: Scope, op: ops.Linear, result: AbstractTensor, x: Value, weight: Value, *bias: Value
 ) -> Value:
-    if result.rank == 2:
+    if result.rank == 2 or out.opset >= 29:  # from then on, Gemm takes any rank
         return out.op("Gemm", x, weight, *bias, transB=1)
     y = out.op("MatMul", x, transposed(out, weight, (1, 0)))
     return out.op("Add", y, *bias) if bias else y
