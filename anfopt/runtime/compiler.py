@@ -30,14 +30,28 @@ Call = tuple[Callable[..., Any], Sequence[AnfNode]]
 _GIVEN = ValueNode(None)
 """Stands for the buffers that the caller gives for the outputs."""
 
+_LONGEST_WAIT = 32
+"""A convolution is put off by at most this many calls, to be fused with its user."""
+
 
 class Compiler:
-    """Compiles the graphs of one module. They share one copy of each weight per device."""
+    """Compiles the graphs of one module. They share one copy of each weight per device.
 
-    def __init__(self, root: FuncGraph) -> None:
-        self.root = root
+    With `finite`, it may pick kernels that are right only for finite numbers, and then sets
+    `assumed_finite`.
+    """
+
+    def __init__(self, root: FuncGraph, finite: bool = True) -> None:
+        self.root, self.finite, self.assumed_finite = root, finite, False
         self._programs: dict[tuple[FuncGraph, str], Program] = {}
         self._cache: dict[Hashable, Any] = {}
+        self._storages: set[torch.UntypedStorage] = set()
+
+    def for_any_numbers(self) -> Compiler:
+        """A compiler that shares these weights, and keeps NaNs and infinities where torch does."""
+        other = Compiler(self.root, finite=False)
+        other._cache, other._storages = self._cache, self._storages
+        return other
 
     def program(self, graph: FuncGraph, device: str, is_root: bool = False) -> Program:
         """The inputs and outputs of a root may lie on any device; those of others, on `device`."""
@@ -45,9 +59,15 @@ class Compiler:
             self._programs[graph, device] = _Builder(self, graph, device, is_root).program()
         return self._programs[graph, device]
 
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` lies in a constant that the programs read on every call."""
+        return tensor.untyped_storage() in self._storages
+
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._cache:
-            self._cache[key] = make()
+            made = self._cache[key] = make()
+            if isinstance(made, torch.Tensor):
+                self._storages.add(made.untyped_storage())
         return self._cache[key]
 
 
@@ -55,6 +75,7 @@ class _Builder:
     def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, is_root: bool) -> None:
         self.compiler, self.graph, self.default, self.is_root = compiler, graph, device, is_root
         self.storage = Storage(graph)
+        self.position = {node: i for i, node in enumerate(self.storage.order)}
         self.slots: list[Any] = [None] * (len(graph.parameters) + 1)
         self.slot: dict[AnfNode, int] = {p: i for i, p in enumerate((*graph.parameters, _GIVEN))}
         self.copies: dict[tuple[AnfNode, str], int] = {}
@@ -122,8 +143,14 @@ class _Builder:
         while len(chain) < 3 and len(users := self.storage.users[chain[-1]]) == 1:
             if users[0] in taken or places.get(users[0]) != "cpu":
                 break
+            if not self._can_wait(chain, users[0]):
+                break
             chain.append(users[0])
-        epilogue = onednn.epilogue(chain)
+        epilogue = onednn.epilogue(chain, self.compiler.finite)
+        if epilogue.needs_finite or onednn.needs_finite(node):
+            if not self.compiler.finite:
+                return None
+            self.compiler.assumed_finite = True
 
         def packed(key: Hashable, make: Callable[..., Any]) -> Any:
             def build() -> Any:
@@ -134,6 +161,17 @@ class _Builder:
         kernel = onednn.convolution(node, epilogue, packed)
         return chain[: epilogue.length + 1], (kernel, [node.args[0], *epilogue.operands])
 
+    def _can_wait(self, chain: Sequence[CNode], user: CNode) -> bool:
+        """Whether the operands of `chain` are still intact when `user` runs."""
+        storage = self.storage
+        read = {root for node in chain for arg in node.args for root in storage.roots.get(arg, ())}
+        between = range(self.position[chain[-1]] + 1, self.position[user])
+        return len(between) <= _LONGEST_WAIT and not any(
+            isinstance(node.callee, Loop)
+            or ((index := storage.overwritten(node)) is not None and node.args[index] in read)
+            for node in map(storage.order.__getitem__, between)
+        )
+
     def _call(self, node: CNode, device: str) -> Call:
         callee, target = node.callee, devices.torch_device(device)
         if isinstance(callee, FuncGraph):
@@ -142,7 +180,10 @@ class _Builder:
             return self._loop(node, callee, device), [_GIVEN, *node.args[callee.body_count :]]
         if isinstance(callee, Foreign):
             return callee.on_device(target).lower, node.args
-        return kernels.select(node, target, self.storage.overwritten(node)), node.args
+        index = self.storage.overwritten(node)
+        if index is not None and node.args[index] in self.keys:  # it serves every call
+            index = None
+        return kernels.select(node, target, index), node.args
 
     def _loop(self, node: CNode, loop: Loop, device: str) -> LoopRunner:
         bodies = {}
@@ -153,7 +194,9 @@ class _Builder:
             nested = any(isinstance(inner.callee, Loop) for inner in body.cnodes())
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
             bodies[stage.body] = Body(self.compiler.program(body, device, nested), nested, rows)
-        recycled, returned = self.storage.recycled(node), self.storage.returned(node)
+        sources, returned = node.args[loop.body_count :], self.storage.returned(node)
+        spent = self.storage.recycled(node).items()
+        recycled = {result: i for result, i in spent if sources[i] not in self.keys}
         outermost = self.graph is self.compiler.root and device == "cpu"
         step = Prediction().step_bytes(node, loop, device) if outermost else None
         return LoopRunner(loop, bodies, devices.torch_device(device), recycled, returned, step)

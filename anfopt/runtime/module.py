@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch
 
-from ..errors import DeviceError
+from ..errors import DeviceError, ModelError
 from ..ir import FuncGraph
 from ..ops import Loop
 from ..signature import Signature
@@ -15,6 +16,48 @@ from ..storage import Storage
 from . import heap
 from .compiler import Compiler
 from .devices import torch_device
+from .program import Program
+
+
+class _Programs:
+    """The fastest program, and one for inputs that hold a NaN or an infinity, made when needed.
+
+    They never change, so copies of a module share them.
+    """
+
+    def __init__(self, graph: FuncGraph, device: str) -> None:
+        self._compiler, self._device, self._lock = Compiler(graph), device, threading.Lock()
+        self._careful = self._compiler.for_any_numbers()
+        with torch.no_grad():
+            self._fastest = self._compiler.program(graph, device, is_root=True)
+
+    def suiting(self, inputs: Sequence[Any]) -> Program:
+        if not self._compiler.assumed_finite or all(map(_is_finite, inputs)):
+            return self._fastest
+        with self._lock:
+            return self._careful.program(self._careful.root, self._device, is_root=True)
+
+    def unshared(self, output: torch.Tensor) -> torch.Tensor:
+        """`output`, copied if a write to it would change later answers."""
+        return output.clone() if self._compiler.holds(output) else output
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise ModelError(
+            "a tuned module cannot be pickled: write its graph with anfopt.save, and pass that "
+            "to anfopt.to_module once it is loaded"
+        )
+
+
+def _is_finite(x: Any) -> bool:
+    """It may say no for finite numbers whose sum overflows."""
+    if not isinstance(x, torch.Tensor) or not x.is_floating_point() or not x.numel():
+        return True
+    x = x.float() if x.itemsize == 1 else x  # torch reduces no 8-bit floats
+    probes = (x.sum(),) if x.itemsize > 2 else (x.amin(), x.amax())
+    return all(probe.isfinite() for probe in probes)
 
 
 class TunedModule(torch.nn.Module):
@@ -35,8 +78,7 @@ class TunedModule(torch.nn.Module):
             for index, place in storage.returned(node).items()
             if index in node.callee.host
         }
-        with torch.no_grad():
-            self._program = Compiler(graph).program(graph, device, is_root=True)
+        self._programs = _Programs(graph, device)
         heap.warm()
         self.eval()
 
@@ -53,7 +95,7 @@ class TunedModule(torch.nn.Module):
         """
         given = out or {}
         with torch.no_grad():
-            result = self._program.run(list(inputs), given)
+            result = self._programs.suiting(inputs).run(list(inputs), given)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):
                 if place in given:
@@ -61,7 +103,7 @@ class TunedModule(torch.nn.Module):
                     outputs[place] = buffer if value is buffer else buffer.copy_(value)
                 elif isinstance(value, torch.Tensor):
                     moved = value if place in self._parked else value.to(self._device)
-                    outputs[place] = moved.contiguous()
+                    outputs[place] = self._programs.unshared(moved.contiguous())
             return outputs
 
     def _apply(self, fn: Any, recurse: bool = True) -> TunedModule:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ LONGEST_ROW = 2048
 _NONE: Activation = ("none", [], "")
 _PLAIN = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "silu": "swish"}
 _PLAIN |= {"hardswish": "hardswish", "hardsigmoid": "hardsigmoid"}
+_CLAMPS = ("relu", "leaky_relu", "hardtanh", "hardsigmoid")
+"""These turn a NaN into one of their bounds; a leaky_relu is a relu if its slope is 0."""
 
 
 class Epilogue(NamedTuple):
@@ -39,6 +42,10 @@ class Epilogue(NamedTuple):
     length: int = 0
     operands: tuple[AnfNode, ...] = ()
     activation: Activation = _NONE
+
+    @property
+    def needs_finite(self) -> bool:
+        return self.activation[0] in _CLAMPS
 
 
 @functools.cache
@@ -59,8 +66,17 @@ def supports(node: CNode) -> bool:
     return bool(fixed) and suits and _has_kernels(result.dtype)
 
 
-def epilogue(chain: Sequence[CNode]) -> Epilogue:
-    """How much of a convolution's chain of sole users the kernel can apply."""
+def needs_finite(node: CNode) -> bool:
+    """Whether the kernel gains taps of zero, which would spread a NaN or an infinity."""
+    op, kernel = node.callee, node.args[1].tensor.sizes[2:]
+    return isinstance(op, ConvTranspose) and any(map(operator.mod, kernel, op.stride))
+
+
+def epilogue(chain: Sequence[CNode], finite: bool) -> Epilogue:
+    """How much of a convolution's chain of sole users the kernel can apply.
+
+    Unless the numbers are known to be `finite`, that is no activation.
+    """
     conv, *rest = chain
     op = conv.callee
     operands: tuple[AnfNode, ...] = ()
@@ -70,7 +86,7 @@ def epilogue(chain: Sequence[CNode]) -> Epilogue:
         if not alike or any(before != after or before < 0 for before, after in op.pads):
             return Epilogue()
         conv, *rest = rest
-    activation = _activation(rest[0], conv) if rest else None
+    activation = _activation(rest[0], conv) if rest and finite else None
     if activation is None or (operands and activation[0] != "relu"):
         return Epilogue(len(operands), operands)
     return Epilogue(len(operands) + 1, operands, activation)

@@ -93,3 +93,52 @@ def test_a_value_that_is_still_needed_is_not_overwritten():
 )
 def test_long_audio(module, length):
     called(module, torch.randn(2, 4, length))
+
+
+class Branches(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.a, self.b = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
+        self.body = body
+
+    def forward(self, x):
+        return self.body(self.a(x), x, self.b)
+
+
+def activation_after_its_residual_is_spent(h, x, conv):
+    y, gate = conv(x) + h, h.sigmoid()
+    return y.relu() * gate
+
+
+def activation_after_its_input_is_spent(h, x, conv):
+    y, gate = conv(h), h.sigmoid()
+    return y.relu() * gate
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda h, x, conv: conv(h) + h.sigmoid(),
+        lambda h, x, conv: conv(h.transpose(2, 3)) + h.sigmoid(),
+        activation_after_its_residual_is_spent,
+        activation_after_its_input_is_spent,
+    ],
+)
+def test_a_fused_convolution_reads_its_operands_before_they_are_overwritten(body):
+    called(Branches(body), torch.randn(1, 4, 6, 6))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("strategy", [{}, {"regions": [{"tile": {"H": 4}}]}])
+def test_nans_and_infinities_land_where_torch_puts_them(strategy, value):
+    class Each(nn.ModuleList):
+        def forward(self, x):
+            return [layer(x) for layer in self]
+
+    torch.manual_seed(0)
+    layers = [Then(nn.Conv2d(4, 4, 3, padding=1), after) for after in EPILOGUES.values()]
+    module, x = Each([*layers, nn.ConvTranspose2d(4, 4, 3, 2)]).eval(), torch.randn(1, 4, 12, 8)
+    graph = anfopt.optimize(anfopt.from_torch(module, (x,)), strategy=strategy).graph
+    x[0, 1, 5, 5] = value
+    with torch.no_grad():
+        torch.testing.assert_close(anfopt.to_module(graph)(x), module(x), equal_nan=True)

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import anfopt
 from anfopt.compare import relative_error, tolerance
-from anfopt.errors import DeviceError
+from anfopt.errors import DeviceError, ModelError
+from anfopt.ir import CNode, FuncGraph, MakeTuple, Parameter, Weight
+from anfopt.ops import Concat, Pointwise
 from anfopt.runtime import devices, program, staging
 from anfopt.runtime.program import Instruction, Program
 
@@ -48,6 +52,26 @@ def test_a_module_is_not_silently_cast():
     assert module.to("cpu") is module
     with pytest.raises(DeviceError, match="cannot be moved or cast"):
         module.half()
+
+
+def test_a_module_is_copied_but_not_pickled():
+    module, x = anfopt.to_module(list(placed(["cpu"]))[-1]), torch.randn(SHAPE)
+    assert torch.equal(copy.deepcopy(module)(x), module(x))
+    with pytest.raises(ModelError, match=r"write its graph with anfopt\.save"):
+        pickle.dumps(module)
+
+
+def test_constants_survive_a_call_and_writes_to_its_outputs():
+    weight = Parameter.weight("w", Weight.of(torch.ones(1, 2, 8, 4)))
+    x = Parameter("x", weight.tensor.resized(1, 4))
+    joined = [CNode(Concat(1), [weight, weight]) for _ in range(2)]
+    outputs = [CNode(Pointwise("add"), [joined[0], x]), joined[1], weight]
+    module = anfopt.to_module(FuncGraph("main", [x], CNode(MakeTuple(), outputs)))
+    for _ in range(2):
+        got = module(torch.ones(1, 4, 8, 4))
+        assert [y.unique().tolist() for y in got] == [[2], [1], [1]]
+        for y in got:
+            y.zero_()
 
 
 def test_devices_run_at_the_same_time():
