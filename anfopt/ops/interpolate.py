@@ -230,7 +230,7 @@ class Resize(Op):
         shares = [weight.reshape(-1, *[1] * (x.dim() - axis - 1)) for weight in weights]
         if self.mode == "linear":
             return torch.lerp(taken(x, axis, picks[0]), taken(x, axis, picks[1]), shares[1])
-        total = taken(x, axis, picks[0]) * shares[0]
+        total: torch.Tensor = taken(x, axis, picks[0]) * shares[0]
         for pick, share in zip(picks[1:], shares[1:], strict=True):
             total = torch.addcmul(total, taken(x, axis, pick), share)
         return total

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,6 +20,8 @@ from .values import items_of
 Form = Callable[..., Any]
 """Takes the scope, the operator, and every argument of its schema in order."""
 
+F = TypeVar("F", bound=Form)
+
 _FORMS: dict[str, Form] = {}
 
 _ARITHMETIC = {"add": "Add", "sub": "Sub", "mul": "Mul", "mod": "Mod", "neg": "Neg"}
@@ -27,8 +29,8 @@ _ARITHMETIC |= {"sym_max": "Max", "sym_min": "Min"}
 _TESTS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
-def _form(names: str) -> Callable[[Form], Form]:
-    def register(function: Form) -> Form:
+def _form(names: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
         _FORMS.update(dict.fromkeys(names.split(), function))
         return function
 

@@ -90,7 +90,7 @@ def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
 
 def _batch_symbols(graph: FuncGraph) -> list[str]:
     """The symbols of first axes. Made-up inputs keep them small."""
-    shapes = (getattr(p.abstract, "shape", None) or () for p in graph.parameters)
+    shapes: list[Any] = [getattr(p.abstract, "shape", None) or () for p in graph.parameters]
     return [s[0] for s in shapes if len(s) > 1 and isinstance(s[0], str) and s[0].isidentifier()]
 
 

@@ -232,7 +232,7 @@ def _pointwise(out: Scope, op: ops.Pointwise, result: AbstractTensor, *operands:
         for i, x in enumerate(operands)
     ]
     if fn in _NOTHING_ON_INTEGERS and not dtype.is_floating_point:
-        return args[0]  # type: ignore[no-any-return]
+        return args[0]
     if fn == "where" and not isinstance(args[1], Value):
         args[1] = out.constant(args[1], dtype)
     writer = _Writer(out)

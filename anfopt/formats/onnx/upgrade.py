@@ -43,7 +43,7 @@ def upgrade(model: onnx.ModelProto) -> None:
             array = np.asarray(value)
             array = array.astype(np.float32) if array.dtype.kind == "f" else array
             graph.initializer.append(onnx.numpy_helper.from_array(array, names.new("constant")))
-            return graph.initializer[-1].name
+            return str(graph.initializer[-1].name)
 
         given = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         moved = _MOVED.get(node.op_type, ()) if len(node.input) == 1 else ()
