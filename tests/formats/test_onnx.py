@@ -152,6 +152,15 @@ def test_resizing_uses_global_coordinates(model, coordinates, mode, target):
     assert types(optimized(source, strategy=STREAMED)[0]) == ["Loop"]
 
 
+def test_a_size_that_depends_on_rounding_is_left_to_the_runtime(model):
+    source = model(
+        """g (float[1,1,10,10] x) => (float[1,?] y) {
+            r = Resize <mode = "linear"> (x, "", scales) y = Flatten(r) }""",
+        scales=np.float32([1, 1, 0.7, 2]),
+    )
+    assert types(optimized(source, on_torch=False)[0]) == ["onnx.Resize", "onnx.Flatten"]
+
+
 CONV = "g (float[1,8,64,16] x) => (float[1,8,64,16] y) { y = Conv <pads = [1,1,1,1]> (x, w) }"
 
 

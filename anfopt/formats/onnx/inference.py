@@ -113,6 +113,13 @@ def _from_shapes(
                 "axes"
             )
             return sizes if plain else None
+        case "Resize", [_, _, _, *_] if (scales := weight_of(args[2])) and scales.abstract.numel:
+            # ONNX's rule multiplies in float64 and runtimes in float32: 10 * 0.7 is 6 or 7.
+            source, made = args[0].tensor.dims, list(result.dims)
+            for axis, scale in zip(op.get("axes") or range(len(made)), scales.load(), strict=False):
+                if isinstance(size := source[axis], int) and int(scale * size) != made[axis]:
+                    made[axis] = None
+            return tuple(made)
         case "Range", [(0,), (str() as limit,), (1,)]:
             return (limit,)
         case "Slice", [_, _, _, tuple() as axes, *_] if result.shape is None or not result.numel:

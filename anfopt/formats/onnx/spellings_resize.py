@@ -84,6 +84,8 @@ def _native(
     start, _, offset = s.bounds
     scale = float(np.float32(s.scale or s.resized / s.size))
     resized = math.floor(np.float32(given) * np.float32(scale)) if scaled or s.window else s.resized
+    if scaled and resized != math.floor(given * scale):
+        return None  # shape inference, in float64, would disagree with the runtime
     skip = round(start - offset * scale)
     if skip < 0 or skip + s.rows > resized or (resized == given and scale != 1):
         return None
