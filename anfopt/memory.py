@@ -29,6 +29,7 @@ from .ops import (
     Permute,
     PixelShuffle,
     PixelUnshuffle,
+    Pointwise,
     Reduce,
     Reshape,
     Resize,
@@ -121,6 +122,24 @@ def _attention_scratch(node: CNode, op: Attention, fused: bool) -> int:
     return copies + masking + scores * (2 * width + 1)
 
 
+def _reordered(graph: FuncGraph, storage: Storage) -> list[CNode]:
+    """The large outputs that are computed whole and channels-last, and then made contiguous."""
+    inner_channels: set[AnfNode] = set()
+    for node in storage.order:
+        if isinstance(node.callee, ConvBase | Loop) or not inner_channels.isdisjoint(node.args):
+            inner_channels.add(node)
+    return [
+        node
+        for node in storage.outputs
+        if isinstance(node, CNode)
+        and node in inner_channels
+        and isinstance(node.callee, ConvBase | Pointwise)
+        and node.abstract.nbytes >= CostModel.of("cpu").heap_limit
+        and node.tensor.rank > 2
+        and node.tensor.sizes[1] > 1
+    ]
+
+
 class Peak(NamedTuple):
     """The most working memory in use on a device, and the call that is running then."""
 
@@ -139,12 +158,18 @@ class Prediction:
     cost: CostModel | None = None
 
     def peaks(
-        self, graph: FuncGraph, default: str, owned: int = 0, outputs_given: bool = False
+        self,
+        graph: FuncGraph,
+        default: str,
+        owned: int = 0,
+        outputs_given: bool = False,
+        called: bool = False,
     ) -> dict[str, Peak]:
         """The peak on each device that computes.
 
         The first `owned` parameters count until their last use. With `outputs_given`, loops
-        write the graph's outputs into memory that the caller provides.
+        write the graph's outputs into memory that the caller provides. A graph that is `called` by
+        another returns its outputs in any layout.
         """
         storage = Storage(graph)
         held: dict[AnfNode, tuple[str, int]] = {
@@ -184,7 +209,7 @@ class Prediction:
                 extra = extra if self.tuned else max(extra, 2 * node.abstract.nbytes)
             elif isinstance(op, FuncGraph):
                 hold(node, device, node.abstract.nbytes)
-                inner = (peak.size for peak in self.peaks(op, device).values())
+                inner = (peak.size for peak in self.peaks(op, device, called=True).values())
                 extra = max(0, max(inner, default=0) - node.abstract.nbytes)
             elif isinstance(op, Op):
                 if self.tuned and (index := storage.overwritten(node)) is not None:
@@ -199,6 +224,11 @@ class Prediction:
                 peaks[device] = Peak(live[device] + extra, node)
             for root in dying.get(node, ()):
                 free(root)
+        if self.tuned and default == "cpu" and not (called or outputs_given or self.cost):
+            copied = _reordered(graph, storage)
+            size = live[default] + sum(node.abstract.nbytes for node in copied)
+            if copied and size > peaks.get(default, (0,))[0]:
+                peaks[default] = Peak(size, copied[0])
         return peaks
 
     def _cost(self, device: str) -> CostModel:
@@ -211,7 +241,7 @@ class Prediction:
             body = graph_of(node.args[number])
             assert body is not None
             kept = len(body.parameters) - windows
-            peak = self.peaks(body, device, kept, self.tuned).get(device, (0,))[0]
+            peak = self.peaks(body, device, kept, self.tuned, called=True).get(device, (0,))[0]
             if device != "cpu" and not any(isinstance(n.callee, Loop) for n in body.cnodes()):
                 # Windows may come from the host, and strips wait for their copy to it.
                 staged = sum(p.abstract.nbytes for p in body.parameters[kept:])

@@ -37,7 +37,7 @@ class Storage:
         flat = (
             output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
         )
-        self._outputs = {node: place for place, node in enumerate(flat)}
+        self.outputs = {node: place for place, node in enumerate(flat)}
         self.users: dict[AnfNode, list[CNode]] = {}
         self.roots: dict[AnfNode, frozenset[AnfNode]] = {
             p: frozenset([p]) for p in graph.parameters
@@ -84,9 +84,9 @@ class Storage:
     def returned(self, loop: CNode) -> dict[int, int]:
         """For the results of a Loop that the graph returns, their places among its outputs."""
         return {
-            user.callee.index: self._outputs[user]
+            user.callee.index: self.outputs[user]
             for user in self.users[loop]
-            if user in self._outputs and isinstance(user.callee, TupleGetItem)
+            if user in self.outputs and isinstance(user.callee, TupleGetItem)
         }
 
     def recycled(self, node: CNode) -> dict[int, int]:

@@ -55,6 +55,8 @@ def _is_finite(x: Any) -> bool:
     """It may say no for finite numbers whose sum overflows."""
     if not isinstance(x, torch.Tensor) or not x.is_floating_point() or not x.numel():
         return True
+    if x.untyped_storage().device.type == "meta":  # a fake tensor
+        return True
     x = x.float() if x.itemsize == 1 else x  # torch reduces no 8-bit floats
     probes = (x.sum(),) if x.itemsize > 2 else (x.amin(), x.amax())
     return all(probe.isfinite() for probe in probes)

@@ -20,6 +20,12 @@ AIM = 0.9
 ATTEMPTS = 4
 """How often the limits are tightened when a built plan turns out larger than its estimate."""
 
+SLOW, LARGE = 4, 400
+"""A plan is strained if it is this many times slower than the fastest and its sweeps hold this many
+nodes. Smaller ones take long to find, so they are sought only for a budget that is NEAR it."""
+
+NEAR = 1 / 4
+
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
     prediction = Prediction(cost=None if context.cost.in_place else context.cost)
@@ -55,7 +61,7 @@ class Fitter:
         budget = self.context.max_memory or math.inf
         limits, kept = Limits(AIM * budget, self.max_elements), self.job.start
         fitting = None
-        for _ in range(ATTEMPTS):
+        for _ in range(ATTEMPTS if budget >= self._outputs() else 0):
             plan = self._search(kept, limits)
             if plan.peak > 1.25 * budget:
                 break
@@ -70,15 +76,55 @@ class Fitter:
             limits, kept = Limits(memory, limits.elements / (1 + oversize)), plan.kept
         if fitting:
             return fitting
-        ladder = list(self._ever_smaller())
+        ladder: list[Plan] = []
+        floor, cut_short = 0.0, False
+        for plan in self._ever_smaller():
+            ladder.append(plan)
+            large = sum(len(sweep.nodes) for sweep in plan.tiles) > LARGE
+            if not floor and large and plan.seconds > SLOW * ladder[0].seconds:
+                floor = plan.peak
+                if cut_short := budget < NEAR * floor:
+                    break
         peaks = []
         for plan in ladder:
-            if plan.peak <= 1.5 * max(budget, ladder[-1].peak):
-                built = self.job.build(plan)
-                peaks.append(peak_of(built.graph, self.context))
-                if peaks[-1].size <= budget:
-                    return built
-        raise _no_fit(budget, min(peaks, key=lambda peak: peak.size))
+            if plan.peak <= 1.5 * max(budget, floor or ladder[-1].peak):
+                for built, peak in self._ever_leaner(plan):
+                    if peak.size <= budget:
+                        return built
+                    peaks.append(peak)
+        smallest = min(peaks, key=lambda peak: peak.size)
+        caveat = "; plans that recompute still more were not tried" if cut_short else ""
+        if isinstance(smallest.node.callee, Loop) and any(
+            isinstance(node.callee, Loop) and node.name == smallest.node.name
+            for node in self.job.source.cnodes()
+        ):
+            caveat = "; an earlier run made those, so start from the source model"
+        raise _no_fit(budget, smallest, caveat)
+
+    def _ever_leaner(self, plan: Plan) -> Iterator[tuple[Built, Peak]]:
+        """The plan and, while a sweep far exceeds its estimate, the plan with that one leaner."""
+        for _ in range(ATTEMPTS):
+            built = self.job.build(plan)
+            peak = peak_of(built.graph, self.context)
+            yield built, peak
+            leaner = {
+                sweep: tile
+                for sweep, old in plan.tiles.items()
+                if sweep.lead.name == _lead_of(peak.node)
+                and len(old) == 1
+                and (tile := self.job.planner.leanest(sweep))
+                and tile != old
+            }
+            if not leaner or peak.size < 1.25 * plan.peak:
+                break
+            plan = plan._replace(tiles=plan.tiles | leaner)
+
+    def _outputs(self) -> int:
+        """The bytes of the computed outputs, if they must lie within the budget."""
+        if self.context.mapped_outputs or self.context.device != "cpu":
+            return 0
+        returned = self.job.partition.returned
+        return sum(own_bytes(node) for node in self.job.free if node in returned)
 
     def _search(self, kept: frozenset[CNode], limits: Limits) -> Plan:
         planner, host = self.job.planner, self.job.host
@@ -105,17 +151,19 @@ class Fitter:
                     break
 
 
-def _no_fit(budget: float, smallest: Peak) -> BudgetError:
+def _lead_of(loop: CNode) -> str:
+    return loop.name.removeprefix("Loop_").removesuffix("_parallel")
+
+
+def _no_fit(budget: float, smallest: Peak, caveat: str) -> BudgetError:
     node = smallest.node
     culprit = f"{node.type_name} {node.name!r}"
     if isinstance(node.callee, Loop):
-        culprit = (
-            f"the strips that end at {node.name.removeprefix('Loop_').removesuffix('_parallel')!r}"
-        )
+        culprit = f"the strips that end at {_lead_of(node)!r}"
     unit, scale = ("MiB", 2**20) if smallest.size >= 2**20 else ("KiB", 2**10)
     return BudgetError(
         f"no plan fits {budget / scale:.4g} {unit}: the smallest budget that would is "
-        f"{math.ceil(smallest.size / scale)}{unit}, set by {culprit}",
+        f"{math.ceil(smallest.size / scale)}{unit}, set by {culprit}{caveat}",
         smallest.size,
         node.name,
     )

@@ -23,6 +23,9 @@ MAX_CANDIDATES = 96
 MAX_EFFORT = 300_000
 """A search stops once the plans that it has tried hold this many nodes in all."""
 
+MAX_ESTIMATED = 40_000
+"""It also stops once their distinct sweeps hold this many: recomputing makes ever longer ones."""
+
 
 class Pin(NamedTuple):
     """What a strategy has settled about a sweep: a tile, or only the axis to stream along."""
@@ -95,18 +98,25 @@ class Planner:
         best = self.plan(start, host, limits)
         tried = {start}
         most = MAX_EFFORT / len(self.partition.order)
+        sweeps, estimated = set(best.tiles), 0
         improved = True
         while improved:
             improved = False
             for index in range(len(candidates)):
                 for kept in _moves(best.kept, candidates, index, best.excess > 0):
-                    if kept not in tried and len(tried) < most:
+                    if kept not in tried and len(tried) < most and estimated < MAX_ESTIMATED:
                         tried.add(kept)
                         plan = self.plan(kept, host, limits)
+                        estimated += sum(len(s.nodes) for s in plan.tiles if s not in sweeps)
+                        sweeps.update(plan.tiles)
                         if self.is_better(plan, best):
                             best, improved = plan, True
                             break
         return best
+
+    def leanest(self, sweep: Sweep) -> Tile:
+        """The strips, uncut along other axes, that take the least memory."""
+        return min(self._options_for(sweep, False), key=lambda option: option.memory).tile
 
     def hastened(self, plan: Plan, host: Set[AnfNode], limits: Limits) -> Plan:
         """With the fastest tiles that do not raise the plan's peak."""

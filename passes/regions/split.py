@@ -20,7 +20,11 @@ from ..selection import (
     unfixed_shape_hint,
 )
 from .budget import Fitter, largest_intermediate, peak_of
+from .calls import opened
 from .job import Job
+
+_ALREADY = "an earlier run has streamed this region; to cut it otherwise, start from the source"
+_NO_PARTS = "they place the parts of entries, and there are none; --device places the whole model"
 
 
 @register_pass
@@ -36,14 +40,21 @@ class SplitRegions(Pass):
     max_elements: int = attrs.field(default=2**31 - 1, validator=attrs.validators.gt(0))
 
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
-        graph, strategy = manager.root, context.strategy or Strategy()
-        check_strategy(graph, strategy)
+        graph, strategy = opened(manager.root), context.strategy or Strategy()
+        check_strategy(manager.root, strategy)
         shapes = [p.abstract for p in graph.parameters if isinstance(p.abstract, AbstractTensor)]
         if context.max_memory and not all(shape.is_static for shape in shapes):
             raise InputError(f"a memory budget needs fixed shapes: {unfixed_shape_hint(graph)}")
         placed = {id(region): _placed(region, strategy) for region in strategy.regions}
         regions = {node: placed[id(r)] for node, r in region_owners(graph, strategy).items()}
         done = {id(region) for node, region in regions.items() if isinstance(node.callee, Loop)}
+        for region in placed.values():
+            if id(region) in done:
+                self.note(context, region.place, "left as it is", _ALREADY)
+        cuts = (*strategy.ops.values(), *strategy.nodes.values())
+        placing = any(cuts) or any(not region.takes_the_rest for region in strategy.regions)
+        if set(strategy.devices) - {context.device} and not placing:
+            self.note(context, "devices", "refused", _NO_PARTS)
         rest = _rest(graph, list(placed.values()), context)
         if rest is not None:
             regions = dict.fromkeys(_unclaimed(graph, strategy), rest) | regions
@@ -65,7 +76,7 @@ class SplitRegions(Pass):
             self.note(context, *note)
         if result is not graph:
             context.report.saved_flops += max(0, total_flops(graph) - total_flops(job.graph))
-            manager.set_edge(graph.return_node, 1, result.output)
+            manager.set_edge(manager.root.return_node, 1, result.output)
         return result is not graph
 
 

@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_leaves
 import anfopt
 from anfopt.compare import relative_error
 from anfopt.errors import BudgetError, InputError, StrategyError
-from anfopt.ir import to_text
+from anfopt.ir import CNode, FuncGraph, Parameter, TupleGetItem, to_text
 from anfopt.memory import Prediction, peak_memory, total_flops
 from anfopt.ops import Conv, Loop
+from anfopt.passes.regions import budget as fitting
 from anfopt.signature import example_inputs
 from anfopt.storage import Storage
 from anfopt.testing import assert_equivalent, graphs
@@ -79,6 +80,51 @@ def test_the_smallest_budget_that_is_named_can_be_met():
         anfopt.optimize(graph, max_memory=1000)
     named = re.search(r"would is (\w+), set by .*'", str(raised.value))[1]
     assert peak_memory(anfopt.optimize(graph, max_memory=named).graph) < peak_memory(graph) / 10
+
+
+def test_a_hopeless_budget_cuts_the_search_short_and_names_one_that_is_met(monkeypatch):
+    monkeypatch.setattr(fitting, "LARGE", 0)
+    monkeypatch.setattr(fitting, "SLOW", 1)
+    graph = network(1024, 1024)
+    with pytest.raises(BudgetError, match="recompute still more were not tried") as raised:
+        anfopt.optimize(graph, max_memory=1000)
+    smallest = raised.value.smallest
+    assert peak_memory(anfopt.optimize(graph, max_memory=smallest).graph) <= smallest
+
+
+def test_what_an_earlier_run_streamed_is_not_silently_kept():
+    graph = anfopt.optimize(network(), strategy={"regions": [{"tile": {"H": 96}}]}).graph
+    again = anfopt.optimize(graph, strategy={"regions": [{"tile": {"W": 8}}]})
+    assert any("an earlier run has streamed" in d.detail for d in again.report.decisions)
+    with pytest.raises(BudgetError, match="start from the source model"):
+        anfopt.optimize(graph, max_memory=peak_memory(graph) // 2)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        {"max_memory": "1MiB"},
+        {"strategy": {"regions": [{"from": "1.conv", "to": "3", "tile": {"H": 8}}]}},
+        {"strategy": {"regions": [{"from": "call", "to": "call", "tile": {"H": 8}}]}},
+    ],
+)
+def test_a_called_graph_is_streamed(plan):
+    inner = network()
+    x = Parameter("x", inner.parameters[0].abstract)
+    graph = FuncGraph("outer", [x], CNode(TupleGetItem(0), [CNode(inner, [x], name="call")]))
+    result = anfopt.optimize(graph, **plan).graph
+    assert loops(result)
+    assert_equivalent(graph, result)
+
+
+def test_devices_that_place_nothing_are_reported():
+    (refusal,) = anfopt.optimize(network(), strategy={"devices": ["cuda:0"]}).report.refusals
+    assert "--device places the whole model" in refusal.detail
+
+
+def test_the_contiguous_copy_of_a_whole_output_is_counted():
+    graph = anfopt.from_torch(nn.Conv2d(2, 32, 1), (torch.empty(1, 2, 512, 512),))
+    assert allocated_peak(graph) <= peak_memory(graph)
 
 
 def test_an_operator_that_cannot_be_split_is_named():
