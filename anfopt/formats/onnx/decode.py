@@ -185,7 +185,7 @@ def _captured(node: onnx.NodeProto) -> list[str]:
 
 
 def _free(graph: onnx.GraphProto) -> Iterator[str]:
-    own = {"", *(item.name for item in (*graph.input, *graph.initializer))}
+    own = {"", *(info.name for info in graph.input), *(t.name for t in graph.initializer)}
     own.update(sparse.values.name for sparse in graph.sparse_initializer)
     own.update(name for node in graph.node for name in node.output)
     read = [name for node in graph.node for name in (*node.input, *_captured(node))]

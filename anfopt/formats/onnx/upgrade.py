@@ -36,7 +36,8 @@ def upgrade(model: onnx.ModelProto) -> None:
     if not all(_can_move(node, version, single) for _, node in nodes):
         return
     used = [name for _, node in nodes for name in (*node.input, *node.output)]
-    names = Names([*used, *(item.name for g in graphs for item in (*g.input, *g.initializer))])
+    used += [info.name for graph in graphs for info in graph.input]
+    names = Names([*used, *(tensor.name for graph in graphs for tensor in graph.initializer)])
     for graph, node in nodes:
 
         def constant(value: Any, graph: onnx.GraphProto = graph) -> str:
