@@ -1,6 +1,6 @@
 """Every error that anfopt raises on purpose. `exit_status` is what the command exits with."""
 
-from .ir.errors import AnfoptError, IRError, ShapeError
+from .ir.errors import AnfoptError, IRError, RankError, ShapeError
 
 __all__ = [
     "AnfoptError",
@@ -11,6 +11,7 @@ __all__ = [
     "MismatchError",
     "ModelError",
     "PassError",
+    "RankError",
     "ShapeError",
     "StrategyError",
 ]

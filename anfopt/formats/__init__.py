@@ -12,6 +12,7 @@ import torch
 from ..errors import InputError, ModelError
 from ..ir import AbstractTuple, FuncGraph
 from ..ops import evaluate
+from ..ops.gradients import communicating_nodes
 from . import anf, pt2
 from .pt2 import fix_shapes, from_torch
 
@@ -60,7 +61,13 @@ def load(path: StrPath, *, trust: bool = False) -> FuncGraph:
 
 def save(graph: FuncGraph, path: StrPath) -> None:
     """Write a model, whole or not at all."""
-    _format(path, InputError).write(graph, Path(path))
+    chosen = _format(path, InputError)
+    if chosen is not _FORMATS[".anf"] and (found := communicating_nodes(graph)):
+        raise InputError(
+            f"cannot write {path}: {found[0].name!r} is a collective ({found[0].type_name}), "
+            "and a graph with collectives saves only to .anf"
+        )
+    chosen.write(graph, Path(path))
 
 
 def source_runner(path: StrPath, *, trust: bool = False) -> Runner:

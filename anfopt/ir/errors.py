@@ -15,5 +15,9 @@ class ShapeError(IRError):
     """An operator cannot take operands of these types or shapes."""
 
 
+class RankError(AnfoptError):
+    """There is no process group, it does not suit the job, or another rank did not answer."""
+
+
 class ParseError(IRError):
     """A text is not a well-formed graph. The message gives the line and column."""

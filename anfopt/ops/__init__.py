@@ -1,11 +1,23 @@
 """The primitives, by family. Each holds its attributes, shape rule, region rule and lowering."""
 
 from .base import Need, Op, Piece, Refusal
+from .collectives import (
+    AllGather,
+    AllReduce,
+    Broadcast,
+    Collective,
+    CollectiveReduce,
+    Receive,
+    ReduceScatter,
+    Send,
+)
 from .conv import Conv, ConvBase, ConvTranspose, is_depthwise
 from .evaluate import evaluate, inline
 from .expand import Expand
 from .foreign import Foreign
 from .foreign_onnx import OnnxOp
+from .gradients import ReduceGradient
+from .groups import Group
 from .interpolate import Resize, Sampling
 from .lanes import ArgReduce, Flip, LayerNorm, Softmax
 from .layout import Concat, Permute, Reshape, Slice
@@ -17,24 +29,33 @@ from .pieces import node_type, piece_of, rows_of
 from .pointwise import BatchNorm, Cast, Pointwise
 from .pool import AvgPool, MaxPool
 from .resize import PixelShuffle, PixelUnshuffle, Upsample
+from .state import Effects, InitialState, UpdateState
 from .statistics import MergeMoments, Moments, Reduce, Reduction
 from .take import Take
 
 __all__ = [
+    "AllGather",
+    "AllReduce",
     "ArgReduce",
     "Attention",
     "AvgPool",
     "BatchNorm",
     "Border",
+    "Broadcast",
     "Cast",
+    "Collective",
+    "CollectiveReduce",
     "Concat",
     "Conv",
     "ConvBase",
     "ConvTranspose",
+    "Effects",
     "Expand",
     "Flip",
     "Foreign",
+    "Group",
     "GroupNorm",
+    "InitialState",
     "LayerNorm",
     "Linear",
     "Loop",
@@ -53,16 +74,21 @@ __all__ = [
     "PixelShuffle",
     "PixelUnshuffle",
     "Pointwise",
+    "Receive",
     "Reduce",
+    "ReduceGradient",
+    "ReduceScatter",
     "Reduction",
     "Refusal",
     "Reshape",
     "Resize",
     "Sampling",
+    "Send",
     "Slice",
     "Softmax",
     "Stage",
     "Take",
+    "UpdateState",
     "Upsample",
     "Window",
     "evaluate",

@@ -19,8 +19,10 @@ from ..ir import (
     weight_of,
 )
 from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
+from ..ops.collectives import Collective
+from ..ops.state import UpdateState
 from ..storage import Storage, strip_rows
-from . import devices, kernels, onednn
+from . import collectives, devices, kernels, onednn
 from .loop import Body, LoopRunner
 from .program import Instruction, Program
 
@@ -61,6 +63,7 @@ class _Builder:
         # The device of each value, where that is known.
         self.home: dict[AnfNode, str] = {} if is_root else dict.fromkeys(graph.parameters, device)
         self.keys: dict[AnfNode, Hashable] = {}
+        self.running: dict[AnfNode, str] = {}
         for node in self.storage.order:
             keys = [self._key(arg) for arg in node.args]
             if isinstance(node.callee, Slice | Permute | Reshape | Cast | Concat) and all(keys):
@@ -134,6 +137,10 @@ class _Builder:
             return self.compiler.program(callee, device), node.args
         if isinstance(callee, Loop):
             return self._loop(node, callee, device), [_GIVEN, *node.args[callee.body_count :]]
+        if isinstance(callee, Collective):
+            return collectives.starter(node, target, self.storage), node.args
+        if isinstance(callee, UpdateState):
+            return collectives.update_state, node.args
         if isinstance(callee, Foreign):
             return callee.on_device(target).lower, node.args
         return kernels.select(node, target, self.storage.overwritten(node)), node.args
@@ -158,9 +165,16 @@ class _Builder:
         # A slice is cut where its operand lies, and a loop fetches only the rows that a step reads.
         stays = isinstance(callee, Slice | Loop | TupleGetItem)
         stays = stays or (isinstance(callee, MakeTuple) and self.is_root)
-        reads = tuple(self._read(arg, device, move=not stays) for arg in args)
+        reads = tuple(
+            self.slot[arg]
+            if arg in self.slot and collectives.orders_only(node, arg)
+            else self._read(arg, device, move=not stays)
+            for arg in args
+        )
         self.slot[node] = self._new_slot()
         self.calls.append((function, reads, self.slot[node], device))
+        if collectives.may_be_running(node):
+            self.running[node] = device
         if isinstance(callee, Loop):  # its results may lie on the host, or in the caller's buffers
             device = "" if callee.host or self.storage.returned(node) else device
         elif stays and args:
@@ -168,6 +182,10 @@ class _Builder:
         self.home[node] = device
 
     def _read(self, node: AnfNode, device: str, move: bool) -> int:
+        if node in self.running:
+            started, self.slot[node] = self.slot[node], self._new_slot()
+            wait = collectives.finished, (started,), self.slot[node], self.running.pop(node)
+            self.calls.append(wait)
         if node in self.slot and (not move or self.home.get(node) == device):
             return self.slot[node]
         if (node, device) not in self.copies:

@@ -1,0 +1,3 @@
+"""Inference and training across ranks, for a program that has a torch process group."""
+
+__all__: list[str] = []

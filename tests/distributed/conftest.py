@@ -1,0 +1,104 @@
+"""Ranks for the tests: torch's launcher starts them on loopback, once for each world size.
+
+`ranks(3).run(check, *args)` calls `check(*args)`, a top-level function of a test module, on each
+of three ranks, and returns their results in order. The ranks share a gloo process group.
+"""
+
+import datetime
+import multiprocessing.connection
+import os
+import pickle
+import runpy
+import sys
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+TIMEOUT = 120
+
+
+class Ranks:
+    def __init__(self, size, folder):
+        self.size, self.broken = size, False
+        listener = multiprocessing.connection.Listener(str(folder / "jobs"), "AF_UNIX", size)
+        listener._listener._socket.settimeout(TIMEOUT)
+        settings = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        self.processes = start_processes(
+            "ranks",
+            sys.executable,
+            {rank: (__file__, str(rank), str(size), str(folder)) for rank in range(size)},
+            {rank: settings | {"OMP_NUM_THREADS": "1"} for rank in range(size)},
+            DefaultLogsSpecs(str(folder)),
+        )
+        try:
+            links = [listener.accept() for _ in range(size)]
+            self.links = sorted(links, key=lambda link: link.recv())
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            listener.close()
+
+    def run(self, function, *args):
+        job = pickle.dumps((function.__code__.co_filename, function.__name__, args))
+        self.broken, results = True, {}
+        for link in self.links:
+            link.send_bytes(job)
+        while waiting := [link for link in self.links if link not in results]:
+            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
+            assert ready, f"{len(waiting)} ranks did not finish {function.__name__}"
+            for link in ready:
+                failure, results[link] = pickle.loads(link.recv_bytes())
+                if failure:
+                    pytest.fail(f"on rank {self.links.index(link)}:\n{failure}", pytrace=False)
+        self.broken = False
+        return [results[link] for link in self.links]
+
+    def close(self):
+        self.processes.close()
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """Ranks that a failure may have left out of step are replaced."""
+    started = {}
+
+    def of_size(size):
+        if size in started and started[size].broken:
+            started.pop(size).close()
+        if size not in started:
+            started[size] = Ranks(size, tmp_path_factory.mktemp("ranks"))
+        return started[size]
+
+    yield of_size
+    for each in started.values():
+        each.close()
+
+
+def serve(rank, size, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(os.path.join(folder, "store"), size),
+        rank=rank,
+        world_size=size,
+        timeout=datetime.timedelta(seconds=TIMEOUT),
+    )
+    link, modules = multiprocessing.connection.Client(os.path.join(folder, "jobs")), {}
+    link.send(rank)
+    while True:
+        path, name, args = pickle.loads(link.recv_bytes())
+        try:
+            if path not in modules:
+                modules[path] = runpy.run_path(path)
+            answer = pickle.dumps((None, modules[path][name](*args)))
+        except BaseException:
+            answer = pickle.dumps((traceback.format_exc(), None))
+        link.send_bytes(answer)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
