@@ -15,6 +15,7 @@ __all__ = [
     "Result",
     "Strategy",
     "compile",
+    "distributed",
     "from_torch",
     "load",
     "optimize",
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from . import distributed
     from .api import Result, optimize, plan, to_module
     from .compiling import compile
     from .errors import AnfoptError
@@ -44,6 +46,8 @@ else:
     }
 
     def __getattr__(name):
+        if name == "distributed":
+            return import_module(f".{name}", __name__)
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f".{home}", __name__), name)

@@ -12,14 +12,16 @@ import torch
 
 from . import formats
 from .cost import ONNX_RUNTIME, CostModel
-from .devices import parse_device
-from .errors import BudgetError, InputError
-from .ir import AbstractTensor, FuncGraph, MakeTuple, TupleGetItem
+from .devices import parse_device, rank_of
+from .errors import BudgetError, InputError, StrategyError
+from .ir import AbstractTensor, FuncGraph, MakeTuple, TupleGetItem, verify
 from .memory import Prediction, peak_memory, total_flops
+from .ops.gradients import is_trained
 from .passbase import Pass, PassContext
-from .pipeline import DEFAULT_PASSES, make_pass, require_applied, run_passes
+from .pipeline import DEFAULT_PASSES, make_pass, make_pipeline, require_applied, run_passes
 from .report import Report, Summary
 from .runtime import TunedModule, build_module
+from .runtime.trainable import TrainableModule
 from .sizes import Size, parse_size
 from .strategy import Strategy
 from .strategy_file import load_strategy
@@ -51,6 +53,7 @@ def optimize(
     device: str | torch.device | None = None,
     shape: Shapes | None = None,
     passes: str | Pass | Sequence[str | Pass] | None = None,
+    plugins: formats.StrPath | Sequence[formats.StrPath] | None = None,
     mapped_outputs: bool = False,
     runtime: str | None = None,
 ) -> Result:
@@ -60,13 +63,15 @@ def optimize(
     `mapped_outputs`, the outputs go to files and do not count. Raises BudgetError if nothing fits.
     `device` is the default one, and need not be present. `shape` fixes dynamic inputs, as
     `{"x": (1, 3, 720, 1280)}` or `{"x": "1x3x720x1280"}`. `passes` replaces the default
-    pipeline; each is a Pass or `NAME[:KEY=VALUE,...]`. `runtime` is what the plan and the budget
+    pipeline; each is a Pass or `NAME[:KEY=VALUE,...]`, which may be
+    defined in one of the Python files `plugins`. `runtime` is what the plan and the budget
     are for, "torch" or "onnxruntime"; the default follows the format that the graph came from.
     """
     _require_graph(graph)
     if isinstance(passes, str | Pass):
         passes = [passes]
-    pipeline = [make_pass(spec) for spec in (DEFAULT_PASSES if passes is None else passes)]
+    files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins or ()
+    pipeline = make_pipeline(DEFAULT_PASSES if passes is None else passes, files)
     context = PassContext(
         None if strategy is None else load_strategy(strategy),
         default_device(device),
@@ -81,6 +86,7 @@ def optimize(
         )
     if context.strategy is not None:
         require_applied(context.strategy, pipeline)
+        _require_one_process(context.strategy)
     source = with_shapes(graph, shape)
     optimized = run_passes(source, pipeline, context)
     report = context.report
@@ -108,7 +114,19 @@ def plan(
     return result.strategy
 
 
-def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModule:
+def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.Module:
+    """`graph` as a module that is called like the original. `device` is the default one.
+
+    It runs on the tuned runtime, unless it reduces gradients: then it is differentiable.
+    """
+    _require_graph(graph)
+    if not is_trained(graph):
+        return tuned_module(graph, device)
+    verify(graph)
+    return TrainableModule(formats.for_torch(graph).clone(), default_device(device))
+
+
+def tuned_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModule:
     """`graph` on the tuned runtime, called like the original. `device` is the default one."""
     _require_graph(graph)
     context = PassContext(device=default_device(device))
@@ -185,6 +203,16 @@ def _over_budget(graph: FuncGraph, context: PassContext) -> BudgetError:
         size,
         node.name,
     )
+
+
+def _require_one_process(strategy: Strategy) -> None:
+    entries = filter(None, (*strategy.ops.values(), *strategy.nodes.values(), *strategy.regions))
+    for device in (*strategy.devices, *(d for entry in entries for d in entry.devices)):
+        if rank_of(device) is not None:
+            raise StrategyError(
+                f"the strategy names {device}, so it needs ranks: use `anfopt run --ranks N`, "
+                "torchrun, or anfopt.distributed.shard_inference"
+            )
 
 
 def _sizes(name: str, sizes: str | Sequence[int]) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import formats
-from .api import Shapes, to_module, with_shapes
+from .api import Shapes, tuned_module, with_shapes
 from .errors import DeviceError
 from .ir import AbstractTuple, FuncGraph
 from .measure import Runner
@@ -44,7 +44,7 @@ def tuned_file(
 
 
 def tuned_runner(graph: FuncGraph, device: str) -> Runner:
-    return to_module(graph, device).run_flat
+    return tuned_module(graph, device).run_flat
 
 
 def graph_runner(graph: FuncGraph, device: str = "cpu") -> Runner:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import attrs
 
@@ -11,6 +11,20 @@ from .cost import CostModel
 from .ir import FuncGraphManager
 from .report import Decision, Report
 from .strategy import RegionStrategy, Strategy
+
+Gather: TypeAlias = Literal["first", "all", "none"]
+
+
+@attrs.frozen
+class Ranks:
+    """A job on `count` ranks, as rank `own` sees it. `gather` says which get the outputs whole."""
+
+    count: int
+    own: int = 0
+    gather: Gather = "first"
+
+    def collects(self, rank: int) -> bool:
+        return self.gather == "all" or (self.gather == "first" and rank == 0)
 
 
 @attrs.frozen
@@ -29,6 +43,8 @@ class PassContext:
     """Filled by the planner: regions that reproduce all that it chose."""
     evaluate_foreign: Callable[[Any, Sequence[Any]], Any] | None = None
     """Computes an operator of another format than torch, from the values of its operands."""
+    ranks: Ranks | None = None
+    """Set when the graph is to be sharded; `device` and `max_memory` are then each rank's."""
 
 
 class Pass:
@@ -36,6 +52,8 @@ class Pass:
 
     __slots__ = ()
     name: ClassVar[str]
+    reads_weights: ClassVar[bool] = False
+    """Whether it takes weights for constants. Then it is skipped on a graph that trains them."""
 
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
         """Edit `manager.root` through the manager, and say whether anything changed."""

@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from . import formats
-from .api import default_device, optimize, to_module
+from .api import default_device, optimize, tuned_module
 from .errors import InputError
 from .runtime import TunedModule
 from .sizes import parse_size
@@ -102,7 +102,7 @@ class Plans:
             graph = formats.from_torch(source, args, kwargs)
         budget, strategy = self.settings.max_memory, self.settings.strategy
         result = optimize(graph, strategy=strategy, max_memory=budget, device=device)
-        return to_module(result.graph, device)
+        return tuned_module(result.graph, device)
 
 
 def _require_inference(inputs: Iterable[torch.Tensor], device: str) -> None:

@@ -14,17 +14,15 @@ _LEAST_WITHOUT_UNIT = 1 << 20
 """Text such as "512" more likely means mebibytes than bytes."""
 
 
-def parse_size(size: Size) -> int:
+def parse_size(size: Size, what: str = "the memory budget") -> int:
     """The bytes in a number, or in text such as 300MiB, 1.5 GB or 2g (kB is 1000, KiB 1024)."""
-    count = _from_text(size.strip()) if isinstance(size, str) else size
+    count = _from_text(size.strip(), what) if isinstance(size, str) else size
     if isinstance(count, bool) or not isinstance(count, numbers.Real) or not 1 <= count < math.inf:
-        raise InputError(
-            f"the memory budget must be a positive size such as 300MiB or 1.5GB, not {size!r}"
-        )
+        raise InputError(f"{what} must be a positive size such as 300MiB or 1.5GB, not {size!r}")
     return int(count)
 
 
-def _from_text(text: str) -> int | None:
+def _from_text(text: str, what: str) -> int | None:
     import humanfriendly
 
     try:
@@ -32,7 +30,5 @@ def _from_text(text: str) -> int | None:
     except (humanfriendly.InvalidSize, ValueError, OverflowError):
         return None
     if text[-1].isdigit() and 0 < count < _LEAST_WITHOUT_UNIT:
-        raise InputError(
-            f"the memory budget {text!r} needs a unit: {text}MiB, {text}GiB or {text}B"
-        )
+        raise InputError(f"{what} {text!r} needs a unit: {text}MiB, {text}GiB or {text}B")
     return count

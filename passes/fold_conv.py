@@ -22,6 +22,7 @@ class FoldConv(RewritePass):
     """Fold BatchNorm, per-channel scales and biases, and zero padding into convolutions."""
 
     name: ClassVar[str] = "fold_conv"
+    reads_weights: ClassVar[bool] = True
 
     def rules(self, context: PassContext) -> Sequence[Rule]:
         return [_norm, _scale_or_bias, _pad]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .options import Model, Plan, Shape, Trust, assignments, with_plan
+from .options import Model, Plan, Plugins, Shape, Trust, assignments, with_plan
+
+RANK_TIMEOUT = 300
 
 app = typer.Typer(
     help="Run convolutional models on huge inputs: the same answer, in less memory, faster.",
@@ -37,6 +40,7 @@ def optimize(
             "--pass", metavar="NAME[:KEY=VALUE,...]", help="Run just these passes. Repeatable."
         ),
     ] = None,
+    plugins: Plugins = None,
     trust: Trust = False,
     *,
     plan: Plan,
@@ -44,7 +48,16 @@ def optimize(
     """Split a model, check the result and save it."""
     from .optimizing import optimize_file
 
-    optimize_file(model, output, plan, passes or None, report, verify=not no_verify, trust=trust)
+    optimize_file(
+        model,
+        output,
+        plan,
+        passes or None,
+        report,
+        plugins=plugins or (),
+        verify=not no_verify,
+        trust=trust,
+    )
 
 
 @app.command("plan")
@@ -73,6 +86,19 @@ def run(
         list[str] | None,
         typer.Option("--input", metavar="NAME=FILE.npy", help="An input. Repeatable."),
     ] = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Split the input over N processes."),
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=1_000_000,
+            metavar="SECONDS",
+            help=f"The longest that a rank waits for another.  [default: {RANK_TIMEOUT}]",
+        ),
+    ] = None,
     trust: Trust = False,
     *,
     plan: Plan,
@@ -80,11 +106,22 @@ def run(
     """Run a model on the tuned runtime.
 
     With --strategy, --max-memory, --device or --shape it is optimized first; otherwise it runs as
-    it is. Inputs and outputs are memory-mapped.
+    it is. Inputs and outputs are memory-mapped. With --ranks, or under torchrun, it is always
+    planned, and each rank computes its own rows.
     """
+    files, launched = assignments("--input", inputs), "TORCHELASTIC_RUN_ID" in os.environ
+    if ranks and launched:
+        raise typer.BadParameter("torchrun has already started the ranks", param_hint="--ranks")
+    if ranks or launched:
+        from .launching import Run, join_job, launch
+
+        job = Run(model, files, output, plan, trust, timeout or RANK_TIMEOUT)
+        return launch(job, ranks) if ranks else join_job(job)
+    if timeout:
+        raise typer.BadParameter("it needs --ranks, or torchrun", param_hint="--timeout")
     from .running import run_file
 
-    run_file(model, assignments("--input", inputs), output, plan, trust=trust)
+    return run_file(model, files, output, plan, trust=trust)
 
 
 @app.command()
@@ -133,11 +170,11 @@ def bench(
 
 
 @app.command()
-def passes() -> None:
+def passes(plugins: Plugins = None) -> None:
     """List the passes and their options."""
     from .showing import show_passes
 
-    show_passes()
+    show_passes(plugins or ())
 
 
 @app.command()

@@ -12,6 +12,10 @@ from ..checking import check_saved
 from ..errors import MismatchError
 from ..files import replacing
 from ..ir import FuncGraph
+from ..ops import Collective
+from ..ops.gradients import communicating_nodes
+from ..passbase import registry
+from ..plugins import source
 from ..report import Decision, Report
 from .options import Plan
 from .paths import require_writable
@@ -38,6 +42,7 @@ def optimize_file(
     passes: Sequence[str] | None,
     report_path: Path | None,
     *,
+    plugins: Sequence[Path] = (),
     verify: bool,
     trust: bool,
 ) -> None:
@@ -50,7 +55,7 @@ def optimize_file(
         graph = formats.load(model, trust=trust)
         step("Planning")
         runtime = _RUNTIMES.get(output.suffix.lower(), "torch")
-        result = optimize(graph, passes=passes, runtime=runtime, **keywords)
+        result = optimize(graph, passes=passes, plugins=plugins, runtime=runtime, **keywords)
         report, device = result.report, default_device(plan.device)
 
         def check(saved: Path) -> None:
@@ -59,8 +64,13 @@ def optimize_file(
             )
 
         step(f"Writing {output}")
-        if verify:
-            _save_checked(result.graph, output, check)
+        if verify and any(
+            isinstance(n.callee, Collective) for n in communicating_nodes(result.graph)
+        ):
+            formats.save(result.graph, output)
+            report.notes.append("The result was not compared with the source: it needs ranks.")
+        elif verify:
+            _save_checked(result.graph, output, check, _suspects(report, plugins))
         else:
             formats.save(result.graph, output)
             report.notes.append("The result was not compared with the source (--no-verify).")
@@ -71,7 +81,16 @@ def optimize_file(
     say(f"Wrote {output}")
 
 
-def _save_checked(graph: FuncGraph, output: Path, check: Callable[[Path], None]) -> None:
+def _suspects(report: Report, plugins: Sequence[Path]) -> str:
+    """A sentence that names the plugins whose passes ran, if any did."""
+    installed = (source(registry[name]) for name in report.passes if name in registry)
+    names = dict.fromkeys([*map(str, plugins), *filter(None, installed)])
+    return f" Plugins that ran: {', '.join(names)}." if names else ""
+
+
+def _save_checked(
+    graph: FuncGraph, output: Path, check: Callable[[Path], None], suspects: str
+) -> None:
     try:
         if output.suffix.lower() == ".anf":  # two files, which only the writer can swap safely
             with tempfile.TemporaryDirectory(prefix=".anfopt-", dir=output.parent) as folder:
@@ -83,7 +102,7 @@ def _save_checked(graph: FuncGraph, output: Path, check: Callable[[Path], None])
                 formats.save(graph, temporary)
                 check(temporary)
     except MismatchError as error:
-        raise MismatchError(f"{error}. Nothing was written.") from error
+        raise MismatchError(f"{error}.{suspects} Nothing was written.") from error
 
 
 def print_report(report: Report) -> None:

@@ -18,6 +18,10 @@ Trust = Annotated[
 Device = Annotated[
     str | None, typer.Option(metavar="DEV", help="The default device: cpu or cuda:N.")
 ]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option("--plugin", metavar="FILE.py", help="Run a file that defines passes. Repeatable."),
+]
 Shape = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=1x3x720x1280", help="Fix a dynamic input's shape. Repeatable."),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -24,7 +25,7 @@ from ..ir import (
 )
 from ..memory import node_flops
 from ..ops import node_type
-from ..pipeline import DEFAULT_PASSES, available_passes, options_of
+from ..pipeline import DEFAULT_PASSES, available_passes, options_of, passes_in
 from .terminal import flops, say, size, table
 
 
@@ -81,8 +82,8 @@ def described(abstract: Abstract) -> str:
     return str(getattr(abstract, "name", "state"))
 
 
-def show_passes() -> None:
-    passes = available_passes()
+def show_passes(plugins: Sequence[Path]) -> None:
+    passes = {**passes_in(plugins), **available_passes()}
     for name in dict.fromkeys([*DEFAULT_PASSES, *sorted(passes)]):
         say(name, "bold")
         say("  " + " ".join((inspect.getdoc(passes[name]) or "").partition("\n\n")[0].split()))

@@ -68,3 +68,8 @@ def communicating_nodes(root: FuncGraph) -> list[CNode]:
     """The calls, here or in a callee, that need a process group."""
     nodes = (node for graph in root.graphs() for node in graph.cnodes())
     return [node for node in nodes if isinstance(node.callee, Collective | ReduceGradient)]
+
+
+def is_trained(root: FuncGraph) -> bool:
+    """Whether the graph reduces gradients, so that its weights are not constants."""
+    return any(isinstance(node.callee, ReduceGradient) for node in communicating_nodes(root))

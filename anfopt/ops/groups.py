@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from ..ir import Record
 from ..ir.errors import RankError
@@ -76,7 +77,7 @@ def communicator(ranks: tuple[int, ...], ring: int, device: torch.device) -> Any
         return backends[device.type]
     made, key = _made.setdefault(default, {}), f"anfopt/{device.type}/{ring}/{ranks}"
     if key not in made:
-        place = dist.PrefixStore(key, default.get_group_store()), ranks.index(default.rank())
+        place = PrefixStore(key, default.get_group_store()), ranks.index(default.rank())
         timeout = next(iter(backends.values())).options._timeout
         if device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()

@@ -15,6 +15,7 @@ from ..ir import (
     MakeTuple,
     TupleGetItem,
     ValueNode,
+    callee_of,
     graph_of,
     weight_of,
 )
@@ -89,6 +90,10 @@ class _Builder:
                 self.calls.append((heap.check, (), self._new_slot(), "cpu"))
                 unchecked = 0
         output = self._read(self.graph.output, self.default, move=not self.is_root)
+        if unused := [node for node in self.running if isinstance(callee_of(node), Collective)]:
+            reads = output, *(self._read(node, self.default, move=False) for node in unused)
+            output = self._new_slot()  # nothing is still on its way when a graph returns
+            self.calls.append((lambda value, *_: value, reads, output, self.default))
         last = {slot: i for i, (_, reads, _, _) in enumerate(self.calls) for slot in reads}
         return Program(
             self.slots,

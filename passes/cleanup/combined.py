@@ -28,6 +28,7 @@ class Cleanup(Pass):
     """Run the fold_*, merge_* and remove_* passes together, until none finds anything to do."""
 
     name: ClassVar[str] = "cleanup"
+    reads_weights: ClassVar[bool] = True
 
     max_bytes: int = attrs.field(default=MAX_BYTES, validator=attrs.validators.ge(0))
     """The limit of `fold_constants`."""

@@ -46,6 +46,7 @@ class FoldConstants(RewritePass):
     """Compute ahead what depends on no input, and take the branch of a constant condition."""
 
     name: ClassVar[str] = "fold_constants"
+    reads_weights: ClassVar[bool] = True
 
     max_bytes: int = attrs.field(default=MAX_BYTES, validator=attrs.validators.ge(0))
     """The largest result to store, unless it takes the place of weights that are as large."""

@@ -96,6 +96,7 @@ class MergeWeights(Pass):
     """Store weights that hold the same values once."""
 
     name: ClassVar[str] = "merge_weights"
+    reads_weights: ClassVar[bool] = True
 
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
         return self.summarize(manager, context, merge_weights(Editor(manager)))

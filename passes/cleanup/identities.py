@@ -41,6 +41,7 @@ class RemoveIdentities(RewritePass):
     """Remove dropout, and casts, slices, pads, reshapes and arithmetic that change nothing."""
 
     name: ClassVar[str] = "remove_identities"
+    reads_weights: ClassVar[bool] = True
 
     def rules(self, context: PassContext) -> Sequence[Rule]:
         return [_copy, _dropout, _cast, _round_trip, _same_shape, _pad, _transpose, _neutral]
