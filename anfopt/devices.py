@@ -12,6 +12,11 @@ __all__ = ["parse_device"]
 _NUMBERED = re.compile(r"(cuda|rank)\s*:\s*([0-9]{1,6})")
 
 
+def rank_of(device: str | None) -> int | None:
+    """The N of a canonical "rank:N"; None for any other device."""
+    return int(device[5:]) if device and device.startswith("rank:") else None
+
+
 def parse_device(text: str) -> str:
     """The canonical name of a device: "cpu", "cuda:N" or "rank:N". Plain "cuda" is "cuda:0".
 

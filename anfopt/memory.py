@@ -14,6 +14,7 @@ from .ir import AnfNode, CNode, FuncGraph, TupleGetItem, graph_of
 from .ops import (
     Attention,
     AvgPool,
+    Collective,
     Conv,
     ConvBase,
     Foreign,
@@ -71,6 +72,8 @@ def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
             return operand // 2 + operand * any(map(any, op.pads)) if packed else 2 * result
         case Moments():
             return node.args[0].tensor.numel * accumulator(node.tensor.dtype).itemsize
+        case Collective() if len(node.args) > 1:  # its operand and result are laid out densely
+            return max(operand, result)
         case GroupNorm():
             return operand
         case Resize() | Attention() | MatMul() if not all(a.tensor.numel for a in node.args):

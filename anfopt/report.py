@@ -6,7 +6,7 @@ import json
 
 import attrs
 
-__all__ = ["Check", "Decision", "Report", "Summary"]
+__all__ = ["Check", "Decision", "RankSummary", "Report", "Summary"]
 
 VERSION = 1
 
@@ -37,6 +37,15 @@ class Summary:
 
 
 @attrs.frozen
+class RankSummary:
+    """One rank's share of a call: its work, predicted working memory, and the bytes it sends."""
+
+    flops: int
+    memory: int
+    sent: int
+
+
+@attrs.frozen
 class Check:
     """A comparison that passed: the largest relative error of `subject` against `reference`."""
 
@@ -56,6 +65,7 @@ class Report:
     checks: list[Check] = attrs.field(factory=list)
     notes: list[str] = attrs.field(factory=list)
     budget: int | None = None
+    ranks: list[RankSummary] = attrs.field(factory=list)
 
     @property
     def recomputed_flops(self) -> int | None:

@@ -103,7 +103,7 @@ class Storage:
                     and number not in found.values()
                     and sources.count(source) == 1
                     and index not in (*self.returned(node), *loop.host)
-                    and not _is_parked(source)
+                    and not is_parked(source)
                     and self.is_spent(source, node)
                     and _reads_ahead(node, loop, number, index)
                 ):
@@ -111,7 +111,8 @@ class Storage:
         return found
 
 
-def _is_parked(node: AnfNode) -> bool:
+def is_parked(node: AnfNode) -> bool:
+    """Whether the node is a result that its Loop leaves in host memory."""
     item = callee_of(node)
     if not isinstance(node, CNode) or not isinstance(item, TupleGetItem):
         return False
@@ -126,6 +127,8 @@ def _reads_ahead(node: CNode, loop: Loop, source: int, result: int) -> bool:
         body = graph_of(node.args[stage.body])
         assert body is not None
         storage = Storage(body)
+        if any(isinstance(inner.callee, Loop) for inner in storage.order):
+            return False  # it writes while the step still reads
         rows = 0
         if result in stage.writes:
             rows = strip_rows(body, stage.writes.index(result), axis)

@@ -114,12 +114,9 @@ def _tile(item: Item, axes: Collection[str]) -> dict[str, int]:
 
 def _device(item: Item) -> str:
     try:
-        device = parse_device(item.text("a device such as cpu or cuda:0"))
+        return parse_device(item.text("a device such as cpu or cuda:0"))
     except DeviceError as error:
         raise item.error(str(error)) from error
-    if device.startswith("rank:"):
-        raise item.error(f"the device {device!r} is not supported by this version of anfopt")
-    return device
 
 
 def _devices(item: Item) -> tuple[str, ...]:
@@ -152,7 +149,7 @@ _REGION_KEYS: _Readers = {
     "from": _patterns,
     "to": _patterns,
     **_cut_keys(REGION_AXES),
-    "halo": lambda item: _word(item, "halo", ("keep", "recompute"), unsupported=("exchange",)),
+    "halo": lambda item: _word(item, "halo", ("keep", "recompute", "exchange")),
     "barriers": lambda item: _word(item, "barriers", ("keep", "host", "recompute")),
     "keep": _patterns,
     "host": _patterns,

@@ -1,5 +1,6 @@
 """The built-in passes. Importing this package registers them."""
 
+from .add_reduce_op import AddReduceOp
 from .cleanup import (
     Cleanup,
     FoldConstants,
@@ -12,18 +13,22 @@ from .cleanup import (
 )
 from .eliminate_concat_split import EliminateConcatSplit
 from .fold_conv import FoldConv
+from .fuse_collectives import FuseCollectives
 from .operator_info import ConvInfo, OperatorInfo, OperatorInfoFactory, SplitOpKey
 from .parallel import ParallelPass
+from .ranks import ShardRanks
 from .regions import SplitRegions
 from .rewriting import RewritePass
 
 __all__ = [
+    "AddReduceOp",
     "Cleanup",
     "ConvInfo",
     "EliminateConcatSplit",
     "FoldConstants",
     "FoldConv",
     "FoldShapes",
+    "FuseCollectives",
     "MergeCommon",
     "MergeLayouts",
     "MergeWeights",
@@ -33,6 +38,7 @@ __all__ = [
     "RemoveDeadCode",
     "RemoveIdentities",
     "RewritePass",
+    "ShardRanks",
     "SplitOpKey",
     "SplitRegions",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .. import formats
-from ..api import default_device, optimize, to_module, unfixed_inputs, with_shapes
+from ..api import default_device, optimize, tuned_module, with_shapes
 from ..engines import require_present
 from ..errors import InputError
 from ..files import replacing
@@ -35,6 +35,8 @@ from .options import Plan
 from .paths import require_writable
 from .terminal import complain, progress, say
 
+_Run = Callable[[Sequence[Any], Mapping[int, torch.Tensor]], list[Any]]
+
 
 def run_file(
     model: Path, files: Mapping[str, str], output: Path, plan: Plan, *, trust: bool
@@ -49,41 +51,52 @@ def run_file(
     ):
         step(f"Reading {model}")
         graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
-        names = Signature.of(graph).output_names
-        if output.suffix.lower() == ".npy" and len(names) != 1:
-            raise InputError(f"the model has {len(names)} outputs: write them to an .npz file")
-        inputs = _read_inputs(graph, files, Path(scratch))
-        if plan != Plan() or formats.has_onnx_operators(graph):
-            given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
-            graph = with_shapes(graph, {name: given[name].shape for name in unfixed_inputs(graph)})
-            graph = formats.for_torch(graph)
+        require_room(graph, output)
+        inputs = read_inputs(graph, files, Path(scratch))
         if plan != Plan():
             step("Planning")
             result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
             print_refusals(result.report, complain)
             graph = result.graph
         step("Running")
-        single = output.suffix.lower() == ".npy"
-        paths = [temporary if single else Path(scratch, f"{i}.npy") for i in range(len(names))]
-        outputs = _run(graph, device, inputs, paths, Path(scratch))
-        step(f"Writing {output}")
-        arrays: dict[str, Array] = {}
-        for name, array in zip(names, outputs, strict=True):
-            while name in arrays:
-                name += "_"
-            if array is not None:
-                arrays[name] = array
-        if not single:
-            _write_archive(arrays, temporary)
-        elif not arrays:
-            raise InputError("the model's only output is None: there is nothing to write")
-    for name, array in arrays.items():
-        say(f"{name}: {array.dtype} {'x'.join(map(str, array.shape)) or 'scalar'}")
+        run = tuned_module(graph, device).run_flat
+        arrays = write_outputs(graph, run, inputs, temporary, Path(scratch))
+    print_arrays(arrays)
     say(f"Wrote {output}")
 
 
+def require_room(graph: FuncGraph, output: Path) -> None:
+    count = len(Signature.of(graph).output_names)
+    if output.suffix.lower() == ".npy" and count != 1:
+        raise InputError(f"the model has {count} outputs: write them to an .npz file")
+
+
+def write_outputs(
+    graph: FuncGraph, run: _Run, inputs: Sequence[Any], target: Path, scratch: Path
+) -> dict[str, Array]:
+    """Call `run`, which computes `graph`, and fill the .npy or .npz file `target`."""
+    names, single = Signature.of(graph).output_names, target.suffix.lower() == ".npy"
+    paths = [target if single else scratch / f"{i}.npy" for i in range(len(names))]
+    arrays: dict[str, Array] = {}
+    for name, array in zip(names, _run(graph, run, inputs, paths, scratch), strict=True):
+        while name in arrays:
+            name += "_"
+        if array is not None:
+            arrays[name] = array
+    if not single:
+        _write_archive(arrays, target)
+    elif not arrays:
+        raise InputError("the model's only output is None: there is nothing to write")
+    return arrays
+
+
+def print_arrays(arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        say(f"{name}: {array.dtype} {'x'.join(map(str, array.shape)) or 'scalar'}")
+
+
 def _run(
-    graph: FuncGraph, device: str, inputs: Sequence[Any], paths: Sequence[Path], scratch: Path
+    graph: FuncGraph, run: _Run, inputs: Sequence[Any], paths: Sequence[Path], scratch: Path
 ) -> list[Array | None]:
     """Write each output to its path; as it is computed, if its shape is known beforehand."""
     result = graph.output.abstract
@@ -96,7 +109,7 @@ def _run(
     }
     buffers = {place: output.buffer for place, output in mapped.items()}
     arrays: list[Array | None] = []
-    for place, value in enumerate(to_module(graph, device).run_flat(inputs, buffers)):
+    for place, value in enumerate(run(inputs, buffers)):
         if place in mapped:
             mapped[place].finish()
             arrays.append(mapped[place].array)
@@ -109,7 +122,7 @@ def _run(
     return arrays
 
 
-def _read_inputs(graph: FuncGraph, files: Mapping[str, str], scratch: Path) -> list[Any]:
+def read_inputs(graph: FuncGraph, files: Mapping[str, str], scratch: Path) -> list[Any]:
     """The flat inputs, checked against the graph. Those fixed at export need no file."""
     named = [p for p in graph.parameters if isinstance(p.abstract, AbstractTensor | AbstractScalar)]
     names = [parameter.name for parameter in named]

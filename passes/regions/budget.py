@@ -11,6 +11,9 @@ from anfopt.memory import Peak, Prediction, own_bytes
 from anfopt.ops import Loop
 from anfopt.passbase import PassContext
 
+from ..ranks.localize import localize
+from ..ranks.placement import Placement
+from ..ranks.shard import rank_peaks
 from .job import Built, Job
 from .planner import Limits, Plan
 
@@ -22,6 +25,9 @@ ATTEMPTS = 4
 
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
+    if context.ranks:
+        each = rank_peaks(graph, localize(graph, context.ranks), context)
+        return max(each, key=lambda peak: peak.size)
     prediction = Prediction(cost=None if context.cost.in_place else context.cost)
     peaks = prediction.peaks(graph, context.device, outputs_given=context.mapped_outputs)
     return max(peaks.values(), key=lambda peak: peak.size, default=Peak(0, graph.return_node))
@@ -31,6 +37,7 @@ def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
     """The most elements in any tensor that is computed, other than an output."""
     output = root.output
     flat = output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
+    spread = Placement(root).virtual
     return max(
         (
             (node.abstract.numel, node)
@@ -38,6 +45,7 @@ def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
             for node in graph.cnodes()
             if isinstance(node.abstract, AbstractTensor)
             and node not in flat
+            and node not in spread
             and (own_bytes(node) or (graph is root and isinstance(node.callee, TupleGetItem)))
         ),
         key=lambda pair: pair[0],

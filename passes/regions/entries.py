@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping
 
 from anfopt.errors import StrategyError
-from anfopt.ir import CNode
+from anfopt.ir import AnfNode, CNode
 from anfopt.ops import Refusal
 from anfopt.strategy import RegionStrategy
 
@@ -29,7 +29,13 @@ def required_axes(
 
 
 def keeps_halo(region: RegionStrategy) -> bool:
-    return region.halo == "keep" if region.halo else not region.ratio or _one_device(region)
+    return region.halo != "recompute" if region.halo else not region.ratio or _one_device(region)
+
+
+def exchanged(node: CNode, labels: tuple[str, ...], flows: Mapping[str, Flows]) -> set[AnfNode]:
+    """The operands of which a part of `node` reads rows that its neighbours read too."""
+    edges = (edge for label in labels for edge in flows[label][node].edges)
+    return {edge.arg for edge in edges if edge.axis is not None and edge.hi > edge.lo}
 
 
 def pin(sweep: Sweep, name: str, label: str, region: RegionStrategy) -> Pin:

@@ -21,7 +21,7 @@ from .axes import LABELS, follow, obstacle
 from .emit import Made, Tiling, emit
 from .partition import Partition
 from .planner import Pin, Plan, Planner
-from .sweep import Sweep
+from .sweep import Sweep, Tile
 
 Note = tuple[str, str, str]
 """A node's name, an outcome and its detail."""
@@ -66,6 +66,10 @@ class Job:
             self.members[number].append(node)
         self.entries = {id(region): region for region in self.regions.values()}
         named = {n for r in self.entries.values() for n in self._picked(r, (*r.keep, *r.host))}
+        for node in self.home:
+            if self.regions[node].halo == "exchange":
+                read = entries.exchanged(node, self.axes[node], flows)
+                named.update(arg for arg in self.partition.links[node] if arg in read)
         once = {n for n in self.home if self.regions[n].barriers != "recompute"}
         self.start = self.partition.without_recomputing(named, once)
         self.host: set[AnfNode] = {
@@ -94,7 +98,7 @@ class Job:
             try:
                 if not tile:
                     raise Refusal("it is too small to divide")
-                tiling = attrs.evolve(entries.tiling(task, name, tile, region), host=plan.parked)
+                tiling = attrs.evolve(self.tiling(task, name, tile, region), host=plan.parked)
             except Refusal as refusal:
                 local = {source: made.get(source, source) for source in task.sources}
                 for node in dict.fromkeys((*task.nodes, *(o.result for o in task.outputs))):
@@ -114,6 +118,9 @@ class Job:
         if not refused and self.home:
             notes.append((self.source.name, "left whole", "no region would gain from streaming"))
         return Built(plan, self.source, notes)
+
+    def tiling(self, sweep: Sweep, name: str, tile: Tile, region: RegionStrategy) -> Tiling:
+        return entries.tiling(sweep, name, tile, region)
 
     def obstacles(self) -> Iterator[Note]:
         """The nodes that end a region, and why."""

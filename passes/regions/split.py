@@ -20,6 +20,7 @@ from ..selection import (
 )
 from .budget import Fitter, largest_intermediate, peak_of
 from .job import Job
+from .shares import SharedJob
 
 
 @register_pass
@@ -50,7 +51,8 @@ class SplitRegions(Pass):
         if not regions and not context.max_memory:
             return False
 
-        job = Job(graph, regions, rest, context)
+        shared = context.ranks and context.ranks.count > 1
+        job = (SharedJob if shared else Job)(graph, regions, rest, context)
         plan, result, notes = Fitter(job, context, self.max_elements).fit()
         for region in (*placed.values(), *([rest] if rest and not rest.takes_the_rest else [])):
             settled = job.settled(plan, region) if id(region) in job.entries else region
@@ -88,7 +90,8 @@ def _rest(
         return None
     if written:
         return written[0]
-    return RegionStrategy(place="the plan") if budget or context.strategy is None else None
+    wanted = budget or context.ranks or context.strategy is None
+    return RegionStrategy(place="the plan") if wanted else None
 
 
 def _unclaimed(graph: FuncGraph, strategy: Strategy) -> list[CNode]:

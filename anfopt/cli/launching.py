@@ -1,0 +1,200 @@
+"""`anfopt run` on several ranks: under torchrun, or started here for `--ranks`."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import multiprocessing.connection
+import os
+import signal
+import socket
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
+
+from .. import formats
+from ..api import default_device, unfixed_inputs, with_shapes
+from ..distributed.agreement import agreeing
+from ..distributed.inference import shard_inference
+from ..engines import require_present
+from ..errors import AnfoptError, RankError
+from ..files import replacing
+from . import _explained
+from .optimizing import print_refusals
+from .options import Plan
+from .paths import require_writable
+from .running import print_arrays, read_inputs, require_room, write_outputs
+from .terminal import complain, flops, progress, say, size, table
+
+_GRACE = 1.0
+"""Seconds that the other ranks get to say why they stopped, once one has."""
+
+
+@attrs.frozen
+class Run:
+    """One `anfopt run`. No rank waits for another for more than `timeout` seconds."""
+
+    model: Path
+    files: Mapping[str, str]
+    output: Path
+    plan: Plan
+    trust: bool
+    timeout: int
+
+    def device(self, local_rank: int) -> str:
+        """The ranks of a host take its GPUs in turn, from the one named."""
+        kind, _, first = (name := default_device(self.plan.device)).partition(":")
+        return f"cuda:{int(first) + local_rank}" if kind == "cuda" else name
+
+
+def join_job(run: Run) -> None:
+    """Be one of the ranks that torchrun started."""
+    with _ended_cleanly():
+        _serve(run, int(os.environ["LOCAL_RANK"]), None)
+    if os.environ["RANK"] == "0":
+        say(f"Wrote {run.output}")
+
+
+def launch(run: Run, count: int) -> None:
+    """Start `count` ranks. They meet through a file, and talk over loopback."""
+    run.plan.keywords()
+    require_present(run.device(count - 1))
+    require_writable(run.output, (".npz", ".npy"))
+    threads = torch.get_num_threads()
+    threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // count)
+    with (
+        _ended_cleanly(),
+        replacing(run.output) as temporary,
+        tempfile.TemporaryDirectory(dir=temporary.parent) as folder,
+    ):
+        arguments = run, count, threads, temporary, Path(folder)
+        started: Any = start_processes(_worker, arguments, count, join=False)  # type: ignore[no-untyped-call]
+        try:
+            codes = _awaited(started.processes)
+        finally:
+            for process in started.processes:
+                process.kill()
+                process.join()
+        if any(codes):
+            raise _cause(codes, Path(folder), run.timeout)
+    say(f"Wrote {run.output}")
+
+
+def _awaited(processes: Sequence[Any]) -> list[int | None]:
+    """The exit codes, once all have ended or one has failed. None is for one that still runs."""
+    while running := [process.sentinel for process in processes if process.exitcode is None]:
+        if any(process.exitcode for process in processes):
+            multiprocessing.connection.wait(running, _GRACE)
+            break
+        multiprocessing.connection.wait(running)
+    return [process.exitcode for process in processes]
+
+
+def _cause(codes: Sequence[int | None], folder: Path, timeout: int) -> RankError:
+    """The first failure, rather than those of the ranks that only lost touch with it."""
+    notes = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+    for note in notes:
+        if not note["lost"]:
+            error = RankError(note["message"])
+            error.exit_status = note["status"]
+            return error
+    for rank, code in enumerate(codes):
+        if code and code < 0:
+            hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
+            return RankError(f"rank {rank} was ended by signal {-code}{hint}")
+    if notes:
+        return RankError(f"a rank did not answer within {timeout} s: {notes[0]['message']}")
+    rank, code = next(pair for pair in enumerate(codes) if pair[1])
+    return RankError(f"rank {rank} ended with status {code}")
+
+
+def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # which torch has sent if the launcher dies
+    torch.set_num_threads(threads)
+    loopback = socket.if_indextoname(1)
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    try:
+        store = dist.FileStore(str(folder / "store"), count)
+        store.set_timeout(datetime.timedelta(seconds=run.timeout))
+        _serve(run, rank, target, store=store, rank=rank, world_size=count)
+    except Exception as error:
+        status, message = _explained(error)
+        if not isinstance(error, AnfoptError):
+            message = f"rank {rank} failed: {message}"
+        lost = isinstance(error, RankError) and isinstance(error.__cause__, RuntimeError)
+        with replacing(folder / f"{rank:06}.json") as path:
+            path.write_text(json.dumps({"status": status, "message": message, "lost": lost}))
+        if os.environ.get("ANFOPT_TRACEBACK"):
+            traceback.print_exc()
+        raise SystemExit(status) from error
+
+
+def _serve(run: Run, local_rank: int, target: Path | None, **meeting: Any) -> None:
+    device = run.device(local_rank)
+    require_present(device)
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    timeout = datetime.timedelta(seconds=run.timeout)
+    try:
+        dist.init_process_group(
+            "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=timeout, **meeting
+        )
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise RankError(f"the ranks did not meet within {run.timeout} s: {cause}") from error
+    try:
+        _run_rank(run, device, target)
+    finally:
+        dist.destroy_process_group()
+
+
+def _run_rank(run: Run, device: str, target: Path | None) -> None:
+    """Rank 0 alone reports and writes: to `target`, or else to a file that becomes the output."""
+    first, keywords = dist.get_rank() == 0, run.plan.keywords() | {"device": device}
+    with contextlib.ExitStack() as stack:
+        step: Callable[[str], None] = stack.enter_context(progress()) if first else lambda _: None
+        with agreeing():
+            step(f"Reading {run.model}")
+            if first and not target:
+                require_writable(run.output, (".npz", ".npy"))
+                target = stack.enter_context(replacing(run.output))
+            folder = tempfile.TemporaryDirectory(dir=target.parent if target else None)
+            scratch = Path(stack.enter_context(folder))
+            graph = with_shapes(formats.load(run.model, trust=run.trust), keywords.pop("shape"))
+            require_room(graph, run.output)
+            inputs = read_inputs(graph, run.files, scratch)
+        step(f"Planning for {dist.get_world_size()} ranks")
+        given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
+        shape = {name: given[name].shape for name in unfixed_inputs(graph)}
+        module = shard_inference(graph, shape=shape, mapped_outputs=True, **keywords)
+        if first and target:
+            print_refusals(module.report, complain)
+            step("Running")
+            arrays = write_outputs(module.source, module.run_flat, inputs, target, scratch)
+        else:
+            module.run_flat(inputs)
+        with agreeing():  # no rank reports success, and no output appears, unless all got here
+            pass
+    if first:
+        rows = enumerate(module.report.ranks)
+        cells = [[str(rank), flops(r.flops), size(r.memory), size(r.sent)] for rank, r in rows]
+        table(["rank", "FLOPs", "memory", "sent"], cells)
+        print_arrays(arrays)
+
+
+@contextlib.contextmanager
+def _ended_cleanly() -> Iterator[None]:
+    """Launchers end a job with SIGTERM: treat it as an interrupt, which removes what was begun."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

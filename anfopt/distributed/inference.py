@@ -1,0 +1,222 @@
+"""One input, split over the ranks of the default process group."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+
+from .. import formats
+from ..api import (
+    Shapes,
+    StrategyLike,
+    _require_graph,
+    default_device,
+    require_fixed,
+    summarize,
+    tuned_module,
+    with_shapes,
+)
+from ..devices import rank_of
+from ..errors import DeviceError, InputError, StrategyError
+from ..ir import AbstractTensor, AbstractTuple, FuncGraph, as_tensor
+from ..ops import Loop, Receive, Send
+from ..ops.gradients import communicating_nodes
+from ..ops.groups import world
+from ..passbase import Gather, PassContext, Ranks
+from ..pipeline import DEFAULT_PASSES, make_pass, run_passes
+from ..signature import Signature
+from ..sizes import Size, parse_size
+from ..strategy import Strategy
+from ..strategy_file import load_strategy
+from .agreement import agreeing, fingerprint
+
+STRIP_BYTES = 2 << 20
+"""Outputs travel in strips of about this size, so that no rank holds a second copy of one."""
+
+
+class Shard(NamedTuple):
+    """The box of an output that this rank made. `start` is its first index along each axis."""
+
+    start: tuple[int, ...]
+    tensor: torch.Tensor
+
+
+def shard_inference(
+    graph: FuncGraph,
+    *,
+    strategy: StrategyLike | None = None,
+    max_memory: Size | None = None,
+    device: str | torch.device | None = None,
+    shape: Shapes | None = None,
+    gather: Gather = "first",
+    mapped_outputs: bool = False,
+) -> ShardedModule:
+    """This rank's part of `graph`. Every rank calls it with the same model and settings.
+
+    `device` is this rank's own, and `max_memory` binds each rank; the other keywords are those of
+    `anfopt.optimize`. `gather` says who gets the outputs: the "first" rank (the others get None
+    for each), "all", or "none" (each gets a list of its own Shards for a tensor that was split).
+    """
+    own, count = world()
+    with agreeing() as facts:
+        _require_graph(graph)
+        if gather not in ("first", "all", "none"):
+            raise InputError(f"gather must be 'first', 'all' or 'none', not {gather!r}")
+        source = with_shapes(graph, shape)
+        facts["a different model"] = fingerprint(graph)
+        facts["inputs of different shapes"] = repr([p.abstract for p in source.parameters])
+    with agreeing() as facts:
+        ranks = Ranks(count, own, gather)
+        local, context = plan_rank(source, ranks, strategy, max_memory, device, mapped_outputs)
+        facts["settings that give a different plan"] = local.attrs["plan"]
+        module = ShardedModule(source, local, context)
+    return module
+
+
+def plan_rank(
+    source: FuncGraph,
+    ranks: Ranks,
+    strategy: StrategyLike | None = None,
+    max_memory: Size | None = None,
+    device: str | torch.device | None = None,
+    mapped_outputs: bool = False,
+) -> tuple[FuncGraph, PassContext]:
+    """The graph of rank `ranks.own`, and the context with its report. Needs no process group."""
+    require_fixed(source)
+    planned = (n for n in source.cnodes() if n.device or isinstance(n.callee, Loop))
+    if node := next(itertools.chain(planned, communicating_nodes(source)), None):
+        raise InputError(
+            f"the model is already split or placed, at {node.name!r}: give the ranks the original"
+        )
+    if rank_of(name := default_device(device)) is not None:
+        raise DeviceError(f"a rank computes on cpu or cuda:N, not on {name}")
+    given = Strategy() if strategy is None else load_strategy(strategy)
+    context = PassContext(
+        _on_ranks(given, ranks.count, name),
+        name,
+        max_memory=None if max_memory is None else parse_size(max_memory),
+        mapped_outputs=mapped_outputs,
+        evaluate_foreign=formats.evaluate_foreign,
+        ranks=ranks,
+    )
+    local = run_passes(source, map(make_pass, (*DEFAULT_PASSES, "shard_ranks")), context)
+    context.report.budget, context.report.before = context.max_memory, summarize(source, name)
+    return local, context
+
+
+def _on_ranks(strategy: Strategy, count: int, own_device: str) -> Strategy:
+    """`strategy`, with all the ranks where it names no device or just the ranks' own."""
+
+    def checked(devices: tuple[str, ...], place: str) -> tuple[str, ...]:
+        if devices == (own_device,) == ("cpu",):
+            return ()
+        for device in devices:
+            if (rank := rank_of(device)) is None:
+                raise StrategyError(
+                    f"{place}: on ranks, devices are rank:N, not {device}; "
+                    "--device says what each rank computes on"
+                )
+            if rank >= count:
+                raise StrategyError(f"{place}: there is no {device} in a job of {count} ranks")
+        return devices
+
+    def placed(entry: Any) -> Any:
+        return entry and attrs.evolve(entry, devices=checked(entry.devices, entry.place))
+
+    everyone = tuple(f"rank:{rank}" for rank in range(count))
+    return attrs.evolve(
+        strategy,
+        devices=checked(strategy.devices, "the strategy's `devices`") or everyone,
+        ops={key: placed(entry) for key, entry in strategy.ops.items()},
+        nodes={key: placed(entry) for key, entry in strategy.nodes.items()},
+        regions=tuple(map(placed, strategy.regions)),
+    )
+
+
+class ShardedModule(torch.nn.Module):
+    """Called like the original, by all ranks together, each with the same whole inputs.
+
+    A rank reads only its own rows of them, so they may be memory-mapped files. `source` is the
+    graph with its shapes fixed; `report` is the same on every rank.
+    """
+
+    def __init__(self, source: FuncGraph, local: FuncGraph, context: PassContext) -> None:
+        super().__init__()
+        assert context.ranks is not None
+        self.source, self.report = source, context.report
+        self._signature, self._ranks = Signature.of(source), context.ranks
+        self._device = torch.device(context.device)
+        result = source.output.abstract
+        self._outputs = result.items if isinstance(result, AbstractTuple) else (result,)
+        self._pieces = local.attrs["pieces"]
+        self._local = tuned_module(local, context.device)
+        self.eval()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with agreeing():
+            inputs = self._signature.flatten(args, kwargs)
+        return self._signature.unflatten_outputs(self.run_flat(inputs))
+
+    @torch.no_grad()
+    def run_flat(
+        self, inputs: Sequence[Any], out: Mapping[int, torch.Tensor] | None = None
+    ) -> list[Any]:
+        """The flat outputs for flat inputs. A rank that gathers output `i` puts it in `out[i]`."""
+        own = self._ranks.own
+        collects = self._ranks.collects(own)
+        wholes = dict(out or {}) if collects else {}
+        targets: list[torch.Tensor | None] = []
+        for place, pieces in enumerate(self._pieces):
+            if collects and pieces and place not in wholes:
+                like = as_tensor(self._outputs[place])
+                wholes[place] = torch.empty(like.sizes, dtype=like.dtype, device=self._device)
+            for rank, start, sizes in pieces or [(own, (), ())]:
+                if rank == own:
+                    targets.append(_box(wholes[place], start, sizes) if place in wholes else None)
+        buffers = {slot: target for slot, target in enumerate(targets) if target is not None}
+        values = iter(self._local.run_flat(inputs, buffers))
+        outputs: list[Any] = []
+        for place, pieces in enumerate(self._pieces):
+            shards = []
+            for rank, start, sizes in pieces:
+                if rank == own:
+                    shards.append(Shard(tuple(start), next(values)))
+                    self._send(shards[-1].tensor)
+                elif collects:
+                    self._receive(_box(wholes[place], start, sizes), rank)
+            if not pieces:
+                outputs.append(next(values))
+            else:
+                outputs.append(shards if self._ranks.gather == "none" else wholes.get(place))
+        return outputs
+
+    def _send(self, piece: torch.Tensor) -> None:
+        for peer in range(self._ranks.count):
+            if peer != self._ranks.own and self._ranks.collects(peer):
+                for strip in _strips(piece):
+                    Send(peer=peer).start([strip.to(self._device)], self._device, True).wait()
+
+    def _receive(self, piece: torch.Tensor, peer: int) -> None:
+        for strip in _strips(piece):
+            receive = Receive(peer=peer, result=AbstractTensor.of(strip))
+            strip.copy_(receive.start([], self._device, False).take())
+
+
+def _box(whole: torch.Tensor, start: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    for axis, (first, size) in enumerate(zip(start, sizes, strict=True)):
+        whole = whole.narrow(axis, first, size)
+    return whole
+
+
+def _strips(x: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views that cover `x`, cut along its longest axis."""
+    if x.nbytes <= STRIP_BYTES:
+        yield x
+        return
+    axis = x.shape.index(max(x.shape))
+    yield from x.chunk(math.ceil(x.nbytes / STRIP_BYTES), axis)

@@ -1,0 +1,93 @@
+"""The pass that keeps one rank's part of a placed graph, and each rank's predicted needs."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import attrs
+
+from anfopt.devices import rank_of
+from anfopt.ir import AbstractTuple, CNode, FuncGraph, FuncGraphManager, as_tensor, to_text
+from anfopt.memory import Peak, Prediction, total_flops
+from anfopt.ops import AllGather, CollectiveReduce, Send
+from anfopt.passbase import Pass, PassContext, register_pass
+from anfopt.report import RankSummary
+
+from .localize import Localized, localize
+
+
+@register_pass
+@attrs.frozen
+class ShardRanks(Pass):
+    """On several ranks: keep this rank's nodes, and exchange what they need with the others."""
+
+    name = "shard_ranks"
+
+    def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
+        graph, ranks = manager.root, context.ranks
+        if ranks is None:
+            return False
+        for node in (node for called in graph.graphs()[:-1] for node in called.cnodes()):
+            if rank_of(node.device) is not None:
+                node.device = None
+                self.note(context, node.name, "refused", "a subgraph runs whole on each rank")
+        local = localize(graph, ranks)
+        context.report.ranks = [
+            RankSummary(total_flops(each), peak.size, _sent(graph, local, number, context))
+            for number, (each, peak) in enumerate(
+                zip(local.graphs, rank_peaks(graph, local, context), strict=True)
+            )
+        ]
+        graph.attrs.pop("signature", None)
+        graph.attrs["plan"] = hashlib.sha256(
+            f"{ranks.gather}\n{to_text(graph)}".encode()
+        ).hexdigest()
+        graph.attrs["pieces"] = [[list(piece) for piece in found] for found in local.pieces]
+        manager.set_edge(graph.return_node, 1, local.graphs[ranks.own].output)
+        return True
+
+
+def rank_peaks(graph: FuncGraph, local: Localized, context: PassContext) -> list[Peak]:
+    """A rank that collects an output writes its own pieces straight into it."""
+    assert context.ranks is not None
+    sizes = _output_bytes(graph, local)
+    collected = 0 if context.mapped_outputs else sum(size for size, _ in sizes)
+    peaks = []
+    for number, each in enumerate(local.graphs):
+        collects = context.ranks.collects(number)
+        found = Prediction().peaks(each, context.device, outputs_given=collects)
+        size, node = found.get(context.device, (0, each.return_node))
+        peaks.append(Peak(size + collected * collects, node))
+    return peaks
+
+
+def _output_bytes(graph: FuncGraph, local: Localized) -> list[tuple[int, int]]:
+    """The size and the rank of each piece of an output."""
+    result = graph.output.abstract
+    outputs = result.items if isinstance(result, AbstractTuple) else (result,)
+    return [
+        (as_tensor(output).dtype.itemsize * math.prod(piece.sizes), piece.rank)
+        for output, pieces in zip(outputs, local.pieces, strict=True)
+        for piece in pieces
+    ]
+
+
+def _sent(graph: FuncGraph, local: Localized, number: int, context: PassContext) -> int:
+    """The bytes of tensors that the rank hands to others in one call."""
+    ranks = context.ranks
+    assert ranks is not None
+    readers = sum(ranks.collects(other) for other in range(ranks.count) if other != number)
+    outputs = sum(size for size, owner in _output_bytes(graph, local) if owner == number)
+    return outputs * readers + sum(_payload(n, number) for n in local.graphs[number].cnodes())
+
+
+def _payload(node: CNode, number: int) -> int:
+    match op := node.callee:
+        case Send():
+            return node.args[0].abstract.nbytes
+        case AllGather():
+            return node.args[0].abstract.nbytes * (len(op.group.ranks) - 1)
+        case CollectiveReduce() if op.root_id != number:
+            return node.args[0].abstract.nbytes
+    return 0
