@@ -107,6 +107,12 @@ def _pad(call: Call) -> Found:
     (value,) = (mode == "constant" and call.numbers(2)) or [0]
     if mode != "constant" and min(map(min, pads), default=0) < 0:
         return None  # ONNX crops first
+    sizes = call.x.tensor.dims[rank - len(pads) :]
+    if any(
+        isinstance(n, int) and n + min(*pair, sum(pair)) <= 0
+        for n, pair in zip(sizes, pads, strict=True)
+    ):
+        return None  # nothing of the input is left
     if abs(value) > 1 << 53 and isinstance(value, int):
         return None
     return call.emit(ops.Pad(pads, float(value), mode), call.x) if pads else call.x
@@ -196,6 +202,8 @@ def _reshape(call: Call) -> Found:
         for i, n in enumerate(result.dims)
     ]
     if not isinstance(call.args[1], CNode) or shape.count(-1) > 1 or 0 in result.dims:
+        return None
+    if 0 in shape and -1 in shape:  # a copied extent that is 0 would leave the open one undecided
         return None
     constant = Parameter.weight(call.args[1].name, torch.tensor(shape, dtype=torch.int64))
     return call.emit(attrs.evolve(call.op, attributes=()), call.x, constant)
