@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from .. import formats
-from ..api import default_device, unfixed_inputs, with_shapes
+from ..api import default_device, with_shapes
 from ..distributed.agreement import agreeing
 from ..distributed.inference import shard_inference
 from ..engines import require_present
@@ -31,7 +31,7 @@ from . import _explained
 from .optimizing import print_refusals
 from .options import Plan
 from .paths import require_writable
-from .running import print_arrays, read_inputs, require_room, write_outputs
+from .running import print_arrays, read_inputs, require_room, shapes_of, write_outputs
 from .terminal import complain, flops, progress, say, size, table
 
 _GRACE = 1.0
@@ -172,8 +172,7 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
             require_room(graph, run.output)
             inputs = read_inputs(graph, run.files, scratch)
         step(f"Planning for {dist.get_world_size()} ranks")
-        given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
-        shape = {name: given[name].shape for name in unfixed_inputs(graph)}
+        shape = shapes_of(graph, inputs)
         module = shard_inference(graph, shape=shape, mapped_outputs=True, **keywords)
         if first and target:
             print_refusals(module.report, complain)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .. import formats
-from ..api import default_device, optimize, tuned_module, with_shapes
+from ..api import default_device, optimize, tuned_module, unfixed_inputs, with_shapes
 from ..engines import require_present
 from ..errors import InputError
 from ..files import replacing
@@ -53,6 +53,8 @@ def run_file(
         graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
         require_room(graph, output)
         inputs = read_inputs(graph, files, Path(scratch))
+        if plan != Plan() or formats.has_onnx_operators(graph):
+            graph = formats.for_torch(with_shapes(graph, shapes_of(graph, inputs)))
         if plan != Plan():
             step("Planning")
             result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
@@ -63,6 +65,12 @@ def run_file(
         arrays = write_outputs(graph, run, inputs, temporary, Path(scratch))
     print_arrays(arrays)
     say(f"Wrote {output}")
+
+
+def shapes_of(graph: FuncGraph, inputs: Sequence[Any]) -> dict[str, Sequence[int]]:
+    """The sizes that these flat inputs give to the dynamic ones."""
+    given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
+    return {name: given[name].shape for name in unfixed_inputs(graph)}
 
 
 def require_room(graph: FuncGraph, output: Path) -> None:

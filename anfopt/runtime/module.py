@@ -31,8 +31,10 @@ class _Programs:
         with torch.no_grad():
             self._fastest = self._compiler.program(graph, device, is_root=True)
 
-    def suiting(self, inputs: Sequence[Any]) -> Program:
-        if not self._compiler.assumed_finite or all(map(_is_finite, inputs)):
+    def suiting(self, inputs: Sequence[Any], finite: bool | None) -> Program:
+        if not self._compiler.assumed_finite or (
+            all(map(is_finite, inputs)) if finite is None else finite
+        ):
             return self._fastest
         with self._lock:
             return self._careful.program(self._careful.root, self._device, is_root=True)
@@ -51,7 +53,7 @@ class _Programs:
         )
 
 
-def _is_finite(x: Any) -> bool:
+def is_finite(x: Any) -> bool:
     """It may say no for finite numbers whose sum overflows."""
     if not isinstance(x, torch.Tensor) or not x.is_floating_point() or not x.numel():
         return True
@@ -87,15 +89,19 @@ class TunedModule(torch.nn.Module):
         return self._signature.unflatten_outputs(outputs)
 
     def run_flat(
-        self, inputs: Sequence[Any], out: Mapping[int, torch.Tensor] | None = None
+        self,
+        inputs: Sequence[Any],
+        out: Mapping[int, torch.Tensor] | None = None,
+        finite: bool | None = None,
     ) -> list[Any]:
         """The flattened outputs for flattened inputs, which may lie on any device.
 
         Output `i` is written into `out[i]` if there is one: strip by strip, where it is streamed.
+        `finite` spares a look through the inputs, if the caller knows whether all of them are.
         """
         given = out or {}
         with torch.no_grad():
-            result = self._programs.suiting(inputs).run(list(inputs), given)
+            result = self._programs.suiting(inputs, finite).run(list(inputs), given)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):
                 if place in given:

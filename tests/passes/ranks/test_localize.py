@@ -101,7 +101,8 @@ def sharded(graph, count, inputs, gather="first", **settings):
         patch.setattr(inference, "STRIP_BYTES", 1000)
         outputs = list(pool.map(run, range(count)))
     report = plans[0][1].report
-    assert [rank.sent for rank in report.ranks] == wire.sent
+    flags = count - 1  # whether its share of the inputs is finite
+    assert [rank.sent + flags for rank in report.ranks] == wire.sent
     return outputs, [local for local, _ in plans], report
 
 
@@ -259,6 +260,16 @@ def test_input_channels_reduce_to_the_first_rank_listed_and_output_channels_gath
     ]
     whole = 8 * 9 * 7 * 4
     assert [rank.sent for rank in report.ranks] == [0, whole * 3 // 8, whole, whole * 11 // 8]
+
+
+def test_a_nan_in_one_share_reaches_just_the_outputs_that_it_does_unsplit():
+    graph = traced(conv(128, 128), conv(128, 128), shape=(1, 128, 32, 32))
+    (x,) = example_inputs(graph)
+    x[0, 0, 15, 9] = torch.nan
+    (got, _), _, _ = sharded(
+        graph, 2, [x], strategy={"version": 1, "regions": [{"halo": "exchange"}]}
+    )
+    assert all(c.ok for c in compare_outputs(got, run_flat(graph, [x])))
 
 
 class Noisy(nn.Module):
