@@ -17,7 +17,10 @@ from ..ops import Group, ReduceGradient
 from ..ops.collectives import Pending
 from ..ops.groups import world
 from ..sizes import Size, parse_size
-from .owners import IN_FLIGHT, balanced, broadcast_data, broadcast_tensors
+from .owners import balanced, broadcast_data, broadcast_tensors
+
+_IN_FLIGHT = 2
+"""How many buckets may be on their way. Each holds memory until it has arrived."""
 
 M = TypeVar("M", bound=torch.nn.Module)
 
@@ -25,7 +28,7 @@ reducers: weakref.WeakKeyDictionary[torch.nn.Module, Reducer] = weakref.WeakKeyD
 
 
 def shard_gradients(
-    module: M, *, ranks: Sequence[int] | None = None, bucket_size: Size = "16MiB"
+    module: M, *, ranks: Sequence[int] | None = None, bucket_size: Size = "8MiB"
 ) -> M:
     """Make backward leave each gradient, averaged over the ranks, with its owner alone.
 
@@ -94,7 +97,7 @@ class _Bucket:
 
     def buffer(self) -> torch.Tensor:
         if self.data is None:
-            self.data = self.parameters[0].new_zeros(self.offsets[-1] + len(self.parameters))
+            self.data = self.parameters[0].new_empty(self.offsets[-1] + len(self.parameters))
         return self.data
 
     def slot(self, index: int) -> torch.Tensor:
@@ -106,8 +109,11 @@ class _Bucket:
     def start(self) -> Pending:
         data = self.buffer()
         flags = data[self.offsets[-1] :].fill_(1)
-        for index in set(range(len(self.parameters))) - self.filled:
-            flags[index] = 0
+        for index, parameter in enumerate(self.parameters):
+            written = parameter.numel() if index in self.filled else 0
+            data[self.offsets[index] + written : self.offsets[index + 1]].zero_()
+            if index not in self.filled:
+                flags[index] = 0
         return self.op.start(torch.view_as_real(data) if data.is_complex() else data, spent=True)
 
     def deliver(self) -> None:
@@ -182,7 +188,7 @@ class Reducer:
     def _start(self, bucket: _Bucket) -> None:
         self._running.append((bucket, bucket.start()))
         self._started += 1
-        self._settle(IN_FLIGHT)
+        self._settle(_IN_FLIGHT)
 
     def _settle(self, most: int) -> None:
         while len(self._running) > most:

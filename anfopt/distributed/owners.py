@@ -15,9 +15,7 @@ from ..ops import Broadcast, Group
 from ..ops.collectives import Pending
 from ..ops.groups import world
 
-IN_FLIGHT = 4
-"""How many buckets may be on their way. Each holds memory until it has arrived."""
-
+_IN_FLIGHT = 4
 _ALONE = 1 << 20
 """From this size a tensor travels in place; smaller ones share buckets of about eight times it."""
 
@@ -55,7 +53,7 @@ def broadcast_tensors(tensors: Iterable[tuple[torch.Tensor, int]], group: Group)
     def start(values: list[torch.Tensor], root: int, in_place: bool) -> None:
         pending = Broadcast(group=group, root_id=root).start(values, values[0].device, in_place)
         running.append((pending, [] if in_place or root == rank else values))
-        settle(IN_FLIGHT)
+        settle(_IN_FLIGHT)
 
     small: dict[tuple[int, torch.dtype, torch.device], list[torch.Tensor]] = {}
     sizes: collections.Counter[object] = collections.Counter()

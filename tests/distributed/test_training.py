@@ -206,7 +206,7 @@ def most_buckets_held():
 
 
 def test_gradients_of_other_ranks_are_freed_during_backward(ranks):
-    assert ranks(2).run(most_buckets_held) == [(4, 0, 20)] * 2
+    assert ranks(2).run(most_buckets_held) == [(2, 0, 20)] * 2
 
 
 def refusals():
