@@ -15,7 +15,6 @@ __all__ = [
     "Result",
     "Strategy",
     "compile",
-    "distributed",
     "from_torch",
     "load",
     "optimize",
@@ -26,7 +25,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import distributed
+    from . import distributed as distributed
     from .api import Result, optimize, plan, to_module
     from .compiling import compile
     from .errors import AnfoptError
