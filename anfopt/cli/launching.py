@@ -76,7 +76,7 @@ def launch(run: Run, count: int) -> None:
         tempfile.TemporaryDirectory(dir=temporary.parent) as folder,
     ):
         arguments = run, count, threads, temporary, Path(folder)
-        started: Any = start_processes(_worker, arguments, count, join=False)  # type: ignore[no-untyped-call]
+        started: Any = start_processes(_worker, arguments, count, join=False)
         try:
             codes = _awaited(started.processes)
         finally:
@@ -122,7 +122,7 @@ def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder:
     loopback = socket.if_indextoname(1)
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     try:
-        store = dist.FileStore(str(folder / "store"), count)
+        store = dist.FileStore(str(folder / "store"), count)  # type: ignore[attr-defined]
         store.set_timeout(datetime.timedelta(seconds=run.timeout))
         _serve(run, rank, target, store=store, rank=rank, world_size=count)
     except Exception as error:
@@ -158,7 +158,8 @@ def _serve(run: Run, local_rank: int, target: Path | None, **meeting: Any) -> No
 
 def _run_rank(run: Run, device: str, target: Path | None) -> None:
     """Rank 0 alone reports and writes: to `target`, or else to a file that becomes the output."""
-    first, keywords = dist.get_rank() == 0, run.plan.keywords() | {"device": device}
+    first, keywords = dist.get_rank() == 0, run.plan.keywords()
+    keywords["device"] = device
     with contextlib.ExitStack() as stack:
         step: Callable[[str], None] = stack.enter_context(progress()) if first else lambda _: None
         with agreeing():

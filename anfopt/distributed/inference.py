@@ -29,6 +29,7 @@ from ..ops.gradients import communicating_nodes
 from ..ops.groups import world
 from ..passbase import Gather, PassContext, Ranks
 from ..pipeline import DEFAULT_PASSES, make_pass, run_passes
+from ..runtime import heap
 from ..runtime.module import is_finite
 from ..signature import Signature
 from ..sizes import Size, parse_size
@@ -180,7 +181,8 @@ class ShardedModule(torch.nn.Module):
                 if rank == own:
                     targets.append(_box(wholes[place], start, sizes) if place in wholes else None)
         buffers = {slot: target for slot, target in enumerate(targets) if target is not None}
-        values = iter(self._local.run_flat(inputs, buffers, self._are_finite(inputs)))
+        with heap.shared(self._ranks.count):
+            values = iter(self._local.run_flat(inputs, buffers, self._are_finite(inputs)))
         outputs: list[Any] = []
         for place, pieces in enumerate(self._pieces):
             shards = []

@@ -32,6 +32,7 @@ class _State(threading.local):
         self.spare: dict[int, list[mmap.mmap]] = {}
         self.ceiling: int | None = None
         self.slack = 0
+        self.grace = _GRACE
 
 
 _state = _State()
@@ -52,8 +53,8 @@ def bounded(results: int, step: int) -> Iterator[None]:
     Free pages are given back before and after it, and whenever `check` finds it over that.
     """
     if _GLIBC is not None:
-        _state.slack = step // 2 + _GRACE // 2
-        _state.ceiling = _trimmed() + results + step + _GRACE
+        _state.slack = step // 2 + _state.grace // 2
+        _state.ceiling = _trimmed() + results + step + _state.grace
     try:
         yield
     finally:
@@ -61,6 +62,16 @@ def bounded(results: int, step: int) -> Iterator[None]:
         if _state.ceiling is not None:
             _state.ceiling = None
             _trimmed()
+
+
+@contextlib.contextmanager
+def shared(ranks: int) -> Iterator[None]:
+    """Around a rank's work: the ranks together get the grace that one process would."""
+    _state.grace = _GRACE // ranks
+    try:
+        yield
+    finally:
+        _state.grace = _GRACE
 
 
 def check() -> None:

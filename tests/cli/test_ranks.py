@@ -57,7 +57,9 @@ def test_a_rank_that_fails_ends_the_job_with_its_own_error(anfopt, export, image
     np.save("x.npy", image.numpy() - 1000)
     model = export(Checked(), image)
     ran = anfopt("run", model, "--input", "image=x.npy", "-o", "y.npy", "--ranks", 2)
-    assert "rank 0 failed: " in ran.error and "the image is out of range" in ran.error
+    (line,) = ran.err.splitlines()
+    assert ran.status == 2
+    assert line.startswith("error: rank 0 failed: RuntimeError: the image is out of range")
     assert os.listdir(tmp_path) == ["x.npy"]
 
 
