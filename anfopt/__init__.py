@@ -25,6 +25,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from . import distributed as distributed
     from .api import Result, optimize, plan, to_module
     from .compiling import compile
     from .errors import AnfoptError
@@ -44,6 +45,8 @@ else:
     }
 
     def __getattr__(name):
+        if name == "distributed":
+            return import_module(f".{name}", __name__)
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(import_module(f".{home}", __name__), name)

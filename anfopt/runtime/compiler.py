@@ -15,13 +15,16 @@ from ..ir import (
     MakeTuple,
     TupleGetItem,
     ValueNode,
+    callee_of,
     graph_of,
     weight_of,
 )
 from ..memory import Prediction, own_bytes
 from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
+from ..ops.collectives import Collective
+from ..ops.state import UpdateState
 from ..storage import Storage, strip_rows
-from . import devices, heap, kernels, onednn
+from . import collectives, devices, heap, kernels, onednn
 from .loop import Body, LoopRunner
 from .program import Instruction, Program
 
@@ -83,6 +86,7 @@ class _Builder:
         # The device of each value, where that is known.
         self.home: dict[AnfNode, str] = {} if is_root else dict.fromkeys(graph.parameters, device)
         self.keys: dict[AnfNode, Hashable] = {}
+        self.running: dict[AnfNode, str] = {}
         for node in self.storage.order:
             keys = [self._key(arg) for arg in node.args]
             if isinstance(node.callee, Slice | Permute | Reshape | Cast | Concat) and all(keys):
@@ -107,6 +111,10 @@ class _Builder:
                 self.calls.append((heap.check, (), self._new_slot(), "cpu"))
                 unchecked = 0
         output = self._read(self.graph.output, self.default, move=not self.is_root)
+        if unused := [node for node in self.running if isinstance(callee_of(node), Collective)]:
+            reads = output, *(self._read(node, self.default, move=False) for node in unused)
+            output = self._new_slot()  # nothing is still on its way when a graph returns
+            self.calls.append((lambda value, *_: value, reads, output, self.default))
         last = {slot: i for i, (_, reads, _, _) in enumerate(self.calls) for slot in reads}
         return Program(
             self.slots,
@@ -178,6 +186,10 @@ class _Builder:
             return self.compiler.program(callee, device), node.args
         if isinstance(callee, Loop):
             return self._loop(node, callee, device), [_GIVEN, *node.args[callee.body_count :]]
+        if isinstance(callee, Collective):
+            return collectives.starter(node, target, self.storage), node.args
+        if isinstance(callee, UpdateState):
+            return collectives.update_state, node.args
         if isinstance(callee, Foreign):
             return callee.on_device(target).lower, node.args
         index = self.storage.overwritten(node)
@@ -208,9 +220,16 @@ class _Builder:
         # A slice is cut where its operand lies, and a loop fetches only the rows that a step reads.
         stays = isinstance(callee, Slice | Loop | TupleGetItem)
         stays = stays or (isinstance(callee, MakeTuple) and self.is_root)
-        reads = tuple(self._read(arg, device, move=not stays) for arg in args)
+        reads = tuple(
+            self.slot[arg]
+            if arg in self.slot and collectives.orders_only(node, arg)
+            else self._read(arg, device, move=not stays)
+            for arg in args
+        )
         self.slot[node] = self._new_slot()
         self.calls.append((function, reads, self.slot[node], device))
+        if collectives.may_be_running(node):
+            self.running[node] = device
         if isinstance(callee, Loop):  # its results may lie on the host, or in the caller's buffers
             device = "" if callee.host or self.storage.returned(node) else device
         elif stays and args:
@@ -218,6 +237,10 @@ class _Builder:
         self.home[node] = device
 
     def _read(self, node: AnfNode, device: str, move: bool) -> int:
+        if node in self.running:
+            started, self.slot[node] = self.slot[node], self._new_slot()
+            wait = collectives.finished, (started,), self.slot[node], self.running.pop(node)
+            self.calls.append(wait)
         if node in self.slot and (not move or self.home.get(node) == device):
             return self.slot[node]
         if (node, device) not in self.copies:

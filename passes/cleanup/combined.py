@@ -28,6 +28,7 @@ class Cleanup(Pass):
     """Run every fold, merge and remove pass together, until none finds anything to do."""
 
     name: ClassVar[str] = "cleanup"
+    reads_weights: ClassVar[bool] = True
 
     max_bytes: int = attrs.field(default=MAX_BYTES, validator=attrs.validators.ge(0))
     """The limit of `fold_constants`."""
