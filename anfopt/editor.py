@@ -22,6 +22,7 @@ from .ir import (
     graph_of,
 )
 from .ops import Cast, ConvBase, Foreign, Loop, Op, Pad
+from .ops.composite import COMPOSITE_TYPE
 from .ops.foreign_onnx import OnnxOp
 from .origins import is_split, names_of
 
@@ -93,13 +94,13 @@ class Editor:
         self._inherited: dict[CNode, list[Any]] = {}
 
     def open_graphs(self) -> list[FuncGraph]:
-        """The graphs that may be edited, callees first: all but those that a split has made."""
+        """The graphs that may be edited, callees first: all but composites and a split's own."""
         graphs, reached = self.manager.root.graphs(), {self.manager.root}
         for graph in reversed(graphs):
             for node in graph.cnodes() if graph in reached and len(graphs) > 1 else ():
                 if not isinstance(node.callee, Loop) and not is_split(node):
                     reached.update(called_by(node))
-        return [graph for graph in graphs if graph in reached]
+        return [graph for graph in graphs if graph in reached and COMPOSITE_TYPE not in graph.attrs]
 
     def is_frozen(self, node: CNode) -> bool:
         """Whether a split made this node or one of its operands."""

@@ -16,6 +16,7 @@ from .ops import (
     ConvBase,
     Foreign,
     GroupNorm,
+    Load,
     Loop,
     MaxPool,
     Moments,
@@ -24,6 +25,7 @@ from .ops import (
     Reshape,
     Slice,
 )
+from .ops.composite import Kernel
 from .ops.statistics import accumulator
 from .storage import Storage, allocates
 
@@ -31,7 +33,7 @@ from .storage import Storage, allocates
 def own_bytes(node: CNode) -> int:
     """The size of the buffer that a call may allocate for its result."""
     op = node.callee
-    if isinstance(op, Slice | Permute) or not isinstance(op, Op | FuncGraph):
+    if isinstance(op, Slice | Permute | Load) or not isinstance(op, Op | FuncGraph):
         return 0
     if isinstance(op, Reshape):
         before, after = ([n for n in t.tensor.sizes if n > 1] for t in (node.args[0], node))
@@ -93,6 +95,8 @@ class Prediction:
         dying: dict[CNode, list[AnfNode]] = collections.defaultdict(list)
         for root, last in storage.last.items():
             dying[last].append(root)
+        tuples: dict[AnfNode, list[CNode]] = {}
+        done: set[CNode] = set()
 
         def hold(node: AnfNode, device: str, size: int) -> None:
             held[node] = device, size
@@ -118,6 +122,17 @@ class Prediction:
                 extra = self._step(node, op, device)
                 # Plain torch stacks the strips, reorders the stack, and then joins the stages.
                 extra = extra if self.tuned else max(extra, 2 * node.abstract.nbytes)
+            elif kernel := Kernel.of(op):
+                sizes = [footprint(output.abstract.nbytes) for output in kernel.outputs]
+                # A tuple holds all of its items until its last use; then each lives on alone.
+                hold(node, device, sum(sizes))
+                tuples[node] = storage.users[node] if kernel.is_tuple else []
+                if not self.tuned:
+                    extra = self.peaks(kernel.graph, device)[device].size - sum(sizes)
+                elif device == "cpu":
+                    extra = footprint(kernel.block_bytes)
+                fetched = (a for a in node.args if a in held and held[a][0] != device)
+                extra += sum(arg.abstract.nbytes for arg in fetched)
             elif isinstance(op, FuncGraph):
                 hold(node, device, node.abstract.nbytes)
                 inner = (peak.size for peak in self.peaks(op, device).values())
@@ -133,7 +148,12 @@ class Prediction:
                 and live[device] + extra > peaks.get(device, (-1,))[0]
             ):
                 peaks[device] = Peak(live[device] + extra, node)
+            done.add(node)
             for root in dying.get(node, ()):
+                for item in tuples.pop(root, ()):
+                    if isinstance(item.callee, TupleGetItem) and storage.last[item] not in done:
+                        home = held[root][0]
+                        hold(item, home, CostModel.of(home).footprint(item.abstract.nbytes))
                 free(root)
         return peaks
 

@@ -16,16 +16,18 @@ from .ir import (
     graph_of,
 )
 from .ops import Loop, Normalize, Op, Pad, Pointwise, Window
+from .ops.composite import Kernel
 
 
 def allocates(node: AnfNode) -> bool:
     """Whether the node's result is certainly a new buffer that nothing else points into."""
     op = callee_of(node)
     if isinstance(node, CNode) and isinstance(op, TupleGetItem):
-        return isinstance(callee_of(node.args[0]), Loop)
+        source = callee_of(node.args[0])
+        return isinstance(source, Loop) or Kernel.of(source) is not None
     if isinstance(op, Pad):
         return any(max(pair) > 0 for pair in op.pads) and min(map(min, op.pads)) >= 0
-    return isinstance(op, Op) and not op.is_view
+    return not op.is_view if isinstance(op, Op) else Kernel.of(op) is not None
 
 
 class Storage:

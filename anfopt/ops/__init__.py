@@ -1,5 +1,6 @@
 """The primitives, by family. Each holds its attributes, shape rule, region rule and lowering."""
 
+from .atomic import InplaceAssign, Load, ZeroFill
 from .base import Need, Op, Piece, Refusal
 from .conv import Conv, ConvBase, ConvTranspose, is_depthwise
 from .evaluate import evaluate, inline
@@ -35,8 +36,10 @@ __all__ = [
     "Flip",
     "Foreign",
     "GroupNorm",
+    "InplaceAssign",
     "LayerNorm",
     "Linear",
+    "Load",
     "Loop",
     "MatMul",
     "MaxPool",
@@ -65,6 +68,7 @@ __all__ = [
     "Take",
     "Upsample",
     "Window",
+    "ZeroFill",
     "evaluate",
     "inline",
     "is_depthwise",

@@ -44,6 +44,16 @@ class Op(Primitive):
     is_view: ClassVar[bool] = False
     """Whether the result may share memory with the first operand."""
 
+    @property
+    def has_effect(self) -> bool:
+        """Whether it does more than compute its result, and so must run in its place."""
+        return False
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the operands alone decide the result. If not, passes leave it as it is."""
+        return not self.has_effect
+
     def lower(self, *args: Any) -> Any:
         """Compute the result with plain, traceable torch operators. Arguments stay unchanged."""
         raise NotImplementedError

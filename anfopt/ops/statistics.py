@@ -52,12 +52,14 @@ class Reduction(Op):
 class Reduce(Reduction):
     """The "sum", "mean", "max" or "min" over `axes`. Sums are of floating-point types.
 
-    A sum is divided by `divisor` and then cast to `dtype`, where those are given.
+    A sum is divided by `divisor` and then cast to `dtype`, where those are given. In a kernel,
+    `enable_atomic_add` lets its parts be added in any order.
     """
 
     kind: str = "sum"
     divisor: int | None = None
     dtype: torch.dtype | None = None
+    enable_atomic_add: bool = False
 
     @property
     def type_name(self) -> str:

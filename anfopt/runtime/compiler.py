@@ -19,8 +19,10 @@ from ..ir import (
     weight_of,
 )
 from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
+from ..ops.composite import Kernel
 from ..storage import Storage, strip_rows
 from . import devices, kernels, onednn
+from .fused import kernel_runner
 from .loop import Body, LoopRunner
 from .program import Instruction, Program
 
@@ -130,6 +132,8 @@ class _Builder:
 
     def _call(self, node: CNode, device: str) -> Call:
         callee, target = node.callee, devices.torch_device(device)
+        if kernel := Kernel.of(callee):
+            return kernel_runner(kernel, target), node.args
         if isinstance(callee, FuncGraph):
             return self.compiler.program(callee, device), node.args
         if isinstance(callee, Loop):

@@ -11,6 +11,7 @@ import torch
 
 from ..ir import CNode, Primitive
 from ..ops import Concat, ConvBase, MaxPool, Moments, Normalize, Pad, Pointwise, Slice, Upsample
+from ..ops.atomic import ZeroFill
 from ..ops.evaluate import lowering
 from ..ops.statistics import accumulator
 from ..ops.window import Pads
@@ -30,6 +31,8 @@ def select(node: CNode, device: torch.device, overwritten: int | None) -> Callab
             return functools.partial(_normalize, overwritten == 0)
         case Moments(axes) if device.type == "cpu":
             return functools.partial(_moments, axes)
+        case ZeroFill(result):
+            return functools.partial(torch.zeros, result.sizes, dtype=result.dtype, device=device)
         case Slice(axis, start, stop, 1):
             return lambda x: x.narrow(axis, start, stop - start)
         case Concat(axis):

@@ -12,6 +12,7 @@ import torch
 from ...errors import ModelError
 from ...files import replacing
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter
+from ...ops.atomic import without_buffers
 from ...signature import Signature
 from . import embedded
 from .emitter import Initializer, Scope, Shared, Value
@@ -56,7 +57,8 @@ def fed_parameters(signature: Signature) -> list[Parameter]:
 
 
 def _model(graph: FuncGraph) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, Initializer]]]:
-    require_convertible(graph)
+    lowered = without_buffers(graph)
+    require_convertible(lowered)
     signature, model = Signature.of(graph), bare_model(graph)
     source = onnx.GraphProto()
     source.CopyFrom(model.graph)
@@ -70,7 +72,7 @@ def _model(graph: FuncGraph) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorPro
 
     fed = {p: root.input(p.name, _tensor_like(p.abstract)) for p in fed_parameters(signature)}
     args = [fed.get(p) or signature.constants[p.name] for p in graph.parameters]
-    made = inline(root, graph, args)
+    made = inline(root, lowered, args)
     wishes = signature.output_names
     pairs = zip(wishes, made if isinstance(made, tuple) else [made], strict=True)
     results = [_output(root, name, item) for name, item in pairs]

@@ -15,6 +15,7 @@ import torch
 from ... import structure
 from ...files import replacing
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter, Weight
+from ...ops.atomic import without_buffers
 from ...signature import Signature, example_shapes
 from ...symbolic import symbols_in
 from . import archive, embedded
@@ -78,7 +79,7 @@ def _model(graph: FuncGraph, signature: Signature, stored: dict[Weight, str]) ->
             values.append(signature.constants.get(parameter.name))
             out.graph["inputs"].append(argument(values[-1]))
             specs.append({"constant_input": {"name": name, "value": argument(values[-1])}})
-    output = out.inline(graph, values)
+    output = out.inline(without_buffers(graph), values)
     body = out.finish(output if isinstance(output, tuple) else (output,))
 
     fields: Json = {}

@@ -1,0 +1,134 @@
+"""A kernel on the CPU: torch operators on blocks that stay in cache."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...ir import AbstractTensor, AnfNode, CNode, ValueNode
+from ...ops import Expand
+from ...ops.composite import BLOCK, Kernel, as_sum, is_sum
+from ...ops.statistics import accumulator
+from ...storage import Storage
+from .. import kernels
+from ..buffers import allocate
+from .space import memory_order
+
+_CPU = torch.device("cpu")
+
+Box = list[tuple[int, int, int]]
+"""The axes that are cut, each with a start and a length."""
+
+
+class _Step(NamedTuple):
+    node: CNode
+    function: Callable[..., torch.Tensor] | None
+    """None for a broadcast, whose shape is the block's."""
+    dying: tuple[AnfNode, ...]
+
+
+class BlockRunner:
+    """Keeps nothing between calls. Blocks follow one another, so every run gives the same bits."""
+
+    def __init__(self, kernel: Kernel, block: int = BLOCK) -> None:
+        self.kernel, self.block = kernel, block
+        storage = Storage(kernel.graph)
+        last = {arg: node for node in kernel.steps for arg in (node, *node.args)}
+        self._constants = {arg: arg.value for arg in last if isinstance(arg, ValueNode)}
+        self._steps = [
+            _Step(
+                node,
+                self._function(node, storage),
+                tuple(each for each in {node, *node.args} if last[each] is node),
+            )
+            for node in kernel.steps
+        ]
+
+    def _function(self, node: CNode, storage: Storage) -> Callable[..., torch.Tensor] | None:
+        if is_sum(node):
+            axes, wide = self.kernel.axes, accumulator(node.args[0].tensor.dtype)
+            return lambda x: x.sum(axes, True, dtype=wide)
+        if isinstance(node.callee, Expand):
+            return None
+        return kernels.select(node, _CPU, storage.overwritten(node))
+
+    def __call__(self, *args: torch.Tensor) -> Any:
+        kernel = self.kernel
+        inputs: dict[AnfNode, torch.Tensor] = dict(zip(kernel.graph.parameters, args, strict=True))
+        totals = {value: inputs.pop(buffer) for buffer, value in kernel.added}
+        order = memory_order(kernel.shape, list(inputs.values()))
+        results: dict[AnfNode, torch.Tensor] = {}
+        for node in kernel.outputs:
+            if isinstance(node, CNode) and is_sum(node):
+                wide = accumulator(node.args[0].tensor.dtype)
+                totals[node] = _empty(node, order, wide).zero_()
+            else:
+                results[node] = _empty(node, order, node.tensor.dtype)
+        for box in _boxes(kernel.shape, order, self.block):
+            self._run(box, inputs, results, totals)
+        for node in kernel.outputs:
+            if isinstance(node, CNode) and is_sum(node):
+                divisor = as_sum(node).divisor
+                total = totals[node].div_(divisor) if divisor else totals[node]
+                results[node] = total.to(node.tensor.dtype)
+        outputs = tuple(results[node] for node in kernel.outputs)
+        return outputs if kernel.is_tuple else outputs[0]
+
+    def _run(
+        self,
+        box: Box,
+        inputs: dict[AnfNode, torch.Tensor],
+        results: dict[AnfNode, torch.Tensor],
+        totals: dict[AnfNode, torch.Tensor],
+    ) -> None:
+        shape = list(self.kernel.shape)
+        for axis, _, length in box:
+            shape[axis] = length
+        values: dict[AnfNode, Any] = {p: _cut(x, box, len(shape)) for p, x in inputs.items()}
+        for given in totals.keys() & inputs.keys():
+            _cut(totals[given], box, len(shape)).add_(values[given])
+        values.update(self._constants)
+        for node, function, dying in self._steps:
+            if function is None:
+                values[node] = values[node.args[0]].expand(shape)
+            else:
+                values[node] = function(*[values[arg] for arg in node.args])
+            if node in totals:
+                _cut(totals[node], box, len(shape)).add_(values[node])
+            elif node in results:
+                _cut(results[node], box, len(shape)).copy_(values[node])
+            for each in dying:
+                del values[each]
+
+
+def _empty(node: AnfNode, order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    like = AbstractTensor(dtype, tuple(node.tensor.sizes[axis] for axis in order))
+    return allocate(like, _CPU, False).permute([order.index(a) for a in range(len(order))])
+
+
+def _cut(x: torch.Tensor, box: Box, rank: int) -> torch.Tensor:
+    """The part of a tensor that meets the box. An axis that it lacks, or reduces, stays whole."""
+    for axis, start, length in box:
+        own = axis - rank + x.dim()
+        if own >= 0 and x.shape[own] > 1:
+            x = x.narrow(own, start, length)
+    return x
+
+
+def _boxes(shape: Sequence[int], order: Sequence[int], block: int) -> Iterator[Box]:
+    """Boxes of at most `block` elements that cover `shape`, in the order of memory."""
+    cuts: list[Box] = []
+    inner = math.prod(shape)
+    for axis in order:
+        if inner <= block:
+            break
+        size = shape[axis]
+        inner //= size
+        count = -(-size // max(block // inner, 1))
+        step = -(-size // count)
+        cuts.append([(axis, start, min(step, size - start)) for start in range(0, size, step)])
+    return map(list, itertools.product(*cuts))

@@ -1,0 +1,36 @@
+"""Where the fusion passes work."""
+
+from __future__ import annotations
+
+from anfopt.editor import called_by
+from anfopt.ir import CNode, FuncGraph
+from anfopt.ops import Loop, Pointwise
+from anfopt.ops.composite import COMPOSITE_TYPE
+from anfopt.origins import is_split
+
+CPU_LEAST_BYTES = 32 << 20
+"""From this size of an intermediate on, summing block by block measures faster on the CPU."""
+
+
+def open_graphs(root: FuncGraph, device: str) -> dict[FuncGraph, str]:
+    """The root, the steps of its loops and its ordinary callees, with the default device of each.
+
+    Their calls are numbered in execution order, so that a new call that takes the serial of an
+    old one takes its place in that order, and nothing lives longer than it did.
+    """
+    found, stack = {root: device}, [root]
+    while stack:
+        graph = stack.pop()
+        order = graph.cnodes()
+        for node, serial in zip(order, sorted(node.serial for node in order), strict=True):
+            node.serial = serial
+            for called in called_by(node) if isinstance(node.callee, Loop | FuncGraph) else ():
+                if called not in found and COMPOSITE_TYPE not in called.attrs:
+                    found[called] = node.device or found[graph]
+                    stack.append(called)
+    return found
+
+
+def adds_parts(node: CNode) -> bool:
+    """Whether it is one of the additions that join the parts of a CIN split."""
+    return node.callee == Pointwise("add") and is_split(node) and node.name.startswith("AddN_")

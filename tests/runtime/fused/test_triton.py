@@ -1,0 +1,197 @@
+"""Generated kernels: interpreted, compiled for sm_90, and run where there is a GPU."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+import anfopt
+from anfopt.compare import compare_outputs
+from anfopt.errors import DeviceError
+from anfopt.host import CudaMeter
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ValueNode
+from anfopt.memory import peak_memory
+from anfopt.ops import Pointwise, Reduce
+from anfopt.ops.composite import Kernel
+from anfopt.ops.formulas import FLOATS
+from anfopt.runtime.fused import kernel_runner
+from anfopt.runtime.fused.launch import TritonRunner, jit_function
+from anfopt.testing import assert_equivalent
+from anfopt.testing.assertions import run_flat
+from anfopt.testing.random_composites import fusible_graphs
+
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
+_TYPES = {torch.bool: "i1", torch.uint8: "u8"}
+_TYPES |= dict(zip(FLOATS, ("fp16", "bf16", "fp32", "fp64"), strict=True))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+def long_sum(shape, dtype=torch.float32, name="x"):
+    x = Parameter(name, AbstractTensor(dtype, shape))
+    square = CNode(Pointwise("mul"), [x, x], origins=(name,))
+    raised = CNode(Pointwise("add"), [square, ValueNode(1)], origins=(name,))
+    return FuncGraph(name, [x], CNode(Reduce((1,)), [raised], origins=(name,)))
+
+
+def sources(graph, inputs=()):
+    """For each kernel of the graph, its source and the types of its pointers."""
+    known = dict(zip(graph.parameters, inputs, strict=False))
+    for node in graph.cnodes():
+        if kernel := Kernel.of(node.callee):
+            args = [known.get(a, torch.empty(a.tensor.sizes, device="meta")) for a in node.args]
+            source = TritonRunner(kernel, torch.device("cuda")).variant(args).source
+            yield source, [each.tensor.dtype for each in (*node.args, *kernel.outputs)]
+
+
+def compiled(graph, inputs=()):
+    """The PTX of the graph's kernels, once it has been assembled for sm_90."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    found = []
+    for source, dtypes in sources(graph, inputs):
+        signature = {f"p{i}": f"*{_TYPES[dtype]}" for i, dtype in enumerate(dtypes)}
+        aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(dtypes))}
+        given = triton.compiler.ASTSource(jit_function(source.text), signature, attrs=aligned)
+        assembly = triton.compile(given, target=GPUTarget("cuda", 90, 32)).asm
+        assert assembly["cubin"] and "sm_90" in assembly["ptx"]
+        found.append(assembly["ptx"])
+    return found
+
+
+@needs_triton
+def test_kernels_under_the_interpreter():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        str(Path(__file__).with_name("interpreted.py")),
+    ]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_triton
+@pytest.mark.parametrize("atomic", [False, True])
+def test_random_composites_compile(fused, atomic):
+    made = []
+
+    @settings(max_examples=settings().max_examples // 4)
+    @given(fusible_graphs())
+    def check(case):
+        graph, inputs = case
+        made.extend(compiled(fused(graph, atomic), inputs))
+
+    check()
+    assert made and any("atom." in ptx or "red." in ptx for ptx in made) == atomic
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_formula_compiles(fused, every_formula, dtype):
+    assert compiled(fused(every_formula(dtype)[0]))
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_long_sum_fills_the_gpu_with_wide_loads_and_wide_atomics(fused, dtype):
+    graph = fused(long_sum((4, 1 << 25), dtype), atomic=True)
+    (ptx,), ((source, _),) = compiled(graph), sources(graph)
+    atomics = [line for line in ptx.splitlines() if "atom." in line]
+    assert atomics and all(f"add.f{max(32, 8 * dtype.itemsize)}" in line for line in atomics)
+    assert "ld.global.v4.b32" in ptx or "ld.global.v2.b64" in ptx
+    assert source.programs >= 1024
+
+
+@needs_triton
+def test_a_tensor_of_over_two_billion_elements_has_long_offsets(fused):
+    graph = fused(long_sum((3, (1 << 31) + 1)), atomic=True)
+    assert compiled(graph) and "tl.int64" in next(sources(graph))[0].text
+
+
+def test_names_never_reach_the_source(fused):
+    plain, odd = (long_sum((4, 99), name=name) for name in ("x", 'größe "1"\n{0}'))
+    assert list(sources(fused(plain, True))) == list(sources(fused(odd, True))) != []
+
+
+def test_triton_is_optional(fused, monkeypatch):
+    graph = fused(long_sum((4, 99)))
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert importlib.util.find_spec("triton") is None
+    assert_equivalent(long_sum((4, 99)), anfopt.to_module(graph))
+    with pytest.raises(DeviceError, match="needs Triton to run on cuda:0"):
+        kernel_runner(Kernel.of(graph.output.callee), torch.device("cuda:0"))
+
+
+def on_gpu(x):
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda:0").copy_(x)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("atomic", [False, True])
+def test_random_composites_on_a_gpu(fused, atomic):
+    @given(fusible_graphs())
+    def check(case):
+        graph, inputs = case
+        got = anfopt.to_module(fused(graph, atomic), "cuda:0").run_flat(list(map(on_gpu, inputs)))
+        assert not [str(c) for c in compare_outputs(got, run_flat(graph, inputs)) if not c.ok]
+
+    check()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_formula_on_a_gpu(fused, every_formula, dtype):
+    graph, inputs = every_formula(dtype)
+    module = anfopt.to_module(fused(graph), "cuda:0")
+    for each in inputs:
+        assert_equivalent(graph, module, each)
+
+
+@pytest.mark.cuda
+def test_threads_memory_and_determinism_on_a_gpu(fused):
+    source = long_sum((4, 1 << 22))
+    graph = fused(source, atomic=True)
+    module = anfopt.to_module(graph, "cuda:0")
+    inputs = [torch.randn(4, 1 << 22, device="cuda:0") * scale for scale in range(1, 9)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda x: assert_equivalent(source, module, [x]), inputs))
+    meter = CudaMeter()
+    meter.start()
+    module(inputs[0])
+    assert meter.peak() <= peak_memory(graph, device="cuda:0") + 4096  # the allocator rounds up
+    try:
+        torch.use_deterministic_algorithms(True)
+        assert all(torch.equal(module(inputs[0]), module(inputs[0])) for _ in range(5))
+        assert_equivalent(source, module, inputs[:1])
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.cuda
+def test_cin_parts_and_norm_statistics_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    x = torch.randn(1, 64, 96, 80)
+    model = torch.nn.Sequential(torch.nn.Conv2d(64, 8, 1), torch.nn.GroupNorm(4, 8)).eval()
+    graph = anfopt.from_torch(model, (x,))
+    for planner, entries in {
+        "parallel": {"ops": {"Conv2D": {"axis": "CIN", "parts": 8}}},
+        "split_regions": {"regions": [{"tile": {"H": 16}}]},
+    }.items():
+        passes = [planner, "fuse_kernels:norms=true", "atomic_add_clean:cin=true"]
+        strategy = {"version": 1, **entries}
+        result = anfopt.optimize(graph, strategy=strategy, passes=passes, device="cuda:0")
+        assert "atomic" in [decision.outcome for decision in result.report.decisions]
+        assert_equivalent(graph, anfopt.to_module(result.graph, "cuda:0"), [x])
