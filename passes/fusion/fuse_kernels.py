@@ -47,9 +47,12 @@ class FuseKernels(Pass):
                 if isinstance(node.callee, Moments) and self._gathers(node, device, context):
                     changed |= manager.replace(node, moments_as_sums(node))
         for graph, device in open_graphs(manager.root, context.device).items():
-            order = graph.cnodes()
-            for group in groups(order, self._kinds(order, device, context)):
-                if _gains(group, group[-1].device or device):
+            for node in graph.cnodes():
+                if reason := _obstacle(node):
+                    self.note(context, node.name, "refused", reason)
+            # Nodes that one round leaves alone may find each other in the next.
+            while found := _worthwhile(graph.cnodes(), device):
+                for group in found:
                     _fuse(manager, group)
                     detail = ", ".join(node.type_name for node in group)
                     self.note(context, group[-1].name, "fused", detail)
@@ -72,27 +75,29 @@ class FuseKernels(Pass):
             self.note(context, node.name, "refused", reason)
         return not reason
 
-    def _kinds(
-        self, order: Sequence[CNode], device: str, context: PassContext
-    ) -> dict[CNode, tuple[Hashable, ...]]:
-        """Only nodes of one shape and device share a kernel, and none moves past an effect."""
-        kinds: dict[CNode, tuple[Hashable, ...]] = {}
-        effects = 0
-        for node in order:
-            effects += not is_pure(node)
-            shape, op = space_of(node), node.callee
-            if isinstance(op, Expand) and node.abstract == node.args[0].abstract:
-                continue
-            # One kernel for the additions of a CIN split would hold all of its parts at once.
-            if shape and not adds_parts(node):
-                kinds[node] = shape, node.device or device, effects
-            elif not shape and (is_sum(node) or isinstance(op, Pointwise | Cast)):
-                if not all(getattr(n.abstract, "is_static", True) for n in (node, *node.args)):
-                    self.note(context, node.name, "refused", "its shape is not fixed")
-                elif node.tensor.numel > 1:
-                    reason = f"no kernel computes {node.type_name} with these types and arguments"
-                    self.note(context, node.name, "refused", reason)
-        return kinds
+
+def _obstacle(node: CNode) -> str | None:
+    """Why an operator of a family that kernels hold cannot be in one."""
+    if not (is_sum(node) or isinstance(node.callee, Pointwise | Cast)) or space_of(node):
+        return None
+    if not all(getattr(each.abstract, "is_static", True) for each in (node, *node.args)):
+        return "its shape is not fixed"
+    if node.tensor.numel <= 1:
+        return None
+    return f"no kernel computes {node.type_name} with these types and arguments"
+
+
+def _worthwhile(order: Sequence[CNode], device: str) -> list[list[CNode]]:
+    """Only nodes of one shape and device share a kernel, and none moves past an effect."""
+    kinds: dict[CNode, tuple[Hashable, ...]] = {}
+    effects = 0
+    for node in order:
+        effects += not is_pure(node)
+        is_idle = isinstance(node.callee, Expand) and node.abstract == node.args[0].abstract
+        # One kernel for the additions of a CIN split would hold all of its parts at once.
+        if (shape := space_of(node)) and not is_idle and not adds_parts(node):
+            kinds[node] = shape, node.device or device, effects
+    return [group for group in groups(order, kinds) if _gains(group, group[-1].device or device)]
 
 
 def _gains(group: Sequence[CNode], device: str) -> bool:

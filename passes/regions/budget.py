@@ -1,4 +1,4 @@
-"""Finds a plan within the limits. The search runs on estimates; the built graph has the last word."""
+"""Finds a plan within the limits. The search runs on estimates; the built graph decides."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ from anfopt.passbase import PassContext
 from .job import Built, Job
 from .planner import Limits, Plan
 
+AIM = 0.9
+"""The search aims at this much of the budget, which leaves room for errors in the prediction."""
+
 ATTEMPTS = 4
 """How often the limits are tightened when a built plan turns out larger than its estimate."""
 
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
-    peaks = Prediction().peaks(graph, context.device, outputs_given=context.mapped_outputs)
+    prediction = Prediction(cost=None if context.cost.in_place else context.cost)
+    peaks = prediction.peaks(graph, context.device, outputs_given=context.mapped_outputs)
     return max(peaks.values(), key=lambda peak: peak.size, default=Peak(0, graph.return_node))
 
 
@@ -47,9 +51,9 @@ class Fitter:
         self.candidates = job.planner.candidates(job.start, job.free)
 
     def fit(self) -> Built:
-        """The fastest plan found that fits. Raises BudgetError, with the smallest budget that would."""
+        """The fastest plan found that fits. Raises BudgetError, with the least budget that does."""
         budget = self.context.max_memory or math.inf
-        limits, kept = Limits(budget, self.max_elements), self.job.start
+        limits, kept = Limits(AIM * budget, self.max_elements), self.job.start
         fitting = None
         for _ in range(ATTEMPTS):
             plan = self._search(kept, limits)
@@ -62,7 +66,7 @@ class Fitter:
                 fitting = built
             if (over <= 0 and not oversize) or plan.excess:
                 break
-            memory = min(limits.memory, plan.peak) - 1.2 * over if over > 0 else limits.memory
+            memory = plan.peak * max(0.5, AIM - over / budget) if over > 0 else limits.memory
             limits, kept = Limits(memory, limits.elements / (1 + oversize)), plan.kept
         if fitting:
             return fitting

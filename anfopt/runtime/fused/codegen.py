@@ -165,7 +165,7 @@ class _Writer:
 
         def zeros(suffix: str) -> list[str]:
             return [
-                f"{self.names[node]}{suffix} = tl.zeros({tile}, {_type(_wide(node))})"
+                f"{self.names[node]}{suffix} = tl.full({tile}, 0, {_type(_wide(node))})"
                 for node in sums
             ]
 
