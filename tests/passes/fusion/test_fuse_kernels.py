@@ -1,16 +1,18 @@
+import onnx
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anfopt
 from anfopt.compare import relative_error
+from anfopt.formats import source_runner
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter, to_text
 from anfopt.ops import Flip, Moments, Pointwise, Reduce
 from anfopt.ops.composite import Kernel
 from anfopt.passes.fusion.grouping import MAX_NODES
 from anfopt.passes.selection import all_cnodes, origin_names
-from anfopt.testing import assert_equivalent
+from anfopt.testing import assert_equivalent, graphs, strategies
 
 
 def fuse(graph, *passes, inputs=None, **options):
@@ -138,3 +140,29 @@ def test_statistics_are_fused_where_that_measured_faster(rows, device, reason):
     result = anfopt.optimize(moments((1, 4, rows, 1024)), passes="fuse_kernels", device=device)
     assert bool(kernels(result.graph)) == (reason is None)
     assert [reason in each.detail for each in result.report.refusals] == [True] * bool(reason)
+
+
+def test_an_onnx_model_with_an_opaque_operator(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]> g (float[5, 7] x) => (float[1, 7] z) {
+        axes = Constant<value_ints = [0]>()  y = Softsign(x)  s = Mul(y, y)  z = ReduceSum(s, axes)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), source := tmp_path / "in.onnx")
+    passes = ["fuse_kernels", "atomic_add_clean:target=gpu"]
+    graph = anfopt.optimize(anfopt.load(source), passes=passes).graph
+    assert "Load" in [node.type_name for node in graph.cnodes()]
+    x = torch.randn(5, 7)
+    (want,) = source_runner(source)([x])
+    assert relative_error(anfopt.to_module(graph).run_flat([x])[0], want) < 1e-6
+    for name in ("out.onnx", "out.pt2"):
+        anfopt.save(graph, tmp_path / name)
+        assert relative_error(source_runner(tmp_path / name)([x])[0], want) < 1e-6
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(graphs(), st.data())
+def test_split_and_streamed_graphs_keep_their_answer(graph, data):
+    split = anfopt.optimize(graph, strategy=data.draw(strategies(graph))).graph
+    passes = ["fuse_kernels:norms=true", "atomic_add_clean:target=gpu,cin=true", "cleanup"]
+    fused = anfopt.optimize(split, passes=passes).graph
+    assert_equivalent(graph, fused)
+    assert_equivalent(graph, anfopt.to_module(fused))

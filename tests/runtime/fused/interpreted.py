@@ -117,8 +117,8 @@ def test_cin_parts(launched, deterministic):
 
 
 def test_norm_statistics_far_from_zero(launched):
-    x = torch.randn(2, 4, 37, 61) + 100
-    graph = anfopt.from_torch(torch.nn.GroupNorm(2, 4).eval(), (x,))
+    x, blur = torch.randn(2, 4, 38, 62) + 100, torch.nn.AvgPool2d(2, 1)
+    graph = anfopt.from_torch(torch.nn.Sequential(blur, torch.nn.GroupNorm(2, 4)).eval(), (x,))
     strategy = {"version": 1, "regions": [{"tile": {"H": 19}}]}
     passes = ["split_regions", "fuse_kernels:norms=true", "atomic_add_clean:target=gpu"]
     module = anfopt.to_module(anfopt.optimize(graph, strategy=strategy, passes=passes).graph)

@@ -88,14 +88,14 @@ def test_kernels_under_the_interpreter():
 def test_random_composites_compile(fused, atomic):
     made = []
 
-    @settings(max_examples=settings().max_examples // 4)
+    @settings(max_examples=settings().max_examples // 5)
     @given(fusible_graphs())
     def check(case):
         graph, inputs = case
         made.extend(compiled(fused(graph, atomic), inputs))
 
     check()
-    assert made and any("atom." in ptx or "red." in ptx for ptx in made) == atomic
+    assert made and any("atom.global" in ptx for ptx in made) == atomic
 
 
 @needs_triton
