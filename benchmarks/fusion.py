@@ -193,4 +193,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    from . import fusion  # the processes that measure must find `engine` under this name
+
+    sys.exit(fusion.main())

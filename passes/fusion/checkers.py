@@ -113,3 +113,5 @@ class CpuChecker(AtomicAddChecker):
     ) -> None:
         if (size := math.prod(sizes) * dtype.itemsize) < CPU_LEAST_BYTES:
             raise Refusal(f"it sums only {size} bytes: fewer than {CPU_LEAST_BYTES}")
+        if (count := math.prod(sizes[axis] for axis in axes)) < 16:
+            raise Refusal(f"only {count} elements go into each result, too few to repay zeroing it")

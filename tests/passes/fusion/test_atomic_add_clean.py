@@ -59,6 +59,8 @@ def reasons(graph, options="target=gpu"):
         ("ascend", tensor(1, 64, 64, 2), (1, 3), ""),
         ("ascend", tensor(64, 8, dtype=torch.float16), (0,), "only float32"),
         ("cpu", tensor(4, 1 << 21), (1,), ""),
+        ("cpu", tensor(16, 1 << 21), (0,), ""),
+        ("cpu", tensor(15, 1 << 21), (0,), "only 15 elements"),
         ("cpu", tensor(4, (1 << 21) - 1), (1,), "fewer than 33554432"),
     ],
 )
