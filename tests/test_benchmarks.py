@@ -73,3 +73,14 @@ def test_a_small_workload_runs_end_to_end(tmp_path, monkeypatch, measure_in_proc
     runs = [speed["engines"]["anfopt"], *(t["measured"] for t in fitted["trials"].values())]
     assert [run["error"] < 1e-4 for run in runs] == [True] * 4
     assert status == any(not target["met"] for target in speed["targets"] + fitted["targets"])
+
+
+def test_the_fusion_benchmark_runs_and_judges(monkeypatch, measure_in_process):
+    monkeypatch.syspath_prepend(ROOT)
+    fusion = importlib.import_module("benchmarks.fusion")
+    module, _, dtype = fusion.CASES["rows"]
+    monkeypatch.setitem(fusion.CASES, "rows", (module, (4, 2048), dtype))
+    measure_in_process(fusion)
+    targets = fusion.run_case("rows", "cpu", compiled=False, bandwidth=1e9)
+    assert [target.met for target in targets if target.name.endswith("error")] == [True] * 3
+    assert "rows: speed-up" in [target.name for target in targets]

@@ -26,6 +26,7 @@ from ...ir import (
     weight_of,
 )
 from ...ops import Loop, OnnxOp, Op
+from ...ops.composite import COMPOSITE_TYPE
 from ...ops.foreign import Foreign
 from . import rules_geometry  # noqa: F401  (it registers rules)
 from .header import OLDEST_OPSET
@@ -86,6 +87,8 @@ class _Builder:
                 new[node] = self._foreign(node, op, operands, used.get(node, {0}))
             elif isinstance(op, TupleGetItem) and (items := _items(operands[0])):
                 new[node] = items[op.index]
+            elif isinstance(op, FuncGraph) and COMPOSITE_TYPE in op.attrs:
+                new[node] = node.like(op, operands)
             elif isinstance(op, FuncGraph):
                 new[node] = self.inline(op, operands)
             else:
@@ -137,7 +140,7 @@ class _Builder:
         node = source.like(op, args)
         node.abstract = self.named(node.abstract)
         weights = [arg for arg in args if not isinstance(arg, ValueNode)]
-        if not isinstance(op, Op) or isinstance(op, Loop | Foreign):
+        if not isinstance(op, Op) or isinstance(op, Loop | Foreign) or op.has_effect:
             return node
         results = items_of(node.abstract)
         sizes = [t.numel for t in results if isinstance(t, AbstractTensor) and t.is_static]

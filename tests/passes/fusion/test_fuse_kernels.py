@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import anfopt
 from anfopt.compare import relative_error
-from anfopt.formats import source_runner
+from anfopt.formats import for_torch, source_runner
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter, to_text
 from anfopt.ops import Flip, Moments, Pointwise, Reduce
 from anfopt.ops.composite import Kernel
@@ -152,7 +152,9 @@ def test_an_onnx_model_with_an_opaque_operator(tmp_path):
     assert "Load" in [node.type_name for node in graph.cnodes()]
     x = torch.randn(5, 7)
     (want,) = source_runner(source)([x])
-    assert relative_error(anfopt.to_module(graph).run_flat([x])[0], want) < 1e-6
+    assert [node.type_name for node in for_torch(graph).cnodes()].count("Call") == 2
+    module = anfopt.to_module(graph)
+    assert all(relative_error(module.run_flat([x])[0], want) < 1e-6 for _ in range(2))
     for name in ("out.onnx", "out.pt2"):
         anfopt.save(graph, tmp_path / name)
         assert relative_error(source_runner(tmp_path / name)([x])[0], want) < 1e-6
