@@ -117,8 +117,8 @@ def formula(node: CNode) -> Formula | None:
         text, types[1] = "tl.where({1}, {2}, {0})", torch.bool
     elif op.fn == "pow" and isinstance(given[1], int | float):
         text = _POWERS.get(given[1])
-    elif op.fn == "gelu" and options.pop("approximate", None):
-        text = _TANH_GELU
+    elif op.fn == "gelu" and options == {"approximate": "tanh"}:
+        text, options = _TANH_GELU, {}
     elif op.fn in ("add", "sub") and isinstance(alpha := options.pop("alpha", None), int | float):
         text, given, types = _ARITHMETIC[op.fn][0] + " * {2}", [*given, alpha], [dtype] * 3
     elif op.fn in _ARITHMETIC:

@@ -38,7 +38,7 @@ class BlockRunner:
         self.kernel, self.block = kernel, block
         storage = Storage(kernel.graph)
         last = {arg: node for node in kernel.steps for arg in (node, *node.args)}
-        self._constants = {arg: arg.value for arg in last if isinstance(arg, ValueNode)}
+        self._constants: dict[AnfNode, Any] = {a: a.value for a in last if isinstance(a, ValueNode)}
         self._steps = [
             _Step(
                 node,
