@@ -14,6 +14,7 @@ from .cleanup import (
 from .eliminate_concat_split import EliminateConcatSplit
 from .fold_conv import FoldConv
 from .fuse_collectives import FuseCollectives
+from .fusion import AtomicAddChecker, AtomicAddClean, FuseKernels
 from .operator_info import ConvInfo, OperatorInfo, OperatorInfoFactory, SplitOpKey
 from .parallel import ParallelPass
 from .ranks import ShardRanks
@@ -22,6 +23,8 @@ from .rewriting import RewritePass
 
 __all__ = [
     "AddReduceOp",
+    "AtomicAddChecker",
+    "AtomicAddClean",
     "Cleanup",
     "ConvInfo",
     "EliminateConcatSplit",
@@ -29,6 +32,7 @@ __all__ = [
     "FoldConv",
     "FoldShapes",
     "FuseCollectives",
+    "FuseKernels",
     "MergeCommon",
     "MergeLayouts",
     "MergeWeights",

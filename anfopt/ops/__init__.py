@@ -1,5 +1,6 @@
 """The primitives, by family. Each holds its attributes, shape rule, region rule and lowering."""
 
+from .atomic import InplaceAssign, Load, ZeroFill
 from .base import Need, Op, Piece, Refusal
 from .collectives import (
     AllGather,
@@ -56,8 +57,10 @@ __all__ = [
     "Group",
     "GroupNorm",
     "InitialState",
+    "InplaceAssign",
     "LayerNorm",
     "Linear",
+    "Load",
     "Loop",
     "MatMul",
     "MaxPool",
@@ -91,6 +94,7 @@ __all__ = [
     "UpdateState",
     "Upsample",
     "Window",
+    "ZeroFill",
     "evaluate",
     "inline",
     "is_depthwise",

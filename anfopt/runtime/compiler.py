@@ -22,9 +22,11 @@ from ..ir import (
 from ..memory import Prediction, own_bytes
 from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
 from ..ops.collectives import Collective
+from ..ops.composite import Kernel
 from ..ops.state import UpdateState
 from ..storage import Storage, strip_rows
 from . import collectives, devices, heap, kernels, onednn
+from .fused import kernel_runner
 from .loop import Body, LoopRunner
 from .program import Instruction, Program
 
@@ -182,6 +184,8 @@ class _Builder:
 
     def _call(self, node: CNode, device: str) -> Call:
         callee, target = node.callee, devices.torch_device(device)
+        if kernel := Kernel.of(callee):
+            return kernel_runner(kernel, target), node.args
         if isinstance(callee, FuncGraph):
             return self.compiler.program(callee, device), node.args
         if isinstance(callee, Loop):
