@@ -51,8 +51,14 @@ class Program:
 
     def _run_concurrently(self, slots: list[Any]) -> Any:
         """Each device has a thread that runs its instructions in order, as their inputs arrive."""
+        present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        gpus = [name for name in self.devices if name in present]
+        streams = [torch.cuda.current_stream(name) for name in gpus]
         with contextlib.ExitStack() as stack:
-            lanes = {name: ThreadPoolExecutor(1, f"anfopt-{name}") for name in self.devices}
+            lanes = {
+                name: ThreadPoolExecutor(1, f"anfopt-{name}", _adopt, (streams,))
+                for name in self.devices
+            }
             for lane in lanes.values():
                 stack.callback(lane.shutdown, cancel_futures=True)
             for function, reads, writes, frees, device in self.instructions:
@@ -60,6 +66,12 @@ class Program:
                 for slot in frees:
                     slots[slot] = None
             return _awaited(slots[self.output])
+
+
+def _adopt(streams: Sequence[torch.cuda.Stream]) -> None:
+    """Work on the caller's streams, where its inputs were made and its outputs will be read."""
+    for stream in streams:
+        torch.cuda.set_stream(stream)
 
 
 def _call(function: Callable[..., Any], args: list[Any]) -> Any:
