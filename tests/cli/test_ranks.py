@@ -122,8 +122,10 @@ def test_torchrun_needs_no_flag(net, dynamic_model, image, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["x.npy", "y.npy"]
 
 
-def test_flags_that_would_be_ignored_are_refused(anfopt, model, image, strategy, monkeypatch):
-    run = ("run", model, "--input", "image=x.npy", "-o", "y.npy")
+def test_flags_that_would_be_ignored_are_refused(
+    anfopt, dynamic_model, image, strategy, monkeypatch
+):
+    run = ("run", dynamic_model, "--input", "image=x.npy", "-o", "y.npy")
     assert "it needs --ranks" in anfopt(*run, "--timeout", 5).error
     assert "--ranks" in anfopt(*run, "--ranks", 0).error
     assert "needs ranks" in anfopt(*run, "--strategy", strategy("devices: ['rank:0']")).error
