@@ -128,9 +128,10 @@ def run_budgets(name: str, scale: float, model: Path, job: Job, eager: Measureme
             over = trials[divisor].memory - budget
             if divisor in TIME_BOUNDS.get(name, {}) and 0 < over < budget:
                 # The libraries' caches come on top of a budget, but count towards a share.
-                lower = int(min(budget, trials[divisor].predicted) - over) - 4 * MIB
+                lower = int(budget - over) - 4 * MIB
+                trials[-divisor] = trials.pop(divisor)  # still listed, with no share to meet
                 trials[divisor] = _trial(name, f"1/{divisor}, less caches", graph, lower, job)
-        if sum(trial.measured is not None for trial in trials.values()) == 3:
+        if sum(trial.measured is not None for trial in trials.values()) >= 3 and divisor != 3:
             break
     grown = _grown(scale, trials[8], job) if name == GROWN and trials[8].measured else None
     return Budgets(name, job.device, eager, trials, grown)

@@ -28,11 +28,13 @@ def optimized(graph, data):
 @given(graph=graphs(), data=st.data())
 def test_every_pass_keeps_the_answer_and_is_idempotent(name, graph, data):
     strategy, result = data.draw(st.one_of(strategies(graph), st.none())), graph.clone()
-    changed = registry[name]().run(FuncGraphManager(result), PassContext(strategy))
+    options = {"roots": {"x": 0}} if name == "add_reduce_op" else {}
+    transform = registry[name](**options)
+    changed = transform.run(FuncGraphManager(result), PassContext(strategy))
     assert_equivalent(graph, result)
     once = to_text(result)
     assert changed == (once != to_text(graph))
-    assert not registry[name]().run(FuncGraphManager(result), PassContext(strategy))
+    assert not transform.run(FuncGraphManager(result), PassContext(strategy))
     assert to_text(result) == once
 
 

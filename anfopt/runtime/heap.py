@@ -21,8 +21,11 @@ from .buffers import is_channels_last
 CHECK_EVERY = 2 << 20
 """A step calls `check` whenever it has allocated this many bytes."""
 
-_GRACE = 20 << 20
-"""What a loop may take beyond its prediction. Each trim costs the page faults that follow it."""
+_LEAST_GRACE, _GRACE = 4 << 20, 20 << 20
+"""A loop may take half a step beyond its prediction, within these bounds.
+
+Each trim costs the page faults that follow it.
+"""
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -53,8 +56,9 @@ def bounded(results: int, step: int) -> Iterator[None]:
     Free pages are given back before and after it, and whenever `check` finds it over that.
     """
     if _GLIBC is not None:
-        _state.slack = step // 2 + _state.grace // 2
-        _state.ceiling = _trimmed() + results + step + _state.grace
+        grace = min(_state.grace, max(step // 2, _LEAST_GRACE))
+        _state.slack = step // 2 + grace // 2
+        _state.ceiling = _trimmed() + results + step + grace
     try:
         yield
     finally:

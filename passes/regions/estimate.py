@@ -44,6 +44,8 @@ class _Along(NamedTuple):
     halos: int
     """The bytes of the operands that are joined to kept rows."""
     consumed: frozenset[AnfNode]
+    whole: int
+    """The most bytes of computed operands that one node needs whole, and may copy."""
 
 
 class Estimator:
@@ -125,6 +127,7 @@ class SweepEstimate:
         if self.cost.host_bandwidth:  # two steps' windows and strips may be on their way
             working += 2 * self.crossing * tallest
         memory = self.cost.footprint(working * width, max(self.sizes) * width * tallest)
+        memory += self.cost.footprint(self.along(streamed).whole)
         if len(tile) > 1 and not self.cost.in_place:
             memory += self.cost.stored(int(self.results * width))
         return Option(tile, seconds, memory, self.elements * width * tallest, consumed)
@@ -185,7 +188,12 @@ class SweepEstimate:
                 halos += arg.abstract.nbytes if hi > lo and arg in sweep.members else 0
         written = max(ahead[node] for node, _ in sweep.outputs)
         consumed = (s for s in sweep.sources if s not in unsafe and read_from[s] >= written)
-        return _Along(sweep.unit(label), lag, halo / work, widest, kept, halos, frozenset(consumed))
+        whole = max(
+            sum(e.arg.abstract.nbytes for e in edges if e.axis is None and not weight_of(e.arg))
+            for edges in (flows[node].edges for node in sweep.nodes)
+        )
+        unit = sweep.unit(label)
+        return _Along(unit, lag, halo / work, widest, kept, halos, frozenset(consumed), whole)
 
     def _live(self) -> int:
         """The most bytes alive at once if the sweep ran whole."""

@@ -22,7 +22,8 @@ def calls(graph):
     inputs = example_inputs(graph)
     for node in graph.cnodes()[:-1]:
         reading = (FuncGraph("arg", graph.parameters, arg) for arg in node.args)
-        yield node.callee, [ops.evaluate(each, inputs) for each in reading]
+        if isinstance(node.callee, ops.Op):  # tuples have no rows
+            yield node.callee, [ops.evaluate(each, inputs) for each in reading]
 
 
 def whole_axes(op, rank):

@@ -7,13 +7,12 @@ from anfopt.errors import InputError
 from anfopt.ir import parse, verify
 from anfopt.ops import node_type
 from anfopt.testing import assert_equivalent, graphs, strategies
+from anfopt.testing.layers import LAYERS
 
 
 def test_graphs_are_well_formed_and_varied():
     seen = set()
 
-    @settings(max_examples=200)
-    @given(graphs())
     def collect(graph):
         verify(graph)
         nodes = graph.cnodes()[:-1]
@@ -25,7 +24,9 @@ def test_graphs_are_well_formed_and_varied():
         seen.add("several" if len(graph.output.args) > 1 else "one")
         seen.add("tall" if graph.parameters[0].tensor.sizes[2] > 60 else "short")
 
-    collect()
+    settings(max_examples=100)(given(graphs())(collect))()
+    for layer in LAYERS:  # each alone, so that none depends on the luck of the seed
+        settings(max_examples=12)(given(graphs(dims=[2], layers=[layer], max_layers=2))(collect))()
     wanted = {"Conv", "DepthwiseConv", "ConvTranspose", "MaxPool", "AvgPool", "BatchNorm", "Pad"}
     wanted |= {"Upsample", "PixelShuffle", "Slice", "Permute", "Reshape", "Concat", "Add", "Cast"}
     wanted |= {torch.float16, torch.bfloat16, torch.float32, torch.float64, 3, 4, 5}
