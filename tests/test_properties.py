@@ -2,13 +2,13 @@
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import anfopt
 from anfopt import formats, passes
 from anfopt.errors import BudgetError
-from anfopt.ir import FuncGraphManager, to_text
+from anfopt.ir import AbstractTensor, FuncGraphManager, to_text
 from anfopt.memory import peak_memory
 from anfopt.passbase import PassContext, registry
 from anfopt.runtime import build_module
@@ -28,7 +28,12 @@ def optimized(graph, data):
 @given(graph=graphs(), data=st.data())
 def test_every_pass_keeps_the_answer_and_is_idempotent(name, graph, data):
     strategy, result = data.draw(st.one_of(strategies(graph), st.none())), graph.clone()
-    options = {"roots": {"x": 0}} if name == "add_reduce_op" else {}
+    options = {}
+    if name == "add_reduce_op":
+        floats = [n for n in graph.cnodes() if n.origins and isinstance(n.abstract, AbstractTensor)]
+        floats = [node.name for node in floats if node.tensor.dtype.is_floating_point]
+        assume(floats)
+        options = {"roots": {data.draw(st.sampled_from(floats)): 0}}
     transform = registry[name](**options)
     changed = transform.run(FuncGraphManager(result), PassContext(strategy))
     assert_equivalent(graph, result)
