@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
@@ -170,7 +171,22 @@ class Prediction:
         outputs_given: bool = False,
         called: bool = False,
     ) -> dict[str, Peak]:
-        """The peak on each device that computes.
+        """The peak of the `timeline` on each device that computes."""
+        peaks: dict[str, Peak] = {}
+        for node, device, size, _ in self.timeline(graph, default, owned, outputs_given, called):
+            if size > peaks.get(device, (-1,))[0]:
+                peaks[device] = Peak(size, node)
+        return peaks
+
+    def timeline(
+        self,
+        graph: FuncGraph,
+        default: str,
+        owned: int = 0,
+        outputs_given: bool = False,
+        called: bool = False,
+    ) -> Iterator[tuple[CNode, str, int, int]]:
+        """Each call, its device, the most bytes in use there, and how many are whole tensors.
 
         The first `owned` parameters count until their last use. With `outputs_given`, loops
         write the graph's outputs into memory that the caller provides. A graph that is `called` by
@@ -196,7 +212,6 @@ class Prediction:
             device, size = held.pop(node, ("", 0))
             live[device] -= size
 
-        peaks: dict[str, Peak] = {}
         for node in storage.order:
             op, device = node.callee, (node.device if self.tuned else None) or default
             cost = self._cost(device)
@@ -235,11 +250,8 @@ class Prediction:
                 hold(node, device, footprint(own_bytes(node)))
                 fetched = (a for a in node.args if a in held and held[a][0] != device)
                 extra += sum(arg.abstract.nbytes for arg in fetched if not isinstance(op, Slice))
-            if (
-                isinstance(op, Op | FuncGraph)
-                and live[device] + extra > peaks.get(device, (-1,))[0]
-            ):
-                peaks[device] = Peak(live[device] + extra, node)
+            if isinstance(op, Op | FuncGraph):
+                yield node, device, live[device] + extra, live[device]
             done.add(node)
             for root in dying.get(node, ()):
                 for item in tuples.pop(root, ()):
@@ -250,9 +262,8 @@ class Prediction:
         if self.tuned and default == "cpu" and not (called or outputs_given or self.cost):
             copied = _reordered(graph, storage)
             size = live[default] + sum(node.abstract.nbytes for node in copied)
-            if copied and size > peaks.get(default, (0,))[0]:
-                peaks[default] = Peak(size, copied[0])
-        return peaks
+            if copied:
+                yield copied[0], default, size, live[default]
 
     def _cost(self, device: str) -> CostModel:
         return self.cost or CostModel.of(device)
