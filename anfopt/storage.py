@@ -30,6 +30,17 @@ def allocates(node: AnfNode) -> bool:
     return not op.is_view if isinstance(op, Op) else Kernel.of(op) is not None
 
 
+def roots(value: AnfNode) -> set[AnfNode]:
+    """`value`, and every value that it may point into."""
+    found, stack = {value}, [value]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, CNode) and not allocates(node):
+            stack += (arg for arg in node.args if arg not in found)
+            found.update(node.args)
+    return found
+
+
 class Storage:
     """The sharing and the lifetimes of the values in one graph."""
 
@@ -41,22 +52,23 @@ class Storage:
         )
         self.outputs = {node: place for place, node in enumerate(flat)}
         self.users: dict[AnfNode, list[CNode]] = {}
-        self.roots: dict[AnfNode, frozenset[AnfNode]] = {
-            p: frozenset([p]) for p in graph.parameters
-        }
-        self.last: dict[AnfNode, CNode] = {}
-        """For a buffer, the last call that reads it, directly or through a view."""
         self._items: dict[tuple[AnfNode, int], int] = {}
-        for node in (*self.order, graph.return_node):
-            shared: set[AnfNode] = set()
+        calls = (*self.order, graph.return_node)
+        for node in calls:
             for arg in node.args:
                 self.users.setdefault(arg, []).append(node)
-                shared |= self.roots.get(arg, frozenset())
-            self.last.update(dict.fromkeys(shared, node))
-            self.roots[node] = frozenset([node] if allocates(node) else [node, *shared])
             if isinstance(op := node.callee, TupleGetItem):
                 key = node.args[0], op.index
                 self._items[key] = self._items.get(key, 0) + 1
+        ends: dict[AnfNode, int] = {}
+        for place, node in reversed(list(enumerate(calls))):
+            end = place if allocates(node) else ends.get(node, place)
+            for arg in node.args:
+                ends[arg] = max(end, ends.get(arg, 0))
+        self.last: dict[AnfNode, CNode] = {
+            node: calls[ends[node]] for node in (*graph.parameters, *self.order) if node in ends
+        }
+        """For a buffer, the last call that reads it, directly or through a view."""
 
     def is_spent(self, arg: AnfNode, node: CNode) -> bool:
         """Whether `node` may overwrite `arg`: it owns the buffer, and nothing else will read it."""
@@ -67,13 +79,11 @@ class Storage:
             or not all(isinstance(user.callee, TupleGetItem) for user in self.users[arg.args[0]])
         ):
             return False
-        viewed = any(arg in self.roots.get(other, ()) for other in node.args if other is not arg)
         # Devices run concurrently, so only a reader on the same one is sure to have finished.
-        placed = all(
+        return all(
             user.device == node.device and (user is node or allocates(user))
             for user in self.users[arg]
         )
-        return not viewed and placed
 
     def overwritten(self, node: CNode) -> int | None:
         """The operand whose buffer a pointwise call can put its result in."""
@@ -136,10 +146,11 @@ def _reads_ahead(node: CNode, loop: Loop, source: int, result: int) -> bool:
             rows = strip_rows(body, stage.writes.index(result), axis)
         parameters = body.parameters[len(body.parameters) - len(stage.windows) :]
         pairs: list[tuple[Window, Parameter]] = list(zip(stage.windows, parameters, strict=True))
+        viewed = roots(body.output)
         for window, parameter in pairs:
             if window.source == source and (
                 window.axis != axis
-                or parameter in storage.roots.get(body.output, ())
+                or parameter in viewed
                 or window.start < written
                 or window.start + (stage.count - 1) * (window.stride - rows) < written
             ):

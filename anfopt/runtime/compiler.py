@@ -174,7 +174,7 @@ class _Builder:
     def _can_wait(self, chain: Sequence[CNode], user: CNode) -> bool:
         """Whether the operands of `chain` are still intact when `user` runs."""
         storage = self.storage
-        read = {root for node in chain for arg in node.args for root in storage.roots.get(arg, ())}
+        read = {arg for node in chain for arg in node.args}  # no buffer with a view is overwritten
         between = range(self.position[chain[-1]] + 1, self.position[user])
         return len(between) <= _LONGEST_WAIT and not any(
             isinstance(node.callee, Loop)
