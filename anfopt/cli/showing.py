@@ -11,10 +11,6 @@ import attrs
 from .. import formats
 from ..api import Shapes, summarize, unfixed_inputs, with_shapes
 from ..ir import (
-    Abstract,
-    AbstractScalar,
-    AbstractTensor,
-    AbstractTuple,
     CNode,
     Depend,
     FuncGraph,
@@ -23,6 +19,7 @@ from ..ir import (
     TupleGetItem,
     to_text,
 )
+from ..ir.abstract import described
 from ..memory import node_flops
 from ..ops import node_type
 from ..pipeline import DEFAULT_PASSES, available_passes, options_of, passes_in
@@ -68,18 +65,6 @@ def _print_nodes(graph: FuncGraph) -> None:
 
 def _bytes(node: CNode | Parameter) -> str:
     return size(node.abstract.nbytes) if node.abstract.nbytes else ""
-
-
-def described(abstract: Abstract) -> str:
-    match abstract:
-        case AbstractTensor(dtype, shape):
-            dims = "?" if shape is None else "x".join("?" if n is None else str(n) for n in shape)
-            return f"{str(dtype).removeprefix('torch.')} {dims or 'scalar'}"
-        case AbstractTuple(items):
-            return f"({', '.join(map(described, items))})"
-        case AbstractScalar(kind):
-            return kind
-    return str(getattr(abstract, "name", "state"))
 
 
 def show_passes(plugins: Sequence[Path]) -> None:

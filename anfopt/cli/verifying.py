@@ -10,9 +10,9 @@ from ..checking import blind_spots, fits, outputs_of, reference_for, require_sam
 from ..engines import tuned_runner
 from ..errors import InputError
 from ..ir import FuncGraph, compatible
+from ..ir.abstract import described
 from ..measure import Runner
 from ..signature import Signature, example_inputs
-from .showing import described
 from .terminal import progress, say
 
 

@@ -127,3 +127,16 @@ def as_tensor(abstract: Abstract) -> AbstractTensor:
     if not isinstance(abstract, AbstractTensor):
         raise ShapeError(f"expected a tensor, got {abstract}")
     return abstract
+
+
+def described(abstract: Abstract) -> str:
+    """For people to read, as in "float32 1x3x720x1280"."""
+    match abstract:
+        case AbstractTensor(dtype, shape):
+            dims = "?" if shape is None else "x".join("?" if n is None else str(n) for n in shape)
+            return f"{str(dtype).removeprefix('torch.')} {dims or 'scalar'}"
+        case AbstractTuple(items):
+            return f"({', '.join(map(described, items))})"
+        case AbstractScalar(kind):
+            return kind
+    return str(getattr(abstract, "name", "state"))
