@@ -194,7 +194,7 @@ class FuncGraph:
             graph = next(reversed(path))
             callee = next(path[graph], None)
             if callee is None:
-                del path[graph]
+                path.popitem()
                 done[graph] = None
             elif callee in path:
                 raise IRError(f"graph {callee.name!r} calls itself")
@@ -291,7 +291,7 @@ def toposort(roots: Iterable[AnfNode]) -> list[CNode]:
             user = next(reversed(path))
             arg = next(path[user], None)
             if arg is None:
-                del path[user]
+                path.popitem()  # `del` would leave gaps for each `reversed` to walk over
                 order[user] = None
             elif arg in path:
                 raise IRError(f"node {arg.name!r} depends on itself")
