@@ -89,6 +89,7 @@ class _Builder:
         self.home: dict[AnfNode, str] = {} if is_root else dict.fromkeys(graph.parameters, device)
         self.keys: dict[AnfNode, Hashable] = {}
         self.running: dict[AnfNode, str] = {}
+        self.labels: dict[int, str] = {}
         for node in self.storage.order:
             keys = [self._key(arg) for arg in node.args]
             if isinstance(node.callee, Slice | Permute | Reshape | Cast | Concat) and all(keys):
@@ -127,6 +128,7 @@ class _Builder:
                     writes,
                     tuple(slot for slot in reads if last[slot] == i and slot != output),
                     device,
+                    self.labels.get(writes, ""),
                 )
                 for i, (function, reads, writes, device) in enumerate(self.calls)
             ],
@@ -232,6 +234,7 @@ class _Builder:
         )
         self.slot[node] = self._new_slot()
         self.calls.append((function, reads, self.slot[node], device))
+        self.labels[self.slot[node]] = node.type_name
         if collectives.may_be_running(node):
             self.running[node] = device
         if isinstance(callee, Loop):  # its results may lie on the host, or in the caller's buffers

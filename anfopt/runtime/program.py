@@ -16,6 +16,8 @@ class Instruction(NamedTuple):
     writes: int
     frees: tuple[int, ...]
     device: str
+    label: str = ""
+    """The type of the node that it computes, or of the last one if it computes several."""
 
 
 class Program:
@@ -43,7 +45,7 @@ class Program:
         args.clear()
         if self.is_concurrent:
             return self._run_concurrently(slots)
-        for function, reads, writes, frees, _ in self.instructions:
+        for function, reads, writes, frees, _, _ in self.instructions:
             slots[writes] = function(*[slots[slot] for slot in reads])
             for slot in frees:
                 slots[slot] = None
@@ -61,7 +63,7 @@ class Program:
             }
             for lane in lanes.values():
                 stack.callback(lane.shutdown, cancel_futures=True)
-            for function, reads, writes, frees, device in self.instructions:
+            for function, reads, writes, frees, device, _ in self.instructions:
                 slots[writes] = lanes[device].submit(_call, function, [slots[i] for i in reads])
                 for slot in frees:
                     slots[slot] = None
