@@ -39,7 +39,8 @@ class RegionStrategy:
 
     `keep` and `host` name tensors that are made whole, on the device and in host memory. `sweeps`
     gives the tile of the sweep that ends at a node; an empty tile runs it whole. A region with
-    `sweeps` and no bounds holds all that no other entry claims.
+    `sweeps` and no bounds holds all that no other entry claims. `kernels` says how the tuned
+    runtime runs the region's loops.
     """
 
     first: tuple[str, ...] = ()
@@ -54,6 +55,7 @@ class RegionStrategy:
     keep: tuple[str, ...] = ()
     host: tuple[str, ...] = ()
     sweeps: Mapping[str, Mapping[str, int]] = attrs.field(factory=dict)
+    kernels: str | None = None
 
     @property
     def takes_the_rest(self) -> bool:

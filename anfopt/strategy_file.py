@@ -12,6 +12,7 @@ import yaml
 
 from .devices import parse_device
 from .errors import DeviceError, StrategyError
+from .ops.loop import KERNELS
 from .strategy import AXES, CONV_TYPES, REGION_AXES, RegionStrategy, SplitStrategy, Strategy
 from .strategy_source import Item, from_data, read_yaml
 from .suggest import did_you_mean
@@ -22,8 +23,8 @@ VERSION = 1
 MAX_PARTS = 65_536
 MAX_NUMBER = 10**12
 
-_Readers = Mapping[str, Callable[[Item], Any] | None]
-"""How to read the value of each key. None marks a key of the format that nothing implements."""
+_Readers = Mapping[str, Callable[[Item], Any]]
+"""How to read the value of each key."""
 
 _NOTHING = ("", "~", "null", "none")
 
@@ -50,34 +51,26 @@ def dump_strategy(strategy: Strategy) -> str:
     )
 
 
-def _word(
-    item: Item, what: str, choices: Collection[str], unsupported: Collection[str] = ()
-) -> str:
+def _word(item: Item, what: str, choices: Collection[str]) -> str:
     """The choice that `item` spells, in any letter case."""
     text = item.text(f"a value for the {what}").strip()
-    usable = [choice for choice in choices if choice not in unsupported]
-    spellings = {choice.lower(): choice for choice in (*choices, *unsupported)}
-    word = spellings.get(text.lower())
-    if word in unsupported:
-        raise item.error(f"the {what} {word!r} is not supported by this version of anfopt")
+    word = {choice.lower(): choice for choice in choices}.get(text.lower())
     if word is None:
-        hint = "; put a space after the colon" if ":" in text else did_you_mean(text, usable)
-        raise item.error(f"unknown {what} {item} (one of {', '.join(usable)}){hint}")
+        hint = "; put a space after the colon" if ":" in text else did_you_mean(text, choices)
+        raise item.error(f"unknown {what} {item} (one of {', '.join(choices)}){hint}")
     return word
 
 
 def _fields(item: Item, what: str, readers: _Readers, noun: str = "key") -> dict[str, Any]:
     """The values of a mapping, each read by its key's reader."""
-    unsupported = [name for name, reader in readers.items() if reader is None]
     keys: dict[str, Item] = {}
     values = {}
     for key, value in item.pairs(what):
-        name = _word(key, noun, readers, unsupported)
+        name = _word(key, noun, readers)
         if name in keys:
             raise key.error(f"duplicate key {key}, first given at {keys[name].place}")
         keys[name] = key
-        if reader := readers[name]:
-            values[name] = reader(value)
+        values[name] = readers[name](value)
     return values
 
 
@@ -154,7 +147,7 @@ _REGION_KEYS: _Readers = {
     "keep": _patterns,
     "host": _patterns,
     "sweeps": _sweeps,
-    "kernels": None,
+    "kernels": lambda item: _word(item, "kernels", KERNELS),
 }
 _REGION_FIELDS = {"from": "first", "to": "last"}
 """The keys of a region that RegionStrategy holds under another name."""

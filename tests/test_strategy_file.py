@@ -111,7 +111,7 @@ INVALID = [
     (entry("{axis: H, parts: 2, devices: [gpu0]}"), ":3: unknown device.*'cuda:0'"),
     (entry("2"), "expected `none` or a split"),
     ("devices: []", "found an empty list"),
-    ("regions:\n- {kernels: {}}", ":2: the key 'kernels' is not supported"),
+    ("regions:\n- {kernels: libary}", ":2: unknown kernels 'libary'.*did you mean 'library'"),
     ("regions:\n- {axis: CIN}", "unknown axis 'CIN'"),
     ("regions:\n- {barriers: park}", "unknown barriers 'park'"),
     ("regions:\n- {keep: []}", "expected a node name"),
@@ -198,5 +198,5 @@ def test_schema_and_reader_know_the_same_keys():
         (SCHEMA["$defs"]["split"], strategy_file._SPLIT_KEYS),
         (SCHEMA["$defs"]["region"], strategy_file._REGION_KEYS),
     ]:
-        assert set(schema["properties"]) == {key for key, reader in readers.items() if reader}
+        assert set(schema["properties"]) == set(readers)
     assert tuple(SCHEMA["properties"]["ops"]["propertyNames"]["enum"]) == CONV_TYPES

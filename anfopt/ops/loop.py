@@ -20,6 +20,8 @@ from ..ir import (
 )
 from .base import Op, require
 
+KERNELS = ("auto", "direct", "library", "compiled", "graph")
+
 
 @attrs.frozen
 class Window(Record):
@@ -57,13 +59,15 @@ class Loop(Op):
     The operands are the step graphs, then the sources. A step takes the rows that the step
     before it kept, then its windows. It returns a tuple: its strips, then the rows to keep.
     The strips of result `i` lie one after the other along `axes[i]`. The results in `host` are
-    parked in host memory, whatever device the loop runs on.
+    parked in host memory, whatever device the loop runs on. `kernels` tells the tuned runtime how
+    to run the steps; it does not change the answer.
     """
 
     stages: tuple[Stage, ...]
     results: tuple[AbstractTensor, ...]
     axes: tuple[int, ...]
     host: tuple[int, ...] = ()
+    kernels: str = "auto"
 
     @property
     def body_count(self) -> int:
@@ -72,6 +76,7 @@ class Loop(Op):
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         require(self.stages and len(self.results) == len(self.axes), "needs stages, and axes")
+        require(self.kernels in KERNELS, f"kernels must be one of {', '.join(KERNELS)}")
         pairs = zip(self.results, self.axes, strict=True)
         require(all(0 <= axis < len(r.sizes) for r, axis in pairs), "a result lacks its axis")
         return AbstractTuple(self.results)

@@ -48,6 +48,7 @@ class Tiling:
     keep: bool = True
     host: frozenset[AnfNode] = frozenset()
     """The results that are parked in host memory."""
+    kernels: str = "auto"
 
     @classmethod
     def of(cls, sweep: Sweep, tile: Tile, keep: bool = True, device: str | None = None) -> Tiling:
@@ -121,7 +122,7 @@ def _loop(
     host = tuple(i for i, at in enumerate(written) if sweep.outputs[at].result in tiling.host)
     absorbed = (*sweep.nodes, *(output.result for output in sweep.outputs))
     loop = CNode(
-        Loop(tuple(stages), results, tuple(axes[index] for index in written), host),
+        Loop(tuple(stages), results, tuple(axes[index] for index in written), host, tiling.kernels),
         [*(ValueNode(body) for _, body in bodies.values()), *(made.get(s, s) for s in sources)],
         name=f"Loop_{name}",
         origins=tuple(dict.fromkeys(origin for node in absorbed for origin in node.origins)),
@@ -174,5 +175,6 @@ def _band(
         assert isinstance(node, CNode)
         outputs.append(Output(node, None if strip in nodes else strip))
     band = Sweep(tuple(nodes), tuple(outputs), flows)
-    results = emit(band, Tiling.of(band, tiling.inner, tiling.keep), {})
+    inner = attrs.evolve(Tiling.of(band, tiling.inner, tiling.keep), kernels=tiling.kernels)
+    results = emit(band, inner, {})
     return [results[strip] for strip in strips]

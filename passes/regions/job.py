@@ -102,7 +102,8 @@ class Job:
             try:
                 if not tile:
                     raise Refusal("it is too small to divide")
-                tiling = attrs.evolve(self.tiling(task, name, tile, region), host=plan.parked)
+                tiling = self.tiling(task, name, tile, region)
+                tiling = attrs.evolve(tiling, host=plan.parked, kernels=region.kernels or "auto")
             except Refusal as refusal:
                 local = {source: made.get(source, source) for source in task.sources}
                 for node in dict.fromkeys((*task.nodes, *(o.result for o in task.outputs))):
@@ -208,6 +209,8 @@ def _described(sweep: Sweep, tiling: Tiling) -> str:
     text = f"{len(sweep.nodes)} operators in {strips} strips of about {rows} along {tiling.label}"
     text += "".join(f", by {size} along {label}" for label, size in tiling.inner.items())
     text += f", halo {'kept' if tiling.keep else 'recomputed'}"
+    if tiling.kernels != "auto":
+        text += f", kernels {tiling.kernels}"
     if any(output.result in tiling.host for output in sweep.outputs):
         text += ", result parked on the host"
     devices = dict.fromkeys(share.device for share in tiling.shares if share.device)

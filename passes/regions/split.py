@@ -22,6 +22,7 @@ from ..selection import (
 from .budget import Fitter, largest_intermediate, peak_of
 from .calls import opened
 from .job import Job
+from .kernels import check_kernels, unmet_kernels
 from .shares import SharedJob
 
 _ALREADY = "an earlier run has streamed this region; to cut it otherwise, start from the source"
@@ -41,7 +42,18 @@ class SplitRegions(Pass):
     max_elements: int = attrs.field(default=2**31 - 1, validator=attrs.validators.gt(0))
 
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
-        graph, strategy = opened(manager.root), context.strategy or Strategy()
+        strategy = context.strategy or Strategy()
+        chosen = [_placed(region, strategy) for region in strategy.regions if region.kernels]
+        for region in chosen:
+            check_kernels(region, context.device)
+        owners = region_owners(opened(manager.root), strategy) if chosen else {}
+        changed = self._split(manager, strategy, context)
+        for place, reason in unmet_kernels(manager.root, strategy, owners, context):
+            self.note(context, place, "refused", reason)
+        return changed
+
+    def _split(self, manager: FuncGraphManager, strategy: Strategy, context: PassContext) -> bool:
+        graph = opened(manager.root)
         check_strategy(manager.root, strategy)
         shapes = [p.abstract for p in graph.parameters if isinstance(p.abstract, AbstractTensor)]
         if context.max_memory and not all(shape.is_static for shape in shapes):
