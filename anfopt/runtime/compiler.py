@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
+from ..errors import InputError
 from ..ir import (
     AnfNode,
     CNode,
@@ -20,49 +22,55 @@ from ..ir import (
     weight_of,
 )
 from ..memory import Prediction, own_bytes
-from ..ops import Cast, Concat, ConvBase, Foreign, Loop, Op, Permute, Reshape, Slice
+from ..ops import Cast, Concat, Foreign, Loop, Op, Permute, Reshape, Slice
 from ..ops.collectives import Collective
 from ..ops.composite import Kernel
 from ..ops.state import UpdateState
 from ..storage import Storage, strip_rows
-from . import collectives, devices, heap, kernels, onednn
+from . import collectives, devices, heap, kernels
 from .fused import kernel_runner
+from .fusing import Call, Fuser
 from .loop import Body, LoopRunner
 from .program import Instruction, Program
-
-Call = tuple[Callable[..., Any], Sequence[AnfNode]]
 
 _GIVEN = ValueNode(None)
 """Stands for the buffers that the caller gives for the outputs."""
 
-_LONGEST_WAIT = 32
-"""A convolution is put off by at most this many calls, to be fused with its user."""
+_CPU_KERNELS = ("auto", "direct", "library")
 
 
 class Compiler:
     """Compiles the graphs of one module. They share one copy of each weight per device.
 
     With `finite`, it may pick kernels that are right only for finite numbers, and then sets
-    `assumed_finite`.
+    `assumed_finite`. With `traceable`, it picks only torch's operators.
     """
 
-    def __init__(self, root: FuncGraph, finite: bool = True) -> None:
+    def __init__(self, root: FuncGraph, finite: bool = True, traceable: bool = False) -> None:
         self.root, self.finite, self.assumed_finite = root, finite, False
-        self._programs: dict[tuple[FuncGraph, str], Program] = {}
+        self.traceable = traceable
+        self.kernels = os.environ.get("ANFOPT_KERNELS", "").strip().lower() or "auto"
+        if self.kernels not in _CPU_KERNELS:
+            known = ", ".join(_CPU_KERNELS)
+            raise InputError(f"ANFOPT_KERNELS must be one of {known}, not {self.kernels!r}")
+        self._programs: dict[tuple[FuncGraph, str, str], Program] = {}
         self._cache: dict[Hashable, Any] = {}
         self._storages: set[torch.UntypedStorage] = set()
 
-    def for_any_numbers(self) -> Compiler:
+    def for_any_numbers(self, traceable: bool = False) -> Compiler:
         """A compiler that shares these weights, and keeps NaNs and infinities where torch does."""
-        other = Compiler(self.root, finite=False)
-        other._cache, other._storages = self._cache, self._storages
+        other = Compiler(self.root, False, traceable)
+        other._cache, other._storages, other.kernels = self._cache, self._storages, self.kernels
         return other
 
-    def program(self, graph: FuncGraph, device: str, is_root: bool = False) -> Program:
+    def program(self, graph: FuncGraph, device: str, is_root: bool = False, kernels: str = "auto") -> Program:
         """The inputs and outputs of a root may lie on any device; those of others, on `device`."""
-        if (graph, device) not in self._programs:
-            self._programs[graph, device] = _Builder(self, graph, device, is_root).program()
-        return self._programs[graph, device]
+        if self.traceable or kernels not in _CPU_KERNELS:
+            kernels = "library"
+        key = graph, device, self.kernels if kernels == "auto" else kernels
+        if key not in self._programs:
+            self._programs[key] = _Builder(self, *key, is_root).program()
+        return self._programs[key]
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` lies in a constant that the programs read on every call."""
@@ -77,10 +85,9 @@ class Compiler:
 
 
 class _Builder:
-    def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, is_root: bool) -> None:
+    def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, kernels: str, is_root: bool) -> None:
         self.compiler, self.graph, self.default, self.is_root = compiler, graph, device, is_root
-        self.storage = Storage(graph)
-        self.position = {node: i for i, node in enumerate(self.storage.order)}
+        self.storage, self.kernels = Storage(graph), kernels
         self.slots: list[Any] = [None] * (len(graph.parameters) + 1)
         self.slot: dict[AnfNode, int] = {p: i for i, p in enumerate((*graph.parameters, _GIVEN))}
         self.copies: dict[tuple[AnfNode, str], int] = {}
@@ -98,12 +105,9 @@ class _Builder:
     def program(self) -> Program:
         order = [node for node in self.storage.order if node not in self.keys]
         places = self._places(order)
-        fused: dict[CNode, Call | None] = {}
-        for node in order:
-            if isinstance(node.callee, ConvBase) and (found := self._fused(node, places, fused)):
-                chain, call = found
-                fused.update(dict.fromkeys(chain))
-                fused[chain[-1]] = call
+        fuser = Fuser(self.storage, places, self._key, self._once, self.kernels, self.compiler.finite)
+        self.compiler.assumed_finite |= fuser.assumed_finite
+        fused = fuser.calls
         unchecked = 0
         for node in order:
             chosen = fused[node] if node in fused else self._call(node, places[node])
@@ -144,52 +148,20 @@ class _Builder:
             places[node] = places[user] if follows else node.device or self.default
         return places
 
-    def _fused(
-        self, node: CNode, places: dict[CNode, str], taken: dict[CNode, Call | None]
-    ) -> tuple[list[CNode], Call] | None:
-        """A convolution on packed weights, with the nodes after it that the kernel can apply."""
-        keys = [self._key(arg) for arg in node.args[1:]]
-        if places[node] != "cpu" or not all(keys) or not onednn.supports(node):
-            return None
-        chain = [node]
-        while len(chain) < 3 and len(users := self.storage.users[chain[-1]]) == 1:
-            if users[0] in taken or places.get(users[0]) != "cpu":
-                break
-            if not self._can_wait(chain, users[0]):
-                break
-            chain.append(users[0])
-        epilogue = onednn.epilogue(chain, self.compiler.finite)
-        if epilogue.needs_finite or onednn.needs_finite(node):
-            if not self.compiler.finite:
-                return None
-            self.compiler.assumed_finite = True
+    def _once(
+        self, key: Hashable, nodes: Sequence[AnfNode], make: Callable[..., Any], given: bool
+    ) -> Any:
+        def build() -> Any:
+            return make(*(self._loaded(node).cpu() for node in nodes if given))
 
-        def packed(key: Hashable, make: Callable[..., Any]) -> Any:
-            def build() -> Any:
-                return make(*(self._constant(arg, "cpu") for arg in node.args[1:]))
-
-            return self.compiler.once((key, *keys), build)
-
-        kernel = onednn.convolution(node, epilogue, packed)
-        return chain[: epilogue.length + 1], (kernel, [node.args[0], *epilogue.operands])
-
-    def _can_wait(self, chain: Sequence[CNode], user: CNode) -> bool:
-        """Whether the operands of `chain` are still intact when `user` runs."""
-        storage = self.storage
-        read = {arg for node in chain for arg in node.args}  # no buffer with a view is overwritten
-        between = range(self.position[chain[-1]] + 1, self.position[user])
-        return len(between) <= _LONGEST_WAIT and not any(
-            isinstance(node.callee, Loop)
-            or ((index := storage.overwritten(node)) is not None and node.args[index] in read)
-            for node in map(storage.order.__getitem__, between)
-        )
+        return self.compiler.once((key, *map(self._key, nodes)), build)
 
     def _call(self, node: CNode, device: str) -> Call:
         callee, target = node.callee, devices.torch_device(device)
         if kernel := Kernel.of(callee):
             return kernel_runner(kernel, target), node.args
         if isinstance(callee, FuncGraph):
-            return self.compiler.program(callee, device), node.args
+            return self.compiler.program(callee, device, kernels=self.kernels), node.args
         if isinstance(callee, Loop):
             return self._loop(node, callee, device), [_GIVEN, *node.args[callee.body_count :]]
         if isinstance(callee, Collective):
@@ -211,7 +183,7 @@ class _Builder:
             assert body is not None
             nested = any(isinstance(inner.callee, Loop) for inner in body.cnodes())
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
-            bodies[stage.body] = Body(self.compiler.program(body, device, nested), nested, rows)
+            bodies[stage.body] = Body(self.compiler.program(body, device, nested, loop.kernels), nested, rows)
         sources, returned = node.args[loop.body_count :], self.storage.returned(node)
         spent = self.storage.recycled(node).items()
         recycled = {result: i for result, i in spent if sources[i] not in self.keys}

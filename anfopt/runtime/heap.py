@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import mmap
 import platform
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -91,14 +92,26 @@ def copy_off_heap(x: torch.Tensor) -> torch.Tensor:
     """
     if _state.ceiling is None or x.nbytes < mmap.PAGESIZE:
         return x.clone()
-    spare = _state.spare.setdefault(x.nbytes, [])
-    pages = spare.pop() if spare else mmap.mmap(-1, x.nbytes, mmap.MAP_PRIVATE)
-    lease = memoryview(pages)
-    weakref.finalize(lease, spare.append, pages)
-    flat = torch.frombuffer(lease, dtype=x.dtype)
+    flat = _leased(x.nbytes, x.dtype)
     if is_channels_last(x):
         return flat.view(x.shape[0], *x.shape[2:], x.shape[1]).movedim(-1, 1).copy_(x)
     return flat.view(x.shape).copy_(x)
+
+
+def empty_off_heap(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """As `copy_off_heap`, for float32 rows that the caller copies itself."""
+    size = 4 * math.prod(sizes)
+    if _state.ceiling is None or size < mmap.PAGESIZE:
+        return torch.empty_strided(sizes, strides, dtype=torch.float32, device="cpu")
+    return _leased(size, torch.float32).as_strided(sizes, strides)
+
+
+def _leased(size: int, dtype: torch.dtype) -> torch.Tensor:
+    spare = _state.spare.setdefault(size, [])
+    pages = spare.pop() if spare else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    lease = memoryview(pages)
+    weakref.finalize(lease, spare.append, pages)
+    return torch.frombuffer(lease, dtype=dtype)
 
 
 def _resident() -> int:

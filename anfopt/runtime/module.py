@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
 from ..errors import DeviceError, ModelError
 from ..ir import FuncGraph
@@ -20,7 +21,8 @@ from .program import Program
 
 
 class _Programs:
-    """The fastest program, and one for inputs that hold a NaN or an infinity, made when needed.
+    """The fastest program, and, made when needed, one for inputs that hold a NaN or an infinity
+    and one for tracers.
 
     They never change, so copies of a module share them.
     """
@@ -28,16 +30,21 @@ class _Programs:
     def __init__(self, graph: FuncGraph, device: str) -> None:
         self._compiler, self._device, self._lock = Compiler(graph), device, threading.Lock()
         self._careful = self._compiler.for_any_numbers()
+        self._traceable = self._compiler.for_any_numbers(traceable=True)
         with torch.no_grad():
             self._fastest = self._compiler.program(graph, device, is_root=True)
 
     def suiting(self, inputs: Sequence[Any], finite: bool | None) -> Program:
-        if not self._compiler.assumed_finite or (
+        if _is_traced():
+            compiler = self._traceable
+        elif not self._compiler.assumed_finite or (
             all(map(is_finite, inputs)) if finite is None else finite
         ):
             return self._fastest
-        with self._lock:
-            return self._careful.program(self._careful.root, self._device, is_root=True)
+        else:
+            compiler = self._careful
+        with self._lock, _disable_current_modes():
+            return compiler.program(compiler.root, self._device, is_root=True)
 
     def unshared(self, output: torch.Tensor) -> torch.Tensor:
         """`output`, copied if a write to it would change later answers."""
@@ -51,6 +58,11 @@ class _Programs:
             "a tuned module cannot be pickled: write its graph with anfopt.save, and pass that "
             "to anfopt.to_module once it is loaded"
         )
+
+
+def _is_traced() -> bool:
+    """Whether something watches torch's operators: it would not see those of a native kernel."""
+    return bool(torch.jit.is_tracing() or is_in_torch_dispatch_mode())
 
 
 def is_finite(x: Any) -> bool:

@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 import torch
 
-from ..ir import AnfNode, CNode, ValueNode
-from ..ops import Conv, ConvBase, ConvTranspose, Pointwise
+from ..ir import AnfNode, CNode
+from ..ops import Conv, ConvBase, Pointwise
 from ..ops.window import padded
 from . import subpixel
+from .chains import added_to, scalars_of
 from .kernels import pad
 
 Activation = tuple[str, list[float], str]
@@ -60,16 +60,8 @@ def _has_kernels(dtype: torch.dtype) -> bool:
 
 
 def supports(node: CNode) -> bool:
-    op, result = node.callee, node.tensor
-    fixed = node.args[0].tensor.numel and result.numel
-    suits = isinstance(op, Conv) or (isinstance(op, ConvTranspose) and subpixel.suits(node))
-    return bool(fixed) and suits and _has_kernels(result.dtype)
-
-
-def needs_finite(node: CNode) -> bool:
-    """Whether the kernel gains taps of zero, which would spread a NaN or an infinity."""
-    op, kernel = node.callee, node.args[1].tensor.sizes[2:]
-    return isinstance(op, ConvTranspose) and any(map(operator.mod, kernel, op.stride))
+    fixed = node.args[0].tensor.numel and node.tensor.numel
+    return bool(fixed) and subpixel.suits(node) and _has_kernels(node.tensor.dtype)
 
 
 def epilogue(chain: Sequence[CNode], finite: bool) -> Epilogue:
@@ -80,10 +72,8 @@ def epilogue(chain: Sequence[CNode], finite: bool) -> Epilogue:
     conv, *rest = chain
     op = conv.callee
     operands: tuple[AnfNode, ...] = ()
-    if rest and rest[0].callee == Pointwise("add") and isinstance(op, Conv):
-        operands = tuple(arg for arg in rest[0].args if arg is not conv)
-        alike = [arg.abstract for arg in operands] == [conv.abstract]
-        if not alike or any(before != after or before < 0 for before, after in op.pads):
+    if rest and isinstance(op, Conv) and (operands := added_to(conv, rest[0])):
+        if any(before != after or before < 0 for before, after in op.pads):
             return Epilogue()
         conv, *rest = rest
     activation = _activation(rest[0], conv) if rest and finite else None
@@ -93,12 +83,10 @@ def epilogue(chain: Sequence[CNode], finite: bool) -> Epilogue:
 
 
 def _activation(node: CNode, operand: CNode) -> Activation | None:
-    op, (first, *rest) = node.callee, node.args
-    if not isinstance(op, Pointwise) or first is not operand or node.abstract != operand.abstract:
+    op, scalars = node.callee, scalars_of(node, operand)
+    if not isinstance(op, Pointwise) or scalars is None:
         return None
-    values = [arg.value if isinstance(arg, ValueNode) else None for arg in rest]
-    scalars = [float(value) for value in values if isinstance(value, int | float)]
-    match op.fn, scalars if len(scalars) == len(rest) else None:
+    match op.fn, scalars:
         case fn, [] if fn in _PLAIN:
             return _PLAIN[fn], [], ""
         case "gelu", []:
@@ -163,10 +151,7 @@ def _direct(
         operands = (x if prepare is None else prepare(x), *others)
         dense = [(t.unsqueeze(2) if flat else t).contiguous(memory_format=layout) for t in operands]
         y: torch.Tensor = call(*dense, *options)
-        y = y.squeeze(2) if flat else y
-        for crop in crops:
-            y = y.narrow(*crop)
-        return y
+        return subpixel.cropped(y.squeeze(2) if flat else y, crops)
 
     return convolve
 

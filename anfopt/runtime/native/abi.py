@@ -1,0 +1,57 @@
+"""The structures of layer.h, field for field."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from ctypes import POINTER, c_float, c_int64, c_void_p
+
+N, D, H, W, C = range(5)
+
+_Axes, _Pixels = c_int64 * 5, c_int64 * 4
+
+
+class Kind(enum.IntEnum):
+    DIRECT = 0
+    WINOGRAD = 1
+    DEPTHWISE = 2
+    MAXIMUM = 3
+    COPY = 4
+
+
+class Activation(enum.IntEnum):
+    NONE = 0
+    CLAMP = 1
+    LEAKY = 2
+    SILU = 3
+    HARDSWISH = 4
+
+
+class Piece(ctypes.Structure):
+    _fields_ = (("tensor", c_int64), ("at", _Axes), ("start", _Axes), ("size", _Axes))
+
+
+class Operand(ctypes.Structure):
+    _fields_ = (("count", c_int64), ("size", _Axes), ("pieces", POINTER(Piece)))
+
+
+class Panel(ctypes.Structure):
+    _fields_ = (("input", c_int64), ("channel", c_int64), ("count", c_int64), ("phase", _Pixels))
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("kind", "tensors", "rank")),
+        ("dims", _Axes),
+        ("input", Operand),
+        ("residual", Operand),
+        ("size", _Axes),
+        *((name, _Pixels) for name in ("box", "kernel", "stride", "dilation", "pad", "spread")),
+        *((name, c_int64) for name in ("depth", "vectors", "rows")),
+        *((name, c_int64) for name in ("panel_count", "task_panels", "cached_panels", "scratch")),
+        ("panels", POINTER(Panel)),
+        *((name, c_void_p) for name in ("weights", "bias", "slopes")),
+        ("activation", c_int64),
+        ("low", c_float),
+        ("high", c_float),
+    )

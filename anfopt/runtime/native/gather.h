@@ -1,0 +1,154 @@
+// Finds a box of an operand where it lies, or copies it together from its pieces and its padding.
+// So no kernel meets a border, and no concatenation or padding is ever made whole.
+#pragma once
+#include "layer.h"
+
+INLINE float *address(const View &view, const i64 (&at)[AXES]) {
+  float *p = view.data;
+  for (int a = 0; a < AXES; a++) p += at[a] * view.step[a];
+  return p;
+}
+
+static void copy_row(float *to, i64 pixel, const float *from, const i64 *step, i64 w, i64 c) {
+  if (step[C] != 1 && c > 1) {
+    for (i64 first = 0; first < w; first += 64)
+      for (i64 k = 0; k < c; k++)
+        for (i64 x = first; x < least(w, first + 64); x++)
+          to[x * pixel + k] = from[x * step[W] + k * step[C]];
+    return;
+  }
+  if (pixel == c && step[W] == c) c *= w, w = 1;
+  for (i64 x = 0; x < w; x++, to += pixel, from += step[W]) {
+    if (c < LANES) {
+      for (i64 k = 0; k < c; k++) to[k] = from[k];
+      continue;
+    }
+    for (i64 k = 0; k < c - LANES; k += LANES) {
+      vec v = load(from + k);
+      __builtin_prefetch(from + k + 256);
+      store(to + k, v);
+    }
+    store(to + c - LANES, load(from + c - LANES));
+  }
+}
+
+// The part of `box` that a piece holds, if there is one.
+INLINE bool overlap(const Piece &piece, const Box &box, Box &part) {
+  for (int a = 0; a < AXES; a++) {
+    part.at[a] = most(piece.at[a], box.at[a]);
+    part.size[a] = least(piece.at[a] + piece.size[a], box.at[a] + box.size[a]) - part.at[a];
+    if (part.size[a] <= 0) return false;
+  }
+  return true;
+}
+
+INLINE View view_of(const Piece &piece, const View *tensors, const Box &part) {
+  View view = tensors[piece.tensor];
+  for (int a = 0; a < AXES; a++)
+    view.data += (part.at[a] - piece.at[a] + piece.start[a]) * view.step[a];
+  return view;
+}
+
+// Copies what exists of a box of one sample into `to`, whose channels are adjacent.
+static void gather(const Operand &operand, const View *tensors, const Box &box, const View &to) {
+  Box part;
+  for (i64 i = 0; i < operand.count; i++) {
+    if (!overlap(operand.pieces[i], box, part)) continue;
+    View from = view_of(operand.pieces[i], tensors, part);
+    float *first = to.data;
+    for (int a = D; a < AXES; a++) first += (part.at[a] - box.at[a]) * to.step[a];
+    for (i64 z = 0; z < part.size[D]; z++)
+      for (i64 y = 0; y < part.size[H]; y++)
+        copy_row(first + z * to.step[D] + y * to.step[H], to.step[W],
+                 from.data + z * from.step[D] + y * from.step[H], from.step, part.size[W],
+                 part.size[C]);
+  }
+}
+
+static void fill(float *to, i64 count, float value) {
+  for (i64 i = 0; i < count; i++) to[i] = value;
+}
+
+// A box of one sample, with its channels adjacent and readable in whole `unit`s.
+// What lies outside the operand holds `padding`.
+static View locate(Task &task, const Operand &operand, const Box &box, i64 unit, float padding) {
+  i64 channels = round_up(box.size[C], unit);
+  Box part;
+  for (i64 i = 0; i < operand.count && channels == box.size[C]; i++) {
+    const Piece &piece = operand.pieces[i];
+    if (overlap(piece, box, part) && !memcmp(&part, &box, sizeof box) &&
+        (task.tensors[piece.tensor].step[C] == 1 || channels == 1))
+      return view_of(piece, task.tensors, part);
+  }
+  i64 row = box.size[W] * channels, slice = box.size[H] * row;
+  View view = {task.take<float>(box.size[D] * slice), {0, slice, row, channels, 1}};
+  i64 left = least(most(-box.at[W], 0), box.size[W]);
+  i64 right = most(least(operand.size[W] - box.at[W], box.size[W]), left);
+  bool ragged = box.at[C] + channels > operand.size[C];
+  for (i64 z = 0; z < box.size[D]; z++)
+    for (i64 y = 0; y < box.size[H]; y++) {
+      float *to = view.data + z * slice + y * row;
+      i64 d = box.at[D] + z, h = box.at[H] + y;
+      if (ragged || d < 0 || d >= operand.size[D] || h < 0 || h >= operand.size[H]) {
+        fill(to, row, padding);
+      } else {
+        fill(to, left * channels, padding);
+        fill(to + right * channels, row - right * channels, padding);
+      }
+    }
+  gather(operand, task.tensors, box, view);
+  return view;
+}
+
+// The input that the windows of a box of the result cover.
+static View locate_input(Task &task, Box box, i64 unit, float padding = 0) {
+  const Layer &layer = task.layer;
+  for (int a = D; a < C; a++) {
+    box.at[a] = box.at[a] * layer.stride[a] - layer.pad[a];
+    box.size[a] = (box.size[a] - 1) * layer.stride[a] + (layer.kernel[a] - 1) * layer.dilation[a] + 1;
+  }
+  box.size[C] = layer.input.size[C];
+  return locate(task, layer.input, box, unit, padding);
+}
+
+// What is added to the task's box. Its data is null if nothing is.
+static View locate_residual(Task &task) {
+  const Layer &layer = task.layer;
+  if (!layer.residual.count) return {};
+  Box box = task.box;
+  if (layer.depth != layer.input.size[C]) box.size[C] += LANES;  // groups start anywhere
+  return locate(task, layer.residual, box, LANES, 0);
+}
+
+// Where the task's box lies in the result.
+static View locate_result(const Task &task) {
+  View view = task.tensors[0];
+  for (int a = 0; a < C; a++) view.step[a] *= task.layer.spread[a];
+  view.data = address(view, task.box.at);
+  return view;
+}
+
+// The offset of each pixel of the task's box in a view, the last repeated to fill a `unit`.
+static i64 *offsets(Task &task, const View &view, const i64 *stride, i64 unit) {
+  const i64 *size = task.box.size;
+  i64 count = round_up(size[D] * size[H] * size[W], unit), i = 0;
+  i64 *table = task.take<i64>(count), step[C];
+  for (int a = D; a < C; a++) step[a] = view.step[a] * (stride ? stride[a] : 1);
+  for (i64 z = 0; z < size[D]; z++)
+    for (i64 y = 0; y < size[H]; y++)
+      for (i64 x = 0; x < size[W]; x++) table[i++] = z * step[D] + y * step[H] + x * step[W];
+  for (; i < count; i++) table[i] = table[i - 1];
+  return table;
+}
+
+// The offset of each tap of a window in a view, for windows of `width` along W.
+static i64 *taps(Task &task, const View &view, i64 width) {
+  const Layer &layer = task.layer;
+  i64 *table = task.take<i64>(layer.kernel[D] * layer.kernel[H] * width), i = 0;
+  for (i64 z = 0; z < layer.kernel[D]; z++)
+    for (i64 y = 0; y < layer.kernel[H]; y++)
+      for (i64 x = 0; x < width; x++)
+        table[i++] = z * layer.dilation[D] * view.step[D] + y * layer.dilation[H] * view.step[H] +
+                     x * layer.dilation[W] * view.step[W];
+  return table;
+}

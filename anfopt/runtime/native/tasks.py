@@ -1,0 +1,134 @@
+"""Cuts a layer into tasks that fit a core's cache and keep every thread busy."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+from .abi import Kind
+from .library import Machine
+
+Triple = tuple[int, int, int]
+
+COLUMNS = 4
+"""Of a Winograd tile."""
+
+_TASK_CYCLES = 1500
+_CACHE_SHARE = 0.6
+_WEIGHT_BYTES_PER_CYCLE = 24
+"""How fast weights that do not stay in a core's cache reach it, less what overlaps with work."""
+
+
+class Geometry(NamedTuple):
+    """A layer along D, H and W. `size` is the result's, and `depth` the input channels that each
+    output channel reads."""
+
+    kind: Kind
+    batch: int
+    size: Triple
+    inputs: int
+    outputs: int
+    kernel: Triple = (1, 1, 1)
+    stride: Triple = (1, 1, 1)
+    dilation: Triple = (1, 1, 1)
+    depth: int = 1
+    vectors: int = 1
+    panels: int = 1
+    rows: int = 1
+    """Of a Winograd tile."""
+
+    @property
+    def points(self) -> int:
+        return (COLUMNS + 2) * (self.rows + 2 if self.rows > 1 else 1)
+
+    def panel_floats(self, lanes: int) -> int:
+        taps = self.points * self.kernel[0] if self.kind is Kind.WINOGRAD else math.prod(self.kernel)
+        return taps * self.depth * self.vectors * lanes
+
+
+class Tasks(NamedTuple):
+    """Each task makes a `box` of pixels for this many `panels`, with `scratch` floats."""
+
+    cycles: float
+    box: Triple
+    panels: int
+    scratch: int
+
+
+@functools.lru_cache(maxsize=4096)
+def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> Tasks:
+    lanes, pixels, cache = machine
+    tile = (1, layer.rows, COLUMNS) if layer.kind is Kind.WINOGRAD else (1, 1, 1)
+    depth, height, width = map(_ceil, layer.size, tile)
+    depths = {_even(depth, n) for n in ((1, 2, 4, 8) if layer.kernel[0] > 1 else (1, 16))}
+    heights = {_even(height, n) for n in (1, 2, 3, 4, 8, 16, 64)}
+    boxes = {
+        (d * tile[0], h * tile[1], w * tile[2])
+        for d, h, groups in itertools.product(depths, heights, (1, 2, 3, 4, 6, 8, 16, 32, 128, 512))
+        if (w := min(width, groups * pixels // (d * h)))
+    }
+    shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
+    return min(
+        _costed(layer, box, panels, lanes, pixels, cache, threads)
+        for box in boxes
+        for panels in shares
+    )
+
+
+def tasks_for(layer: Geometry, machine: Machine, threads: int) -> Tasks:
+    pixels = machine.pixels[layer.vectors]
+    return best_tasks(layer, (machine.lanes, pixels, machine.core_cache), threads)
+
+
+def _costed(
+    layer: Geometry, box: Triple, panels: int, lanes: int, pixels: int, cache: int, threads: int
+) -> Tasks:
+    """Cycles are those of a core that does two vector multiply-adds in each."""
+    count, channels = math.prod(box), _up(layer.inputs, lanes)
+    axes = zip(box, layer.stride, layer.kernel, layer.dilation, strict=True)
+    patch = math.prod((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes) * channels
+    taps, width = math.prod(layer.kernel), layer.vectors * lanes
+    weights = panels * layer.panel_floats(lanes)
+    scratch = patch + count * (_up(layer.outputs, lanes) + lanes) + 6 * _up(count, pixels) + 2 * taps
+    cycles, reused = _TASK_CYCLES + patch / lanes, patch
+    if layer.kind is Kind.WINOGRAD:
+        tiles = count // (layer.rows * COLUMNS * box[0])
+        slices, padded = box[0] + (layer.kernel[0] - 1) * layer.dilation[0], _up(tiles, pixels)
+        transformed = slices * layer.points * (padded * channels + 48)
+        products = padded * (layer.points * width + 48)
+        scratch += transformed + products
+        reused = transformed + products
+        cycles += 2.5 * slices * tiles * layer.points * channels / lanes
+        cycles += 2 * box[0] * tiles * layer.points * panels * layer.vectors
+        cycles += box[0] * padded * weights / lanes / 2
+    elif layer.kind is Kind.DIRECT:
+        cycles += _up(count, pixels) * (weights / lanes / 2 + 2 * panels * layer.vectors)
+    elif layer.kind is Kind.COPY:
+        scratch = reused = 0
+    else:
+        cycles += _up(count, pixels) * channels / lanes * (taps / 2 + 2)
+    room = _CACHE_SHARE * cache / 4
+    if reused + weights > room:
+        cycles += 4 * weights / _WEIGHT_BYTES_PER_CYCLE
+    if reused > room:
+        cycles *= 1 + 0.08 * math.log2(reused / room)
+    # The last tasks along an axis may be short, but they are seldom cheap.
+    boxes = math.prod((_ceil(n, m) + max(n / m, 1)) / 2 for n, m in zip(layer.size, box, strict=True))
+    total = layer.batch * boxes * _ceil(layer.panels, panels)
+    rounds = total if threads == 1 else max(total / threads, 1) + 0.5
+    return Tasks(rounds * cycles, box, panels, scratch + 128)
+
+
+def _ceil(n: int, unit: int) -> int:
+    return -(-n // unit)
+
+
+def _up(n: int, unit: int) -> int:
+    return _ceil(n, unit) * unit
+
+
+def _even(extent: int, most: int) -> int:
+    """The size of parts, at most `most`, that divide an extent most evenly."""
+    return _ceil(extent, _ceil(extent, most))

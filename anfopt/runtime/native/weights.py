@@ -1,0 +1,61 @@
+"""Weights in the order in which the kernels read them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from .abi import Panel
+
+_POINTS = {4: (0, 0.625, -0.625, 1.5, -1.5), 2: (0, 1, -1)}
+"""Where Winograd's tiles of each size interpolate, besides infinity. See winograd.h."""
+
+
+def panel_table(
+    phases: Sequence[int], groups: int, depth: int, outputs: int, width: int
+) -> list[Panel]:
+    """No panel reaches into another group, or another phase of a transposed convolution."""
+    each = outputs // groups
+    return [
+        Panel(group * depth, group * each + first, min(width, each - first), (0, *phase))
+        for phase in itertools.product(*map(range, phases))
+        for group in range(groups)
+        for first in range(0, each, width)
+    ]
+
+
+def in_panels(values: torch.Tensor, parts: int, width: int) -> torch.Tensor:
+    """From [channel][...] to [panel][...][channel of the panel], for `parts` runs of channels."""
+    rows = values.reshape(parts, values.shape[0] // parts, -1)
+    rows = F.pad(rows, (0, 0, 0, -rows.shape[1] % width))
+    return rows.reshape(-1, width, rows.shape[2]).transpose(1, 2).contiguous()
+
+
+def for_direct(weight: torch.Tensor, parts: int, width: int) -> torch.Tensor:
+    return in_panels(weight.movedim(1, -1), parts, width)
+
+
+def for_winograd(weight: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+    """`weight` has the axes D, H and W. It is transformed in float64, a panel at a time."""
+    down, across = _transform(rows), _transform(4)
+    shape = len(across) * len(down) * weight.shape[2] * weight.shape[1], width
+    packed = weight.new_empty(math.ceil(len(weight) / width), *shape)
+    for panel, part in zip(packed, weight.split(width), strict=True):
+        points = torch.einsum("xw,yh,oidhw->oxydi", across, down, part.double())
+        panel.copy_(in_panels(points, 1, width)[0])
+    return packed
+
+
+def _transform(outputs: int) -> torch.Tensor:
+    """From three taps to their values at the points, each over its Lagrange denominator."""
+    if outputs == 1:
+        return torch.ones(1, 1, dtype=torch.float64, device="cpu")
+    points = _POINTS[outputs]
+    scales = [math.prod(p - q for q in points if q != p) for p in points]
+    scales[0] = abs(scales[0])  # winograd.h takes the first point with this sign
+    rows = [[p**k / scale for k in range(3)] for p, scale in zip(points, scales, strict=True)]
+    return torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64, device="cpu")
