@@ -10,7 +10,8 @@ import torch
 
 from ..ir import AbstractTensor
 
-_HUGE = 4 << 20
+_PAGE = 2 << 20
+_HUGE = 2 * _PAGE
 
 
 def is_channels_last(x: torch.Tensor) -> bool:
@@ -30,20 +31,25 @@ def concat(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
     return torch.cat([part.movedim(1, -1) for part in parts], moved).movedim(-1, 1)
 
 
-def allocate(like: AbstractTensor, device: torch.device, inner_channels: bool) -> torch.Tensor:
-    """An uninitialized whole tensor.
+def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:
+    """`size` bytes on huge pages, which fault in several times faster, and outside the heap, so
+    that freeing them gives the memory back at once."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
+    pages = mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE)
+    skip = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _PAGE
+    with contextlib.suppress(OSError):  # a kernel built without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE, skip, size - size % mmap.PAGESIZE)
+    return torch.frombuffer(pages, dtype=dtype, count=size // dtype.itemsize, offset=skip)
 
-    A large one on the CPU is mapped on huge pages, which fault in several times faster, and
-    outside the heap, so that freeing it gives the memory back at once.
-    """
+
+def allocate(like: AbstractTensor, device: torch.device, inner_channels: bool) -> torch.Tensor:
+    """An uninitialized whole tensor."""
     shape = list(like.sizes)
     if inner_channels:
         shape.append(shape.pop(1))
-    if device.type == "cpu" and like.nbytes >= _HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        pages = mmap.mmap(-1, like.nbytes, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel built without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        result = torch.frombuffer(pages, dtype=like.dtype).view(shape)
+    if device.type == "cpu" and like.nbytes >= _HUGE:
+        result = mapped(like.nbytes, like.dtype).view(shape)
     else:
         result = torch.empty(shape, dtype=like.dtype, device=device)
     return result.movedim(-1, 1) if inner_channels else result

@@ -6,14 +6,14 @@ from ..ir import AnfNode, CNode, ValueNode
 from ..ops import Pointwise
 
 
-def added_to(operand: CNode, node: CNode) -> tuple[AnfNode, ...]:
+def added_to(operand: AnfNode, node: CNode) -> tuple[AnfNode, ...]:
     """The tensor of the same shape that `node` adds to `operand`, if that is what it does."""
     others = tuple(arg for arg in node.args if arg is not operand)
     alike = [arg.abstract for arg in others] == [operand.abstract]
     return others if alike and node.callee == Pointwise("add") else ()
 
 
-def scalars_of(node: CNode, operand: CNode) -> list[float] | None:
+def scalars_of(node: CNode, operand: AnfNode) -> list[float] | None:
     """The other arguments of a call that takes `operand` and then only numbers."""
     first, *rest = node.args
     values = [arg.value if isinstance(arg, ValueNode) else None for arg in rest]

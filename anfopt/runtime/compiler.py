@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -31,7 +31,13 @@ from . import collectives, devices, heap, kernels
 from .fused import kernel_runner
 from .fusing import Call, Fuser
 from .loop import Body, LoopRunner
+from .native.call import NativeCall
+from .placing import place_strips
 from .program import Instruction, Program
+
+Role = Literal["root", "call", "step"]
+"""The inputs and outputs of a root may lie on any device; those of others, on the program's.
+A step is the body of a loop that holds no other loop."""
 
 _GIVEN = ValueNode(None)
 """Stands for the buffers that the caller gives for the outputs."""
@@ -53,7 +59,7 @@ class Compiler:
         if self.kernels not in _CPU_KERNELS:
             known = ", ".join(_CPU_KERNELS)
             raise InputError(f"ANFOPT_KERNELS must be one of {known}, not {self.kernels!r}")
-        self._programs: dict[tuple[FuncGraph, str, str], Program] = {}
+        self._programs: dict[tuple[FuncGraph, str, str, Role], Program] = {}
         self._cache: dict[Hashable, Any] = {}
         self._storages: set[torch.UntypedStorage] = set()
 
@@ -63,13 +69,12 @@ class Compiler:
         other._cache, other._storages, other.kernels = self._cache, self._storages, self.kernels
         return other
 
-    def program(self, graph: FuncGraph, device: str, is_root: bool = False, kernels: str = "auto") -> Program:
-        """The inputs and outputs of a root may lie on any device; those of others, on `device`."""
+    def program(self, graph: FuncGraph, device: str, role: Role, kernels: str = "auto") -> Program:
         if self.traceable or kernels not in _CPU_KERNELS:
             kernels = "library"
-        key = graph, device, self.kernels if kernels == "auto" else kernels
+        key = graph, device, self.kernels if kernels == "auto" else kernels, role
         if key not in self._programs:
-            self._programs[key] = _Builder(self, *key, is_root).program()
+            self._programs[key] = _Builder(self, *key).program()
         return self._programs[key]
 
     def holds(self, tensor: torch.Tensor) -> bool:
@@ -85,7 +90,8 @@ class Compiler:
 
 
 class _Builder:
-    def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, kernels: str, is_root: bool) -> None:
+    def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, kernels: str, role: Role) -> None:
+        is_root, self.is_step = role == "root", role == "step"
         self.compiler, self.graph, self.default, self.is_root = compiler, graph, device, is_root
         self.storage, self.kernels = Storage(graph), kernels
         self.slots: list[Any] = [None] * (len(graph.parameters) + 1)
@@ -105,15 +111,16 @@ class _Builder:
     def program(self) -> Program:
         order = [node for node in self.storage.order if node not in self.keys]
         places = self._places(order)
-        fuser = Fuser(self.storage, places, self._key, self._once, self.kernels, self.compiler.finite)
+        fuser = Fuser(self.storage, places, self._key, self._once, self.kernels, self.compiler.finite, self.is_step)
         self.compiler.assumed_finite |= fuser.assumed_finite
-        fused = fuser.calls
+        found = (fuser.calls[n] if n in fuser.calls else self._call(n, places[n]) for n in order)
+        calls = {node: call for node, call in zip(order, found, strict=True) if call}
+        in_turn = self.is_step and set(places.values()) == {"cpu"}
+        arena_bytes = place_strips(calls, self.storage) if in_turn else 0
         unchecked = 0
-        for node in order:
-            chosen = fused[node] if node in fused else self._call(node, places[node])
-            if chosen is not None:
-                self._add(node, *chosen, places[node])
-                unchecked += own_bytes(node)
+        for node, (function, args) in calls.items():
+            self._add(node, function, args, places[node])
+            unchecked += 0 if in_turn and isinstance(function, NativeCall) else own_bytes(node)
             if unchecked >= heap.CHECK_EVERY and places[node] == "cpu" and not self.is_root:
                 self.calls.append((heap.check, (), self._new_slot(), "cpu"))
                 unchecked = 0
@@ -137,6 +144,7 @@ class _Builder:
                 for i, (function, reads, writes, device) in enumerate(self.calls)
             ],
             output,
+            arena_bytes,
         )
 
     def _places(self, order: Sequence[CNode]) -> dict[CNode, str]:
@@ -161,7 +169,7 @@ class _Builder:
         if kernel := Kernel.of(callee):
             return kernel_runner(kernel, target), node.args
         if isinstance(callee, FuncGraph):
-            return self.compiler.program(callee, device, kernels=self.kernels), node.args
+            return self.compiler.program(callee, device, "call", self.kernels), node.args
         if isinstance(callee, Loop):
             return self._loop(node, callee, device), [_GIVEN, *node.args[callee.body_count :]]
         if isinstance(callee, Collective):
@@ -183,7 +191,7 @@ class _Builder:
             assert body is not None
             nested = any(isinstance(inner.callee, Loop) for inner in body.cnodes())
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
-            bodies[stage.body] = Body(self.compiler.program(body, device, nested, loop.kernels), nested, rows)
+            bodies[stage.body] = Body(self.compiler.program(body, device, "root" if nested else "step", loop.kernels), nested, rows)
         sources, returned = node.args[loop.body_count :], self.storage.returned(node)
         spent = self.storage.recycled(node).items()
         recycled = {result: i for result, i in spent if sources[i] not in self.keys}
@@ -242,7 +250,7 @@ class _Builder:
     def _constant(self, node: AnfNode, device: str) -> Any:
         if isinstance(node, ValueNode):
             graph = graph_of(node)
-            return node.value if graph is None else self.compiler.program(graph, device)
+            return node.value if graph is None else self.compiler.program(graph, device, "call", self.kernels)
 
         def make() -> torch.Tensor:
             return self._loaded(node).to(devices.torch_device(device)).contiguous()

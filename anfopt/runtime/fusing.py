@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..ir import AnfNode, CNode
+from ..ir import AnfNode, CNode, callee_of
 from ..ops import Concat, ConvBase, Loop, Normalize, Pad, Pointwise, Slice, Upsample
 from ..ops.pool import PoolBase
 from ..storage import Storage
-from . import heap, onednn, subpixel
+from . import onednn, subpixel
 from .native import layers
-from .native.call import on_heap
-from .native.epilogue import epilogue
+from .native.call import NativeCall
+from .native.epilogue import Once, epilogue
 from .native.library import Library, library
 from .pieces import Pieces, dissolved, is_move, pieces_of
 
 Call = tuple[Callable[..., Any], Sequence[AnfNode]]
+Maker = Callable[[list[Pieces]], NativeCall]
 
 _LONGEST_WAIT = 32
 """A convolution is put off by at most this many calls, to be fused with its user."""
@@ -37,9 +38,10 @@ class Fuser:
         storage: Storage,
         places: Mapping[CNode, str],
         is_constant: Callable[[AnfNode], object],
-        once: layers.Once,
+        once: Once,
         kernels: str,
         finite: bool,
+        is_step: bool,
     ) -> None:
         self.storage, self.is_constant, self.once = storage, is_constant, once
         self.kernels, self.finite, self.assumed_finite = kernels, finite, False
@@ -47,15 +49,22 @@ class Fuser:
         self.on_cpu = dict.fromkeys(n for n in storage.order if places.get(n) == "cpu")
         self.calls: dict[CNode, Call | None] = {}
         # A native call is made last, once it is known which pieces its operands lie in.
-        self._native: dict[CNode, tuple[Sequence[AnfNode], Callable[[list[Pieces]], Call]]] = {}
+        self._native: dict[CNode, tuple[Sequence[AnfNode], Maker]] = {}
         self._readers: dict[CNode, int] = {}
+        self._inner_channels: set[AnfNode] = set()
         for node in self.on_cpu:
-            if isinstance(node.callee, ConvBase) and all(map(is_constant, node.args[1:])):
+            op = node.callee
+            if isinstance(op, ConvBase) and all(map(is_constant, node.args[1:])):
                 chain = self._chain(node)
                 if not self._native_convolution(chain) and onednn.supports(node):
                     self._library_convolution(chain)
-            elif isinstance(node.callee, PoolBase) and (found := self._library_for(node)):
-                self._native_pooling(node, found)
+            elif isinstance(op, PoolBase):
+                self._native_pooling(node)
+            elif isinstance(op, Pointwise | Normalize) and is_step and node not in self.calls:
+                self._native_elementwise(node)
+            keeps = isinstance(op, _KEEP_LAYOUT) and not self._inner_channels.isdisjoint(node.args)
+            if keeps or node in self._readers:
+                self._inner_channels.add(node)
         self._read_pieces()
 
     def _library_for(self, node: CNode) -> Library | None:
@@ -74,22 +83,39 @@ class Fuser:
         choice = self.once(key, node.args[1:2], lambda: conv.choose(winograd), False)
         if choice is None or not self._may_assume(conv.needs_finite(choice)):
             return False
-        after = epilogue(chain, self.is_constant)
+        after = epilogue(node, chain[1:], self.is_constant)
         make = functools.partial(conv.call, choice, after=after, once=self.once)
         self._add_native(chain[: after.length + 1], [node.args[0], *after.operands], make)
         return True
 
-    def _native_pooling(self, node: CNode, found: Library) -> None:
-        def make(operands: list[Pieces]) -> Call:
-            call = layers.pooling(node, found, *operands)
-            return call, call.sources
+    def _native_pooling(self, node: CNode) -> None:
+        if (found := self._library_for(node)) and layers.can_pool(node, found.machine):
+            self._add_native([node], node.args, lambda given: layers.pooling(node, found, *given))
 
-        if layers.can_pool(node, found.machine):
-            self._add_native([node], node.args, make)
+    def _native_elementwise(self, node: CNode) -> None:
+        """A norm or an activation of a strip, unless torch would do the latter in place."""
+        x, found = node.args[0], self._library_for(node)
+        if not found or x.abstract != node.abstract or x.tensor.sizes[1] < found.machine.lanes:
+            return
+        chain, terms = self._chain(node), None
+        if isinstance(node.callee, Normalize):
+            terms, (_, channels, *size) = node.args[1], x.tensor.sizes
+            if terms.tensor.sizes[1:] != (channels, *[1] * len(size), 3):
+                return
+            if terms.tensor.dtype != x.tensor.dtype:
+                return
+            after = epilogue(node, chain[1:], self.is_constant)
+        else:
+            index = self.storage.overwritten(node)
+            in_place = index is not None and not isinstance(callee_of(node.args[index]), Concat)
+            if in_place or x not in self._inner_channels:
+                return
+            after = epilogue(x, chain, self.is_constant)
+        if chain := chain[: after.length + bool(terms)]:
+            make = functools.partial(layers.elementwise, found, terms=terms, after=after, once=self.once)
+            self._add_native(chain, [x, *after.operands], make)
 
-    def _add_native(
-        self, chain: list[CNode], operands: Sequence[AnfNode], make: Callable[[list[Pieces]], Call]
-    ) -> None:
+    def _add_native(self, chain: list[CNode], operands: Sequence[AnfNode], make: Maker) -> None:
         self.calls.update(dict.fromkeys(chain))
         self._readers.update(dict.fromkeys(chain, self.position[chain[-1]]))
         self._native[chain[-1]] = operands, make
@@ -107,30 +133,22 @@ class Fuser:
 
     def _read_pieces(self) -> None:
         """Native kernels read through slices and concatenations, and make those that must be."""
-        moves, inner_channels = set[CNode](), set[AnfNode]()
-        for node in self.on_cpu if self._native else ():
-            kept = isinstance(node.callee, _KEEP_LAYOUT) and not inner_channels.isdisjoint(node.args)
-            if kept or node in self._native:
-                inner_channels.add(node)
-            if is_move(node) and layers.suits(node):
-                if all(map(layers.suits, node.args)):
-                    moves.add(node)
-        joins = {n for n in moves & inner_channels if isinstance(n.callee, Concat)}
-        readers = self._readers | {node: self.position[node] for node in joins}
-        through = dissolved(self.storage, moves, readers)
+        if not self._native or not (found := library()):
+            return
+        moves = {n for n in self.on_cpu if is_move(n) and all(map(layers.suits, (n, *n.args)))}
+        joins = {n for n in moves & self._inner_channels if isinstance(n.callee, Concat)}
+        through = dissolved(self.storage, moves, self._readers, joins)
         self.calls.update(dict.fromkeys(through))
         for node, (operands, make) in self._native.items():
-            self.calls[node] = make([pieces_of(operand, through) for operand in operands])
+            call = make([pieces_of(operand, through) for operand in operands])
+            self.calls[node] = call, call.sources
         for node in moves - through:
             if node in joins or not through.isdisjoint(node.args):
-                found = library()
-                assert found is not None
-                allocate = heap.empty_off_heap if len(node.args) == 1 else on_heap
-                call = layers.joining(found, pieces_of(node, through, opened=True), allocate)
+                call = layers.joining(found, pieces_of(node, through, opened=True))
                 self.calls[node] = call, call.sources
 
     def _chain(self, node: CNode) -> list[CNode]:
-        """A convolution, and the sole users after it that it could wait for."""
+        """A node, and the sole users after it that it could wait for."""
         chain = [node]
         while len(chain) < 3 and len(users := self.storage.users[chain[-1]]) == 1:
             if users[0] in self.calls or users[0] not in self.on_cpu:

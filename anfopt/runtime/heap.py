@@ -1,4 +1,4 @@
-"""Keeps the C heap, from which torch takes every strip on the CPU, close to what is live in it.
+"""Keeps the C heap, from which torch's operators take their results, close to what is live in it.
 
 glibc's aligned allocations leave slivers that keep freed strips from merging, so left alone its
 resident size drifts to several times the live bytes.
@@ -8,16 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import mmap
 import platform
 import threading
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
-
-from .buffers import is_channels_last
 
 CHECK_EVERY = 2 << 20
 """A step calls `check` whenever it has allocated this many bytes."""
@@ -33,7 +29,6 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.spare: dict[int, list[mmap.mmap]] = {}
         self.ceiling: int | None = None
         self.slack = 0
         self.grace = _GRACE
@@ -51,22 +46,23 @@ def warm() -> None:
 
 
 @contextlib.contextmanager
-def bounded(results: int, step: int) -> Iterator[None]:
+def bounded(results: int, step: int | None) -> Iterator[None]:
     """Around a loop that is predicted to add this many bytes for its results and for a step.
 
     Free pages are given back before and after it, and whenever `check` finds it over that.
+    An inner loop has no prediction, and stays under the outer one's bound.
     """
-    if _GLIBC is not None:
-        grace = min(_state.grace, max(step // 2, _LEAST_GRACE))
-        _state.slack = step // 2 + grace // 2
-        _state.ceiling = _trimmed() + results + step + grace
+    if _GLIBC is None or step is None:
+        yield
+        return
+    grace = min(_state.grace, max(step // 2, _LEAST_GRACE))
+    _state.slack = step // 2 + grace // 2
+    _state.ceiling = _trimmed() + results + step + grace
     try:
         yield
     finally:
-        _state.spare.clear()
-        if _state.ceiling is not None:
-            _state.ceiling = None
-            _trimmed()
+        _state.ceiling = None
+        _trimmed()
 
 
 @contextlib.contextmanager
@@ -83,35 +79,6 @@ def check() -> None:
     if _state.ceiling is not None and _resident() > _state.ceiling:
         # What stays is live, in other threads or the libraries' caches: do not trim for it again.
         _state.ceiling = max(_state.ceiling, _trimmed() + _state.slack)
-
-
-def copy_off_heap(x: torch.Tensor) -> torch.Tensor:
-    """A compact copy of rows that a step keeps, in a mapping that is reused once the copy dies.
-
-    On the heap, each such long-lived block would split a hole that a strip has left.
-    """
-    if _state.ceiling is None or x.nbytes < mmap.PAGESIZE:
-        return x.clone()
-    flat = _leased(x.nbytes, x.dtype)
-    if is_channels_last(x):
-        return flat.view(x.shape[0], *x.shape[2:], x.shape[1]).movedim(-1, 1).copy_(x)
-    return flat.view(x.shape).copy_(x)
-
-
-def empty_off_heap(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    """As `copy_off_heap`, for float32 rows that the caller copies itself."""
-    size = 4 * math.prod(sizes)
-    if _state.ceiling is None or size < mmap.PAGESIZE:
-        return torch.empty_strided(sizes, strides, dtype=torch.float32, device="cpu")
-    return _leased(size, torch.float32).as_strided(sizes, strides)
-
-
-def _leased(size: int, dtype: torch.dtype) -> torch.Tensor:
-    spare = _state.spare.setdefault(size, [])
-    pages = spare.pop() if spare else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    lease = memoryview(pages)
-    weakref.finalize(lease, spare.append, pages)
-    return torch.frombuffer(lease, dtype=dtype)
 
 
 def _resident() -> int:

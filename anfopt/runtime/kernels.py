@@ -15,8 +15,8 @@ from ..ops.atomic import ZeroFill
 from ..ops.evaluate import lowering
 from ..ops.statistics import accumulator
 from ..ops.window import Pads
+from .arena import lasting_copy
 from .buffers import channels_last, concat, is_channels_last
-from .heap import copy_off_heap
 
 _COMMUTATIVE = ("add", "mul")
 
@@ -37,7 +37,7 @@ def select(node: CNode, device: torch.device, overwritten: int | None) -> Callab
         case Slice(axis, start, stop, 1):
             return lambda x: x.narrow(axis, start, stop - start)
         case Concat() if len(node.args) == 1 and device.type == "cpu":
-            return copy_off_heap
+            return lasting_copy
         case Concat(axis):
             return lambda *parts: concat(parts, axis)
         case Pad(pads, value, "constant") if min(map(min, pads), default=-1) >= 0:

@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from ..ops import Loop
-from . import heap, staging
+from . import arena, heap, staging
 from .buffers import allocate, is_channels_last
 from .program import Program
 
@@ -44,10 +44,8 @@ class LoopRunner:
         for index, source in self.recycled.items():
             if sources[source].device == self.device:
                 results[index] = sources[source]
-        if self.step_bytes is None:
-            return self._run(results, sources)
         fresh = sum(r.nbytes for i, r in enumerate(self.loop.results) if i not in results)
-        with heap.bounded(fresh, self.step_bytes):
+        with heap.bounded(fresh, self.step_bytes), arena.looping():
             return self._run(results, sources)
 
     def _run(self, results: dict[int, torch.Tensor], sources: Sequence[Any]) -> tuple[Any, ...]:
@@ -70,6 +68,7 @@ class LoopRunner:
         for stage in self.loop.stages:
             program, nested, extents = self.bodies[stage.body]
             writes: Sequence[tuple[int, int]] = list(zip(stage.writes, extents, strict=False))
+            arena.begin_stage(program.arena_bytes)
             for step in range(stage.count):
                 windows = (window.read(sources[window.source], step) for window in stage.windows)
                 values += windows if nested else map(mover.fetch, windows)

@@ -32,7 +32,7 @@ class _Programs:
         self._careful = self._compiler.for_any_numbers()
         self._traceable = self._compiler.for_any_numbers(traceable=True)
         with torch.no_grad():
-            self._fastest = self._compiler.program(graph, device, is_root=True)
+            self._fastest = self._compiler.program(graph, device, "root")
 
     def suiting(self, inputs: Sequence[Any], finite: bool | None) -> Program:
         if _is_traced():
@@ -44,7 +44,7 @@ class _Programs:
         else:
             compiler = self._careful
         with self._lock, _disable_current_modes():
-            return compiler.program(compiler.root, self._device, is_root=True)
+            return compiler.program(compiler.root, self._device, "root")
 
     def unshared(self, output: torch.Tensor) -> torch.Tensor:
         """`output`, copied if a write to it would change later answers."""

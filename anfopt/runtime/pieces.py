@@ -33,10 +33,12 @@ def is_move(node: CNode) -> bool:
     return isinstance(op, Concat) or (isinstance(op, Slice) and op.step == 1)
 
 
-def dissolved(storage: Storage, moves: Set[CNode], readers: Mapping[CNode, int]) -> set[CNode]:
-    """Those of `moves` that only `readers` use, each at the position in the order given for it."""
+def dissolved(storage: Storage, moves: Set[CNode], readers: Mapping[CNode, int], joins: Set[CNode]) -> set[CNode]:
+    """Those of `moves` that only kernels use which take pieces: `readers`, each at the position
+    in the order given for it, and the moves in `joins` that remain."""
     spoilt = _overwritten_at(storage, readers)
-    until, found = dict(readers), set[CNode]()
+    until = {node: i for i, node in enumerate(storage.order) if node in joins} | dict(readers)
+    found = set[CNode]()
     for node in reversed(storage.order):
         users = storage.users[node]
         if node in moves and all(user in until for user in users):

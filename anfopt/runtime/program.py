@@ -22,9 +22,12 @@ class Instruction(NamedTuple):
 
 class Program:
     """`slots` start with one for each argument, then one for the caller's output buffers; those
-    of constants are filled."""
+    of constants are filled. A step's strips take `arena_bytes` of its loop's block."""
 
-    def __init__(self, slots: list[Any], instructions: Sequence[Instruction], output: int) -> None:
+    def __init__(
+        self, slots: list[Any], instructions: Sequence[Instruction], output: int, arena_bytes: int = 0
+    ) -> None:
+        self.arena_bytes = arena_bytes
         self.slots, self.instructions, self.output = slots, instructions, output
         self.devices = {instruction.device for instruction in instructions}
 

@@ -17,6 +17,7 @@ class Kind(enum.IntEnum):
     DEPTHWISE = 2
     MAXIMUM = 3
     COPY = 4
+    ELEMENTWISE = 5
 
 
 class Activation(enum.IntEnum):
@@ -49,6 +50,7 @@ class Layer(ctypes.Structure):
         *((name, _Pixels) for name in ("box", "kernel", "stride", "dilation", "pad", "spread")),
         *((name, c_int64) for name in ("depth", "vectors", "rows")),
         *((name, c_int64) for name in ("panel_count", "task_panels", "cached_panels", "scratch")),
+        ("terms", c_int64),
         ("panels", POINTER(Panel)),
         *((name, c_void_p) for name in ("weights", "bias", "slopes")),
         ("activation", c_int64),

@@ -1,19 +1,25 @@
-"""The nodes after a convolution that a native kernel applies before it stores a result."""
+"""The nodes that a native kernel applies before it stores a result."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-from ...ir import AnfNode, CNode
-from ...ops import Conv, Pointwise
+import torch
+
+from ...ir import AnfNode, CNode, callee_of
+from ...ops import ConvTranspose, Pointwise
 from ..chains import added_to, scalars_of
 from .abi import Activation
 
 
+Once = Callable[[Hashable, Sequence[AnfNode], Callable[..., Any], bool], Any]
+"""Calls a function once for each key and list of constant nodes; with their values, if asked."""
+
+
 class Epilogue(NamedTuple):
-    """The `length` nodes after a convolution: the addition of `operands`, then an activation.
+    """The `length` nodes after a kernel's own: the addition of `operands`, then an activation.
 
     A leaky one has a `slope`, or a constant with one for each channel.
     """
@@ -26,11 +32,27 @@ class Epilogue(NamedTuple):
     slope: float = 0
     constants: tuple[AnfNode, ...] = ()
 
+    def fields(
+        self, once: Once, layout: Hashable, channels: int, by_lane: Callable[[torch.Tensor], Any]
+    ) -> dict[str, Any]:
+        """Those of abi.Layer. `by_lane` puts a value for each channel in the kernel's `layout`."""
 
-def epilogue(chain: Sequence[CNode], is_constant: Callable[[AnfNode], object]) -> Epilogue:
-    """How much of a convolution's chain of sole users the kernel can apply."""
-    last, *rest = chain
-    operands = added_to(last, rest[0]) if rest and isinstance(last.callee, Conv) else ()
+        def slopes(*given: torch.Tensor) -> Any:
+            each = given[0] if given else torch.tensor(self.slope, dtype=torch.float32, device="cpu")
+            return by_lane(each.reshape(-1).expand(channels))
+
+        found = {"activation": self.activation, "low": self.low, "high": self.high}
+        if self.activation is Activation.LEAKY:
+            found["slopes"] = once((layout, channels, self.slope), self.constants, slopes, True)
+        return found
+
+
+def epilogue(
+    last: AnfNode, rest: Sequence[CNode], is_constant: Callable[[AnfNode], object]
+) -> Epilogue:
+    """How much a kernel that makes `last` can apply of the chain of its users."""
+    adds = rest and not isinstance(callee_of(last), ConvTranspose)
+    operands = added_to(last, rest[0]) if adds else ()
     if operands:
         last, *rest = rest
     found = _activation(rest[0], last, is_constant) if rest else None
@@ -38,7 +60,7 @@ def epilogue(chain: Sequence[CNode], is_constant: Callable[[AnfNode], object]) -
 
 
 def _activation(
-    node: CNode, operand: CNode, is_constant: Callable[[AnfNode], object]
+    node: CNode, operand: AnfNode, is_constant: Callable[[AnfNode], object]
 ) -> Epilogue | None:
     op = node.callee
     if not isinstance(op, Pointwise) or node.args[0] is not operand:

@@ -42,6 +42,8 @@ static void perform(Task &task) {
     return channelwise<DEPTHWISE>(task);
   case MAXIMUM:
     return channelwise<MAXIMUM>(task);
+  case ELEMENTWISE:
+    return elementwise(task);
   case COPY:
     return gather(layer.input, task.tensors, task.box, locate_result(task));
   }

@@ -31,7 +31,7 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
 enum Axis { N, D, H, W, C, AXES };
-enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY };
+enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY, ELEMENTWISE };
 enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH };
 
 // The box of an operand that starts `at`, and lies in a tensor of the call at `start`.
@@ -62,6 +62,7 @@ struct Layer {
   i64 rows;     // of a Winograd tile
   i64 panel_count, task_panels, cached_panels;
   i64 scratch;  // floats for each thread
+  i64 terms;    // the tensor that holds each channel's mean, scale and shift along W, or 0
   const Panel *panels;
   const float *weights, *bias, *slopes;
   i64 activation;

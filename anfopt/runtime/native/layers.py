@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +16,10 @@ from .. import subpixel
 from ..pieces import Pieces
 from . import abi, weights
 from .abi import Kind
-from .call import Allocator, NativeCall
-from .epilogue import Epilogue
+from .call import NativeCall
+from .epilogue import Epilogue, Once
 from .library import Library, Machine
 from .tasks import Geometry, Triple, tasks_for
-
-Once = Callable[[Hashable, Sequence[AnfNode], Callable[..., Any], bool], Any]
-"""Calls a function once for each key and list of constant nodes; with their values, if asked."""
 
 MOST_TRANSFORMED = 16 << 20
 """Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
@@ -121,33 +118,23 @@ class Convolution:
 
     def call(
         self, choice: Choice, operands: Sequence[Pieces], after: Epilogue, once: Once
-    ) -> tuple[Callable[..., torch.Tensor], list[AnfNode]]:
+    ) -> NativeCall:
         geometry, phases = self.geometry(choice), choice.along(self.phases)
         key = choice, self.op.groups, type(self.op), self.phases
         fields = once(key, self.node.args[1:], functools.partial(self._packed, choice), True)
-        if after.activation is abi.Activation.LEAKY:
-
-            def slopes(*given: torch.Tensor) -> torch.Tensor:
-                each = given[0] if given else torch.tensor(after.slope, dtype=torch.float32)
-                return self._by_lane(choice, each.cpu().reshape(-1).expand(self.outputs))
-
-            fields = fields | {"slopes": once((key, after.slope, self.outputs), after.constants, slopes, True)}
+        fields = fields | after.fields(once, key, self.outputs, functools.partial(self._by_lane, choice))
         grown = (n * phase for n, phase in zip(self.size, self.phases, strict=True))
-        call = NativeCall(
+        return NativeCall(
             self.library,
             geometry,
             choice.dims,
             operands,
             (geometry.batch, self.outputs, *grown),
+            self.crops,
             pad=(0, *choice.along([before for before, _ in self.conv.pads], 0)),
             spread=(1, *phases),
-            activation=after.activation,
-            low=after.low,
-            high=after.high,
             **fields,
         )
-        crops = self.crops
-        return (lambda *given: subpixel.cropped(call(*given), crops)) if crops else call, call.sources
 
     def _winograd(self, axes: tuple[int, ...], vectors: int) -> list[Choice]:
         op, kernel = self.op, self.kernel
@@ -219,9 +206,22 @@ def pooling(node: CNode, library: Library, operand: Pieces) -> NativeCall:
     return NativeCall(library, geometry, choice.dims, [operand], node.tensor.sizes, pad=pad)
 
 
-def joining(library: Library, operand: Pieces, allocate: Allocator) -> NativeCall:
+def joining(library: Library, operand: Pieces) -> NativeCall:
     """Copies the pieces together."""
-    batch, channels, *size = operand.sizes
-    choice = Choice(Kind.COPY, _plain_axes(len(size)))
-    geometry = Geometry(choice.kind, batch, choice.along(size), channels, channels)
-    return NativeCall(library, geometry, choice.dims, [operand], operand.sizes, allocate)
+    return _by_element(Kind.COPY, library, [operand])
+
+
+def elementwise(
+    library: Library, operands: Sequence[Pieces], terms: AnfNode | None, after: Epilogue, once: Once
+) -> NativeCall:
+    """Normalizes the first operand, if there are `terms`, and applies the epilogue."""
+    by_lane = functools.partial(weights.in_panels, parts=1, width=library.machine.lanes)
+    fields = after.fields(once, Kind.ELEMENTWISE, operands[0].sizes[1], by_lane)
+    return _by_element(Kind.ELEMENTWISE, library, operands, terms=terms, **fields)
+
+
+def _by_element(kind: Kind, library: Library, operands: Sequence[Pieces], **fields: Any) -> NativeCall:
+    batch, channels, *size = shape = operands[0].sizes
+    choice = Choice(kind, _plain_axes(len(size)))
+    geometry = Geometry(kind, batch, choice.along(size), channels, channels, depth=channels)
+    return NativeCall(library, geometry, choice.dims, operands, shape, **fields)

@@ -92,6 +92,7 @@ def _costed(
     taps, width = math.prod(layer.kernel), layer.vectors * lanes
     weights = panels * layer.panel_floats(lanes)
     scratch = patch + count * (_up(layer.outputs, lanes) + lanes) + 6 * _up(count, pixels) + 2 * taps
+    scratch += 3 * channels
     cycles, reused = _TASK_CYCLES + patch / lanes, patch
     if layer.kind is Kind.WINOGRAD:
         tiles = count // (layer.rows * COLUMNS * box[0])
