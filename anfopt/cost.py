@@ -5,6 +5,10 @@ from __future__ import annotations
 import math
 
 import attrs
+import torch
+
+from .ir import CNode
+from .ops import Conv
 
 
 @attrs.frozen
@@ -27,6 +31,23 @@ class CostModel:
     """Resident over live bytes in that heap."""
     in_place: bool = True
     """Whether loops write strips straight into their results, and attention is one kernel."""
+
+    winograd: bool = False
+    """Whether 3x3 convolutions run in Winograd's tiles of four rows, or less well of two or one."""
+
+    def is_tiled(self, node: CNode) -> bool:
+        """Whether the node is a convolution that gains from Winograd's tiles."""
+        op = node.callee
+        if not self.winograd or not isinstance(op, Conv) or node.tensor.dtype != torch.float32:
+            return False
+        _, inputs, *kernel = node.args[1].tensor.sizes
+        return kernel[-2:] == [3, 3] and max(*op.stride, *op.dilation, op.groups) == 1 < inputs // 8
+
+    @staticmethod
+    def tiled_share(rows: float = math.inf) -> float:
+        """The time of such a convolution on strips of this many rows, over a direct one's."""
+        rows = max(round(min(rows, 1024)), 1)
+        return min(share * -(-rows // n) * n / rows for n, share in ((4, 0.36), (2, 0.46), (1, 0.62)))
 
     def stored(self, size: int, returned: bool = False) -> int:
         """The resident memory that a loop's result takes, while it is made and after."""
@@ -51,9 +72,9 @@ class CostModel:
         return _CUDA if device.startswith("cuda") else _CPU
 
 
-_CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2)
+_CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2, winograd=True)
 _CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)
 
-ONNX_RUNTIME = attrs.evolve(_CPU, heap_limit=math.inf, heap_slack=4.5, in_place=False)
+ONNX_RUNTIME = attrs.evolve(_CPU, heap_limit=math.inf, heap_slack=4.5, in_place=False, winograd=False)
 """With default options its arena grows by doubling and never shrinks, and a second call adds a
 block for its planned layout. A loop's strips are held until they are joined."""

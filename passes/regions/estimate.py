@@ -46,6 +46,8 @@ class _Along(NamedTuple):
     consumed: frozenset[AnfNode]
     whole: int
     """The most bytes of computed operands that one node needs whole, and may copy."""
+    tiled: Mapping[int, float]
+    """The seconds of the convolutions whose Winograd tiles are cut, by their extents."""
 
 
 class Estimator:
@@ -60,6 +62,7 @@ class Estimator:
         if node not in self._nodes:
             weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
             seconds = node_flops(node) / self.cost.flops
+            seconds *= self.cost.tiled_share() if self.cost.is_tiled(node) else 1
             scratch = scratch_bytes(node, not self.cost.host_bandwidth, self.cost.in_place)
             self._nodes[node] = seconds, own_bytes(node), scratch, weights
         return self._nodes[node]
@@ -106,6 +109,10 @@ class SweepEstimate:
             count = math.ceil(1 / part)
             steps, work = steps * count, work * (1 + (count - 1) * along.halo)
             width *= min(1, part + along.widest)
+        arithmetic, share = self.arithmetic, self.cost.tiled_share
+        for label, size in tile.items():
+            for extent, seconds in self.along(label).tiled.items():
+                arithmetic += seconds * (share(size * extent / self.sweep.extent(label)) / share() - 1)
         height, tallest, kept, joined = 1.0, 1.0, 0.0, 0
         consumed: frozenset[AnfNode] = frozenset()
         if keep:
@@ -121,7 +128,7 @@ class SweepEstimate:
             n * size * self.cost.byte_seconds(size * piece) for size, n in self.sizes.items()
         )
         moved += joined * self.cost.byte_seconds(max(self.sizes) * piece)
-        seconds = work * (self.arithmetic + moved) + steps * self.step_seconds
+        seconds = work * (arithmetic + moved) + steps * self.step_seconds
         seconds += self.results * self.cost.byte_seconds(self.results, False)
         working = (self.live + (max(self.sizes) if joined else 0)) * tallest + kept
         if self.cost.host_bandwidth:  # two steps' windows and strips may be on their way
@@ -154,8 +161,11 @@ class SweepEstimate:
         extent, unit = self.sweep.extent(label), self.along(label).unit
         if 2 * unit > extent:
             unit = math.ceil(extent / MAX_UNEQUAL_STEPS)
-        counts = (2**power for power in range(1, extent.bit_length() + 1))
-        sizes = {unit * math.ceil(extent / count / unit) for count in counts}
+        counts = [2**power for power in range(1, extent.bit_length() + 1)]
+        # With this many units, even the coarsest of those convolutions fills its tiles.
+        fill = math.ceil(4 * extent / min(self.along(label).tiled, default=4 * extent) / unit)
+        units = {unit, unit * 2 ** round(math.log2(fill))}
+        sizes = {n * math.ceil(extent / count / n) for count in counts for n in units}
         return sorted(size for size in sizes if least <= size < extent)
 
     def along(self, label: str) -> _Along:
@@ -168,13 +178,15 @@ class SweepEstimate:
         ahead: dict[AnfNode, float] = {node: 0.0 for node, _ in sweep.outputs}
         behind, read_from = dict(ahead), dict[AnfNode, float]()
         lag = halo = widest = kept = work = 0.0
-        halos, unsafe = 0, set[AnfNode]()
+        halos, unsafe, tiled = 0, set[AnfNode](), collections.defaultdict[int, float](float)
         for node in reversed(sweep.nodes):
             extent = sweep.extent(label, node)
             extra = min(1, (ahead[node] - behind[node]) / extent)
             seconds = self.estimator.whole_seconds(node)
             lag, widest = max(lag, min(1, ahead[node] / extent)), max(widest, extra)
             halo, work = halo + seconds * extra, work + seconds
+            if flows[node].axis == node.tensor.rank - 2 and self.cost.is_tiled(node):
+                tiled[extent] += self.estimator.facts(node)[0]
             if (rows := ahead[node] - read_from.get(node, ahead[node])) > 0:
                 kept += node.abstract.nbytes * min(1, rows / extent)
             for arg, axis, pace, lo, hi in flows[node].edges:
@@ -193,7 +205,7 @@ class SweepEstimate:
             for edges in (flows[node].edges for node in sweep.nodes)
         )
         unit = sweep.unit(label)
-        return _Along(unit, lag, halo / work, widest, kept, halos, frozenset(consumed), whole)
+        return _Along(unit, lag, halo / work, widest, kept, halos, frozenset(consumed), whole, tiled)
 
     def _live(self) -> int:
         """The most bytes alive at once if the sweep ran whole."""

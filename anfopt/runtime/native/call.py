@@ -102,8 +102,8 @@ class NativeCall:
         for terms in tensors[self._operands :]:  # the three terms of a channel lie along W
             steps = terms.stride(0) * (len(terms) > 1), *terms.stride()[1:-2], terms.stride(-1)
             words += terms.data_ptr(), *steps
-        _, run, parallel = self._library
-        if run(self._address, self._pack(*words), parallel, torch.get_num_threads()):
+        _, run, team = self._library
+        if run(self._address, self._pack(*words), team, torch.get_num_threads()):
             raise MemoryError("there is no memory left for a kernel's scratch")
         return cropped(result, self._crops)
 

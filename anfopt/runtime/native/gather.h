@@ -101,14 +101,17 @@ static View locate(Task &task, const Operand &operand, const Box &box, i64 unit,
 }
 
 // The input that the windows of a box of the result cover.
-static View locate_input(Task &task, Box box, i64 unit, float padding = 0) {
-  const Layer &layer = task.layer;
+static Box under_windows(const Layer &layer, Box box) {
   for (int a = D; a < C; a++) {
     box.at[a] = box.at[a] * layer.stride[a] - layer.pad[a];
     box.size[a] = (box.size[a] - 1) * layer.stride[a] + (layer.kernel[a] - 1) * layer.dilation[a] + 1;
   }
   box.size[C] = layer.input.size[C];
-  return locate(task, layer.input, box, unit, padding);
+  return box;
+}
+
+static View locate_input(Task &task, const Box &box, i64 unit, float padding = 0) {
+  return locate(task, task.layer.input, under_windows(task.layer, box), unit, padding);
 }
 
 // What is added to the task's box. Its data is null if nothing is.

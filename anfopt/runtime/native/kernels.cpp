@@ -6,13 +6,25 @@
 #include "direct.h"
 #include "winograd.h"
 
-// GOMP_parallel, as the OpenMP runtime that torch has loaded provides it.
-typedef void Parallel(void (*)(void *), void *, unsigned threads, unsigned flags);
+// GOMP_parallel and omp_get_thread_num, from the OpenMP runtime that torch has loaded.
+struct Team {
+  void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+  int (*member)();
+};
+
+// Tasks that one thread begins with. They are about the same columns in every layer and step, so
+// it mostly reads what it wrote. A thread that has none left takes those of the others.
+struct alignas(64) Share {
+  i64 next, end;
+};
 
 struct Job {
   const Layer &layer;
   const View *tensors;
-  i64 counts[AXES], total, next, failed;
+  const Team &team;
+  Share *shares;
+  int threads, failed;
+  i64 counts[AXES];  // of tasks along each axis
 };
 
 static pthread_key_t scratch_key;
@@ -49,37 +61,55 @@ static void perform(Task &task) {
   }
 }
 
+static Task task_at(const Job &job, i64 index, float *scratch) {
+  const Layer &layer = job.layer;
+  Task task = {layer, job.tensors, {}, {}, 0, 0, scratch};
+  const Axis fastest_first[] = {H, D, C, W, N};
+  for (Axis a : fastest_first) {
+    i64 place = index % job.counts[a];
+    index /= job.counts[a];
+    if (a == C) {
+      task.first = place * layer.task_panels;
+      task.last = least(task.first + layer.task_panels, layer.panel_count);
+    }
+    task.box.at[a] = a == C ? 0 : place * layer.box[a];
+    task.box.size[a] = a == C ? layer.size[C] : least(layer.box[a], layer.size[a] - task.box.at[a]);
+  }
+  return task;
+}
+
 static void work(void *argument) {
   Job &job = *(Job *)argument;
-  const Layer &layer = job.layer;
-  float *scratch = scratch_for(layer.scratch);
+  float *scratch = scratch_for(job.layer.scratch);
   if (!scratch) return __atomic_store_n(&job.failed, 1, __ATOMIC_RELAXED);
-  for (i64 i; (i = __atomic_fetch_add(&job.next, 1, __ATOMIC_RELAXED)) < job.total;) {
-    Task task = {layer, job.tensors, {}, 0, 0, scratch};
-    for (int a = W; a >= N; i /= job.counts[a--]) {
-      task.box.at[a] = i % job.counts[a] * layer.box[a];
-      task.box.size[a] = least(layer.box[a], layer.size[a] - task.box.at[a]);
+  for (int turn = 0, own = job.team.member(); turn < job.threads; turn++) {
+    Share &share = job.shares[(own + turn) % job.threads];
+    while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
+      i64 index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
+      if (index >= share.end) break;
+      Task task = task_at(job, index, scratch);
+      if (job.layer.kind == WINOGRAD && index + 1 < share.end) task.next = task_at(job, index + 1, scratch).box;
+      perform(task);
+      if (task.scratch > scratch + job.layer.scratch) abort();  // tasks.py has counted wrongly
     }
-    task.box.size[C] = layer.size[C];
-    task.first = i * layer.task_panels;
-    task.last = least(task.first + layer.task_panels, layer.panel_count);
-    perform(task);
-    if (task.scratch > scratch + layer.scratch) abort();  // tasks.py has counted wrongly
   }
 }
 
 // `words` holds each tensor's address and strides, the result first. Returns 1 if out of memory.
-extern "C" int run(const Layer *layer, const i64 *words, Parallel *parallel, int threads) {
+extern "C" int run(const Layer *layer, const i64 *words, const Team *team, int threads) {
   View tensors[layer->tensors];
   for (i64 t = 0; t < layer->tensors; t++, words += 1 + layer->rank) {
     tensors[t].data = (float *)words[0];
     for (int a = 0; a < AXES; a++) tensors[t].step[a] = layer->dims[a] < 0 ? 0 : words[1 + layer->dims[a]];
   }
-  Job job = {*layer, tensors, {}, (layer->panel_count + layer->task_panels - 1) / layer->task_panels, 0, 0};
-  for (int a = 0; a < C; a++)
-    job.total *= job.counts[a] = (layer->size[a] + layer->box[a] - 1) / layer->box[a];
-  if (threads > 1 && job.total > 1)
-    parallel(work, &job, threads, 0);
+  Job job = {*layer, tensors, *team, nullptr, threads, 0, {}};
+  i64 total = job.counts[C] = (layer->panel_count + layer->task_panels - 1) / layer->task_panels;
+  for (int a = 0; a < C; a++) total *= job.counts[a] = (layer->size[a] + layer->box[a] - 1) / layer->box[a];
+  Share shares[threads];
+  for (int t = 0; t < threads; t++) shares[t] = {total * t / threads, total * (t + 1) / threads};
+  job.shares = shares;
+  if (threads > 1 && total > 1)
+    team->parallel(work, &job, threads, 0);
   else
     work(&job);
   return job.failed;

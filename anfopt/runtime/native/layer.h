@@ -82,7 +82,7 @@ struct Box {
 struct Task {
   const Layer &layer;
   const View *tensors;  // the result, then those that pieces lie in
-  Box box;
+  Box box, next;  // `next` is likely to be this thread's next, and may be empty
   i64 first, last;
   float *scratch;
 

@@ -34,8 +34,8 @@ class Machine(NamedTuple):
 class Library(NamedTuple):
     machine: Machine
     run: Callable[..., int]
-    parallel: ctypes.c_void_p
-    """Starts a function on the threads of torch's OpenMP runtime."""
+    team: ctypes.Array[ctypes.c_void_p]
+    """The functions of torch's OpenMP runtime that start threads and tell them apart."""
 
 
 def library() -> Library | None:
@@ -46,7 +46,8 @@ def library() -> Library | None:
 @functools.cache
 def _loaded(compiler: str) -> Library | None:
     try:
-        parallel = ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
+        openmp = ctypes.CDLL(torch._C.__file__)
+        functions = openmp.GOMP_parallel, openmp.omp_get_thread_num
         loaded = _built([*shlex.split(compiler), *_FLAGS.split()])
     except (OSError, AttributeError, ValueError, subprocess.CalledProcessError) as error:
         why = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
@@ -59,7 +60,8 @@ def _loaded(compiler: str) -> Library | None:
     pixels = {vectors: loaded.pixels(vectors) for vectors in (1, 2, 3)}
     core_cache = min(max(loaded.core_cache() or 512 << 10, 256 << 10), 2 << 20)
     loaded.run.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int
-    return Library(Machine(loaded.lanes(), pixels, core_cache), loaded.run, parallel)
+    team = (ctypes.c_void_p * 2)(*(ctypes.cast(each, ctypes.c_void_p) for each in functions))
+    return Library(Machine(loaded.lanes(), pixels, core_cache), loaded.run, team)
 
 
 def _built(command: list[str]) -> ctypes.CDLL:

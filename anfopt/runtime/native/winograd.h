@@ -3,6 +3,7 @@
 // laid out as [panel][point][tap along D][input channel][channel of the panel].
 #pragma once
 #include "gather.h"
+#include "prefetch.h"
 #include "product.h"
 
 // F(4, 3) interpolates at 0, +-A, +-B and infinity, which rounds less than +-1 and +-2 do.
@@ -65,11 +66,12 @@ static __attribute__((noinline)) void transform_input(const float *tile, i64 row
 template <int VECTORS, int PIXELS = pixels_for(VECTORS)>
 static __attribute__((noinline)) void
 multiply_points(const Layer &layer, const float *panel, const float *input, i64 points, i64 apart,
-                i64 tiles, i64 lanes, float *products, i64 tile_apart) {
+                i64 tiles, i64 lanes, float *products, i64 tile_apart, Prefetcher &ahead) {
   const i64 width = VECTORS * LANES, taps = layer.kernel[D], depth = layer.depth;
   const i64 tap_apart = layer.dilation[D] * points * apart;
   for (i64 point = 0; point < points; point++, panel += taps * depth * width)
     for (i64 first = 0; first < tiles; first += PIXELS) {
+      ahead.advance();
       const float *weights = panel, *pixels[PIXELS];
       vec sums[VECTORS][PIXELS] = {};
       UNROLLED for (int p = 0; p < PIXELS; p++) pixels[p] = input + point * apart + (first + p) * lanes;
@@ -137,6 +139,14 @@ template <int ROWS> static void winograd(Task &task) {
       fill(to + point * apart, (padded - tiles) * lanes, 0);
   }
 
+  Prefetcher ahead;
+  for (i64 z = 0; z < size[D]; z++)
+    for (i64 y = 0; y < size[H]; y++) {
+      ahead.add(address(result, {0, z, y, 0, 0}), size[W] * result.step[W]);
+      if (added.data) ahead.add(address(added, {0, z, y, 0, 0}), size[W] * added.step[W]);
+    }
+  if (task.next.size[W]) ahead.add(layer.input, task.tensors, under_windows(layer, task.next));
+  ahead.spread_over((task.last - task.first) * size[D] * points * padded / pixels_for(layer.vectors));
   auto multiply_all = layer.vectors == 1   ? multiply_points<1>
                       : layer.vectors == 2 ? multiply_points<2>
                                            : multiply_points<3>;
@@ -144,7 +154,7 @@ template <int ROWS> static void winograd(Task &task) {
     for (i64 z = 0; z < size[D]; z++) {
       const Panel &panel = layer.panels[i];
       multiply_all(layer, layer.weights + i * width * points * layer.kernel[D] * layer.depth,
-                   transformed + z * points * apart, points, apart, tiles, lanes, products, tile_apart);
+                   transformed + z * points * apart, points, apart, tiles, lanes, products, tile_apart, ahead);
       const float *tile = products;
       for (i64 y = 0; y < size[H]; y += ROWS)
         for (i64 x = 0; x < size[W]; x += 4, tile += tile_apart)

@@ -1,0 +1,37 @@
+// Asks for memory a few lines at a time while the multipliers are busy, so that the phases which
+// only move data find it in the cache.
+#pragma once
+#include "gather.h"
+
+struct Prefetcher {
+  static const int MOST_ROWS = 160, LINE = 16;
+  const float *starts[MOST_ROWS], *ends[MOST_ROWS];
+  i64 rows = 0, row = 0, lines = 0, pace = 0;
+
+  void add(const float *start, i64 floats) {
+    if (rows == MOST_ROWS) return;
+    starts[rows] = start, ends[rows++] = start + floats;
+    lines += floats / LINE + 1;
+  }
+
+  void add(const Operand &operand, const View *tensors, const Box &box) {
+    Box part;
+    for (i64 i = 0; i < operand.count; i++) {
+      if (!overlap(operand.pieces[i], box, part)) continue;
+      View view = view_of(operand.pieces[i], tensors, part);
+      for (i64 z = 0; z < part.size[D] && view.step[C] == 1; z++)
+        for (i64 y = 0; y < part.size[H]; y++)
+          add(address(view, {0, z, y, 0, 0}), part.size[W] * view.step[W]);
+    }
+  }
+
+  void spread_over(i64 calls) { pace = least(lines / calls + 1, 16); }
+
+  __attribute__((always_inline)) void advance() {
+    if (row == rows) return;
+    const float *p = starts[row], *end = p + pace * LINE < ends[row] ? p + pace * LINE : ends[row];
+    for (; p < end; p += LINE) __builtin_prefetch(p, 0, 2);
+    starts[row] = p;
+    row += p >= ends[row];
+  }
+};
