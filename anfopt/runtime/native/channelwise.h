@@ -1,82 +1,112 @@
-// Windows that keep channels apart: depthwise convolutions, with weights as [tap][channel],
-// max pooling, and operators on single elements.
+// Windows that keep channels apart: depthwise convolutions, with weights as [tap][channel], and
+// max pooling. They do little work for each byte, so they read each row of the input where it lies.
 #pragma once
 #include "gather.h"
 #include "product.h"
 
-template <Kind KIND> static void channelwise(Task &task) {
-  const int PIXELS = 8;
-  const Layer &layer = task.layer;
-  const float padding = KIND == MAXIMUM ? -__builtin_inff() : 0;
-  View input = locate_input(task, task.box, LANES, padding), added = locate_residual(task);
-  View result = locate_result(task);
-  const i64 *input_at = offsets(task, input, layer.stride, PIXELS);
-  const i64 *result_at = offsets(task, result, nullptr, PIXELS);
-  const i64 *added_at = added.data ? offsets(task, added, nullptr, PIXELS) : result_at;
-  const i64 *tap_at = taps(task, input, layer.kernel[W]);
-  const i64 count = layer.kernel[D] * layer.kernel[H] * layer.kernel[W];
+const int RUN = 8;  // adjacent pixels that are computed together
+
+template <Kind KIND> INLINE vec combine(vec sum, vec x, vec weight) {
+  if (KIND == DEPTHWISE) return sum + x * weight;
+  return (vec)((ivec)(x > sum ? x : sum) | (x != x));  // all ones is a NaN
+}
+
+// One row of a window, for a run of pixels. With a WIDTH known, each input is loaded only once.
+template <Kind KIND, int WIDTH, int STRIDE>
+INLINE void slide(vec (&sums)[RUN], const Layer &layer, const float *row, i64 pixel,
+                  const float *weights, i64 lanes) {
+  if (WIDTH) {
+    vec weight[WIDTH + !WIDTH] = {};
+    if (KIND == DEPTHWISE) UNROLLED for (int k = 0; k < WIDTH; k++) weight[k] = load(weights + k * lanes);
+    _Pragma("GCC unroll 32") for (int x = 0; x < (RUN - 1) * STRIDE + WIDTH; x++, row += pixel) {
+      vec value = load(row);
+      asm("" : "+r"(row));  // or the compiler keeps an address for each pixel, in memory
+      UNROLLED for (int p = 0; p < RUN; p++)
+        if (int k = x - p * STRIDE; k >= 0 && k < WIDTH) sums[p] = combine<KIND>(sums[p], value, weight[k]);
+    }
+    return;
+  }
+  for (i64 k = 0; k < layer.kernel[W]; k++, row += layer.dilation[W] * pixel) {
+    vec weight = KIND == DEPTHWISE ? load(weights + k * lanes) : (vec){};
+    UNROLLED for (int p = 0; p < RUN; p++)
+      sums[p] = combine<KIND>(sums[p], load(row + p * layer.stride[W] * pixel), weight);
+  }
+}
+
+// One row of the result, from a view of each row of its windows.
+template <Kind KIND, int WIDTH, int STRIDE>
+static void channelwise_row(const Layer &layer, const View *const *rows, i64 columns,
+                            const float *added, i64 added_step, float *result, i64 result_step) {
   const i64 channels = layer.size[C], lanes = round_up(channels, LANES);
-  for (i64 first = 0; first < task.box.size[D] * task.box.size[H] * task.box.size[W]; first += PIXELS) {
-    const float *pixels[PIXELS];
-    UNROLLED for (int p = 0; p < PIXELS; p++) pixels[p] = input.data + input_at[first + p];
+  const i64 count = layer.kernel[D] * layer.kernel[H];
+  for (i64 first = 0; first < columns; first += RUN) {
+    const i64 x = most(least(first, columns - RUN), 0);
+    i64 added_at[RUN], result_at[RUN];
+    UNROLLED for (int p = 0; p < RUN; p++) {
+      i64 column = least(x + p, columns - 1);
+      added_at[p] = column * added_step, result_at[p] = column * result_step;
+    }
     for (i64 c = 0; c < channels; c += LANES) {
-      vec sums[PIXELS], start = KIND == MAXIMUM ? splat(padding) : load(layer.bias + c);
-      UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] = start;
-      for (i64 tap = 0; tap < count; tap++) {
-        const i64 k = tap_at[tap] + c;
-        if (KIND == MAXIMUM) {
-          UNROLLED for (int p = 0; p < PIXELS; p++) {
-            vec x = load(pixels[p] + k), larger = x > sums[p] ? x : sums[p];
-            sums[p] = (vec)((ivec)larger | (x != x));  // all ones is a NaN
-          }
-        } else {
-          vec weight = load(layer.weights + tap * lanes + c);
-          UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] += load(pixels[p] + k) * weight;
-        }
+      vec sums[RUN], start = KIND == MAXIMUM ? splat(-__builtin_inff()) : load(layer.bias + c);
+      UNROLLED for (int p = 0; p < RUN; p++) sums[p] = start;
+      for (i64 r = 0; r < count; r++) {
+        const i64 pixel = rows[r]->step[W];
+        slide<KIND, WIDTH, STRIDE>(sums, layer, rows[r]->data + x * layer.stride[W] * pixel + c, pixel,
+                                   layer.weights + r * layer.kernel[W] * lanes + c, lanes);
       }
-      finish(sums, layer, layer.slopes + c, added.data ? added.data + c : nullptr, added_at + first,
-             result.data + c, result_at + first, channels - c);
+      if (columns < RUN)  // the last pixel is stored several times
+        UNROLLED for (int p = 1; p < RUN; p++) sums[p] = p < columns ? sums[p] : sums[p - 1];
+      finish(sums, layer, layer.slopes + c, added ? added + c : added, added_at, result + c,
+             result_at, channels - c);
     }
   }
 }
 
-// (input - mean) * scale + shift where the layer has those terms, then the epilogue.
-static void elementwise(Task &task) {
-  const int PIXELS = 4;
+template <Kind KIND> static void channelwise_box(Task task) {
   const Layer &layer = task.layer;
-  View input = locate_input(task, task.box, LANES), added = locate_residual(task);
-  View result = locate_result(task);
-  const i64 *size = task.box.size, channels = layer.size[C], lanes = round_up(channels, LANES);
-  float *terms = task.take<float>(3 * lanes);
-  if (layer.terms) {
-    const View &given = task.tensors[layer.terms];
-    fill(terms, 3 * lanes, 0);
-    for (i64 i = 0; i < 3; i++)
-      for (i64 c = 0; c < channels; c++)
-        terms[i * lanes + c] = *address(given, {task.box.at[N], 0, 0, i, c});
+  const i64 *size = task.box.size, width = layer.dilation[W] == 1 ? layer.kernel[W] : 0;
+  auto make_row = channelwise_row<KIND, 0, 0>;
+  if constexpr (KIND == DEPTHWISE) {
+    if (width == 3 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 3, 1>;
+    if (width == 3 && layer.stride[W] == 2) make_row = channelwise_row<KIND, 3, 2>;
+    if (width == 5 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 5, 1>;
+    if (width == 7 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 7, 1>;
   }
+  View added = locate_residual(task), result = locate_result(task);
+  Box runs = task.box;
+  runs.size[W] = most(size[W], RUN);
+  const Box patch = under_windows(layer, runs);
+  View *views = task.take<View>(patch.size[D] * patch.size[H]);
+  for (i64 z = 0; z < patch.size[D]; z++)
+    for (i64 y = 0; y < patch.size[H]; y++) {
+      Box row = patch;
+      row.at[D] += z, row.at[H] += y, row.size[D] = row.size[H] = 1;
+      views[z * patch.size[H] + y] =
+          locate(task, layer.input, row, LANES, KIND == MAXIMUM ? -__builtin_inff() : 0);
+    }
+  const View **rows = task.take<const View *>(layer.kernel[D] * layer.kernel[H]);
   for (i64 z = 0; z < size[D]; z++)
-    for (i64 y = 0; y < size[H]; y++)
-      for (i64 x = 0; x < size[W]; x += PIXELS) {
-        i64 input_at[PIXELS], added_at[PIXELS], result_at[PIXELS];
-        UNROLLED for (int p = 0; p < PIXELS; p++) {
-          i64 column = least(x + p, size[W] - 1);
-          input_at[p] = column * input.step[W], added_at[p] = column * added.step[W];
-          result_at[p] = column * result.step[W];
-        }
-        const i64 at[AXES] = {0, z, y, 0, 0};
-        const float *from = address(input, at), *more = added.data ? address(added, at) : nullptr;
-        float *to = address(result, at);
-        for (i64 c = 0; c < channels; c += LANES) {
-          vec values[PIXELS];
-          UNROLLED for (int p = 0; p < PIXELS; p++) values[p] = load(from + input_at[p] + c);
-          if (layer.terms) {
-            vec mean = load(terms + c), scale = load(terms + lanes + c);
-            vec shift = load(terms + 2 * lanes + c);
-            UNROLLED for (int p = 0; p < PIXELS; p++) values[p] = (values[p] - mean) * scale + shift;
-          }
-          finish(values, layer, layer.slopes + c, more ? more + c : more, added_at, to + c, result_at,
-                 channels - c);
-        }
-      }
+    for (i64 y = 0; y < size[H]; y++) {
+      for (i64 i = 0; i < layer.kernel[D]; i++)
+        for (i64 j = 0; j < layer.kernel[H]; j++)
+          rows[i * layer.kernel[H] + j] = views + y * layer.stride[H] + j * layer.dilation[H] +
+              (z * layer.stride[D] + i * layer.dilation[D]) * patch.size[H];
+      make_row(layer, rows, size[W], added.data ? address(added, {0, z, y, 0, 0}) : nullptr,
+               added.step[W], address(result, {0, z, y, 0, 0}), result.step[W]);
+    }
+}
+
+// The runs that meet the padding along W are made apart, so that only their input is copied.
+template <Kind KIND> static void channelwise(Task &task) {
+  const Layer &layer = task.layer;
+  const Box patch = under_windows(layer, task.box);
+  const i64 first = task.box.at[W], last = first + task.box.size[W];
+  const i64 left = patch.at[W] < 0 && last - first >= 2 * RUN ? first + RUN : first;
+  const bool padded = patch.at[W] + patch.size[W] > layer.input.size[W];
+  const i64 right = padded && last - left >= 2 * RUN ? last - RUN : last;
+  const i64 cuts[] = {first, left, right, last};
+  for (int i = 0; i < 3; i++) {
+    task.box.at[W] = cuts[i], task.box.size[W] = cuts[i + 1] - cuts[i];
+    if (task.box.size[W]) channelwise_box<KIND>(task);
+  }
 }

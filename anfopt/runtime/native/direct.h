@@ -4,6 +4,31 @@
 #include "gather.h"
 #include "product.h"
 
+// The offset of each pixel of the task's box in a view, the last repeated to fill a `unit`.
+static i64 *offsets(Task &task, const View &view, const i64 *stride, i64 unit) {
+  const i64 *size = task.box.size;
+  i64 count = round_up(size[D] * size[H] * size[W], unit), i = 0;
+  i64 *table = task.take<i64>(count), step[C];
+  for (int a = D; a < C; a++) step[a] = view.step[a] * (stride ? stride[a] : 1);
+  for (i64 z = 0; z < size[D]; z++)
+    for (i64 y = 0; y < size[H]; y++)
+      for (i64 x = 0; x < size[W]; x++) table[i++] = z * step[D] + y * step[H] + x * step[W];
+  for (; i < count; i++) table[i] = table[i - 1];
+  return table;
+}
+
+// The offset of each tap of a window in a view, for windows of `width` along W.
+static i64 *taps(Task &task, const View &view, i64 width) {
+  const Layer &layer = task.layer;
+  i64 *table = task.take<i64>(layer.kernel[D] * layer.kernel[H] * width), i = 0;
+  for (i64 z = 0; z < layer.kernel[D]; z++)
+    for (i64 y = 0; y < layer.kernel[H]; y++)
+      for (i64 x = 0; x < width; x++)
+        table[i++] = z * layer.dilation[D] * view.step[D] + y * layer.dilation[H] * view.step[H] +
+                     x * layer.dilation[W] * view.step[W];
+  return table;
+}
+
 struct Windows {
   const i64 *runs;  // where each run of adjacent floats of a window starts
   i64 count, length;

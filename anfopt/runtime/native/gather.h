@@ -110,8 +110,8 @@ static Box under_windows(const Layer &layer, Box box) {
   return box;
 }
 
-static View locate_input(Task &task, const Box &box, i64 unit, float padding = 0) {
-  return locate(task, task.layer.input, under_windows(task.layer, box), unit, padding);
+static View locate_input(Task &task, const Box &box, i64 unit) {
+  return locate(task, task.layer.input, under_windows(task.layer, box), unit, 0);
 }
 
 // What is added to the task's box. Its data is null if nothing is.
@@ -129,29 +129,4 @@ static View locate_result(const Task &task) {
   for (int a = 0; a < C; a++) view.step[a] *= task.layer.spread[a];
   view.data = address(view, task.box.at);
   return view;
-}
-
-// The offset of each pixel of the task's box in a view, the last repeated to fill a `unit`.
-static i64 *offsets(Task &task, const View &view, const i64 *stride, i64 unit) {
-  const i64 *size = task.box.size;
-  i64 count = round_up(size[D] * size[H] * size[W], unit), i = 0;
-  i64 *table = task.take<i64>(count), step[C];
-  for (int a = D; a < C; a++) step[a] = view.step[a] * (stride ? stride[a] : 1);
-  for (i64 z = 0; z < size[D]; z++)
-    for (i64 y = 0; y < size[H]; y++)
-      for (i64 x = 0; x < size[W]; x++) table[i++] = z * step[D] + y * step[H] + x * step[W];
-  for (; i < count; i++) table[i] = table[i - 1];
-  return table;
-}
-
-// The offset of each tap of a window in a view, for windows of `width` along W.
-static i64 *taps(Task &task, const View &view, i64 width) {
-  const Layer &layer = task.layer;
-  i64 *table = task.take<i64>(layer.kernel[D] * layer.kernel[H] * width), i = 0;
-  for (i64 z = 0; z < layer.kernel[D]; z++)
-    for (i64 y = 0; y < layer.kernel[H]; y++)
-      for (i64 x = 0; x < width; x++)
-        table[i++] = z * layer.dilation[D] * view.step[D] + y * layer.dilation[H] * view.step[H] +
-                     x * layer.dilation[W] * view.step[W];
-  return table;
 }

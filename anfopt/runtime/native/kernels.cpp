@@ -4,6 +4,7 @@
 
 #include "channelwise.h"
 #include "direct.h"
+#include "elementwise.h"
 #include "winograd.h"
 
 // GOMP_parallel and omp_get_thread_num, from the OpenMP runtime that torch has loaded.
@@ -63,7 +64,7 @@ static void perform(Task &task) {
 
 static Task task_at(const Job &job, i64 index, float *scratch) {
   const Layer &layer = job.layer;
-  Task task = {layer, job.tensors, {}, {}, 0, 0, scratch};
+  Task task = {layer, job.tensors, {}, {}, 0, 0, scratch, scratch + layer.scratch};
   const Axis fastest_first[] = {H, D, C, W, N};
   for (Axis a : fastest_first) {
     i64 place = index % job.counts[a];
@@ -90,7 +91,6 @@ static void work(void *argument) {
       Task task = task_at(job, index, scratch);
       if (job.layer.kind == WINOGRAD && index + 1 < share.end) task.next = task_at(job, index + 1, scratch).box;
       perform(task);
-      if (task.scratch > scratch + job.layer.scratch) abort();  // tasks.py has counted wrongly
     }
   }
 }

@@ -84,11 +84,12 @@ struct Task {
   const View *tensors;  // the result, then those that pieces lie in
   Box box, next;  // `next` is likely to be this thread's next, and may be empty
   i64 first, last;
-  float *scratch;
+  float *scratch, *end;
 
   template <class T> T *take(i64 count) {
     T *taken = (T *)scratch;
     scratch += (count * sizeof(T) + 63) / 64 * 16;
+    if (scratch > end) abort();  // tasks.py has counted wrongly
     return taken;
   }
 };

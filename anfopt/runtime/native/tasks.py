@@ -15,6 +15,9 @@ Triple = tuple[int, int, int]
 COLUMNS = 4
 """Of a Winograd tile."""
 
+_RUN = 8
+"""The adjacent pixels that channelwise.h computes together."""
+
 _TASK_CYCLES = 1500
 _CACHE_SHARE = 0.6
 _WEIGHT_BYTES_PER_CYCLE = 24
@@ -87,16 +90,17 @@ def _costed(
 ) -> Tasks:
     """Cycles are those of a core that does two vector multiply-adds in each."""
     count, channels = math.prod(box), _up(layer.inputs, lanes)
-    axes = zip(box, layer.stride, layer.kernel, layer.dilation, strict=True)
-    patch = math.prod((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes) * channels
+    axes = zip((*box[:2], max(box[2], _RUN)), layer.stride, layer.kernel, layer.dilation, strict=True)
+    slices, rows, columns = ((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes)
+    patch = slices * rows * columns * channels
     taps, width = math.prod(layer.kernel), layer.vectors * lanes
     weights = panels * layer.panel_floats(lanes)
     scratch = patch + count * (_up(layer.outputs, lanes) + lanes) + 6 * _up(count, pixels) + 2 * taps
-    scratch += 3 * channels
+    scratch += 3 * channels + 32 * slices * rows
     cycles, reused = _TASK_CYCLES + patch / lanes, patch
     if layer.kind is Kind.WINOGRAD:
         tiles = count // (layer.rows * COLUMNS * box[0])
-        slices, padded = box[0] + (layer.kernel[0] - 1) * layer.dilation[0], _up(tiles, pixels)
+        padded = _up(tiles, pixels)
         transformed = slices * layer.points * (padded * channels + 48)
         products = padded * (layer.points * width + 48)
         scratch += transformed + products
@@ -109,7 +113,8 @@ def _costed(
     elif layer.kind is Kind.COPY:
         scratch = reused = 0
     else:
-        cycles += _up(count, pixels) * channels / lanes * (taps / 2 + 2)
+        cycles += box[0] * box[1] * _up(box[2], _RUN) * channels / lanes * (taps / 2 + 2)
+        reused = reused // rows * layer.kernel[1]
     room = _CACHE_SHARE * cache / 4
     if reused + weights > room:
         cycles += 4 * weights / _WEIGHT_BYTES_PER_CYCLE
