@@ -104,6 +104,8 @@ def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
             return 2 * operand
         case Foreign():
             return max((a.abstract.nbytes for a in node.args if isinstance(a, CNode)), default=0)
+        case Op():
+            return op.scratch_bytes([arg.abstract for arg in node.args], node.abstract)
     return 0
 
 

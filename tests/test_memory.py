@@ -7,6 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 from anfopt import ops
 from anfopt.ir import AbstractTensor, CNode, Parameter
 from anfopt.memory import own_bytes, scratch_bytes
+from anfopt.ops.lanes import RMSNorm
 from anfopt.runtime import kernels
 
 IMAGE, RGB, TOKENS = (1, 16, 64, 64), (1, 3, 128, 128), (1, 4096, 64)
@@ -58,6 +59,9 @@ def one_thread():
         (ops.Resize((ops.Sampling(128, 256),) * 2), [RGB]),
         (ops.Linear(), [TOKENS, (8, 64)]),
         (ops.LayerNorm(), [TOKENS, (64,), (64,)]),
+        (RMSNorm(), [TOKENS, (64,)]),
+        (RMSNorm(), [TOKENS]),
+        (RMSNorm(), [of(torch.float16, TOKENS), of(torch.float16, (64,))]),
         (ops.Softmax(1), [IMAGE]),
         (ops.Softmax(3), [IMAGE]),
         (ops.MatMul(), [(4, 2, 512, 16), (1, 2, 16, 512)]),

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Primitive, ShapeError, as_tensor
+from ..ir.abstract import dims_agree
 from ..ir.errors import AnfoptError
 
 
@@ -82,6 +83,10 @@ class Op(Primitive):
         """Floating-point operations; 0 where a shape is not fixed."""
         return 0
 
+    def scratch_bytes(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+        """What `lower` holds at its peak beside its operands and its result."""
+        return 0
+
 
 def spatial_axes(output: AbstractTensor, count: int) -> dict[str, int]:
     """Names for the last `count` axes, and N where a batch and a channel axis precede them."""
@@ -100,6 +105,15 @@ def tensors(inputs: Sequence[Abstract], least: int, most: int = 0) -> list[Abstr
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ShapeError(message)
+
+
+def per_channel(inputs: Sequence[Abstract], *names: str) -> list[AbstractTensor]:
+    """The operands of a norm: a tensor, then the vectors `names` with an element per channel."""
+    x, *vectors = tensors(inputs, 1 + len(names))
+    require(x.rank >= 2, "needs a channel axis")
+    fits = all(v.rank == 1 and dims_agree(v.dims[0], x.dims[1]) for v in vectors)
+    require(fits, f"{', '.join(names[:-1])} and {names[-1]} need one element per channel")
+    return [x, *vectors]
 
 
 def extent(abstract: Abstract, axis: int) -> int:

@@ -8,8 +8,10 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, as_tensor
 from .base import Op, Piece, Refusal, passed_through, require, tensors
+from .portable import AtenCall, OnnxCall, OnnxWriter, Portable
+from .statistics import accumulator
 
 
 class Lanewise(Op):
@@ -51,6 +53,67 @@ class LayerNorm(Lanewise):
 
     def whole_axes(self, rank: int) -> Container[int]:
         return range(rank - self.count, rank)
+
+
+@attrs.frozen
+class RMSNorm(Lanewise, Portable):
+    """Divides by the root mean square of the last `count` axes. Operands: input, optional weight.
+
+    An `eps` of None is that of the type that the squares are summed in.
+    """
+
+    count: int = 1
+    eps: float | None = None
+
+    aten_names = ("rms_norm",)
+    onnx_names = ("RMSNormalization",)
+
+    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+        x, *weight = tensors(inputs, 1, 2)
+        require(0 < self.count <= x.rank, f"has no {self.count} axes")
+        require(x.dtype.is_floating_point, "needs floats")
+        lane = AbstractTensor(x.dtype, x.dims[-self.count :])
+        require(lane.is_static, "the extents of its axes must be fixed")
+        require(all(w == lane for w in weight), f"the weight must be {lane}")
+        return x
+
+    def lower(self, *args: Any) -> Any:
+        x, weight = args[0], (*args, None)[1]
+        return torch.rms_norm(x, x.shape[-self.count :], weight, self._eps(x.dtype))
+
+    def whole_axes(self, rank: int) -> Container[int]:
+        return range(rank - self.count, rank)
+
+    def scratch_bytes(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+        x = as_tensor(output)
+        wide = accumulator(x.dtype)
+        return x.numel * wide.itemsize * (1 if wide == x.dtype else 3)
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> AnfNode | None:
+        weight = [] if call["weight"] is None else [call["weight"]]
+        return call.emit(cls(len(call.ints("normalized_shape")), call["eps"]), call.x, *weight)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> AnfNode | None:
+        x = call.x.tensor
+        if call.get("stash_type", 1) != 1 or x.dtype == torch.float64:
+            return None  # it would sum in another type than torch does
+        count = x.rank - call.axis(call.get("axis", -1))
+        return call.emit(cls(count, call.get("epsilon", 1e-5)), *call.given)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, *operands: Any) -> Any:
+        x, *weight = operands
+        eps = self._eps(x.dtype)
+        if weight and x.dtype != torch.float64 and out.used("RMSNormalization"):
+            return out.op("RMSNormalization", *operands, axis=-self.count, epsilon=eps)
+        wide = out.cast(x, accumulator(x.dtype))
+        mean = out.reduce("Mean", out.op("Mul", wide, wide), range(-self.count, 0))
+        y = out.cast(out.op("Div", wide, out.op("Sqrt", out.op("Add", mean, eps))), x.dtype)
+        return out.op("Mul", y, *weight) if weight else y
+
+    def _eps(self, dtype: torch.dtype) -> float:
+        return torch.finfo(accumulator(dtype)).eps if self.eps is None else self.eps
 
 
 @attrs.frozen

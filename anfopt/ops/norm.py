@@ -10,8 +10,7 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, as_tensor
-from ..ir.abstract import dims_agree
-from .base import Op, Piece, Refusal, passed_through, require, tensors
+from .base import Op, Piece, Refusal, passed_through, per_channel, require, tensors
 from .pointwise import broadcast, broadcast_needs
 from .statistics import MergeMoments, Moments
 
@@ -24,11 +23,8 @@ class GroupNorm(Op):
     eps: float = 1e-5
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
-        x, *vectors = tensors(inputs, 3)
-        require(x.rank >= 2, "needs a channel axis")
-        fits = all(v.rank == 1 and dims_agree(v.dims[0], x.dims[1]) for v in vectors)
-        require(fits, "weight and bias need one element per channel")
-        divides = self.groups > 0 and vectors[0].sizes[0] % self.groups == 0
+        x, weight, _ = per_channel(inputs, "weight", "bias")
+        divides = self.groups > 0 and weight.sizes[0] % self.groups == 0
         require(divides, "the groups do not divide the channels")
         return x
 

@@ -11,8 +11,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ir import Abstract, AbstractScalar, AbstractTensor, Dim, ShapeError, as_tensor
-from ..ir.abstract import dims_agree
-from .base import Need, Op, Piece, extent, passed_through, require, tensors
+from .base import Need, Op, Piece, extent, passed_through, per_channel, require, tensors
 
 POINTWISE_FUNCTIONS = frozenset(
     """
@@ -133,11 +132,7 @@ class BatchNorm(Op):
     eps: float = 1e-5
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
-        x, *vectors = tensors(inputs, 5)
-        require(x.rank >= 2, "needs a channel axis")
-        fits = all(v.rank == 1 and dims_agree(v.dims[0], x.dims[1]) for v in vectors)
-        require(fits, "mean, variance, weight and bias need one element per channel")
-        return x
+        return per_channel(inputs, "mean", "variance", "weight", "bias")[0]
 
     def lower(self, *args: Any) -> Any:
         x, mean, variance, weight, bias = args

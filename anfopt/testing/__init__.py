@@ -1,10 +1,10 @@
-"""Tools for testing a pass: random graphs and strategies for hypothesis, and an assertion.
+"""Tools for testing passes and operators: random graphs and strategies, and assertions.
 
 They need the `testing` extra.
 """
 
-from .assertions import assert_equivalent
+from .assertions import assert_equivalent, assert_region_rule
 from .random_graphs import graphs
 from .random_strategies import strategies
 
-__all__ = ["assert_equivalent", "graphs", "strategies"]
+__all__ = ["assert_equivalent", "assert_region_rule", "graphs", "strategies"]

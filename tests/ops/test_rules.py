@@ -6,15 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anfopt import ops
-from anfopt.compare import tolerance
-from anfopt.ir import AbstractTensor, FuncGraph, ValueNode
+from anfopt.ir import AbstractTensor, FuncGraph
 from anfopt.signature import example_inputs
-from anfopt.testing import graphs
+from anfopt.testing import assert_region_rule, graphs
 from anfopt.testing.layers import LAYERS
-
-
-def abstracts(args):
-    return [AbstractTensor.of(a) if torch.is_tensor(a) else ValueNode(a).abstract for a in args]
 
 
 def calls(graph):
@@ -46,29 +41,6 @@ def whole_axes(op, rank):
     return []
 
 
-def check_box(op, args, cuts):
-    """Cut axis after axis as `cuts(shape)` says; each piece must equal its slice of the whole."""
-    want = op.lower(*args)
-    assert AbstractTensor.of(want) == op.infer(abstracts(args))
-    limit = tolerance(want.dtype) * want.nan_to_num(0, 0, 0).abs().max().item()
-    for axis, lo, hi in cuts(want.shape):
-        try:
-            piece = op.region(axis, lo, hi, abstracts(args), AbstractTensor.of(want))
-        except ops.Refusal:
-            assert axis in whole_axes(op, want.dim())
-            continue
-        assert 0 <= piece.lo <= lo < hi <= piece.hi <= want.shape[axis]
-        assert all(need is None or 0 <= need.lo <= need.hi for need in piece.needs)
-        op, want = piece.op, want.narrow(axis, piece.lo, piece.hi - piece.lo)
-        args = [
-            arg if need is None else arg.narrow(need.axis, need.lo, need.hi - need.lo)
-            for arg, need in zip(args, piece.needs, strict=True)
-            if need is None or need.hi > need.lo
-        ]
-        assert op.infer(abstracts(args)) == AbstractTensor.of(want)
-        torch.testing.assert_close(op.lower(*args), want, rtol=0, atol=limit, equal_nan=True)
-
-
 @pytest.mark.parametrize("layer", LAYERS)
 @given(data=st.data())
 def test_a_box_computed_alone_equals_the_slice_of_the_whole(layer, data):
@@ -78,7 +50,9 @@ def test_a_box_computed_alone_equals_the_slice_of_the_whole(layer, data):
             yield axis, lo, data.draw(st.integers(lo + 1, shape[axis]))
 
     for op, args in calls(data.draw(graphs(layers=[layer], max_layers=1))):
-        check_box(op, args, cuts)
+        shape = op.lower(*args).shape
+        refused = assert_region_rule(op, args, [list(cuts(shape))])
+        assert refused <= set(whole_axes(op, len(shape)))
 
 
 ONE, NONE = (1, 1), (0, 0)
@@ -117,9 +91,8 @@ def test_every_run_of_rows_including_those_that_are_all_padding(op):
     shapes = [(1, 2, 7, 4), (2, 2, 3, 3), (2,)][: 3 if isinstance(op, ops.ConvBase) else 1]
     args = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
     rows = op.lower(*args).shape[2]
-    for hi in range(1, rows + 1):
-        for lo in range(hi):
-            check_box(op, args, lambda _, lo=lo, hi=hi: [(2, lo, hi)])
+    runs = [[(2, lo, hi)] for hi in range(1, rows + 1) for lo in range(hi)]
+    assert not assert_region_rule(op, args, runs)
 
 
 def test_a_convolution_needs_exactly_the_rows_under_its_windows():

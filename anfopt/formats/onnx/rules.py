@@ -21,6 +21,7 @@ from ...ir import (
     weight_of,
 )
 from ...ops import OnnxOp, Pointwise
+from ...ops.portable import portable_operators
 from .inference import Dims
 from .values import FLOATS, items_of
 
@@ -85,6 +86,11 @@ def rule(names: str, table: dict[str, Rule] = RULES) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+for _kind in portable_operators():
+    _reader: Callable[[Call], Found] = _kind.from_onnx
+    rule(" ".join(_kind.onnx_names))(_reader)
 
 
 def filled(name: str, shape: Sequence[int], value: float, dtype: torch.dtype) -> Parameter:

@@ -11,6 +11,7 @@ import torch
 from ... import ops
 from ...errors import ModelError
 from ...ir import AbstractTensor
+from ...ops.portable import Portable, portable_operators
 from ...ops.statistics import accumulator
 from .emitter import Scope, Value, data_of
 
@@ -26,6 +27,12 @@ def spells(*kinds: type) -> Callable[[Spelling], Spelling]:
         return function
 
     return register
+
+
+@spells(*(kind for kind in portable_operators() if kind.to_onnx is not Portable.to_onnx))
+def _portable(out: Scope, op: Portable, result: AbstractTensor, *operands: Any) -> Value:
+    made: Value = op.to_onnx(out, result, *operands)
+    return made
 
 
 def transposed(out: Scope, x: Value, order: Sequence[int]) -> Value:

@@ -33,6 +33,7 @@ from ...ops import (
 from ...ops.base import require
 from ...ops.foreign import Literal
 from ...ops.pointwise import POINTWISE_FUNCTIONS
+from ...ops.portable import portable_operators
 from .call import Call
 
 Found: TypeAlias = AnfNode | Sequence[AnfNode] | None
@@ -51,6 +52,10 @@ def rule(names: str) -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+for _kind in portable_operators():
+    rule(" ".join(_kind.aten_names))(_kind.from_aten)
 
 
 def _operands_of(node: Any, op: object) -> tuple[AnfNode, ...]:
