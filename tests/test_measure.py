@@ -24,6 +24,8 @@ def known(folder, device):
     def run(inputs):
         sum(mapped[i] for i in range(0, len(mapped), 4096))
         scratch = [bytes([1]) * (1 << 16) for _ in range(1024)]
+        # Mapped, since on the heap a second call's output may land on other pages of the freed
+        # 128 MiB than the first one's, and then all of that is resident.
         output = torch.frombuffer(mmap.mmap(-1, 48 << 20, mmap.MAP_PRIVATE), dtype=torch.float32)
         return [output.fill_(inputs[0].item() * weights[len(heap + scratch)].item())]
 
@@ -48,10 +50,7 @@ def test_working_memory_is_scratch_and_output_alone(engines, tmp_path):
     torch.save([torch.tensor(3.0)], tmp_path / "inputs")
     torch.save([torch.full((48 << 18,), 2.0)], tmp_path / "want")
     engine = functools.partial(engines.known, tmp_path)
-    for _ in range(3):  # file pages that the kernel reclaims after the peak can only add to it
-        got = measure(Job("known", engine, tmp_path / "inputs", reference=tmp_path / "want"))
-        if got.memory <= 120 * MIB:
-            break
+    got = measure(Job("known", engine, tmp_path / "inputs", reference=tmp_path / "want"))
     assert got.memory == pytest.approx(112 * MIB, abs=8 * MIB)
     assert got.error == 0.5
 
