@@ -6,8 +6,9 @@ import fnmatch
 import re
 from collections.abc import Container, Iterable
 
+from anfopt.editor import called_by
 from anfopt.errors import StrategyError
-from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, graph_of
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple
 from anfopt.ops import ConvBase, Loop, node_type
 from anfopt.origins import SPLIT_MARK as SPLIT_MARK
 from anfopt.origins import is_split as is_split
@@ -28,7 +29,7 @@ def open_cnodes(graph: FuncGraph, closed: Container[CNode] = ()) -> list[CNode]:
         for node in graphs.pop().cnodes():
             if node not in closed and not isinstance(node.callee, Loop):
                 nodes.append(node)
-                for called in filter(None, map(graph_of, node.inputs)):
+                for called in called_by(node):
                     if called not in seen:
                         seen.add(called)
                         graphs.append(called)
@@ -160,7 +161,7 @@ def _names_by_node(nodes: Iterable[CNode]) -> dict[CNode, list[str]]:
     inner: dict[FuncGraph, list[str]] = {}
     names = {node: list(names_of(node)) for node in nodes}
     for node, found in names.items():
-        for called in filter(None, map(graph_of, node.inputs)):
+        for called in called_by(node):
             if called not in inner:
                 inner[called] = origin_names(called)
             found += inner[called]

@@ -1,7 +1,10 @@
 """Imports flow one way, and the distribution ships every package."""
 
 import ast
+import collections
+import functools
 import importlib.util
+import re
 import subprocess
 import sys
 import tomllib
@@ -19,52 +22,78 @@ def module_name(path):
 
 
 SOURCES = {
-    module_name(path): path for top in ("anfopt", "passes") for path in (ROOT / top).rglob("*.py")
+    module_name(path): path.read_text()
+    for top in ("anfopt", "passes")
+    for path in (ROOT / top).rglob("*.py")
 }
 
 
-def imports_of(module):
-    found = set()
-    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
+def part_of(name):
+    """The module or package of anfopt that holds `name`. The rest comes through `__init__`."""
+    part = (*name.split("."), "")[1]
+    return part if part in PARTS else "__init__"
+
+
+PARTS = {module.split(".")[1] for module in SOURCES}
+
+
+@functools.cache
+def imports_of(module, source):
+    """Those inside functions too, and what a string names for `import_module`."""
+    package, found = module.rpartition(".")[0], set()
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            relative = "." * node.level + (node.module or "")
-            base = importlib.util.resolve_name(relative, module.rpartition(".")[0])
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             found |= {f"{base}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Constant) and "import_module" in source:
+            names = re.findall(r"\A(?:anfopt\.|\.\.+)\w[\w.]*\Z", str(node.value))
+            found |= {importlib.util.resolve_name(name, package) for name in names}
     return found
 
 
-def part_of(module):
-    return module.split(".")[1]
+def faults(sources):
+    direct, found = collections.defaultdict(set), []
+    for module, source in sources.items():
+        names = imports_of(module, source)
+        ours = {part_of(name) for name in names if name.split(".")[0] == "anfopt"}
+        direct[part_of(module)] |= ours - {part_of(module)}
+        if any(name.split(".")[0] == "passes" for name in names):
+            found.append(f"{module} imports a top-level passes")
+    barred = {"ir": PARTS, "ops": PARTS - {"ir"}}
+    barred |= {layer: {*LAYERS, "api", "cli", "pipeline", "testing"} for layer in LAYERS}
+    for part in sorted(PARTS):
+        reached, todo = set(), [part]
+        while todo:
+            todo += (new := direct[todo.pop()] - reached)
+            reached |= new
+        found += [f"{part} reaches {each}" for each in reached & {part, *barred.get(part, ())}]
+    return found
 
 
-def reached_from(part):
-    """The parts of anfopt that `part` imports, directly or through others."""
-    seen, todo = set(), [part]
-    while todo:
-        current = todo.pop()
-        names = {name for m in SOURCES if part_of(m) == current for name in imports_of(m)}
-        new = {part_of(name) for name in names if name.startswith("anfopt.")} - seen
-        seen |= new
-        todo += new
-    return seen - {part}
+def test_imports_flow_one_way():
+    assert not faults(SOURCES)
 
 
-def test_ir_imports_nothing_else_and_ops_only_ir():
-    assert reached_from("ir") == set()
-    assert reached_from("ops") == {"ir"}
-
-
-@pytest.mark.parametrize("part", sorted(LAYERS))
-def test_formats_runtime_and_passes_stay_apart(part):
-    reached = reached_from(part)
-    assert "ir" in reached
-    assert not reached & {*LAYERS, "api", "cli", "pipeline", "testing"}
-
-
-def test_nothing_imports_a_top_level_passes():
-    assert not [m for m in SOURCES if any(n.split(".")[0] == "passes" for n in imports_of(m))]
+@pytest.mark.parametrize(
+    ("module", "line", "fault"),
+    [
+        ("ir.node", "from ..ops import Conv", "ir reaches ops"),
+        ("ir.node", "import anfopt", "ir reaches __init__"),
+        ("ops.conv", "def f(): from .. import errors", "ops reaches errors"),
+        ("ops.conv", "import_module('anfopt.runtime')", "ops reaches runtime"),
+        ("formats.anf", "import_module('..runtime', __package__)", "formats reaches runtime"),
+        ("formats.anf", "class A: import anfopt.passes.cleanup", "formats reaches passes"),
+        ("passes.parallel", "from anfopt import optimize", "passes reaches api"),
+        ("passes.parallel", "import passes", "anfopt.passes.parallel imports a top-level passes"),
+        ("origins", "from .runtime import heap", "passes reaches runtime"),
+        ("origins", "from .pattern import rule", "origins reaches origins"),
+    ],
+)
+def test_an_import_against_the_flow_is_found(module, line, fault):
+    name = f"anfopt.{module}"
+    assert fault in faults(SOURCES | {name: f"{SOURCES[name]}\n{line}"})
 
 
 def test_every_package_is_listed():
