@@ -7,6 +7,7 @@ import numbers
 from typing import TypeAlias
 
 from .errors import InputError
+from .ir.limits import MAX_BUDGET
 
 Size: TypeAlias = int | float | str
 
@@ -19,6 +20,8 @@ def parse_size(size: Size, what: str = "the memory budget") -> int:
     count = _from_text(size.strip(), what) if isinstance(size, str) else size
     if isinstance(count, bool) or not isinstance(count, numbers.Real) or not 1 <= count < math.inf:
         raise InputError(f"{what} must be a positive size such as 300MiB or 1.5GB, not {size!r}")
+    if not count <= MAX_BUDGET:
+        raise InputError(f"{what} must be at most {MAX_BUDGET >> 60} EiB")
     return int(count)
 
 

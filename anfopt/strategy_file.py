@@ -12,6 +12,7 @@ import yaml
 
 from .devices import parse_device
 from .errors import DeviceError, StrategyError
+from .ir.limits import MAX_NUMBER, MAX_PARTS
 from .ops.loop import KERNELS
 from .strategy import AXES, CONV_TYPES, REGION_AXES, RegionStrategy, SplitStrategy, Strategy
 from .strategy_source import Item, from_data, read_yaml
@@ -20,8 +21,6 @@ from .suggest import did_you_mean
 __all__ = ["dump_strategy", "load_strategy"]
 
 VERSION = 1
-MAX_PARTS = 65_536
-MAX_NUMBER = 10**12
 
 _Readers = Mapping[str, Callable[[Item], Any]]
 """How to read the value of each key."""

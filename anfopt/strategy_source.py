@@ -15,12 +15,10 @@ import torch
 import yaml
 
 from .errors import StrategyError
+from .files import read_at_most
+from .ir.limits import MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES
 
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 16
-MAX_VALUES = 250_000
-
-_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+_TOO_DEEP = f"nested more than {MAX_YAML_DEPTH} levels deep"
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "null", "seq", "map")}
 
 
@@ -28,13 +26,13 @@ _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "null", "seq", "
 class Allowance:
     """How many more values one strategy may expand to."""
 
-    left: int = MAX_VALUES
+    left: int = MAX_YAML_VALUES
 
     def spend(self, count: int, place: str) -> None:
         self.left -= count
         if self.left < 0:
             raise StrategyError(
-                f"{place}: the strategy expands to more than {MAX_VALUES} values, "
+                f"{place}: the strategy expands to more than {MAX_YAML_VALUES} values, "
                 "counting aliases and parts"
             )
 
@@ -73,12 +71,11 @@ class Item:
 
 def read_yaml(path: Path) -> Item:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        data = read_at_most(path, MAX_YAML_BYTES)
     except OSError as error:
         raise StrategyError(f"{path}: cannot read the strategy: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise StrategyError(f"{path}: a strategy file is at most {MAX_BYTES >> 20} MiB")
+    if data is None:
+        raise StrategyError(f"{path}: a strategy file is at most {MAX_YAML_BYTES >> 20} MiB")
     try:
         root = yaml.compose(data, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -119,7 +116,7 @@ class _Loader(yaml.BaseLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        if self.depth > MAX_DEPTH:
+        if self.depth > MAX_YAML_DEPTH:
             raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=parent.start_mark)
         node = super().compose_node(parent, index)
         self.depth -= 1
@@ -173,5 +170,5 @@ def _mapping(pairs: Iterator[tuple[Item, Item]], place: str, allowance: Allowanc
 
 def _count(place: str, allowance: Allowance, depth: int) -> None:
     allowance.spend(1, place)
-    if depth > MAX_DEPTH:
+    if depth > MAX_YAML_DEPTH:
         raise StrategyError(f"{place}: {_TOO_DEEP}, counting aliases")

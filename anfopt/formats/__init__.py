@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..errors import InputError, ModelError
+from ..errors import InputError, IRError, ModelError
+from ..files import Check
 from ..ir import AbstractTuple, FuncGraph
+from ..ir.limits import require_within_limits
 from ..ops import Foreign, OnnxOp, Op, evaluate
 from ..ops.gradients import communicating_nodes
 from . import anf, pt2
@@ -33,7 +35,7 @@ Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 class _Format(NamedTuple):
     read: Callable[[Path, bool], FuncGraph]
-    write: Callable[[FuncGraph, Path], None]
+    write: Callable[[FuncGraph, Path, Check | None], None]
     runner: Callable[[Path, bool], Runner]
 
 
@@ -57,10 +59,12 @@ def _onnx() -> Any:
 
 
 _FORMATS = {
-    ".pt2": _Format(pt2.read, lambda graph, path: pt2.write(for_torch(graph), path), pt2.runner),
+    ".pt2": _Format(
+        pt2.read, lambda graph, path, check: pt2.write(for_torch(graph), path, check), pt2.runner
+    ),
     ".onnx": _Format(
         lambda path, trust: _onnx().read(path),
-        lambda graph, path: _onnx().write(graph, path),
+        lambda graph, path, check: _onnx().write(graph, path, check),
         lambda path, trust: _onnx().runner(path),
     ),
     ".anf": _Format(lambda path, trust: anf.read(path), anf.write, _anf_runner),
@@ -78,18 +82,33 @@ def _format(path: StrPath, error: type[Exception]) -> _Format:
 
 def load(path: StrPath, *, trust: bool = False) -> FuncGraph:
     """Read a model. A file that could run code is refused, unless `trust` is set."""
-    return _format(path, ModelError).read(Path(path), trust)
+    graph = _format(path, ModelError).read(Path(path), trust)
+    _require_within_limits(graph, f"cannot read {path}", ModelError)
+    return graph
 
 
 def save(graph: FuncGraph, path: StrPath) -> None:
     """Write a model, whole or not at all."""
+    save_checked(graph, path, None)
+
+
+def save_checked(graph: FuncGraph, path: StrPath, check: Check | None) -> None:
+    """`save`, unless `check` raises when it is given the new file under a temporary name."""
     chosen = _format(path, InputError)
+    _require_within_limits(graph, f"cannot write {path}", ModelError)
     if chosen is not _FORMATS[".anf"] and (found := communicating_nodes(graph)):
         raise InputError(
             f"cannot write {path}: {found[0].name!r} is a collective ({found[0].type_name}), "
             "and a graph with collectives saves only to .anf"
         )
-    chosen.write(graph, Path(path))
+    chosen.write(graph, Path(path), check)
+
+
+def _require_within_limits(graph: FuncGraph, place: str, kind: type[Exception]) -> None:
+    try:
+        require_within_limits(graph)
+    except IRError as error:
+        raise kind(f"{place}: {error}") from error
 
 
 def source_runner(path: StrPath, *, trust: bool = False) -> Runner:
@@ -104,7 +123,9 @@ def has_onnx_operators(root: FuncGraph) -> bool:
 def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph:
     """A copy of `graph` whose named inputs have these sizes, as do all that depend on them."""
     fixed = pt2.fix_shapes(graph, shapes)
-    return _onnx().refined(fixed) if has_onnx_operators(fixed) else fixed
+    fixed = _onnx().refined(fixed) if has_onnx_operators(fixed) else fixed
+    _require_within_limits(fixed, "the model cannot take these sizes", InputError)
+    return fixed
 
 
 def for_torch(graph: FuncGraph) -> FuncGraph:

@@ -21,9 +21,10 @@ from safetensors.torch import save_file
 
 from .. import ops  # noqa: F401  (the parser finds operators once they are imported)
 from ..errors import InputError, ModelError
-from ..files import replacing
+from ..files import Check, read_at_most, replacing
 from ..ir import AbstractTensor, FuncGraph, ParseError, Weight, parse, to_text, weight_names
-from ..ir.syntax import DTYPES, MAX_CHARACTERS, dtype_name
+from ..ir.limits import MAX_TEXT
+from ..ir.syntax import DTYPES, dtype_name
 
 __all__ = ["read", "write"]
 
@@ -38,10 +39,9 @@ def read(path: str | os.PathLike[str]) -> FuncGraph:
     """Read a graph. Its weights are mapped from their file when they are first used."""
     source = Path(os.path.realpath(path))
     try:
-        with source.open("rb") as file:
-            data = file.read(MAX_CHARACTERS + 1)
-        if len(data) > MAX_CHARACTERS:
-            raise ModelError(f"{path} is larger than {MAX_CHARACTERS >> 20} MiB")
+        data = read_at_most(source, MAX_TEXT)
+        if data is None:
+            raise ModelError(f"{path} is larger than {MAX_TEXT >> 20} MiB")
         text = data.decode()
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
@@ -58,19 +58,22 @@ def read(path: str | os.PathLike[str]) -> FuncGraph:
         raise ModelError(f"{path}, {error}{note}") from error
 
 
-def write(graph: FuncGraph, path: str | os.PathLike[str]) -> None:
+def write(graph: FuncGraph, path: str | os.PathLike[str], check: Check | None = None) -> None:
     """Write a graph and its weights. If that fails, the files already there still match."""
     data, weights = to_text(graph).encode(), weight_names(graph)
-    if len(data) > MAX_CHARACTERS:
-        raise ModelError(f"cannot write {path}: the text is over {MAX_CHARACTERS >> 20} MiB")
+    if len(data) > MAX_TEXT:
+        raise ModelError(f"cannot write {path}: the text is over {MAX_TEXT >> 20} MiB")
     target = Path(os.path.realpath(path))
     staged, final = _staged_path(target, data), _weights_path(target)
     try:
         with replacing(path) as text_file:
             text_file.write_bytes(data)
             if weights:
-                with replacing(staged) as weights_file:
-                    _save_weights(weights, weights_file)
+                _save_weights(weights, _weights_path(text_file))
+            if check:
+                check(text_file)
+            if weights:
+                _weights_path(text_file).replace(text_file.with_name(staged.name))
         if weights:
             staged.replace(final)
         else:

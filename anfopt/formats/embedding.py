@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..ir import FuncGraph, Weight, parse, to_text, verify, weight_names
+from ..ir.limits import MAX_TEXT
 
 VERSION = 1
 
@@ -16,12 +17,16 @@ def _digest(model: bytes, text: str) -> str:
     return hashlib.sha256(model + text.encode()).hexdigest()
 
 
-def record(graph: FuncGraph, model: bytes, stored: Callable[[Weight], Any]) -> bytes:
-    """`model` is what the file computes; `stored` says, as JSON, where it keeps a weight."""
+def record(graph: FuncGraph, model: bytes, stored: Callable[[Weight], Any]) -> bytes | None:
+    """`model` is what the file computes; `stored` says, as JSON, where it keeps a weight.
+
+    None if the record would be too long to read back.
+    """
     text = to_text(graph)
     places = {key: stored(weight) for key, weight in weight_names(graph).items()}
     data = {"version": VERSION, "digest": _digest(model, text), "weights": places, "text": text}
-    return json.dumps(data).encode()
+    encoded = json.dumps(data).encode()
+    return encoded if len(encoded) <= MAX_TEXT else None
 
 
 def restored(record: bytes, model: bytes, weight: Callable[[Any], Weight]) -> FuncGraph | None:

@@ -14,11 +14,12 @@ import torch
 
 from .abstract import Abstract, AbstractTensor, AbstractTuple, compatible
 from .errors import AnfoptError
+from .limits import MAX_DEPTH, MAX_TUPLE_ITEMS, require_small_tensor
 from .node import AnfNode, CNode, FuncGraph, Parameter, ValueNode
 from .primitive import MakeTuple, Primitive, Return
 from .printer import type_text
 from .reader import Reader, hint, shown
-from .syntax import MAX_DEPTH, MAX_TUPLE_ITEMS, VERSION, weight_key
+from .syntax import VERSION, weight_key
 from .weight import Weight
 
 T = TypeVar("T")
@@ -208,6 +209,7 @@ class _Parser(Reader):
             else:
                 callee.check_call(inputs)
                 inferred = callee.output.abstract
+            require_small_tensor("its result", inferred)
             node = CNode(callee, args, abstract=declared or inferred)
         except AnfoptError as error:
             self.fail(f"{mark[1][:60]}: {error}", mark)

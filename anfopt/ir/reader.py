@@ -17,8 +17,9 @@ import attrs
 
 from .abstract import Abstract, AbstractTensor, AbstractTuple, Dim
 from .errors import ParseError
+from .limits import MAX_DEPTH, MAX_NODES, MAX_TEXT
 from .record import Record
-from .syntax import BARE_NAME, DTYPES, MAX_CHARACTERS, MAX_DEPTH
+from .syntax import BARE_NAME, DTYPES
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 _TOKEN = re.compile(
@@ -35,6 +36,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
+_DEFINITION = re.compile(rf"%(?:{BARE_NAME}+|{_STRING})(?:~[0-9]++)?\s*+=")
 _CONSTANTS = {"none": None, "true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 _CONSTANTS |= {"nan": math.nan, "None": None, "True": True, "False": False}
 _WORDS: dict[str, Any] = _CONSTANTS | DTYPES
@@ -54,8 +56,10 @@ class Reader:
     """A cursor over the tokens of a text. `token` is the next one, "" at the end."""
 
     def __init__(self, text: str) -> None:
-        if len(text) > MAX_CHARACTERS:
-            raise ParseError(f"the text is longer than {MAX_CHARACTERS:,} characters")
+        if len(text) > MAX_TEXT:
+            raise ParseError(f"the text is longer than {MAX_TEXT:,} characters")
+        if next(itertools.islice(_DEFINITION.finditer(text), MAX_NODES, None), None):
+            raise ParseError(f"the text defines more than {MAX_NODES:,} nodes")
         self._text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         self._matches = _TOKEN.finditer(self._text)
         self.mark = next(self._matches)

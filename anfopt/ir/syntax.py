@@ -1,14 +1,10 @@
-"""The spellings and limits that the printer and the parser share."""
+"""The spellings that the printer and the parser share."""
 
 from __future__ import annotations
 
 import torch
 
 VERSION = 1
-MAX_CHARACTERS = 64 << 20
-MAX_DEPTH = 32
-"""How deeply values, tuples and calls of graphs may nest."""
-MAX_TUPLE_ITEMS = 100_000
 
 BARE_NAME = r"[A-Za-z0-9_.][A-Za-z0-9_.@/]*"
 

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import base64
-import zlib
 from collections.abc import Sequence
 
 import onnx
 
 from ...ir import AbstractTensor, FuncGraph, Weight
-from ...ir.syntax import MAX_CHARACTERS
 from .. import embedding
 from .decode import stored_weight
 from .emitter import Initializer
 from .external import Store
-from .header import KEY, RECORD, graphs_in, without
+from .header import KEY, RECORD, deflated, graphs_in, inflated, without
 from .values import packed, tensor_proto, unpacked
 
 _LARGEST_HASHED = 1024
@@ -50,9 +47,8 @@ def write(
 
     attrs = {key: value for key, value in graph.attrs.items() if key != KEY}
     bare = FuncGraph(graph.name, graph.parameters, graph.output, attrs)
-    record = embedding.record(bare, _outline(model), stored)
-    if len(record) <= MAX_CHARACTERS:
-        model.metadata_props.add(key=RECORD, value=base64.b64encode(zlib.compress(record)).decode())
+    if record := embedding.record(bare, _outline(model), stored):
+        model.metadata_props.add(key=RECORD, value=deflated(record))
 
 
 def _record(model: onnx.ModelProto) -> bytes | None:
@@ -60,8 +56,8 @@ def _record(model: onnx.ModelProto) -> bytes | None:
     if text is None:
         return None
     try:
-        return zlib.decompressobj().decompress(base64.b64decode(text), MAX_CHARACTERS)
-    except (ValueError, zlib.error):
+        return inflated(text)
+    except ValueError:
         return None
 
 

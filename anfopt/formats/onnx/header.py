@@ -7,10 +7,11 @@ import zlib
 from typing import Any, TypeVar
 
 import onnx
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from ...errors import ModelError
 from ...ir import FuncGraph
+from ...ir.limits import most_inflated
 
 KEY = "onnx"
 VERSION = 1
@@ -59,7 +60,7 @@ def header_of(model: onnx.ModelProto) -> dict[str, Any]:
         "version": VERSION,
         "defaults": [info.name for info in model.graph.input if info.name in stored],
         "operators": sorted({node.op_type for node in nodes if not node.domain}),
-        "model": base64.b64encode(zlib.compress(bare.SerializeToString())).decode(),
+        "model": deflated(bare.SerializeToString()),
     }
 
 
@@ -69,9 +70,28 @@ def bare_model(graph: FuncGraph) -> onnx.ModelProto:
     if header is None:
         opsets = [onnx.helper.make_opsetid("", DEFAULT_OPSET)]
         return onnx.ModelProto(ir_version=9, opset_import=opsets, producer_name="anfopt")
-    if header.get("version") != VERSION:
-        raise ModelError(f"the ONNX header has version {header.get('version')}, not {VERSION}")
-    return onnx.ModelProto.FromString(zlib.decompress(base64.b64decode(header["model"])))
+    try:
+        if header["version"] != VERSION:
+            raise ModelError(f"the ONNX header has version {header['version']}, not {VERSION}")
+        return onnx.ModelProto.FromString(inflated(header["model"]))
+    except (DecodeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"the ONNX header of {graph.name!r} is damaged: {error}") from error
+
+
+def deflated(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data)).decode()
+
+
+def inflated(text: str) -> bytes:
+    """The inverse of `deflated`. Raises ValueError for what is damaged or inflates too far."""
+    stream = zlib.decompressobj()
+    try:
+        data = stream.decompress(base64.b64decode(text), most_inflated(len(text)))
+    except zlib.error as error:
+        raise ValueError(error) from error
+    if not stream.eof:
+        raise ValueError("it is cut short, or inflates past the limit")
+    return data
 
 
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:

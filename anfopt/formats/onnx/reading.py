@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,9 @@ from google.protobuf.message import DecodeError
 
 from ... import structure
 from ...errors import InputError, IRError, ModelError, ShapeError
+from ...files import read_at_most
 from ...ir import AbstractTensor, FuncGraph, verify
+from ...ir.limits import MAX_DEPTH, MAX_NODES, MAX_ONNX_BYTES, require_few_nodes
 from ...signature import Signature
 from ...symbolic import symbols_in
 from . import embedded, session
@@ -33,26 +36,53 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[onnx.ModelProto, Store]]:
     try:
-        if os.path.getsize(path) >= 2 << 30:
+        data = read_at_most(path, MAX_ONNX_BYTES)
+        if data is None:
             raise ModelError("it is larger than 2 GiB, the most that protobuf allows")
-        model = onnx.ModelProto.FromString(path.read_bytes())
+        model = onnx.ModelProto.FromString(data)
+        del data
         if not model.graph.output or not model.opset_import:
             raise ModelError("it is not an ONNX model: it has no outputs or no opset")
         if (opset := opsets_of(model).get("", 0)) > onnx.defs.onnx_opset_version():
             known = onnx.defs.onnx_opset_version()
             raise ModelError(f"it has opset {opset}; onnx {onnx.__version__} knows up to {known}")
+        require_few_nodes(_node_count(model))
         yield model, Store(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
-        raise ModelError(f"cannot read {path}: it is not an ONNX model, or is cut short") from error
+        causes = "it is not an ONNX model, or is cut short, or its subgraphs nest too deeply"
+        raise ModelError(f"cannot read {path}: {causes}") from error
     except (ModelError, IRError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ModelError(f"cannot read {path}: it is malformed ({error!r})") from error
 
 
-def read(path: Path, trust: bool = False) -> FuncGraph:
+def _node_count(model: onnx.ModelProto) -> int:
+    """With functions put in at each call, as ONNX's shape inference and its runtimes do."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+    @functools.cache
+    def size_of(key: tuple[str, str, str], depth: int) -> int:
+        if depth > MAX_DEPTH:
+            raise ModelError(f"its functions call themselves, or nest more than {MAX_DEPTH} deep")
+        return count(functions[key].node, depth)
+
+    def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        total = len(nodes)
+        for node in nodes:
+            if total > MAX_NODES:
+                break
+            total += sum(count(a.g.node, depth) for a in node.attribute if a.HasField("g"))
+            if (key := (node.domain, node.op_type, node.overload)) in functions:
+                total += size_of(key, depth + 1)
+        return total
+
+    return count(model.graph.node, 0)
+
+
+def read(path: Path) -> FuncGraph:
     with _opened(path) as (model, store):
         for function in model.functions:
             store.inline(function)
@@ -110,7 +140,7 @@ def refined(graph: FuncGraph) -> FuncGraph:
         raise InputError(f"the model cannot take these sizes: {error}") from error
 
 
-def runner(path: Path, trust: bool = False) -> Callable[[Sequence[Any]], list[Any]]:
+def runner(path: Path) -> Callable[[Sequence[Any]], list[Any]]:
     """The file as ONNX Runtime runs it on the CPU: default options, and as many threads as torch.
 
     Random operators are seeded by their names, so that two forms of a model can be compared.

@@ -10,8 +10,9 @@ import onnx
 import torch
 
 from ...errors import ModelError
-from ...files import replacing
+from ...files import Check, replacing
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter
+from ...ir.limits import MAX_ONNX_BYTES
 from ...ops.atomic import without_buffers
 from ...signature import Signature
 from . import embedded
@@ -24,31 +25,41 @@ from .simplify import FRESH
 from .tidy import tidy
 from .values import abstract_of, type_of
 
-LARGEST_FILE = (2 << 30) - (64 << 20)
+LARGEST_FILE = MAX_ONNX_BYTES - (64 << 20)
 """The weights of a model that would be larger go to a data file: protobuf stops at 2 GiB."""
 
 _SMALLEST_EXTERNAL = 1024
 _SCALARS = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
 
 
-def write(graph: FuncGraph, path: Path) -> None:
+def write(graph: FuncGraph, path: Path, check: Check | None = None) -> None:
+    target = Path(os.path.realpath(path))
+    with replacing(path) as temporary:
+        stale = own_data_files(target)
+        if data := _write_files(graph, temporary, target.name):
+            stale.discard(target.with_name(data))
+        if check:
+            check(temporary)
+    for file in stale:
+        file.unlink(missing_ok=True)
+
+
+def _write_files(graph: FuncGraph, path: Path, name: str) -> str | None:
+    """Write the model, and return the name of its data file if it needs one."""
     model, placed = _model(graph)
     large = [(t, v.load) for t, v in placed if v.load and byte_count(t) >= _SMALLEST_EXTERNAL]
     for tensor, value in placed:
         if value.load and byte_count(tensor) < _SMALLEST_EXTERNAL:
             tensor.raw_data = value.load().tobytes()
     embedded.write(graph, model, placed)
-    target = Path(os.path.realpath(path))
-    with replacing(path) as temporary:
-        stale = own_data_files(target)
-        if model.ByteSize() + sum(byte_count(tensor) for tensor, _ in large) > LARGEST_FILE:
-            stale.discard(target.with_name(write_beside(temporary, target.name, large)))
-        else:
-            for tensor, load in large:
-                tensor.raw_data = load().tobytes()
-        temporary.write_bytes(model.SerializeToString())
-    for file in stale:
-        file.unlink(missing_ok=True)
+    data = None
+    if model.ByteSize() + sum(byte_count(tensor) for tensor, _ in large) > LARGEST_FILE:
+        data = write_beside(path, name, large)
+    else:
+        for tensor, load in large:
+            tensor.raw_data = load().tobytes()
+    path.write_bytes(model.SerializeToString())
+    return data
 
 
 def fed_parameters(signature: Signature) -> list[Parameter]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import sys
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from ...errors import AnfoptError, ModelError
+from ...ir.limits import MAX_JSON_BYTES, most_inflated, require_few_nodes
 from ...ops.foreign import resolve
 from . import audit
 from .schema import (
@@ -35,7 +37,6 @@ CONSTANTS = "data/constants/model_constants_config.json"
 SAMPLES = "data/sample_inputs/model.pt"
 ARCHIVE_VERSION = "0"
 
-_LARGEST_TEXT = 1 << 30
 _CHUNK = 1 << 24
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -67,7 +68,20 @@ def opened(path: Path) -> Iterator[Archive]:
             like = [f"; it looks like {v}" for k, v in kinds.items() if start.startswith(k)]
             raise ModelError(f"not an archive from torch.export.save{''.join(like)}")
         with zipfile.ZipFile(file) as members:
+            require_plausible(members, os.fstat(file.fileno()).st_size, "it")
             yield Archive(members)
+
+
+def require_plausible(members: zipfile.ZipFile, size: int, subject: str) -> None:
+    """Refuse, without inflating it, a zip file of `size` bytes that claims to hold far more."""
+    infos = members.infolist()
+    if any(i.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for i in infos):
+        raise ModelError(f"{subject} is compressed by a method other than deflate")
+    if (total := sum(info.file_size for info in infos)) > most_inflated(size):
+        raise ModelError(
+            f"{subject} would inflate from {size:,} bytes to {total:,}, over the limit of "
+            f"{most_inflated(size):,}; if that is right, store it without compression"
+        )
 
 
 class Archive:
@@ -109,9 +123,14 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         with self._open(name) as record:
-            if name.endswith(".json") and self.records[name].file_size > _LARGEST_TEXT:
-                raise ModelError(f"its record {name!r} is larger than 1 GiB")
-            return bytes(record.read())
+            size = self.records[name].file_size
+            if name.endswith(".json") and size > MAX_JSON_BYTES:
+                raise ModelError(f"its record {name!r} is larger than {MAX_JSON_BYTES >> 30} GiB")
+            data: bytes = record.read(size)  # with no size, it inflates before it cuts
+        if data.startswith(b"PK\x03\x04") and zipfile.is_zipfile(inner := io.BytesIO(data)):
+            stored = self.records[name].compress_size
+            require_plausible(zipfile.ZipFile(inner), stored, f"its record {name!r}")
+        return data
 
     def _bytes(self, name: str) -> torch.Tensor:
         with self._open(name) as record:
@@ -130,7 +149,9 @@ class Archive:
             raise ModelError(f"it holds {kind}; anfopt needs the output of torch.export.save")
         model = json.loads(self.read(MODEL))
         _check_version(model)
-        for graph in graphs(model["graph_module"]["graph"]):
+        nested = graphs(model["graph_module"]["graph"])
+        require_few_nodes(sum(len(graph["nodes"]) for graph in nested))
+        for graph in nested:
             for node in graph["nodes"]:
                 if node["target"] != "torch.ops.higher_order.with_effects":
                     resolve(*operator_of(node["target"]))

@@ -12,8 +12,9 @@ from .schema import Program
 RECORD = "extra/anfopt.json"
 
 
-def write(graph: FuncGraph, model: bytes, stored: Mapping[Weight, str]) -> bytes:
-    return embedding.record(graph, model, stored.__getitem__)
+def write(graph: FuncGraph, model: bytes, stored: Mapping[Weight, str]) -> dict[str, bytes]:
+    record = embedding.record(graph, model, stored.__getitem__)
+    return {RECORD: record} if record else {}
 
 
 def read(archive: Archive, program: Program) -> FuncGraph | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 import numbers
 from collections.abc import Mapping, Sequence
 
 import attrs
 
-from ...errors import InputError, ShapeError
+from ...errors import InputError, IRError
 from ...ir import Abstract, AbstractTensor, FuncGraph
+from ...ir.limits import require_small_tensor
 from ...signature import Signature
+from ...suggest import did_you_mean
 from ...symbolic import symbols_in, value_of
 from .expressions import replaced
 from .origins import name_additions
@@ -24,17 +25,17 @@ def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGra
     inputs: dict[str, Abstract] = {}
     for name, sizes in shapes.items():
         if name not in tensors:
-            near = "".join(
-                f"; did you mean {n!r}?" for n in difflib.get_close_matches(name, tensors, 1)
-            )
+            near = did_you_mean(name, tensors)
             raise InputError(f"the model has no tensor input {name!r}, only {list(tensors)}{near}")
         if not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in sizes):
             raise InputError(f"the sizes of input {name!r} must be positive integers, not {sizes}")
         inputs[name] = AbstractTensor(tensors[name].dtype, tuple(map(int, sizes)))
     known = signature.bind({name: tuple(map(int, sizes)) for name, sizes in shapes.items()})
     try:
+        for name, abstract in inputs.items():
+            require_small_tensor(f"input {name!r}", abstract)
         fixed = simplify(graph, known, inputs)
-    except (ShapeError, ArithmeticError, RuntimeError) as error:
+    except (IRError, ArithmeticError, RuntimeError) as error:
         raise InputError(f"the model cannot take these sizes: {error}") from error
     name_additions(fixed, graph)
     if "signature" in graph.attrs:

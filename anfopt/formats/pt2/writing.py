@@ -13,7 +13,7 @@ import attrs
 import torch
 
 from ... import structure
-from ...files import replacing
+from ...files import Check, replacing
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter, Weight
 from ...ops.atomic import without_buffers
 from ...signature import Signature, example_shapes
@@ -25,7 +25,7 @@ from .guards import write_guards
 from .schema import SCHEMA_VERSION, Json, write_tree
 
 
-def write(graph: FuncGraph, path: Path) -> None:
+def write(graph: FuncGraph, path: Path, check: Check | None = None) -> None:
     signature = Signature.of(graph)
     weights = graph.weights()
     keys = _identifiers((node.name for node in weights.values()), dir(torch.nn.Module()))
@@ -39,10 +39,12 @@ def write(graph: FuncGraph, path: Path) -> None:
         archive.WEIGHTS: json.dumps(table).encode(),
         archive.CONSTANTS: b'{"config": {}}',
         archive.SAMPLES: samples,
-        embedded.RECORD: embedded.write(graph, model, stored),
+        **embedded.write(graph, model, stored),
     }
     with replacing(path) as temporary:
         archive.write_records(temporary, {**records, **texts})
+        if check:
+            check(temporary)
 
 
 def _identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str]:
