@@ -21,6 +21,7 @@ __all__ = [
     "plan",
     "register_pass",
     "save",
+    "save_report",
     "to_module",
 ]
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from .formats import from_torch, load, save
     from .passbase import Pass, PassContext, register_pass
     from .report import Decision, Report
+    from .reporting import save_report
     from .strategy import Strategy
 else:
     _HOMES = {
@@ -41,6 +43,7 @@ else:
         "formats": ("from_torch", "load", "save"),
         "passbase": ("Pass", "PassContext", "register_pass"),
         "report": ("Decision", "Report"),
+        "reporting": ("save_report",),
         "strategy": ("Strategy",),
     }
 

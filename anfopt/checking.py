@@ -6,18 +6,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import torch
 
 from . import formats
 from .banding import in_bands
-from .compare import compare_outputs
 from .engines import graph_runner, own_runtime, present_devices, torch_obstacle, tuned_runner
 from .errors import MismatchError, ModelError
 from .host import available_memory
-from .ir import FuncGraph
+from .ir import FuncGraph, FuncGraphManager, ValueNode
 from .measure import Runner, moved
 from .memory import peak_memory
+from .ops import Loop
 from .report import Check, Report
+from .reporting.differences import checked, failure_of
 from .signature import Signature, example_inputs
 
 _BAND_COUNTS = (4, 16, 64)
@@ -58,8 +60,12 @@ def check_saved(
     device: str,
     trust: bool,
     progress: Callable[[str], None],
+    pictures: bool = False,
 ) -> None:
-    """Compare a saved file, plain and tuned, with its source; note in `report` what was done."""
+    """Compare a saved file, plain and tuned, with its source; note in `report` what was done.
+
+    Raises MismatchError if either differs, once both are in the report.
+    """
     progress("Reading the saved file back")
     saved, device = _on_present_devices(formats.load(saved_path, trust=trust), device, report)
     subjects: dict[str, Callable[[], Runner]] = {}
@@ -93,12 +99,16 @@ def check_saved(
             "and is well formed. To compare outputs, use a smaller shape or a larger machine."
         )
         return
-    report.notes += blind_spots(want, Signature.of(source).output_names)
+    names = Signature.of(source).output_names
+    report.notes += blind_spots(want, names)
     for name, load in subjects.items():
         progress(f"Running {name}")
         got = outputs_of(load(), inputs)
-        report.checks.append(require_same(got, want, source, name, reference[0]))
+        report.checks.append(checked(got, want, names, name, reference[0], pictures=pictures))
+        report.failure = report.failure or failure_of(report.checks[-1])
         del got
+    if report.failure:
+        raise MismatchError(report.failure.message)
 
 
 def outputs_of(run: Runner, inputs: Sequence[Any]) -> list[Any]:
@@ -113,10 +123,10 @@ def require_same(
     got: Sequence[Any], want: Sequence[Any], graph: FuncGraph, subject: str, reference: str
 ) -> Check:
     """Raise MismatchError unless the flat outputs are the same answer."""
-    comparisons = compare_outputs(got, want, Signature.of(graph).output_names)
-    if wrong := [str(comparison) for comparison in comparisons if not comparison.ok]:
-        raise MismatchError(f"{subject} differs from {reference}: {'; '.join(wrong)}")
-    return Check(subject, reference, max((c.error for c in comparisons), default=0.0))
+    check = checked(got, want, Signature.of(graph).output_names, subject, reference)
+    if failure := failure_of(check):
+        raise MismatchError(failure.message)
+    return check
 
 
 def blind_spots(want: Sequence[Any], names: Sequence[str]) -> list[str]:
@@ -138,8 +148,16 @@ def _on_present_devices(graph: FuncGraph, device: str, report: Report) -> tuple[
                 absent.add(str(node.device))
                 node.device = "cpu"
     if absent:
+        _without_cuda_graphs(graph)
         report.notes.append(
             f"This machine has no {', '.join(sorted(absent))}: "
             "what is planned there was checked on the CPU."
         )
     return graph, "cpu" if device in absent else device
+
+
+def _without_cuda_graphs(root: FuncGraph) -> None:
+    manager = FuncGraphManager(root)
+    for node in [node for graph in root.graphs() for node in graph.cnodes()]:
+        if isinstance(loop := node.callee, Loop) and loop.kernels == "graph":
+            manager.set_edge(node, 0, ValueNode(attrs.evolve(loop, kernels="auto")))

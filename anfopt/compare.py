@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -81,25 +81,48 @@ def _measure(got: torch.Tensor, want: torch.Tensor) -> tuple[float, str | None]:
         return math.inf, f"its shape is {tuple(got.shape)}, not {tuple(want.shape)}"
     if got.dtype != want.dtype:
         return math.inf, f"its dtype is {got.dtype}, not {want.dtype}"
-    wide = torch.complex128 if want.is_complex() else torch.float64
     worst = scale = 0.0
-    pending = [(got.detach(), want.detach())] if want.numel() else []
-    while pending:
-        a, b = pending.pop()
-        if b.numel() > _CHUNK:  # halve it, so that checking a huge output takes little memory
-            axis = next(i for i, size in enumerate(b.shape) if size > 1)
-            pending += zip(a.chunk(2, axis), b.chunk(2, axis), strict=True)
-            continue
-        x, y = a.cpu().to(wide), b.cpu().to(wide)
-        if not (x.isfinite().all() and y.isfinite().all()):
-            if not torch.equal(x.isnan(), y.isnan()):
-                return math.inf, "its NaNs are in other places"
-            infinite = (x.isinf() | y.isinf()) & ~y.isnan()
-            if not torch.equal(x[infinite], y[infinite]):
-                return math.inf, "its infinities differ"
-            x, y = x.where(y.isfinite(), 0), y.where(y.isfinite(), 0)
-        if not tolerance(want.dtype) and not torch.equal(a.cpu(), b.cpu()):
-            worst = max(worst, 1.0)  # float64 cannot tell large integers apart
-        worst = max(worst, (x - y).abs().max().item())
-        scale = max(scale, y.abs().max().item())
+    for _, a, b in chunks(got, want):
+        errors, magnitude = differences(a, b)
+        worst, scale = max(worst, errors.max().item()), max(scale, magnitude)
+        if worst == math.inf:
+            same_nans = torch.equal(_wide(a).isnan(), _wide(b).isnan())
+            return worst, "its infinities differ" if same_nans else "its NaNs are in other places"
     return (worst / scale if scale else math.inf if worst else 0.0), None
+
+
+def chunks(
+    got: torch.Tensor, want: torch.Tensor
+) -> Iterator[tuple[tuple[int, ...], torch.Tensor, torch.Tensor]]:
+    """Small pieces of two tensors on the CPU, each pair after the index of its first element.
+
+    They let a huge output be checked in little memory.
+    """
+    pending = [((0,) * want.ndim, got.detach(), want.detach())] if want.numel() else []
+    while pending:
+        origin, a, b = pending.pop()
+        if b.numel() <= _CHUNK:
+            yield origin, a.cpu(), b.cpu()
+            continue
+        axis = next(i for i, size in enumerate(b.shape) if size > 1)
+        (a0, a1), (b0, b1) = a.chunk(2, axis), b.chunk(2, axis)
+        middle = (*origin[:axis], origin[axis] + b0.shape[axis], *origin[axis + 1 :])
+        pending += [(middle, a1, b1), (origin, a0, b0)]
+
+
+def differences(got: torch.Tensor, want: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """`|got - want|`, infinite where a NaN or an infinity is not matched; and the largest finite
+    `|want|`."""
+    x, y = _wide(got), _wide(want)
+    errors = (x - y).abs()
+    if not errors.isfinite().all():
+        matched = (x == y) | (x.isnan() & y.isnan())
+        errors = errors.nan_to_num(math.inf, math.inf).where(~matched, 0)
+        y = y.where(y.isfinite(), 0)
+    if not tolerance(want.dtype):  # float64 cannot tell large integers apart
+        errors = errors.maximum(got != want)
+    return errors, y.abs().max().item()
+
+
+def _wide(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)

@@ -1,6 +1,7 @@
 """Every error that anfopt raises on purpose. `exit_status` is what the command exits with."""
 
 from .ir.errors import AnfoptError, IRError, RankError, ShapeError
+from .report import Report
 
 __all__ = [
     "AnfoptError",
@@ -47,6 +48,8 @@ class BudgetError(AnfoptError):
     """No plan fits the memory budget. `smallest` bytes would do; `node` sets that figure."""
 
     exit_status = 1
+    report: Report | None = None
+    """From `anfopt.optimize`: the source's nodes and memory, and this error as its `failure`."""
 
     def __init__(self, message: str, smallest: int = 0, node: str = "") -> None:
         super().__init__(message)

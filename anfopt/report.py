@@ -1,14 +1,33 @@
-"""What an optimization did, and why."""
+"""What an optimization did, and why. These fields are the keys of the JSON report."""
 
 from __future__ import annotations
 
 import json
+import math
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
-__all__ = ["Check", "Decision", "RankSummary", "Report", "Summary"]
+__all__ = [
+    "Check",
+    "Decision",
+    "ErrorView",
+    "Failure",
+    "Node",
+    "Output",
+    "OutputCheck",
+    "RankSummary",
+    "Region",
+    "Report",
+    "Step",
+    "Summary",
+]
 
 VERSION = 1
+
+Outcome: TypeAlias = Literal[
+    "input", "streamed", "split", "fused", "merged", "removed", "whole", "refused", "unplanned"
+]
 
 
 @attrs.frozen
@@ -19,6 +38,21 @@ class Decision:
     node: str
     outcome: str
     detail: str
+
+
+@attrs.frozen
+class Step:
+    """One call of the root graph: `memory` bytes are in use on `device`, `held` as whole tensors.
+
+    A whole loop is one step, and `region` is then its place in `Report.regions`.
+    """
+
+    node: str
+    device: str
+    memory: int
+    held: int
+    flops: int
+    region: int | None = None
 
 
 @attrs.frozen
@@ -34,6 +68,8 @@ class Summary:
     """Predicted working memory in the saved file's own runtime: plain torch or ONNX Runtime."""
     peaks: dict[str, int] = attrs.field(factory=dict)
     """`memory_tuned` on each device that computes."""
+    timeline_tuned: tuple[Step, ...] = attrs.field(default=(), repr=False)
+    timeline_plain: tuple[Step, ...] = attrs.field(default=(), repr=False)
 
 
 @attrs.frozen
@@ -46,12 +82,94 @@ class RankSummary:
 
 
 @attrs.frozen
+class Node:
+    """A node of the source, and what became of it.
+
+    `inputs`, `regions` and `decisions` are places in the report's `nodes`, `regions` and
+    `decisions`. A `barrier` needs statistics of a whole tensor, which are gathered strip by strip.
+    """
+
+    name: str
+    module: tuple[str, ...]
+    type: str
+    output: str
+    bytes: int
+    flops: int
+    inputs: tuple[int, ...]
+    outcome: Outcome
+    reason: str
+    regions: tuple[int, ...] = ()
+    devices: tuple[str, ...] = ()
+    barrier: bool = False
+    decisions: tuple[int, ...] = ()
+
+
+@attrs.frozen
+class Region:
+    """Operators that run together, strip by strip, and make the whole tensors `results`."""
+
+    name: str
+    detail: str
+    devices: tuple[str, ...]
+    results: tuple[str, ...]
+    flops: int
+
+
+@attrs.frozen
+class Output:
+    """An output of the result. `borders` has, for each axis, the indices where a piece starts."""
+
+    name: str
+    borders: tuple[tuple[int, ...], ...]
+
+
+@attrs.frozen
+class ErrorView:
+    """The largest relative error in each cell of a grid over one or two `axes` of an output.
+
+    A cell spans `cell` elements along each. `levels` is base64, one byte a cell, row by row: 0 for
+    no error, 255 for an infinite one, and else an error of at most `10 ** ((level - 200) / 10)`.
+    """
+
+    axes: tuple[int, ...]
+    cell: tuple[int, ...]
+    size: tuple[int, ...]
+    levels: str = attrs.field(repr=False)
+
+
+@attrs.frozen
+class OutputCheck:
+    """One output against its reference. `worst` is the index of the element that is most off."""
+
+    name: str
+    ok: bool
+    error: float
+    tolerance: float
+    problem: str | None = None
+    shape: tuple[int, ...] | None = None
+    worst: tuple[int, ...] | None = None
+    views: tuple[ErrorView, ...] = ()
+
+
+@attrs.frozen
 class Check:
-    """A comparison that passed: the largest relative error of `subject` against `reference`."""
+    """A comparison: the largest relative error of `subject` against `reference`."""
 
     subject: str
     reference: str
     error: float
+    ok: bool = True
+    outputs: tuple[OutputCheck, ...] = ()
+
+
+@attrs.frozen
+class Failure:
+    """Why there is no result. Over a budget, `smallest` bytes would do, and `node` sets that."""
+
+    kind: Literal["mismatch", "over_budget"]
+    message: str
+    smallest: int | None = None
+    node: str | None = None
 
 
 @attrs.define
@@ -68,6 +186,14 @@ class Report:
     ranks: list[RankSummary] = attrs.field(factory=list)
     saved_flops: int = 0
     """The work that the planner took out by merging operators."""
+    model: str = ""
+    """The name of the source's file, or else of its graph."""
+    runtime: Literal["torch", "onnxruntime"] = "torch"
+    """The saved file's own runtime."""
+    failure: Failure | None = None
+    regions: list[Region] = attrs.field(factory=list, repr=False)
+    outputs: list[Output] = attrs.field(factory=list, repr=False)
+    nodes: list[Node] = attrs.field(factory=list, repr=False)
 
     @property
     def recomputed_flops(self) -> int | None:
@@ -82,5 +208,10 @@ class Report:
         return [decision for decision in self.decisions if decision.outcome == "refused"]
 
     def to_json(self) -> str:
-        fields = attrs.asdict(self) | {"recomputed_flops": self.recomputed_flops}
-        return json.dumps({"version": VERSION, **fields}, indent=2) + "\n"
+        return json.dumps(as_data(self), indent=2) + "\n"
+
+
+def as_data(report: Report) -> dict[str, Any]:
+    """The JSON report. JSON has no infinity, so an error that no number measures is None."""
+    fields = attrs.asdict(report, value_serializer=lambda _, __, v: None if v == math.inf else v)
+    return {"version": VERSION, **fields, "recomputed_flops": report.recomputed_flops}
