@@ -1,14 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COUNT ?= 1000
+SEED ?= 1
 
-.PHONY: demo test lint bench
+.PHONY: demo test coverage long-run lint bench
 
 demo: $(BIN)/anfopt
 	$(BIN)/anfopt demo
 
 test: $(BIN)/pytest
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+coverage: $(BIN)/pytest
+	$(BIN)/coverage erase
+	OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest $(or $(ARGS),-n 2); status=$$?; \
+	$(BIN)/coverage combine --quiet && $(BIN)/coverage report && exit $$status
+
+long-run: $(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -qs tests/test_long_run.py \
+		--graphs $(COUNT) --graphs-seed $(SEED) --graphs-folder build/long-run
 
 lint: $(BIN)/pytest
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +29,13 @@ def measure_in_process(monkeypatch):
             )
 
     return patch
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("long run", "the random graphs of test_long_run.py").addoption
+    add("--graphs", type=int, default=25, help="how many distinct graphs to check")
+    add("--graphs-seed", type=int, default=0, help="the seed that they are drawn from")
+    add("--graphs-folder", type=Path, help="holds the failures, and the graphs seen by all runs")
 
 
 def pytest_runtest_setup(item):
