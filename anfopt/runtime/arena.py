@@ -22,6 +22,8 @@ from .buffers import is_channels_last, mapped
 
 Key = TypeVar("Key")
 
+_FLAGS = getattr(mmap, "MAP_PRIVATE", 0) | getattr(mmap, "MAP_POPULATE", 0)
+
 _GAP = 192
 """Bytes between strips, whose sizes are often powers of two: it spreads them over cache sets."""
 
@@ -31,29 +33,31 @@ class _State(threading.local):
         self.loops = 0
         self.block: torch.Tensor | None = None
         self.spare: dict[int, list[mmap.mmap]] = {}
+        self.stale: dict[int, list[mmap.mmap]] = {}
 
 
 _state = _State()
 
 
 @contextlib.contextmanager
-def looping() -> Iterator[None]:
-    """Around a loop. The outermost one gives all of this memory back."""
+def looping(size: int) -> Iterator[None]:
+    """Around a loop whose steps place `size` bytes. The outermost one gives all memory back."""
+    if size and (_state.block is None or _state.block.nbytes < size):
+        _state.block = None
+        _state.block = mapped(size, torch.float32)
     _state.loops += 1
     try:
         yield
     finally:
         _state.loops -= 1
         if not _state.loops:
-            _state.block, _state.spare = None, {}
+            _state.block, _state.spare, _state.stale = None, {}, {}
 
 
-def begin_stage(size: int) -> None:
-    """Before equal steps that place `size` bytes. Their strips differ from the earlier ones."""
-    _state.spare = {}
-    if size and (_state.block is None or not size <= _state.block.nbytes <= 1.25 * size):
-        _state.block = None
-        _state.block = mapped(size, torch.float32)
+def begin_stage() -> None:
+    """Before a run of equal steps. The spare mappings of the last run are given back as soon as
+    this one needs a new one."""
+    _state.spare, _state.stale = {}, _state.spare
 
 
 def lay_out(lives: Mapping[Key, tuple[int, int, int]]) -> tuple[dict[Key, int], int]:
@@ -72,6 +76,12 @@ def lay_out(lives: Mapping[Key, tuple[int, int, int]]) -> tuple[dict[Key, int], 
         bisect.insort(taken, (offset, offset + size, last))
         offsets[key], total = offset, max(total, offset + size)
     return offsets, total
+
+
+def address() -> int:
+    """Of the block."""
+    assert _state.block is not None
+    return _state.block.data_ptr()
 
 
 def placed(offset: int, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
@@ -99,8 +109,13 @@ def _lasting(count: int, dtype: torch.dtype) -> torch.Tensor:
     size = count * dtype.itemsize
     if size < 4 * mmap.PAGESIZE:
         return torch.empty(count, dtype=dtype, device="cpu")
-    spare = _state.spare.setdefault(size, [])
-    pages = spare.pop() if spare else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if size not in _state.spare:
+        _state.spare[size] = _state.stale.pop(size, [])
+    spare = _state.spare[size]
+    if not spare:
+        for unused in _state.stale.values():
+            unused.clear()
+    pages = spare.pop() if spare else mmap.mmap(-1, size, flags=_FLAGS)
     lease = memoryview(pages)
     weakref.finalize(lease, spare.append, pages)
     return torch.frombuffer(lease, dtype=dtype)

@@ -31,8 +31,8 @@ from . import collectives, devices, heap, kernels
 from .fused import kernel_runner
 from .fusing import Call, Fuser
 from .loop import Body, LoopRunner
-from .native.call import NativeCall
-from .placing import place_strips
+from .native.launch import Launch
+from .placing import batched
 from .program import Instruction, Program
 
 Role = Literal["root", "call", "step"]
@@ -114,14 +114,15 @@ class _Builder:
         fuser = Fuser(self.storage, places, self._key, self._once, self.kernels, self.compiler.finite, self.is_step)
         self.compiler.assumed_finite |= fuser.assumed_finite
         found = (fuser.calls[n] if n in fuser.calls else self._call(n, places[n]) for n in order)
-        calls = {node: call for node, call in zip(order, found, strict=True) if call}
+        chosen = {node: call for node, call in zip(order, found, strict=True) if call}
         in_turn = self.is_step and set(places.values()) == {"cpu"}
-        arena_bytes = place_strips(calls, self.storage) if in_turn else 0
+        calls, arena_bytes = batched(chosen, self.storage, in_turn)
         unchecked = 0
         for node, (function, args) in calls.items():
-            self._add(node, function, args, places[node])
-            unchecked += 0 if in_turn and isinstance(function, NativeCall) else own_bytes(node)
-            if unchecked >= heap.CHECK_EVERY and places[node] == "cpu" and not self.is_root:
+            device = places.get(node, "cpu")
+            self._add(node, function, args, device)
+            unchecked += 0 if in_turn and isinstance(chosen.get(node), Launch) else own_bytes(node)
+            if unchecked >= heap.CHECK_EVERY and device == "cpu" and not self.is_root:
                 self.calls.append((heap.check, (), self._new_slot(), "cpu"))
                 unchecked = 0
         output = self._read(self.graph.output, self.default, move=not self.is_root)

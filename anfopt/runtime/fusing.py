@@ -6,19 +6,19 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..ir import AnfNode, CNode, callee_of
+from ..ir import AbstractTensor, AnfNode, CNode, callee_of
 from ..ops import Concat, ConvBase, Loop, Normalize, Pad, Pointwise, Slice, Upsample
 from ..ops.pool import PoolBase
 from ..storage import Storage
 from . import onednn, subpixel
 from .native import layers
-from .native.call import NativeCall
+from .native.launch import Launch
 from .native.epilogue import Once, epilogue
 from .native.library import Library, library
 from .pieces import Pieces, dissolved, is_move, pieces_of
 
 Call = tuple[Callable[..., Any], Sequence[AnfNode]]
-Maker = Callable[[list[Pieces]], NativeCall]
+Maker = Callable[[list[Pieces]], Launch]
 
 _LONGEST_WAIT = 32
 """A convolution is put off by at most this many calls, to be fused with its user."""
@@ -47,7 +47,7 @@ class Fuser:
         self.kernels, self.finite, self.assumed_finite = kernels, finite, False
         self.position = {node: i for i, node in enumerate(storage.order)}
         self.on_cpu = dict.fromkeys(n for n in storage.order if places.get(n) == "cpu")
-        self.calls: dict[CNode, Call | None] = {}
+        self.calls: dict[CNode, Call | Launch | None] = {}
         # A native call is made last, once it is known which pieces its operands lie in.
         self._native: dict[CNode, tuple[Sequence[AnfNode], Maker]] = {}
         self._readers: dict[CNode, int] = {}
@@ -84,7 +84,7 @@ class Fuser:
         if choice is None or not self._may_assume(conv.needs_finite(choice)):
             return False
         after = epilogue(node, chain[1:], self.is_constant)
-        make = functools.partial(conv.call, choice, after=after, once=self.once)
+        make = functools.partial(conv.launch, choice, after=after, once=self.once)
         self._add_native(chain[: after.length + 1], [node.args[0], *after.operands], make)
         return True
 
@@ -99,10 +99,8 @@ class Fuser:
             return
         chain, terms = self._chain(node), None
         if isinstance(node.callee, Normalize):
-            terms, (_, channels, *size) = node.args[1], x.tensor.sizes
-            if terms.tensor.sizes[1:] != (channels, *[1] * len(size), 3):
-                return
-            if terms.tensor.dtype != x.tensor.dtype:
+            terms, sizes = node.args[1], x.tensor.sizes
+            if terms.abstract != AbstractTensor(x.tensor.dtype, (*sizes[:2], *[1] * len(sizes[2:]), 3)):
                 return
             after = epilogue(node, chain[1:], self.is_constant)
         else:
@@ -140,12 +138,10 @@ class Fuser:
         through = dissolved(self.storage, moves, self._readers, joins)
         self.calls.update(dict.fromkeys(through))
         for node, (operands, make) in self._native.items():
-            call = make([pieces_of(operand, through) for operand in operands])
-            self.calls[node] = call, call.sources
+            self.calls[node] = make([pieces_of(operand, through) for operand in operands])
         for node in moves - through:
             if node in joins or not through.isdisjoint(node.args):
-                call = layers.joining(found, pieces_of(node, through, opened=True))
-                self.calls[node] = call, call.sources
+                self.calls[node] = layers.joining(found, pieces_of(node, through, opened=True))
 
     def _chain(self, node: CNode) -> list[CNode]:
         """A node, and the sole users after it that it could wait for."""

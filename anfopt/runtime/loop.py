@@ -45,7 +45,8 @@ class LoopRunner:
             if sources[source].device == self.device:
                 results[index] = sources[source]
         fresh = sum(r.nbytes for i, r in enumerate(self.loop.results) if i not in results)
-        with heap.bounded(fresh, self.step_bytes), arena.looping():
+        placed = max(body.program.arena_bytes for body in self.bodies.values())
+        with heap.bounded(fresh, self.step_bytes), arena.looping(placed):
             return self._run(results, sources)
 
     def _run(self, results: dict[int, torch.Tensor], sources: Sequence[Any]) -> tuple[Any, ...]:
@@ -68,7 +69,7 @@ class LoopRunner:
         for stage in self.loop.stages:
             program, nested, extents = self.bodies[stage.body]
             writes: Sequence[tuple[int, int]] = list(zip(stage.writes, extents, strict=False))
-            arena.begin_stage(program.arena_bytes)
+            arena.begin_stage()
             for step in range(stage.count):
                 windows = (window.read(sources[window.source], step) for window in stage.windows)
                 values += windows if nested else map(mover.fetch, windows)

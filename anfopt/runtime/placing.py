@@ -1,34 +1,74 @@
-"""Gives the results of a step's native kernels their places in the loop's memory."""
+"""Joins native kernels into batches, and gives their results places in the loop's memory."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 
-from ..ir import AnfNode, CNode, TupleGetItem
+from ..ir import AnfNode, CNode, MakeTuple, TupleGetItem
 from ..storage import Storage, allocates
 from . import arena
 from .fusing import Call
-from .native.call import NativeCall
+from .native.batch import Batch, on_heap
+from .native.launch import Launch
+
+LONGEST_BATCH = 24
+"""Kernels. All of a batch's inputs and results are alive until it ends."""
 
 
-def place_strips(calls: Mapping[CNode, Call], storage: Storage) -> int:
-    """`calls` run one after the other. Returns the bytes that the step needs of the block."""
+def batched(
+    calls: Mapping[CNode, Call | Launch], storage: Storage, is_step: bool
+) -> tuple[dict[CNode, Call], int]:
+    """The calls with their launches in batches, and the bytes that those need of the loop's block.
+
+    Only a step whose calls run one after the other has a block. Elsewhere each launch stands alone.
+    """
+    offsets, size = arena.lay_out(_lives(calls, storage)) if is_step else ({}, 0)
+    runs = list(_runs(calls, LONGEST_BATCH if is_step else 1))
+    last = {arg: i for i, run in enumerate(runs) for node in run for arg in _reads(calls[node])}
+    made: dict[CNode, Call] = {}
+    for number, run in enumerate(runs):
+        if not isinstance(first := calls[run[0]], Launch):
+            made[run[0]] = first
+            continue
+        launches: dict[AnfNode, Launch] = {n: c for n in run if isinstance(c := calls[n], Launch)}
+        results = [node for node in run if node not in offsets or last.get(node, 0) > number]
+        batch = Batch(launches, results, offsets, arena.lasting if is_step else on_heap)
+        if len(results) == 1:
+            made[results[0]] = batch, batch.inputs
+        else:
+            whole = CNode(MakeTuple(), results)
+            made[whole] = batch, batch.inputs
+            made.update((n, (operator.itemgetter(i), [whole])) for i, n in enumerate(results))
+    return made, size
+
+
+def _reads(call: Call | Launch) -> Sequence[AnfNode]:
+    return [node for node, _ in call.sources] if isinstance(call, Launch) else call[1]
+
+
+def _runs(calls: Mapping[CNode, Call | Launch], longest: int) -> Iterator[list[CNode]]:
+    for native, group in itertools.groupby(calls, lambda node: isinstance(calls[node], Launch)):
+        nodes, length = list(group), longest if native else 1
+        yield from (nodes[i : i + length] for i in range(0, len(nodes), length))
+
+
+def _lives(
+    calls: Mapping[CNode, Call | Launch], storage: Storage
+) -> dict[AnfNode, tuple[int, int, int]]:
+    """For each launch whose result dies within the step: its call, the last that reads the result
+    or something that may point into it, and its bytes."""
     ends: dict[AnfNode, int] = dict.fromkeys(storage.outputs, len(calls))
-    lives: dict[NativeCall, tuple[int, int, int]] = {}
-    for position, (node, (function, args)) in reversed(list(enumerate(calls.items()))):
-        end = ends.get(node, position)
-        if not isinstance(function, NativeCall):
+    lives: dict[AnfNode, tuple[int, int, int]] = {}
+    for position, (node, call) in reversed(list(enumerate(calls.items()))):
+        end, args = ends.get(node, position), _reads(call)
+        if not isinstance(call, Launch):
             own = allocates(node) and not isinstance(node.callee, TupleGetItem)
             spent = storage.overwritten(node)
             shared = args if not own else () if spent is None else (node.args[spent],)
             ends.update((arg, max(end, ends.get(arg, 0))) for arg in shared)
         elif end < len(calls):
-            lives[function] = position, end, function.nbytes
-        else:
-            function.allocate = arena.lasting
+            lives[node] = position, end, call.nbytes
         ends.update((arg, max(position, ends.get(arg, 0))) for arg in args)
-    offsets, total = arena.lay_out(lives)
-    for function, offset in offsets.items():
-        function.allocate = functools.partial(arena.placed, offset)
-    return total
+    return lives

@@ -10,6 +10,11 @@ from anfopt.runtime import onednn
 needs_onednn = pytest.mark.skipif(not onednn._has_kernels(torch.float32), reason="no oneDNN")
 
 
+@pytest.fixture(params=["auto", "library"], autouse=True)
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("ANFOPT_KERNELS", request.param)
+
+
 class Then(nn.Module):
     def __init__(self, conv, after):
         super().__init__()
@@ -50,6 +55,7 @@ EPILOGUES = {
 @needs_onednn
 @pytest.mark.parametrize("dims", [1, 2, 3])
 @pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("kernels", ["library"], indirect=True)
 def test_the_private_kernel_applies_the_epilogue(name, dims):
     conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[dims - 1](8, 8, 3, padding=1)
     names = called(Then(conv, EPILOGUES[name]), 5 * torch.randn(2, 8, *[6] * dims))

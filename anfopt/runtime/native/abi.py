@@ -40,10 +40,13 @@ class Panel(ctypes.Structure):
     _fields_ = (("input", c_int64), ("channel", c_int64), ("count", c_int64), ("phase", _Pixels))
 
 
+class Slot(ctypes.Structure):
+    _fields_ = (("word", c_int64), ("offset", c_int64), ("given", c_int64), ("step", _Axes))
+
+
 class Layer(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("kind", "tensors", "rank")),
-        ("dims", _Axes),
+        *((name, c_int64) for name in ("kind", "tensors", "nanoseconds")),
         ("input", Operand),
         ("residual", Operand),
         ("size", _Axes),

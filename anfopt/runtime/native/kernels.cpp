@@ -1,5 +1,6 @@
 // The library's entry points: a layer is cut into tasks, which torch's own threads take in turn.
 #include <pthread.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "channelwise.h"
@@ -95,12 +96,14 @@ static void work(void *argument) {
   }
 }
 
-// `words` holds each tensor's address and strides, the result first. Returns 1 if out of memory.
-extern "C" int run(const Layer *layer, const i64 *words, const Team *team, int threads) {
+// `slots` has the result, then the layer's other tensors. Returns 1 if memory ran out.
+static int launch(const Layer *layer, const Slot *slots, const i64 *words, const Team *team, int threads) {
   View tensors[layer->tensors];
-  for (i64 t = 0; t < layer->tensors; t++, words += 1 + layer->rank) {
-    tensors[t].data = (float *)words[0];
-    for (int a = 0; a < AXES; a++) tensors[t].step[a] = layer->dims[a] < 0 ? 0 : words[1 + layer->dims[a]];
+  for (i64 t = 0; t < layer->tensors; t++) {
+    const Slot &slot = slots[t];
+    tensors[t].data = (float *)(words[slot.word] + slot.offset);
+    for (int a = 0; a < AXES; a++)
+      tensors[t].step[a] = !slot.given ? slot.step[a] : slot.step[a] < 0 ? 0 : words[slot.word + 1 + slot.step[a]];
   }
   Job job = {*layer, tensors, *team, nullptr, threads, 0, {}};
   i64 total = job.counts[C] = (layer->panel_count + layer->task_panels - 1) / layer->task_panels;
@@ -113,6 +116,22 @@ extern "C" int run(const Layer *layer, const i64 *words, const Team *team, int t
   else
     work(&job);
   return job.failed;
+}
+
+static i64 now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000ll + time.tv_nsec;
+}
+
+extern "C" int run(Layer *layers, int count, const Slot *slots, const i64 *words, const Team *team,
+                   int threads) {
+  for (Layer *layer = layers; layer < layers + count; slots += layer++->tensors) {
+    i64 start = now();
+    if (launch(layer, slots, words, team, threads)) return 1;
+    __atomic_fetch_add(&layer->nanoseconds, now() - start, __ATOMIC_RELAXED);
+  }
+  return 0;
 }
 
 extern "C" int lanes() { return LANES; }

@@ -51,8 +51,15 @@ struct Panel {
   i64 input, channel, count, phase[C];
 };
 
+// A tensor lies `offset` bytes after the address in a `word` of the call. If it is `given`, its
+// strides follow that word, and `step` says which belongs to each axis, if any does.
+struct Slot {
+  i64 word, offset, given, step[AXES];
+};
+
 struct Layer {
-  i64 kind, tensors, rank, dims[AXES];  // dims: the tensors' dimension for each axis, or -1
+  i64 kind, tensors;
+  i64 nanoseconds;  // spent on it so far
   Operand input, residual;
   i64 size[AXES];  // of the result; in blocks of `spread` pixels for a transposed convolution
   i64 box[C];      // of one task

@@ -16,7 +16,7 @@ from .. import subpixel
 from ..pieces import Pieces
 from . import abi, weights
 from .abi import Kind
-from .call import NativeCall
+from .launch import Launch
 from .epilogue import Epilogue, Once
 from .library import Library, Machine
 from .tasks import Geometry, Triple, tasks_for
@@ -116,15 +116,15 @@ class Convolution:
             rows=choice.rows,
         )
 
-    def call(
+    def launch(
         self, choice: Choice, operands: Sequence[Pieces], after: Epilogue, once: Once
-    ) -> NativeCall:
+    ) -> Launch:
         geometry, phases = self.geometry(choice), choice.along(self.phases)
         key = choice, self.op.groups, type(self.op), self.phases
         fields = once(key, self.node.args[1:], functools.partial(self._packed, choice), True)
         fields = fields | after.fields(once, key, self.outputs, functools.partial(self._by_lane, choice))
         grown = (n * phase for n, phase in zip(self.size, self.phases, strict=True))
-        return NativeCall(
+        return Launch(
             self.library,
             geometry,
             choice.dims,
@@ -194,7 +194,7 @@ def can_pool(node: CNode, machine: Machine) -> bool:
     )
 
 
-def pooling(node: CNode, library: Library, operand: Pieces) -> NativeCall:
+def pooling(node: CNode, library: Library, operand: Pieces) -> Launch:
     op, (batch, channels, *size) = node.callee, node.tensor.sizes
     assert isinstance(op, MaxPool)
     choice = Choice(Kind.MAXIMUM, _plain_axes(len(size)))
@@ -203,25 +203,25 @@ def pooling(node: CNode, library: Library, operand: Pieces) -> NativeCall:
         choice.kind, batch, choice.along(size), channels, channels, kernel, stride, dilation
     )
     pad = (0, *choice.along([before for before, _ in op.pads], 0))
-    return NativeCall(library, geometry, choice.dims, [operand], node.tensor.sizes, pad=pad)
+    return Launch(library, geometry, choice.dims, [operand], node.tensor.sizes, pad=pad)
 
 
-def joining(library: Library, operand: Pieces) -> NativeCall:
+def joining(library: Library, operand: Pieces) -> Launch:
     """Copies the pieces together."""
     return _by_element(Kind.COPY, library, [operand])
 
 
 def elementwise(
     library: Library, operands: Sequence[Pieces], terms: AnfNode | None, after: Epilogue, once: Once
-) -> NativeCall:
+) -> Launch:
     """Normalizes the first operand, if there are `terms`, and applies the epilogue."""
     by_lane = functools.partial(weights.in_panels, parts=1, width=library.machine.lanes)
     fields = after.fields(once, Kind.ELEMENTWISE, operands[0].sizes[1], by_lane)
     return _by_element(Kind.ELEMENTWISE, library, operands, terms=terms, **fields)
 
 
-def _by_element(kind: Kind, library: Library, operands: Sequence[Pieces], **fields: Any) -> NativeCall:
+def _by_element(kind: Kind, library: Library, operands: Sequence[Pieces], **fields: Any) -> Launch:
     batch, channels, *size = shape = operands[0].sizes
     choice = Choice(kind, _plain_axes(len(size)))
     geometry = Geometry(kind, batch, choice.along(size), channels, channels, depth=channels)
-    return NativeCall(library, geometry, choice.dims, operands, shape, **fields)
+    return Launch(library, geometry, choice.dims, operands, shape, **fields)

@@ -59,7 +59,8 @@ def _loaded(compiler: str) -> Library | None:
         return None
     pixels = {vectors: loaded.pixels(vectors) for vectors in (1, 2, 3)}
     core_cache = min(max(loaded.core_cache() or 512 << 10, 256 << 10), 2 << 20)
-    loaded.run.argtypes = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int
+    address, count = ctypes.c_void_p, ctypes.c_int
+    loaded.run.argtypes = address, count, address, ctypes.c_char_p, address, count
     team = (ctypes.c_void_p * 2)(*(ctypes.cast(each, ctypes.c_void_p) for each in functions))
     return Library(Machine(loaded.lanes(), pixels, core_cache), loaded.run, team)
 
