@@ -47,7 +47,9 @@ class CostModel:
     def tiled_share(rows: float = math.inf) -> float:
         """The time of such a convolution on strips of this many rows, over a direct one's."""
         rows = max(round(min(rows, 1024)), 1)
-        return min(share * -(-rows // n) * n / rows for n, share in ((4, 0.36), (2, 0.46), (1, 0.62)))
+        return min(
+            share * -(-rows // n) * n / rows for n, share in ((4, 0.36), (2, 0.46), (1, 0.62))
+        )
 
     def stored(self, size: int, returned: bool = False) -> int:
         """The resident memory that a loop's result takes, while it is made and after."""
@@ -72,9 +74,13 @@ class CostModel:
         return _CUDA if device.startswith("cuda") else _CPU
 
 
-_CPU = CostModel(120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2, winograd=True)
+_CPU = CostModel(
+    120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2, winograd=True
+)
 _CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)
 
-ONNX_RUNTIME = attrs.evolve(_CPU, heap_limit=math.inf, heap_slack=4.5, in_place=False, winograd=False)
+ONNX_RUNTIME = attrs.evolve(
+    _CPU, heap_limit=math.inf, heap_slack=4.5, in_place=False, winograd=False
+)
 """With default options its arena grows by doubling and never shrinks, and a second call adds a
 block for its planned layout. A loop's strips are held until they are joined."""

@@ -90,7 +90,9 @@ class Compiler:
 
 
 class _Builder:
-    def __init__(self, compiler: Compiler, graph: FuncGraph, device: str, kernels: str, role: Role) -> None:
+    def __init__(
+        self, compiler: Compiler, graph: FuncGraph, device: str, kernels: str, role: Role
+    ) -> None:
         is_root, self.is_step = role == "root", role == "step"
         self.compiler, self.graph, self.default, self.is_root = compiler, graph, device, is_root
         self.storage, self.kernels = Storage(graph), kernels
@@ -111,7 +113,15 @@ class _Builder:
     def program(self) -> Program:
         order = [node for node in self.storage.order if node not in self.keys]
         places = self._places(order)
-        fuser = Fuser(self.storage, places, self._key, self._once, self.kernels, self.compiler.finite, self.is_step)
+        fuser = Fuser(
+            self.storage,
+            places,
+            self._key,
+            self._once,
+            self.kernels,
+            self.compiler.finite,
+            self.is_step,
+        )
         self.compiler.assumed_finite |= fuser.assumed_finite
         found = (fuser.calls[n] if n in fuser.calls else self._call(n, places[n]) for n in order)
         chosen = {node: call for node, call in zip(order, found, strict=True) if call}
@@ -192,7 +202,11 @@ class _Builder:
             assert body is not None
             nested = any(isinstance(inner.callee, Loop) for inner in body.cnodes())
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
-            bodies[stage.body] = Body(self.compiler.program(body, device, "root" if nested else "step", loop.kernels), nested, rows)
+            bodies[stage.body] = Body(
+                self.compiler.program(body, device, "root" if nested else "step", loop.kernels),
+                nested,
+                rows,
+            )
         sources, returned = node.args[loop.body_count :], self.storage.returned(node)
         spent = self.storage.recycled(node).items()
         recycled = {result: i for result, i in spent if sources[i] not in self.keys}
@@ -251,7 +265,11 @@ class _Builder:
     def _constant(self, node: AnfNode, device: str) -> Any:
         if isinstance(node, ValueNode):
             graph = graph_of(node)
-            return node.value if graph is None else self.compiler.program(graph, device, "call", self.kernels)
+            return (
+                node.value
+                if graph is None
+                else self.compiler.program(graph, device, "call", self.kernels)
+            )
 
         def make() -> torch.Tensor:
             return self._loaded(node).to(devices.torch_device(device)).contiguous()

@@ -12,8 +12,8 @@ from ..ops.pool import PoolBase
 from ..storage import Storage
 from . import onednn, subpixel
 from .native import layers
-from .native.launch import Launch
 from .native.epilogue import Once, epilogue
+from .native.launch import Launch
 from .native.library import Library, library
 from .pieces import Pieces, dissolved, is_move, pieces_of
 
@@ -100,7 +100,9 @@ class Fuser:
         chain, terms = self._chain(node), None
         if isinstance(node.callee, Normalize):
             terms, sizes = node.args[1], x.tensor.sizes
-            if terms.abstract != AbstractTensor(x.tensor.dtype, (*sizes[:2], *[1] * len(sizes[2:]), 3)):
+            if terms.abstract != AbstractTensor(
+                x.tensor.dtype, (*sizes[:2], *[1] * len(sizes[2:]), 3)
+            ):
                 return
             after = epilogue(node, chain[1:], self.is_constant)
         else:
@@ -110,7 +112,9 @@ class Fuser:
                 return
             after = epilogue(x, chain, self.is_constant)
         if chain := chain[: after.length + bool(terms)]:
-            make = functools.partial(layers.elementwise, found, terms=terms, after=after, once=self.once)
+            make = functools.partial(
+                layers.elementwise, found, terms=terms, after=after, once=self.once
+            )
             self._add_native(chain, [x, *after.operands], make)
 
     def _add_native(self, chain: list[CNode], operands: Sequence[AnfNode], make: Maker) -> None:
@@ -121,7 +125,9 @@ class Fuser:
     def _library_convolution(self, chain: list[CNode]) -> None:
         node, after = chain[0], onednn.epilogue(chain, self.finite)
         if self._may_assume(after.needs_finite or subpixel.adds_taps(node)):
-            kernel = onednn.convolution(node, after, lambda k, f: self.once(k, node.args[1:], f, True))
+            kernel = onednn.convolution(
+                node, after, lambda k, f: self.once(k, node.args[1:], f, True)
+            )
             self.calls.update(dict.fromkeys(chain[: after.length]))
             self.calls[chain[after.length]] = kernel, [node.args[0], *after.operands]
 

@@ -33,7 +33,9 @@ def is_move(node: CNode) -> bool:
     return isinstance(op, Concat) or (isinstance(op, Slice) and op.step == 1)
 
 
-def dissolved(storage: Storage, moves: Set[CNode], readers: Mapping[CNode, int], joins: Set[CNode]) -> set[CNode]:
+def dissolved(
+    storage: Storage, moves: Set[CNode], readers: Mapping[CNode, int], joins: Set[CNode]
+) -> set[CNode]:
     """Those of `moves` that only kernels use which take pieces: `readers`, each at the position
     in the order given for it, and the moves in `joins` that remain."""
     spoilt = _overwritten_at(storage, readers)

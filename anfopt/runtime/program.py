@@ -25,7 +25,11 @@ class Program:
     of constants are filled. A step's strips take `arena_bytes` of its loop's block."""
 
     def __init__(
-        self, slots: list[Any], instructions: Sequence[Instruction], output: int, arena_bytes: int = 0
+        self,
+        slots: list[Any],
+        instructions: Sequence[Instruction],
+        output: int,
+        arena_bytes: int = 0,
     ) -> None:
         self.arena_bytes = arena_bytes
         self.slots, self.instructions, self.output = slots, instructions, output

@@ -112,7 +112,9 @@ class SweepEstimate:
         arithmetic, share = self.arithmetic, self.cost.tiled_share
         for label, size in tile.items():
             for extent, seconds in self.along(label).tiled.items():
-                arithmetic += seconds * (share(size * extent / self.sweep.extent(label)) / share() - 1)
+                arithmetic += seconds * (
+                    share(size * extent / self.sweep.extent(label)) / share() - 1
+                )
         height, tallest, kept, joined = 1.0, 1.0, 0.0, 0
         consumed: frozenset[AnfNode] = frozenset()
         if keep:
@@ -205,7 +207,9 @@ class SweepEstimate:
             for edges in (flows[node].edges for node in sweep.nodes)
         )
         unit = sweep.unit(label)
-        return _Along(unit, lag, halo / work, widest, kept, halos, frozenset(consumed), whole, tiled)
+        return _Along(
+            unit, lag, halo / work, widest, kept, halos, frozenset(consumed), whole, tiled
+        )
 
     def _live(self) -> int:
         """The most bytes alive at once if the sweep ran whole."""

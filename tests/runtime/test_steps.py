@@ -44,10 +44,16 @@ MAKERS = {
     "depthwise": (conv(3, groups=WIDTH), lambda m, a, b: F.relu6(m(a))),
     "dilated": (conv(3, dilation=2), lambda m, a, b: F.leaky_relu(m(a), 0.1)),
     "joined": (conv(3, 2 * WIDTH), lambda m, a, b: m(torch.cat([a, b], 1))),
-    "joined early": (conv(1, 2 * WIDTH), lambda m, a, b: (lambda c, t: m(c) * t)(torch.cat([a, b], 1), a.sigmoid())),
+    "joined early": (
+        conv(1, 2 * WIDTH),
+        lambda m, a, b: (lambda c, t: m(c) * t)(torch.cat([a, b], 1), a.sigmoid()),
+    ),
     "swapped": (nn.Identity, lambda m, a, b: torch.cat([a[:, 5:], b[:, :5]], 1)),
     "pool": (lambda: nn.MaxPool2d(3, 1, 1), lambda m, a, b: m(a)),
-    "down and up": (lambda: nn.ConvTranspose2d(WIDTH, WIDTH, 4, 2, 1), lambda m, a, b: m(F.max_pool2d(a, 2))),
+    "down and up": (
+        lambda: nn.ConvTranspose2d(WIDTH, WIDTH, 4, 2, 1),
+        lambda m, a, b: m(F.max_pool2d(a, 2)),
+    ),
     "norm": (lambda: nn.GroupNorm(4, WIDTH), lambda m, a, b: F.silu(m(a))),
     "norm and add": (lambda: nn.GroupNorm(2, WIDTH), lambda m, a, b: m(a) + b),
     "prelu": (lambda: nn.PReLU(WIDTH), lambda m, a, b: m(a)),
@@ -98,7 +104,11 @@ def test_a_steady_step_copies_only_the_rows_that_it_keeps():
 
 @pytest.mark.parametrize(
     ("kernels", "used"),
-    [("auto", {Kind.WINOGRAD, Kind.DEPTHWISE}), ("direct", {Kind.DIRECT, Kind.DEPTHWISE}), ("library", set())],
+    [
+        ("auto", {Kind.WINOGRAD, Kind.DEPTHWISE}),
+        ("direct", {Kind.DIRECT, Kind.DEPTHWISE}),
+        ("library", set()),
+    ],
 )
 def test_a_region_picks_its_kernels(kernels, used):
     module, x = Net(CHAIN), torch.randn(1, WIDTH, 96, 48)

@@ -13,7 +13,6 @@ from ...ops import ConvTranspose, Pointwise
 from ..chains import added_to, scalars_of
 from .abi import Activation
 
-
 Once = Callable[[Hashable, Sequence[AnfNode], Callable[..., Any], bool], Any]
 """Calls a function once for each key and list of constant nodes; with their values, if asked."""
 
@@ -38,7 +37,9 @@ class Epilogue(NamedTuple):
         """Those of abi.Layer. `by_lane` puts a value for each channel in the kernel's `layout`."""
 
         def slopes(*given: torch.Tensor) -> Any:
-            each = given[0] if given else torch.tensor(self.slope, dtype=torch.float32, device="cpu")
+            each = (
+                given[0] if given else torch.tensor(self.slope, dtype=torch.float32, device="cpu")
+            )
             return by_lane(each.reshape(-1).expand(channels))
 
         found = {"activation": self.activation, "low": self.low, "high": self.high}

@@ -36,7 +36,9 @@ class Launch:
     ) -> None:
         self.library, self.geometry, self.dims, self.crops = library, geometry, dims, crops
         nodes = (piece.source for operand in operands for piece in operand.pieces)
-        self.sources: list[tuple[AnfNode, Sequence[int]]] = [(n, dims) for n in dict.fromkeys(nodes)]
+        self.sources: list[tuple[AnfNode, Sequence[int]]] = [
+            (n, dims) for n in dict.fromkeys(nodes)
+        ]
         """Each with its own `dims`."""
         self.sources += [(terms, (0, -1, -1, len(shape), 1))] if terms else []
         self.shape, self.nbytes = tuple(shape), 4 * math.prod(shape)
@@ -46,7 +48,9 @@ class Launch:
 
         machine = library.machine
         tasks = tasks_for(geometry, machine, torch.get_num_threads())
-        addressed = {k: v.data_ptr() if isinstance(v, torch.Tensor) else v for k, v in fields.items()}
+        addressed = {
+            k: v.data_ptr() if isinstance(v, torch.Tensor) else v for k, v in fields.items()
+        }
         self.layer = abi.Layer(
             kind=geometry.kind,
             tensors=len(self.sources) + 1,

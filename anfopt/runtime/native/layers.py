@@ -16,8 +16,8 @@ from .. import subpixel
 from ..pieces import Pieces
 from . import abi, weights
 from .abi import Kind
-from .launch import Launch
 from .epilogue import Epilogue, Once
+from .launch import Launch
 from .library import Library, Machine
 from .tasks import Geometry, Triple, tasks_for
 
@@ -122,7 +122,9 @@ class Convolution:
         geometry, phases = self.geometry(choice), choice.along(self.phases)
         key = choice, self.op.groups, type(self.op), self.phases
         fields = once(key, self.node.args[1:], functools.partial(self._packed, choice), True)
-        fields = fields | after.fields(once, key, self.outputs, functools.partial(self._by_lane, choice))
+        fields = fields | after.fields(
+            once, key, self.outputs, functools.partial(self._by_lane, choice)
+        )
         grown = (n * phase for n, phase in zip(self.size, self.phases, strict=True))
         return Launch(
             self.library,
@@ -147,7 +149,9 @@ class Convolution:
         if three[-2:] == [True, True]:
             choices += [Choice(Kind.WINOGRAD, axes, rows, vectors) for rows in (2, 4)]
         size = self.node.args[1].abstract.nbytes
-        return [c for c in choices if c.rows == 1 or size * (c.rows + 2) * 2 / 3 <= MOST_TRANSFORMED]
+        return [
+            c for c in choices if c.rows == 1 or size * (c.rows + 2) * 2 / 3 <= MOST_TRANSFORMED
+        ]
 
     def _is_compact(self, choice: Choice, machine: Machine) -> bool:
         scratch = tasks_for(self.geometry(choice), machine, torch.get_num_threads()).scratch
@@ -168,7 +172,9 @@ class Convolution:
             weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
             packed = weights.for_direct(weight, math.prod(self.phases) * op.groups, width)
         depth = self.inputs // op.groups
-        table = weights.panel_table(choice.along(self.phases), op.groups, depth, self.outputs, width)
+        table = weights.panel_table(
+            choice.along(self.phases), op.groups, depth, self.outputs, width
+        )
         return {"weights": packed, "bias": lanes, "panels": (abi.Panel * len(table))(*table)}
 
     def _by_lane(self, choice: Choice, values: torch.Tensor) -> torch.Tensor:

@@ -69,7 +69,9 @@ def _built(command: list[str]) -> ctypes.CDLL:
     """The name in the cache depends on the compiler's own macros, and so on the processor."""
 
     def compiler(*flags: str | Path) -> str:
-        run = subprocess.run([*command, *flags], input="", capture_output=True, text=True, check=True)
+        run = subprocess.run(
+            [*command, *flags], input="", capture_output=True, text=True, check=True
+        )
         return run.stdout
 
     def build(path: Path) -> None:

@@ -47,7 +47,9 @@ class Geometry(NamedTuple):
         return (COLUMNS + 2) * (self.rows + 2 if self.rows > 1 else 1)
 
     def panel_floats(self, lanes: int) -> int:
-        taps = self.points * self.kernel[0] if self.kind is Kind.WINOGRAD else math.prod(self.kernel)
+        taps = (
+            self.points * self.kernel[0] if self.kind is Kind.WINOGRAD else math.prod(self.kernel)
+        )
         return taps * self.depth * self.vectors * lanes
 
 
@@ -90,12 +92,16 @@ def _costed(
 ) -> Tasks:
     """Cycles are those of a core that does two vector multiply-adds in each."""
     count, channels = math.prod(box), _up(layer.inputs, lanes)
-    axes = zip((*box[:2], max(box[2], _RUN)), layer.stride, layer.kernel, layer.dilation, strict=True)
+    axes = zip(
+        (*box[:2], max(box[2], _RUN)), layer.stride, layer.kernel, layer.dilation, strict=True
+    )
     slices, rows, columns = ((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes)
     patch = slices * rows * columns * channels
     taps, width = math.prod(layer.kernel), layer.vectors * lanes
     weights = panels * layer.panel_floats(lanes)
-    scratch = patch + count * (_up(layer.outputs, lanes) + lanes) + 6 * _up(count, pixels) + 2 * taps
+    scratch = (
+        patch + count * (_up(layer.outputs, lanes) + lanes) + 6 * _up(count, pixels) + 2 * taps
+    )
     scratch += 3 * channels + 32 * slices * rows
     cycles, reused = _TASK_CYCLES + patch / lanes, patch
     if layer.kind is Kind.WINOGRAD:
@@ -121,7 +127,9 @@ def _costed(
     if reused > room:
         cycles *= 1 + 0.08 * math.log2(reused / room)
     # The last tasks along an axis may be short, but they are seldom cheap.
-    boxes = math.prod((_ceil(n, m) + max(n / m, 1)) / 2 for n, m in zip(layer.size, box, strict=True))
+    boxes = math.prod(
+        (_ceil(n, m) + max(n / m, 1)) / 2 for n, m in zip(layer.size, box, strict=True)
+    )
     total = layer.batch * boxes * _ceil(layer.panels, panels)
     rounds = total if threads == 1 else max(total / threads, 1) + 0.5
     return Tasks(rounds * cycles, box, panels, scratch + 128)

@@ -15,7 +15,9 @@ def model():
 
 def tuned(module, x):
     graph = anfopt.from_torch(module, (x,))
-    return anfopt.to_module(anfopt.optimize(graph, strategy={"regions": [{"tile": {"H": 8}}]}).graph)
+    return anfopt.to_module(
+        anfopt.optimize(graph, strategy={"regions": [{"tile": {"H": 8}}]}).graph
+    )
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "'unclosed"])
@@ -68,5 +70,7 @@ def test_broadcast_and_lazily_negated_inputs():
 def test_a_trace_of_a_tuned_module_follows_its_input():
     module, x = model()
     fast = anfopt.to_module(anfopt.from_torch(module, (x,)))
-    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: fast.run_flat([x], finite=True))(x)
+    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: fast.run_flat([x], finite=True))(
+        x
+    )
     assert relative_error(traced(x + 1)[0], module(x + 1)) < 1e-5
