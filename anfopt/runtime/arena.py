@@ -97,7 +97,7 @@ def lasting(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
 
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:
     """A compact copy of rows that a step keeps."""
-    if not _state.loops or type(x) is not torch.Tensor or torch.jit.is_tracing():
+    if not _state.loops or type(x) is not torch.Tensor or torch._C._is_tracing():
         return x.clone()
     flat = _lasting(x.numel(), x.dtype)
     if is_channels_last(x):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..ir import AbstractTensor, AnfNode, CNode, callee_of
-from ..ops import Concat, ConvBase, Loop, Normalize, Pad, Pointwise, Slice, Upsample
+from ..ops import Concat, ConvBase, Loop, Moments, Normalize, Pad, Pointwise, Slice, Upsample
 from ..ops.pool import PoolBase
 from ..storage import Storage
 from . import onednn, subpixel
@@ -60,26 +60,28 @@ class Fuser:
                     self._library_convolution(chain)
             elif isinstance(op, PoolBase):
                 self._native_pooling(node)
+            elif isinstance(op, Moments):
+                self._native_moments(node, op)
             elif isinstance(op, Pointwise | Normalize) and is_step and node not in self.calls:
                 self._native_elementwise(node)
             keeps = isinstance(op, _KEEP_LAYOUT) and not self._inner_channels.isdisjoint(node.args)
-            if keeps or node in self._readers:
+            if keeps or (node in self._readers and not isinstance(op, Moments)):
                 self._inner_channels.add(node)
         self._read_pieces()
 
-    def _library_for(self, node: CNode) -> Library | None:
-        wanted = self.kernels != "library" and layers.suits(node) and layers.suits(node.args[0])
+    def _library_for(self, *values: AnfNode) -> Library | None:
+        wanted = self.kernels != "library" and all(map(layers.suits, values))
         return library() if wanted else None
 
     def _native_convolution(self, chain: list[CNode]) -> bool:
         node, op = chain[0], chain[0].callee
         assert isinstance(op, ConvBase)
-        found = self._library_for(node)
+        found = self._library_for(node, node.args[0])
         if found is None or not subpixel.suits(node):
             return False
         conv, winograd = layers.Convolution(node, found), self.finite and self.kernels == "auto"
         # All steps share one packed weight: the first shape that it meets decides its layout.
-        key = type(op), op.stride, op.dilation, op.groups, winograd
+        key = op.type_name, op.stride, op.dilation, op.groups, winograd
         choice = self.once(key, node.args[1:2], lambda: conv.choose(winograd), False)
         if choice is None or not self._may_assume(conv.needs_finite(choice)):
             return False
@@ -89,12 +91,19 @@ class Fuser:
         return True
 
     def _native_pooling(self, node: CNode) -> None:
-        if (found := self._library_for(node)) and layers.can_pool(node, found.machine):
+        if (found := self._library_for(node, *node.args)) and layers.can_pool(node, found.machine):
             self._add_native([node], node.args, lambda given: layers.pooling(node, found, *given))
+
+    def _native_moments(self, node: CNode, op: Moments) -> None:
+        (x,) = node.args
+        if x in self._inner_channels and (found := self._library_for(x)):
+            spatial = sorted(op.axes) == list(range(2, x.tensor.rank))
+            if spatial and x.tensor.sizes[1] >= found.machine.lanes:
+                self._add_native([node], [x], lambda given: layers.moments(found, *given))
 
     def _native_elementwise(self, node: CNode) -> None:
         """A norm or an activation of a strip, unless torch would do the latter in place."""
-        x, found = node.args[0], self._library_for(node)
+        x, found = node.args[0], self._library_for(node, node.args[0])
         if not found or x.abstract != node.abstract or x.tensor.sizes[1] < found.machine.lanes:
             return
         chain, terms = self._chain(node), None

@@ -62,7 +62,7 @@ class _Programs:
 
 def _is_traced() -> bool:
     """Whether something watches torch's operators: it would not see those of a native kernel."""
-    return bool(torch.jit.is_tracing() or is_in_torch_dispatch_mode())
+    return bool(torch._C._is_tracing() or is_in_torch_dispatch_mode())
 
 
 def is_finite(x: Any) -> bool:

@@ -18,6 +18,7 @@ class Kind(enum.IntEnum):
     MAXIMUM = 3
     COPY = 4
     ELEMENTWISE = 5
+    MOMENTS = 6
 
 
 class Activation(enum.IntEnum):

@@ -67,7 +67,7 @@ class Batch:
         slots = [
             each
             for node, launch in launches.items()
-            for each in (slot(node, launch.dims, True), *(slot(*s) for s in launch.sources))
+            for each in (slot(node, launch.result_dims, True), *(slot(*s) for s in launch.sources))
         ]
         self._layers = (abi.Layer * len(launches))(*(launch.layer for launch in self.launches))
         self._slots = (abi.Slot * len(slots))(*slots)

@@ -6,6 +6,7 @@
 #include "channelwise.h"
 #include "direct.h"
 #include "elementwise.h"
+#include "moments.h"
 #include "winograd.h"
 
 // GOMP_parallel and omp_get_thread_num, from the OpenMP runtime that torch has loaded.
@@ -25,6 +26,7 @@ struct Job {
   const View *tensors;
   const Team &team;
   Share *shares;
+  float *partials;  // of moments, for each task
   int threads, failed;
   i64 counts[AXES];  // of tasks along each axis
 };
@@ -91,7 +93,10 @@ static void work(void *argument) {
       if (index >= share.end) break;
       Task task = task_at(job, index, scratch);
       if (job.layer.kind == WINOGRAD && index + 1 < share.end) task.next = task_at(job, index + 1, scratch).box;
-      perform(task);
+      if (job.partials)
+        partial_moments(task, job.partials + index * partial_floats(job.layer));
+      else
+        perform(task);
     }
   }
 }
@@ -105,16 +110,20 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words, const
     for (int a = 0; a < AXES; a++)
       tensors[t].step[a] = !slot.given ? slot.step[a] : slot.step[a] < 0 ? 0 : words[slot.word + 1 + slot.step[a]];
   }
-  Job job = {*layer, tensors, *team, nullptr, threads, 0, {}};
+  Job job = {*layer, tensors, *team, nullptr, nullptr, threads, 0, {}};
   i64 total = job.counts[C] = (layer->panel_count + layer->task_panels - 1) / layer->task_panels;
   for (int a = 0; a < C; a++) total *= job.counts[a] = (layer->size[a] + layer->box[a] - 1) / layer->box[a];
   Share shares[threads];
   for (int t = 0; t < threads; t++) shares[t] = {total * t / threads, total * (t + 1) / threads};
   job.shares = shares;
+  if (layer->kind == MOMENTS && !(job.partials = (float *)malloc(total * partial_floats(*layer) * 4)))
+    return 1;
   if (threads > 1 && total > 1)
     team->parallel(work, &job, threads, 0);
   else
     work(&job);
+  if (job.partials && !job.failed) merge_moments(*layer, job.partials, total / layer->size[N], tensors[0]);
+  free(job.partials);
   return job.failed;
 }
 

@@ -34,13 +34,14 @@ class Launch:
         terms: AnfNode | None = None,
         **fields: Any,
     ) -> None:
-        self.library, self.geometry, self.dims, self.crops = library, geometry, dims, crops
+        self.library, self.geometry, self._dims, self.crops = library, geometry, dims, crops
+        self.result_dims = _triples(len(shape)) if geometry.kind is abi.Kind.MOMENTS else dims
         nodes = (piece.source for operand in operands for piece in operand.pieces)
         self.sources: list[tuple[AnfNode, Sequence[int]]] = [
             (n, dims) for n in dict.fromkeys(nodes)
         ]
         """Each with its own `dims`."""
-        self.sources += [(terms, (0, -1, -1, len(shape), 1))] if terms else []
+        self.sources += [(terms, _triples(terms.tensor.rank))] if terms else []
         self.shape, self.nbytes = tuple(shape), 4 * math.prod(shape)
         inner = (math.prod(shape[i + 1 :]) * shape[1] for i in range(2, len(shape)))
         self.strides = math.prod(shape[1:]), 1, *inner
@@ -73,7 +74,7 @@ class Launch:
 
     def _operand(self, operand: Pieces) -> abi.Operand:
         def along(values: Sequence[int], missing: int) -> tuple[int, ...]:
-            return tuple(missing if dim < 0 else values[dim] for dim in self.dims)
+            return tuple(missing if dim < 0 else values[dim] for dim in self._dims)
 
         number = {source: i for i, (source, _) in enumerate(self.sources, 1)}
         pieces = [
@@ -82,3 +83,8 @@ class Launch:
         ]
         array = (abi.Piece * len(pieces))(*pieces)
         return abi.Operand(len(pieces), along(operand.sizes, 1), array)
+
+
+def _triples(rank: int) -> tuple[int, ...]:
+    """The `dims` of three numbers for each sample and channel: they lie along W."""
+    return 0, -1, -1, rank - 1, 1

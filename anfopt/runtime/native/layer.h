@@ -31,7 +31,7 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
 enum Axis { N, D, H, W, C, AXES };
-enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY, ELEMENTWISE };
+enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY, ELEMENTWISE, MOMENTS };
 enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH };
 
 // The box of an operand that starts `at`, and lies in a tensor of the call at `start`.

@@ -109,7 +109,9 @@ class Convolution:
             choice.along(self.size),
             self.inputs,
             self.outputs,
-            *map(choice.along, (self.kernel, self.conv.stride, self.conv.dilation)),  # type: ignore[arg-type]
+            choice.along(self.kernel),
+            choice.along(self.conv.stride),
+            choice.along(self.conv.dilation),
             depth=self.inputs // groups,
             vectors=choice.vectors,
             panels=1 if choice.kind is Kind.DEPTHWISE else panels,
@@ -120,7 +122,7 @@ class Convolution:
         self, choice: Choice, operands: Sequence[Pieces], after: Epilogue, once: Once
     ) -> Launch:
         geometry, phases = self.geometry(choice), choice.along(self.phases)
-        key = choice, self.op.groups, type(self.op), self.phases
+        key = choice, self.op.groups, self.op.type_name, phases
         fields = once(key, self.node.args[1:], functools.partial(self._packed, choice), True)
         fields = fields | after.fields(
             once, key, self.outputs, functools.partial(self._by_lane, choice)
@@ -226,8 +228,20 @@ def elementwise(
     return _by_element(Kind.ELEMENTWISE, library, operands, terms=terms, **fields)
 
 
-def _by_element(kind: Kind, library: Library, operands: Sequence[Pieces], **fields: Any) -> Launch:
-    batch, channels, *size = shape = operands[0].sizes
+def moments(library: Library, operand: Pieces) -> Launch:
+    """Over all spatial axes."""
+    batch, channels, *size = operand.sizes
+    return _by_element(Kind.MOMENTS, library, [operand], (batch, channels, *[1] * len(size), 3))
+
+
+def _by_element(
+    kind: Kind,
+    library: Library,
+    operands: Sequence[Pieces],
+    shape: Sequence[int] = (),
+    **fields: Any,
+) -> Launch:
+    batch, channels, *size = operands[0].sizes
     choice = Choice(kind, _plain_axes(len(size)))
     geometry = Geometry(kind, batch, choice.along(size), channels, channels, depth=channels)
-    return Launch(library, geometry, choice.dims, operands, shape, **fields)
+    return Launch(library, geometry, choice.dims, operands, shape or operands[0].sizes, **fields)

@@ -19,6 +19,8 @@ _RUN = 8
 """The adjacent pixels that channelwise.h computes together."""
 
 _TASK_CYCLES = 1500
+_ROW_CYCLES = 150
+"""The wait at the start of each row of a task's input, before prefetching has caught up."""
 _CACHE_SHARE = 0.6
 _WEIGHT_BYTES_PER_CYCLE = 24
 """How fast weights that do not stay in a core's cache reach it, less what overlaps with work."""
@@ -103,7 +105,7 @@ def _costed(
         patch + count * (_up(layer.outputs, lanes) + lanes) + 6 * _up(count, pixels) + 2 * taps
     )
     scratch += 3 * channels + 32 * slices * rows
-    cycles, reused = _TASK_CYCLES + patch / lanes, patch
+    cycles, reused = _TASK_CYCLES + _ROW_CYCLES * slices * rows + patch / lanes, patch
     if layer.kind is Kind.WINOGRAD:
         tiles = count // (layer.rows * COLUMNS * box[0])
         padded = _up(tiles, pixels)
@@ -120,7 +122,7 @@ def _costed(
         scratch = reused = 0
     else:
         cycles += box[0] * box[1] * _up(box[2], _RUN) * channels / lanes * (taps / 2 + 2)
-        reused = reused // rows * layer.kernel[1]
+        reused = reused if layer.kind is Kind.MOMENTS else reused // rows * layer.kernel[1]
     room = _CACHE_SHARE * cache / 4
     if reused + weights > room:
         cycles += 4 * weights / _WEIGHT_BYTES_PER_CYCLE

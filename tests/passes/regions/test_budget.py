@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from anfopt.ir import CNode, FuncGraph, Parameter, TupleGetItem, to_text
 from anfopt.memory import Prediction, peak_memory, total_flops
 from anfopt.ops import Conv, Loop
 from anfopt.passes.regions import budget as fitting
+from anfopt.runtime import arena
 from anfopt.signature import example_inputs
 from anfopt.storage import Storage
 from anfopt.testing import assert_equivalent, graphs
@@ -46,10 +48,15 @@ def loops(graph):
 
 
 def allocated_peak(graph):
-    """The most bytes that torch's allocator holds during a call on the tuned runtime."""
+    """The most bytes that torch's allocator holds during a call on the tuned runtime, with the
+    memory of its loops taken from there too."""
     module, inputs = anfopt.to_module(graph), example_inputs(graph)
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+    with (
+        mock.patch.object(arena, "mapped", lambda size, dtype: torch.empty(size // 4, dtype=dtype)),
+        mock.patch.object(arena, "_lasting", lambda count, dtype: torch.empty(count, dtype=dtype)),
+        torch.profiler.profile(activities=activities, profile_memory=True) as profile,
+    ):
         module.run_flat(inputs)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
@@ -57,11 +64,15 @@ def allocated_peak(graph):
 
 
 @pytest.mark.parametrize("share", [2, 4, 10, 20])
-def test_a_budget_holds_with_the_same_answer(share):
+@pytest.mark.parametrize("kernels", ["auto", "library"])
+def test_a_budget_holds_with_the_same_answer(share, kernels, monkeypatch):
+    """The prediction is that of torch's kernels, which any run may fall back on."""
+    monkeypatch.setenv("ANFOPT_KERNELS", kernels)
     graph = network()
     budget = peak_memory(graph) // share
     result = anfopt.optimize(graph, max_memory=budget).graph
-    assert peak_memory(result) / 2.5 < allocated_peak(result) <= peak_memory(result) <= budget
+    least = peak_memory(result) / 2.5 if kernels == "library" else 0
+    assert least < allocated_peak(result) <= peak_memory(result) <= budget
     module = anfopt.to_module(result)
     assert_equivalent(graph, lambda *inputs: module.run_flat(inputs))
     assert to_text(anfopt.optimize(result, max_memory=budget).graph) == to_text(result)

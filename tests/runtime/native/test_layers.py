@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from anfopt.compare import relative_error
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ShapeError, ValueNode
-from anfopt.ops import Concat, Conv, ConvTranspose, MaxPool, Pointwise, Slice, evaluate
+from anfopt.ops import Concat, Conv, ConvTranspose, MaxPool, Moments, Pointwise, Slice, evaluate
 from anfopt.runtime import build_module
 from anfopt.runtime.native import layers
 from anfopt.runtime.native.abi import Kind
@@ -184,6 +184,17 @@ def test_max_pooling_keeps_nans(data, count, width, ceil):
     for x in case.inputs:
         x[torch.rand(x.shape) < 0.02] = torch.nan
     torch.testing.assert_close(*case.check(y, Kind.MAXIMUM), rtol=0, atol=0, equal_nan=True)
+
+
+@given(st.data(), counts, st.sampled_from([16, 19, 32]), st.sampled_from([0, 1e4]))
+def test_moments_far_from_zero(data, count, width, offset):
+    case = Case(data.draw)
+    x = case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])
+    for each in case.inputs:
+        each += offset
+    same = CNode(MaxPool((1,) * count, (1,) * count, ((0, 0),) * count), [x])
+    got, want = case.check(CNode(Moments(tuple(range(2, 2 + count))), [same]), Kind.MOMENTS)
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["silu", "hardswish", "relu", "relu6", "leaky_relu"])
