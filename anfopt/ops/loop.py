@@ -21,6 +21,8 @@ from ..ir import (
 from .base import Op, require
 
 KERNELS = ("auto", "direct", "library", "compiled", "graph")
+STEP_KERNELS = ("compiled", "graph")
+"""These take over a whole step, and the memory that it needs."""
 
 
 @attrs.frozen
@@ -73,6 +75,17 @@ class Loop(Op):
     def body_count(self) -> int:
         """How many of the operands are step graphs."""
         return max(stage.body for stage in self.stages) + 1
+
+    def handed_over(self, args: Sequence[AnfNode]) -> Stage | None:
+        """The stage that step kernels run: the longest, if it repeats, reads only tensors and
+        holds no loop."""
+        stage = max(self.stages, key=lambda stage: stage.count)
+        body = graph_of(args[stage.body])
+        if self.kernels not in STEP_KERNELS or stage.count < 2 or body is None:
+            return None
+        plain = all(isinstance(p.abstract, AbstractTensor) for p in body.parameters)
+        nested = any(isinstance(node.callee, Loop) for node in body.cnodes())
+        return stage if plain and not nested else None
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         require(self.stages and len(self.results) == len(self.axes), "needs stages, and axes")

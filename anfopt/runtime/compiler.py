@@ -29,6 +29,7 @@ from . import collectives, devices, heap, kernels, onednn
 from .fused import kernel_runner
 from .loop import Body, LoopRunner
 from .program import Instruction, Program
+from .steady import with_steady_step
 
 Call = tuple[Callable[..., Any], Sequence[AnfNode]]
 
@@ -212,12 +213,14 @@ class _Builder:
             nested = any(isinstance(inner.callee, Loop) for inner in body.cnodes())
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
             bodies[stage.body] = Body(self.compiler.program(body, device, nested), nested, rows)
+        target = devices.torch_device(device)
+        bodies = with_steady_step(node, bodies, target)
         sources, returned = node.args[loop.body_count :], self.storage.returned(node)
         spent = self.storage.recycled(node).items()
         recycled = {result: i for result, i in spent if sources[i] not in self.keys}
         outermost = self.graph is self.compiler.root and device == "cpu"
         step = Prediction().step_bytes(node, loop, device) if outermost else None
-        return LoopRunner(loop, bodies, devices.torch_device(device), recycled, returned, step)
+        return LoopRunner(loop, bodies, target, recycled, returned, step)
 
     def _add(
         self, node: CNode, function: Callable[..., Any], args: Sequence[AnfNode], device: str

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -15,14 +15,19 @@ from .program import Program
 
 _HOST = torch.device("cpu")
 
+Run = Callable[[list[Any], Mapping[int, torch.Tensor]], Sequence[Any]]
+"""As `Program.run`."""
+
 
 class Body(NamedTuple):
     """A step. If it is `nested`, it holds loops that fetch and store for themselves; `rows` are
-    the extents of its strips."""
+    the extents of its strips. `steady` gives, for a stage of so many steps, what runs them in
+    place of the program."""
 
     program: Program
     nested: bool
     rows: tuple[int, ...]
+    steady: Callable[[int], Run] | None = None
 
 
 @attrs.frozen
@@ -68,7 +73,8 @@ class LoopRunner:
 
         values: list[Any] = []
         for stage in self.loop.stages:
-            program, nested, extents = self.bodies[stage.body]
+            program, nested, extents, steady = self.bodies[stage.body]
+            run: Run = steady(stage.count) if steady and stage.count > 1 else program.run
             writes: Sequence[tuple[int, int]] = list(zip(stage.writes, extents, strict=False))
             for step in range(stage.count):
                 windows = (window.read(sources[window.source], step) for window in stage.windows)
@@ -77,7 +83,7 @@ class LoopRunner:
                     number: place(index, count, self.loop.results[index].rank > 2)
                     for number, (index, count) in enumerate(writes if nested else ())
                 }
-                values = list(program.run(values, places))
+                values = list(run(values, places))
                 for number, (index, count) in enumerate(writes):
                     strip = values.pop(0)
                     if number not in places:

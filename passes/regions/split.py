@@ -22,7 +22,7 @@ from ..selection import (
 from .budget import Fitter, largest_intermediate, peak_of
 from .calls import opened
 from .job import Job
-from .kernels import check_kernels, unmet_kernels
+from .kernels import check_kernels, require_predictable, unmet_kernels
 from .shares import SharedJob
 
 _ALREADY = "an earlier run has streamed this region; to cut it otherwise, start from the source"
@@ -45,7 +45,8 @@ class SplitRegions(Pass):
         strategy = context.strategy or Strategy()
         chosen = [_placed(region, strategy) for region in strategy.regions if region.kernels]
         for region in chosen:
-            check_kernels(region, context.device)
+            check_kernels(region, context)
+        require_predictable(manager.root, context)
         owners = region_owners(opened(manager.root), strategy) if chosen else {}
         changed = self._split(manager, strategy, context)
         for place, reason in unmet_kernels(manager.root, strategy, owners, context):
