@@ -93,37 +93,56 @@ def _timed(call: Callable[[], Any], device: str) -> tuple[float, Any]:
     return settled() - start, result
 
 
-@torch.no_grad()
+class Session:
+    """A job's engine, loaded into this process, and the figures of its calls so far."""
+
+    @torch.no_grad()
+    def __init__(self, job: Job) -> None:
+        torch.backends.cudnn.allow_tf32 = False
+        self._job, self._run = job, job.engine(job.device)
+        self._inputs = moved(torch.load(job.inputs, weights_only=True), job.device)
+        if job.compiles:
+            self._run(self._inputs)
+        self._meter: CudaMeter | ResidentMeter | None = None
+        if job.device != "cpu":
+            self._meter = CudaMeter()
+        elif sys.platform == "linux":
+            self._meter = ResidentMeter()
+        self._times: list[float] = []
+        self._peaks: list[int] = []
+        self._outputs: Sequence[Any] = ()
+
+    @torch.no_grad()
+    def call(self) -> float:
+        """Returns the seconds that it took."""
+        self._outputs = ()
+        if self._meter:
+            self._meter.start()
+        seconds, self._outputs = _timed(lambda: self._run(self._inputs), self._job.device)
+        self._times.append(seconds)
+        if self._meter:
+            self._peaks.append(self._meter.peak())
+        return seconds
+
+    def measurement(self, compare: bool = True) -> Measurement:
+        """With `compare`, the last outputs are kept or compared, which takes memory of its own."""
+        job, error = self._job, None
+        tensors = (value.cpu() for value in self._outputs if isinstance(value, torch.Tensor))
+        outputs = list(tensors) if compare else []
+        if compare and job.keep:
+            torch.save(outputs, job.keep)
+        if compare and job.reference:
+            wanted = torch.load(job.reference, weights_only=True, mmap=True)
+            pairs = zip(outputs, wanted, strict=True)
+            error = max((relative_error(got, want) for got, want in pairs), default=0.0)
+        return Measurement(min(self._times), max(self._peaks, default=None), error)
+
+
 def _measure_here(job: Job) -> Measurement:
-    torch.backends.cudnn.allow_tf32 = False
-    run = job.engine(job.device)
-    inputs = moved(torch.load(job.inputs, weights_only=True), job.device)
-    if job.compiles:
-        run(inputs)
-    meter: CudaMeter | ResidentMeter | None = None
-    if job.device != "cpu":
-        meter = CudaMeter()
-    elif sys.platform == "linux":
-        meter = ResidentMeter()
-    times, peaks = [], []
-    outputs: Sequence[Any] = ()
+    session = Session(job)
     for _ in range(job.calls):
-        outputs = ()
-        if meter:
-            meter.start()
-        seconds, outputs = _timed(lambda: run(inputs), job.device)
-        times.append(seconds)
-        if meter:
-            peaks.append(meter.peak())
-    tensors = [value.cpu() for value in outputs if isinstance(value, torch.Tensor)]
-    if job.keep:
-        torch.save(tensors, job.keep)
-    error = None
-    if job.reference:
-        wanted = torch.load(job.reference, weights_only=True, mmap=True)
-        pairs = zip(tensors, wanted, strict=True)
-        error = max((relative_error(got, want) for got, want in pairs), default=0.0)
-    return Measurement(min(times), max(peaks, default=None), error)
+        session.call()
+    return session.measurement()
 
 
 def _serve(answer: Path) -> None:

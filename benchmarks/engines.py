@@ -4,28 +4,51 @@ from pathlib import Path
 
 import torch
 
+import anfopt
 from anfopt.measure import Runner
 
 from .workloads import build
 
 
-def eager(name: str, scale: float, device: str) -> Runner:
-    module = build(name, scale)[0].to(device)
+def eager(name: str, scale: float, device: str, sizes: str = "standard") -> Runner:
+    module = build(name, scale, sizes)[0].to(device)
     return lambda inputs: [module(*inputs)]
 
 
-def compiled(name: str, scale: float, device: str) -> Runner:
+def compiled(name: str, scale: float, device: str, sizes: str = "standard") -> Runner:
     """`torch.compile` with its weights frozen, which lets it fold and pack them."""
     from torch._inductor import config
 
     config.freezing = True  # tracing reads this global, so `options=` would not be enough
-    module = torch.compile(build(name, scale)[0].to(device))
+    module = torch.compile(build(name, scale, sizes)[0].to(device))
     return lambda inputs: [module(*inputs)]
 
 
-def export(name: str, scale: float, model: Path, inputs: Path) -> None:
+def onnx_runtime(path: Path, device: str) -> Runner:
+    """With default options, but for as many threads as torch has."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        feed = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+        return list(map(torch.from_numpy, session.run(None, feed)))
+
+    return run
+
+
+def tuned(path: Path, device: str) -> Runner:
+    """Called as a module, so that the checks of its arguments are timed too."""
+    module = anfopt.to_module(anfopt.load(path), device)
+    return lambda inputs: [module(*inputs)]
+
+
+def export(name: str, scale: float, model: Path, inputs: Path, sizes: str = "standard") -> None:
     """Write the workload as a user would export it, and its inputs."""
-    module, example = build(name, scale)
+    module, example = build(name, scale, sizes)
     torch.export.save(torch.export.export(module, example), model)
     torch.save(list(example), inputs)
 

@@ -1,6 +1,7 @@
 """What was measured on a workload, the targets, and the tables."""
 
 import math
+import statistics
 from collections.abc import Sequence
 
 import attrs
@@ -13,9 +14,20 @@ from anfopt.measure import Measurement
 ENGINES = {
     "eager": "eager torch",
     "compile": "torch.compile, freezing",
+    "onnx": "ONNX Runtime",
     "anfopt": "anfopt, tuned runtime",
     "saved": "saved file, plain torch",
 }
+PEERS = ("eager", "compile", "onnx")
+UNBUDGETED = ("resnet50", "mobilenet", "unet2d", "upscaler", "vocoder")
+"""On the CPU these run with the default plan, and have targets together."""
+
+
+def memory_share(workload: str, device: str) -> float | None:
+    """The share of eager's working memory that is the workload's budget, if it has one."""
+    if device != "cpu":
+        return 1 / 4
+    return 1 / 3 if workload in ("vae", "unet3d") else None
 
 
 @attrs.frozen
@@ -42,6 +54,26 @@ class Outcome:
     predicted: dict[str, int]
     """Working memory by engine, as the report of `anfopt optimize` gives it."""
     engines: dict[str, Measurement]
+    device: str = "cpu"
+    budget: int | None = None
+
+    @property
+    def lead(self) -> float | None:
+        """anfopt's speed over that of the fastest peer, if all of them were measured."""
+        return self.speed_over(*PEERS)
+
+    @property
+    def share(self) -> float | None:
+        """anfopt's working memory over eager's."""
+        ours, eager = (getattr(self.engines.get(n), "memory", None) for n in ("anfopt", "eager"))
+        if ours is None or eager is None:
+            return None
+        return ours / eager if eager else math.inf
+
+    def speed_over(self, *peers: str) -> float | None:
+        if not {"anfopt", *peers} <= self.engines.keys():
+            return None
+        return min(self.engines[name].seconds for name in peers) / self.engines["anfopt"].seconds
 
     def targets(self) -> list[Target]:
         """The targets that the engines measured can decide."""
@@ -50,18 +82,72 @@ class Outcome:
             for name, got in self.engines.items()
             if name in ("anfopt", "saved") and got.error is not None
         ]
-        ours, eager, compiled = map(self.engines.get, ("anfopt", "eager", "compile"))
-        if ours and eager:
-            found.append(Target("speed over eager", eager.seconds / ours.seconds, 2, True))
-        if ours and compiled:
-            found.append(Target("speed over compile", compiled.seconds / ours.seconds, 1.1, True))
-        if ours and eager and ours.memory is not None and eager.memory is not None:
-            share = ours.memory / eager.memory if eager.memory else math.inf
-            found.append(Target("share of eager's memory", share, 0.25))
+        limit = memory_share(self.workload, self.device)
+        bounds = [("share of eager's memory", self.share, limit or 0.25, False)]
+        if self.device != "cpu":
+            speed = self.speed_over("eager")
+            bounds.append(("time over eager's", speed and 1 / speed, 1.1, False))
+        else:
+            bounds.append(("speed over the fastest peer", self.lead, 1 if limit else 0.8, True))
+        if not limit:
+            bounds.append(("speed over eager", self.speed_over("eager"), 2, True))
+            bounds.append(("speed over compile", self.speed_over("compile"), 1.1, True))
+        found += (Target(*bound) for bound in bounds if bound[1] is not None)
         return [*found, Target("seconds to optimize", self.optimize_seconds, 30)]
 
     def to_json(self) -> dict[str, object]:
         return attrs.asdict(self) | {"targets": [target.to_json() for target in self.targets()]}
+
+
+@attrs.frozen
+class Small:
+    """The best times on a small input."""
+
+    workload: str
+    shape: tuple[int, ...]
+    eager_seconds: float
+    seconds: float
+    error: float
+
+    def targets(self) -> list[Target]:
+        return [
+            Target("small input: error", self.error, tolerance(torch.float32)),
+            Target("small input: time over eager's", self.seconds / self.eager_seconds, 1.05),
+        ]
+
+    def to_json(self) -> dict[str, object]:
+        return attrs.asdict(self) | {"targets": [target.to_json() for target in self.targets()]}
+
+
+def joint_targets(outcomes: Sequence[Outcome]) -> list[Target]:
+    """Geometric means, if every workload that they cover was measured."""
+    five = [each for each in outcomes if each.workload in UNBUDGETED and each.device == "cpu"]
+    leads, shares = [each.lead for each in five], [each.share for each in five]
+    bounds = [
+        ("mean speed over the fastest peer", leads, 1.25, True),
+        ("mean share of eager's memory", shares, 0.1, False),
+    ]
+    return [
+        Target(name, statistics.geometric_mean(values) if all(values) else 0, bound, at_least)
+        for name, values, bound, at_least in bounds
+        if len(five) == len(UNBUDGETED) and None not in values
+    ]
+
+
+def print_small(outcomes: Sequence[Small]) -> None:
+    rows = [
+        [
+            got.workload,
+            "x".join(map(str, got.shape)),
+            f"{got.eager_seconds * 1000:.2f} ms",
+            f"{got.seconds * 1000:.2f} ms",
+            f"{got.eager_seconds / got.seconds:.2f}x",
+            f"{got.error:.1e}",
+        ]
+        for got in outcomes
+    ]
+    table(["small input", "shape", "eager torch", "anfopt", "speed-up", "error"], rows, left=2)
+    say()
 
 
 def print_outcome(outcome: Outcome, rate: float) -> None:
@@ -79,6 +165,7 @@ def print_outcome(outcome: Outcome, rate: float) -> None:
         for name, got in outcome.engines.items()
     ]
     title = f"{outcome.workload}, {flops(outcome.flops)}FLOP"
+    title += f", budget {size(outcome.budget)}" if outcome.budget else ""
     table([title, "time", "speed-up", "of matmul", "memory", "predicted", "error"], rows)
     say()
 

@@ -1,12 +1,25 @@
 import importlib
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
+import anfopt
 from anfopt import cli
 from anfopt.measure import Measurement
 
 ROOT = Path(__file__).parent.parent
+
+
+class AtOnce(ThreadPoolExecutor):
+    """Stands in for a process. Threads that ran side by side would share torch's seed."""
+
+    def submit(self, *call):
+        wait([future := super().submit(*call)])
+        return future
 
 
 def test_targets_are_judged_from_the_measurements(monkeypatch):
@@ -26,6 +39,77 @@ def test_targets_are_judged_from_the_measurements(monkeypatch):
         "share of eager's memory": False,
         "seconds to optimize": True,
     }
+
+
+def test_targets_against_the_peers(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    results = importlib.import_module("benchmarks.results")
+
+    def outcome(name, seconds, memory, device="cpu"):
+        times = {"eager": 9.0, "compile": 5.0, "onnx": 2.0}
+        engines = {engine: Measurement(time, 1000, None) for engine, time in times.items()}
+        engines["anfopt"] = Measurement(seconds, memory, 0.0)
+        return results.Outcome(name, 1, 1.0, {}, engines, device)
+
+    def missed(targets):
+        return {target.name for target in targets if not target.met}
+
+    peer, share = "speed over the fastest peer", "share of eager's memory"
+    assert not missed(outcome("unet2d", 2.5, 250).targets())
+    assert missed(outcome("unet2d", 2.6, 260).targets()) == {peer, share}
+    assert not missed(outcome("vae", 2.0, 333).targets())
+    assert missed(outcome("vae", 2.1, 334).targets()) == {peer, share}
+    assert not missed(outcome("sd_vae", 9.8, 250, "cuda:0").targets())
+    assert missed(outcome("vae", 10, 251, "cuda:0").targets()) == {"time over eager's", share}
+    figures = zip(results.UNBUDGETED, (1, 4, 2, 2, 2), (20, 320, 80, 80, 80), strict=True)
+    five = [outcome(*each) for each in figures]
+    means = results.joint_targets([*five, outcome("vae", 0.1, 900)])
+    assert [(round(each.value, 6), each.met) for each in means] == [(1, False), (0.08, True)]
+    assert not results.joint_targets(five[1:])
+    small = results.Small("w", (1,), 1.0, 1.06, 0.0)
+    assert missed(small.targets()) == {"small input: time over eager's"}
+
+
+def test_engines_take_turns(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    turns, order = importlib.import_module("benchmarks.turns"), []
+
+    def session(job):
+        return SimpleNamespace(
+            call=lambda: order.append(job.name) or len(order),
+            measurement=lambda compare: Measurement(0, 7, None),
+        )
+
+    monkeypatch.setattr(turns, "Session", session)
+    monkeypatch.setattr(turns, "_SETTLE", 0)
+    monkeypatch.setattr(turns, "_new_process", AtOnce)
+    with turns.Engines() as engines:
+        for name in "abc":
+            engines.load(SimpleNamespace(name=name))
+        assert engines.trial("b").memory == 7
+        got = engines.measure({"a": 2, "b": 2, "c": 1})
+        engines.load(SimpleNamespace(name="a"))
+        monkeypatch.setattr(turns, "_turn", lambda name, seconds: 1 // 0)
+        with pytest.raises(anfopt.errors.ModelError, match="measuring a failed: ZeroDivision"):
+            engines.trial("a")
+    assert "".join(order) == "babcab"
+    assert [each.seconds for each in got.values()] == [2, 3, 4]
+
+
+def test_a_profile_accounts_for_the_whole_call(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    profile = importlib.import_module("benchmarks.profile")
+    module, inputs = profile.build("upscaler", 0.03)
+    strategy = {"regions": [{"tile": {"H": 8}}]}
+    graph = anfopt.optimize(anfopt.from_torch(module, inputs), strategy=strategy).graph
+    ticks = itertools.count()
+    timers = profile.Timers(lambda: next(ticks))
+    with timers.installed():
+        got = timers.profile(anfopt.to_module(graph), inputs)
+    assert got.total == next(ticks) - 1 == sum(map(got.of_kind, profile.KINDS))
+    assert all(map(got.of_kind, profile.KINDS))
+    convolutions = [n for label, n in got.calls.items() if profile.kind_of(label) == "convolutions"]
+    assert sum(convolutions) >= 2 * 10  # ten layers, in at least two strips
 
 
 def test_budget_targets_are_judged_from_the_measurements(monkeypatch):
@@ -54,25 +138,31 @@ def test_budget_targets_are_judged_from_the_measurements(monkeypatch):
 
 def test_a_small_workload_runs_end_to_end(tmp_path, monkeypatch, measure_in_process):
     monkeypatch.syspath_prepend(ROOT)
-    main, budgets = (importlib.import_module(f"benchmarks.{n}") for n in ("__main__", "budgets"))
+    names = ("__main__", "budgets", "speed", "turns")
+    main, budgets, timed, turns = (importlib.import_module(f"benchmarks.{n}") for n in names)
     measure_in_process(main, budgets)
+    monkeypatch.setattr(turns, "_new_process", AtOnce)
+    monkeypatch.setattr(timed, "_SMALL_ROUNDS", 1)
 
     def run(command, **_):
         return SimpleNamespace(returncode=cli.main([str(word) for word in command[3:]]), stderr="")
 
-    monkeypatch.setattr(main, "subprocess", SimpleNamespace(run=run))
+    monkeypatch.setattr(timed, "subprocess", SimpleNamespace(run=run))
     monkeypatch.setattr(main, "matmul_rate", lambda device: 1e9)
     monkeypatch.setattr(budgets, "_used", lambda eager: 48 << 20)  # too little to measure here
     flags = ["upscaler", "--suite", "all", "--scale", "0.05", "--calls", "1"]
-    flags += ["--engines", "eager,anfopt", "--json", str(tmp_path / "out.json")]
+    flags += ["--engines", "anfopt,onnx,eager", "--json", str(tmp_path / "out.json")]
     status = cli.execute(main.app, "benchmarks", flags)
     figures = json.loads((tmp_path / "out.json").read_text())
-    (speed,), (fitted,) = figures["workloads"], figures["budgets"]
-    assert list(speed["engines"]) == ["eager", "anfopt"]
+    (speed,), (small,), (fitted,) = figures["workloads"], figures["small"], figures["budgets"]
+    assert list(speed["engines"]) == ["eager", "onnx", "anfopt"]
+    assert small["shape"] == [1, 3, 11, 11]
     assert fitted["eager"] == speed["engines"]["eager"]
     runs = [speed["engines"]["anfopt"], *(t["measured"] for t in fitted["trials"].values())]
-    assert [run["error"] < 1e-4 for run in runs] == [True] * 4
-    assert status == any(not target["met"] for target in speed["targets"] + fitted["targets"])
+    runs += [speed["engines"]["onnx"], small]
+    assert [run["error"] < 1e-4 for run in runs] == [True] * 6
+    targets = speed["targets"] + small["targets"] + fitted["targets"]
+    assert status == any(not target["met"] for target in targets)
 
 
 def test_the_fusion_benchmark_runs_and_judges(monkeypatch, measure_in_process):

@@ -1,0 +1,160 @@
+"""Where one call of the tuned runtime spends its time, on the CPU."""
+
+import collections
+import contextlib
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple
+from unittest import mock
+
+import torch
+import typer
+
+import anfopt
+from anfopt.cli import execute
+from anfopt.cli.terminal import complain, flops, say, table
+from anfopt.errors import InputError
+from anfopt.measure import matmul_rate
+from anfopt.runtime import heap, staging
+from anfopt.runtime.program import Instruction, Program
+
+from .workloads import WORKLOADS, build
+
+CONVOLUTIONS, OTHERS, COPIES, PYTHON = KINDS = ("convolutions", "other kernels", "copies", "Python")
+_STORE, _ENDS, _TRIM = "strips to results", "input check, output layout", "heap trimming"
+_LIBRARIES = ("native", "onednn")
+_COPYING = {"Concat", "Pad", _STORE, _ENDS}
+_DRIVING = {"Loop", "Call", "MakeTuple", "TupleGetItem", "Slice", "Permute", "Reshape", "", _TRIM}
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+
+class Profile(NamedTuple):
+    """`seconds` by label add up to the call. The system's time is within them, on all threads."""
+
+    seconds: dict[str, float]
+    calls: dict[str, int]
+    faults: int
+    system_seconds: float
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+    def of_kind(self, kind: str) -> float:
+        return sum(taken for label, taken in self.seconds.items() if kind_of(label) == kind)
+
+
+def kind_of(label: str) -> str:
+    if label in _COPYING:
+        return COPIES
+    if label in _DRIVING:
+        return PYTHON
+    return CONVOLUTIONS if label.removeprefix("Depthwise").startswith("Conv") else OTHERS
+
+
+def _label(instruction: Instruction) -> str:
+    """A fused convolution has the label of the last node that it takes in."""
+    home = set(getattr(instruction.function, "__module__", "").split("."))
+    return next((f"Conv, {name}" for name in _LIBRARIES if name in home), instruction.label)
+
+
+class Timers:
+    """Charges each wrapped function with its time, less that of the wrapped ones that it calls."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock, self.inner = clock, 0.0
+        self.seconds: collections.Counter[str] = collections.Counter()
+        self.calls: collections.Counter[str] = collections.Counter()
+
+    def wrapped(self, label: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            outer, self.inner, start = self.inner, 0.0, self.clock()
+            result = function(*args)
+            taken = self.clock() - start
+            self.seconds[label] += taken - self.inner
+            self.calls[label] += 1
+            self.inner = outer + taken
+            return result
+
+        return timed
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Programs that are made within it are timed."""
+        make = Program.__init__
+
+        def timed(program: Program, slots: Any, instructions: Any, *rest: Any) -> None:
+            each = [i._replace(function=self.wrapped(_label(i), i.function)) for i in instructions]
+            make(program, slots, each, *rest)
+
+        with (
+            mock.patch.object(Program, "__init__", timed),
+            mock.patch.object(staging.Mover, "store", self.wrapped(_STORE, staging.Mover.store)),
+            mock.patch.object(heap, "_trimmed", self.wrapped(_TRIM, heap._trimmed)),
+        ):
+            yield
+
+    def profile(self, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> Profile:
+        self.seconds.clear()
+        self.calls.clear()
+        before = resource.getrusage(resource.RUSAGE_SELF)
+        self.wrapped(_ENDS, module)(*inputs)
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        faults = after.ru_minflt + after.ru_majflt - before.ru_minflt - before.ru_majflt
+        return Profile(
+            dict(self.seconds), dict(self.calls), faults, after.ru_stime - before.ru_stime
+        )
+
+
+@app.command()
+def profile(
+    workloads: Annotated[list[str], typer.Argument(help=f"Of {', '.join(WORKLOADS)}.")],
+    scale: Annotated[float, typer.Option(min=0.001, help="Multiplies each spatial extent.")] = 1.0,
+    calls: Annotated[int, typer.Option(min=1, help="The fastest of this many is shown.")] = 3,
+    max_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="A budget.")] = None,
+    small: Annotated[bool, typer.Option("--small", help="Use the small input.")] = False,
+) -> None:
+    """Split one call into convolutions, other kernels, copies and Python, and count page faults.
+
+    A convolution includes what is fused into it, and any copy that it makes of its own operands.
+    """
+    if unknown := [name for name in workloads if name not in WORKLOADS]:
+        raise InputError(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
+    rate, rows = matmul_rate(), []
+    for name in workloads:
+        complain(f"{name}: optimizing...")
+        module, inputs = build(name, scale, "small" if small else "standard")
+        result = anfopt.optimize(anfopt.from_torch(module, inputs), max_memory=max_memory)
+        timers = Timers()
+        with timers.installed():
+            tuned = anfopt.to_module(result.graph)
+            got = min((timers.profile(tuned, inputs) for _ in range(calls)), key=lambda p: p.total)
+        _print_labels(name, got)
+        rows.append(
+            [
+                name,
+                f"{got.total:.3f} s",
+                f"{result.report.before.flops / got.total / rate:.0%}",
+                *(f"{got.of_kind(kind) / got.total:.0%}" for kind in KINDS),
+                f"{got.faults:,}",
+                f"{got.system_seconds:.3f} s",
+            ]
+        )
+    table(["workload", "time", "of matmul", *KINDS, "page faults", "system time"], rows)
+    say(f"{torch.get_num_threads()} threads, matmul {flops(rate)}FLOP/s")
+
+
+def _print_labels(name: str, got: Profile) -> None:
+    rows = [
+        [label or "heap checks", kind_of(label), f"{got.calls[label]:,}", f"{taken * 1000:,.1f} ms"]
+        for label, taken in sorted(got.seconds.items(), key=lambda item: -item[1])
+    ]
+    table([name, "kind", "calls", "time"], rows, left=2)
+    say()
+
+
+if __name__ == "__main__":
+    sys.exit(execute(app, "python -m benchmarks.profile"))
