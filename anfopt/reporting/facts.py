@@ -7,6 +7,7 @@ from ..ir import FuncGraph
 from ..origins import SPLIT_MARK
 from ..passbase import PassContext
 from ..report import Failure, Report
+from ..signature import Signature
 from .nodes import nodes_of
 from .regions import outputs_of, regions_of
 
@@ -19,7 +20,7 @@ def explain(source: FuncGraph, result: FuncGraph | None, context: PassContext) -
     report.nodes = nodes_of(source, result, context)
     if result is not None:
         report.regions = regions_of(result, context.device, report.decisions)
-        report.outputs = outputs_of(result)
+        report.outputs = outputs_of(result, Signature.of(source).output_names)
 
 
 def attach_report(error: BudgetError, report: Report) -> BudgetError:

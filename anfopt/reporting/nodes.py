@@ -18,7 +18,7 @@ from ..ir import (
 )
 from ..ir.abstract import described
 from ..memory import node_flops
-from ..ops import Loop, Op, Reduction, Refusal, node_type, piece_of
+from ..ops import Concat, Loop, Op, Reduction, Refusal, Slice, node_type, piece_of
 from ..ops.composite import Kernel
 from ..origins import is_split
 from ..passbase import PassContext
@@ -28,6 +28,9 @@ from .regions import SPAN, plain_name, region_numbers
 MAX_MODULE_DEPTH = 12
 
 _PLUMBING = MakeTuple | TupleGetItem | Depend
+_UNPLANNED: Outcome = "unplanned"
+_NO_STRATEGY = "There is no strategy, and the planner was not run."
+_BARRIER = "It needs statistics of its whole input, so nothing after it starts until that is made."
 
 
 def nodes_of(source: FuncGraph, result: FuncGraph | None, context: PassContext) -> list[Node]:
@@ -71,9 +74,6 @@ def nodes_of(source: FuncGraph, result: FuncGraph | None, context: PassContext) 
     return nodes
 
 
-_UNPLANNED: Outcome = "unplanned"
-
-
 class _Fates:
     """Where the names of the source's nodes are found in `result`."""
 
@@ -94,7 +94,8 @@ class _Fates:
                 names = self._enter(node)
                 names.update(*(carried[g] for arg in node.inputs if (g := graph_of(arg))))
                 inside |= names
-                for name in names if graph is result else ():
+                only_moves = isinstance(node.callee, Concat | Slice) and is_split(node)
+                for name in names if graph is result and not only_moves else ():
                     self.devices[name][node.device or context.device] = None
                     if node in numbers:
                         self.regions[name][numbers[node]] = None
@@ -146,18 +147,13 @@ class _Fates:
 
     def _streaming(self, key: str) -> str:
         *earlier, last = (str(number + 1) for number in self.regions[key])
-        if key in self.barriers:
-            where = f"regions {', '.join(earlier)} and {last}" if earlier else f"region {last}"
-            return (
-                "It needs statistics of its whole input, so what reads it waits for a later "
-                f"region. They are gathered strip by strip, and it runs in {where}."
-            )
+        text = f"Computed strip by strip in region {last}."
         if earlier:
-            return (
+            text = (
                 f"Computed strip by strip in each of the regions {', '.join(earlier)} and {last}, "
                 "instead of being kept in memory between them."
             )
-        return f"Computed strip by strip in region {last}."
+        return f"{_BARRIER} {text}" if key in self.barriers else text
 
     def _why_whole(self, node: CNode) -> str:
         context = self.context
@@ -173,9 +169,6 @@ class _Fates:
         if context.strategy is None:
             return "The planner found no region through it that would gain from streaming."
         return "Neither the strategy nor the planner put it in a region."
-
-
-_NO_STRATEGY = "There is no strategy, and the planner was not run."
 
 
 def _obstacle(node: CNode) -> str | None:

@@ -19,7 +19,6 @@ from ..memory import Prediction, node_flops
 from ..ops import Concat, Loop
 from ..origins import SPLIT_MARK, is_split
 from ..report import Decision, Output, Region, Step
-from ..signature import Signature
 
 MAX_BORDERS = 4096
 """An axis with more borders than this lists none."""
@@ -77,8 +76,8 @@ def timeline(
     return tuple(steps)
 
 
-def outputs_of(graph: FuncGraph) -> list[Output]:
-    names, output = Signature.of(graph).output_names, graph.output
+def outputs_of(graph: FuncGraph, names: Sequence[str]) -> list[Output]:
+    output = graph.output
     flat = output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
     if len(flat) != len(names):
         return [Output(name, ()) for name in names]
@@ -98,7 +97,7 @@ def _borders(node: CNode, known: dict[AnfNode, list[set[int]]]) -> list[set[int]
     if not isinstance(node.abstract, AbstractTensor) or not node.abstract.is_static:
         return None
     op = node.callee
-    if isinstance(op, Concat) and is_split(node):
+    if isinstance(op, Concat) and is_split(node) and all(a.tensor.is_static for a in node.args):
         return _joined([(arg, 1) for arg in node.args], op.axis, known)
     if isinstance(op, TupleGetItem) and isinstance(loop := callee_of(node.args[0]), Loop):
         call, strips = node.args[0], []

@@ -1,6 +1,6 @@
 // The graph's overview, filters, tree and details. Only the rows in view are in the page.
 
-{
+if (byId("graph")) {
   const [ROW, LANE, OVERSCAN, FIRST_ROWS, MAX_LINKS] = [28, 8, 4, 60, 40];
   const OUTCOMES = new Map([
     ["refused", ["refused", "bad"]],
@@ -170,6 +170,7 @@
       html("h3", { class: "name" }, item.name),
       text(pills(summary).flatMap((each) => [each, " "]), html("b", { class: "barrier" }, barrier)),
       node ? node.reason && text(node.reason) : text(`A module of ${plural(summary.count, "node")}.`),
+      node && node.name === report.failure?.node && text("It sets the smallest budget that would do."),
       ...part(node?.type ?? "Largest output", [text(node ? `${node.output}, ${size}` : size)]),
       ...part("Work", summary.flops ? [text(flops(summary.flops))] : []),
       ...part("Devices", summary.devices.length ? [text(summary.devices.map(deviceChip))] : []),

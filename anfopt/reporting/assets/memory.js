@@ -21,7 +21,7 @@ if (byId("charts")) {
   const devices = [...new Set(series.flatMap((each) => each.steps.map((step) => step.device)))];
   const limits = [
     ["Budget", report.budget, "bad"],
-    ["Smallest budget that would do", report.failure?.smallest, "unsure"],
+    ["Smallest plan", report.failure?.smallest, "unsure"],
   ].filter(([, size]) => size);
   let width = 0;
   let cursor = null;
@@ -87,7 +87,7 @@ if (byId("charts")) {
       const top = y(size) - 6;
       const inside = (centre) => clamp(centre, x(0) + half + 4, x(1) - half);
       const free = (c) => taken.every((t) => Math.abs(t.top - top) > 14 || Math.abs(t.c - c) > t.half + half);
-      const c = [0, 110, -110, 220, -220].map((by) => inside(x(at) + by)).find(free);
+      const c = [0, 110, -110, 220, -220, 330].map((by) => inside(x(at) + by)).find(free);
       if (c === undefined) continue; // the legend has the figure too
       taken.push({ c, top, half });
       parts.push(label(text, c, top, "middle", { class: "tag", style: tone(colour) }));
@@ -105,7 +105,7 @@ if (byId("charts")) {
     parts.push(regions.length && label("Region", LEFT - 8, y(0) + 18, "end"));
     const base = y(0) + (regions.length ? 40 : 18);
     parts.push(label("start", x(0), base), label("end", x(1), base, "end"));
-    parts.push(label("one call; a step is about as wide as its work", x(0.5), base, "middle"));
+    parts.push(label(width > 520 ? "one call; a step is about as wide as its work" : "one call", x(0.5), base, "middle"));
     parts.push(line("mark cursor", -9, TOP, -9, y(0)));
     const summary = lines.map((each, i) => `${each.name} peaks at ${bytes(peaks[i].memory)}.`);
     const point = (event) =>

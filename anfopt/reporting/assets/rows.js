@@ -31,7 +31,8 @@ function treeOf(nodes) {
       const name = item.node?.name ?? nodes[item.first].name;
       const separator = name.includes("/") ? "/" : ".";
       const parts = item.scope ?? name.split(separator).filter(Boolean);
-      const text = parts.slice(parent.scope.length).join(separator);
+      const numbered = /^\d/.test(parts[parent.scope.length]); // a bare number says little
+      const text = parts.slice(Math.max(0, parent.scope.length - numbered)).join(separator);
       Object.assign(item, {
         id: `row-${items.length}`,
         parent: parent === root ? null : parent,
