@@ -6,8 +6,9 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import attrs
 import torch
@@ -37,20 +38,26 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 @attrs.frozen
 class Trial:
-    """The best time of the calls, rank 0's error, and figures for each rank."""
+    """The best time of the calls, rank 0's error, and figures for each rank.
+
+    Two ranks take turns with two controls, since a host's speed drifts: the whole model in one
+    process `alone`, and in both processes `side_by_side`, which shows what a second core can give.
+    """
 
     seconds: float
     error: float
     memory: list[int]
     predicted: list[int]
     sent: list[int]
+    alone: float | None = None
+    side_by_side: float | None = None
 
 
 def targets(name: str, trials: dict[int, Trial]) -> list[Target]:
     bound = tolerance(torch.float32)
     found = [Target(f"{name}: error on {n}", trial.error, bound) for n, trial in trials.items()]
     if name in SPEED:
-        speed = trials[1].seconds / trials[2].seconds
+        speed = trials[2].alone / trials[2].seconds
         found.append(Target(f"{name}: speed of two ranks over one", speed, 1.7, at_least=True))
     if name in MEMORY:
         share = max(trials[4].memory) / max(1, *trials[1].memory)
@@ -65,27 +72,38 @@ def _rank(rank: int, count: int, calls: int, folder: Path) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
     module = shard_inference(anfopt.load(folder / "model.anf"))
     inputs = torch.load(folder / "inputs", weights_only=True)
-    meter, times, peaks = ResidentMeter(), [], []
-    for _ in range(calls):
-        output = None
+    whole = anfopt.to_module(anfopt.optimize(module.source).graph) if count == 2 else None
+
+    def timed(run: Callable[..., Any] | None) -> tuple[float, Any]:
+        """Until every rank has finished."""
         dist.barrier()
-        meter.start()
         start = time.perf_counter()
-        output = module(*inputs)
-        times.append(time.perf_counter() - start)
-        peaks.append(meter.peak())
+        result = run and run(*inputs)
+        dist.barrier()
+        return time.perf_counter() - start, result
+
+    meter = ResidentMeter()
+    meter.start()
+    seconds, output = timed(module)
+    peak, times, alone, side_by_side = meter.peak(), [seconds], [], []
+    for _ in range(calls if whole else 0):
+        alone.append(timed(None if rank else whole)[0])
+        times.append(timed(module)[0])
+        side_by_side.append(timed(whole)[0])
     memory = [torch.zeros((), dtype=torch.int64) for _ in range(count)]
-    dist.all_gather(memory, torch.tensor(max(peaks)))
+    dist.all_gather(memory, torch.tensor(peak))
     if rank == 0:
         error = relative_error(output, torch.load(folder / "reference", weights_only=True))
         predicted, sent = ([getattr(r, k) for r in module.report.ranks] for k in ("memory", "sent"))
-        trial = Trial(min(times), error, list(map(int, memory)), predicted, sent)
+        best = min(times[1:] or times)
+        controls = (min(each, default=None) for each in (alone, side_by_side))
+        trial = Trial(best, error, list(map(int, memory)), predicted, sent, *controls)
         (folder / "trial.json").write_text(json.dumps(attrs.asdict(trial)))
     dist.destroy_process_group()
 
 
 def measure(name: str, scale: float, calls: int) -> dict[int, Trial]:
-    """Only times that have a target are the best of `calls`; the others are of one call."""
+    """Times on two ranks are the best of `calls`; the others, and memory, are of one call."""
     module, inputs = build(name, scale)
     counts = [1, *([2] if name in SPEED or name not in MEMORY else []), *[4] * (name in MEMORY)]
     trials = {}
@@ -96,8 +114,7 @@ def measure(name: str, scale: float, calls: int) -> dict[int, Trial]:
         torch.save(module(*inputs), folder / "reference")
         for count in counts:
             complain(f"{name}: {count} of one thread...")
-            timed = name in SPEED and count <= 2
-            torch.multiprocessing.spawn(_rank, (count, calls if timed else 1, folder), count)
+            torch.multiprocessing.spawn(_rank, (count, calls, folder), count)
             trials[count] = Trial(**json.loads((folder / "trial.json").read_text()))
     return trials
 
@@ -149,6 +166,12 @@ def main(
             for count, trial in trials.items()
         ],
     )
+    for name, trials in results.items():
+        if two := trials.get(2):
+            say(
+                f"{name}: {two.alone:.2f} s in one process; two such processes at once get through "
+                f"{2 * two.alone / two.side_by_side:.2f} times its work"
+            )
     judged = [target for name, trials in results.items() for target in targets(name, trials)]
     for target in judged:
         verdict = "met" if target.met else "MISSED"
