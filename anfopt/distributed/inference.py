@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +29,7 @@ from ..ops.groups import world
 from ..passbase import Gather, PassContext, Ranks
 from ..pipeline import DEFAULT_PASSES, make_pass, run_passes
 from ..runtime import heap
+from ..runtime.buffers import allocate
 from ..runtime.module import is_finite
 from ..signature import Signature
 from ..sizes import Size, parse_size
@@ -176,7 +176,7 @@ class ShardedModule(torch.nn.Module):
         for place, pieces in enumerate(self._pieces):
             if collects and pieces and place not in wholes:
                 like = as_tensor(self._outputs[place])
-                wholes[place] = torch.empty(like.sizes, dtype=like.dtype, device=self._device)
+                wholes[place] = allocate(like, self._device, inner_channels=False)
             for rank, start, sizes in pieces or [(own, (), ())]:
                 if rank == own:
                     targets.append(_box(wholes[place], start, sizes) if place in wholes else None)
@@ -229,9 +229,10 @@ def _box(whole: torch.Tensor, start: Sequence[int], sizes: Sequence[int]) -> tor
 
 
 def _strips(x: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views that cover `x`, cut along its longest axis."""
+    """Views that cover `x`, cut along its first axes so that each is as dense as can be."""
     if x.nbytes <= STRIP_BYTES:
         yield x
         return
-    axis = x.shape.index(max(x.shape))
-    yield from x.chunk(math.ceil(x.nbytes / STRIP_BYTES), axis)
+    axis = next(axis for axis, size in enumerate(x.shape) if size > 1)
+    for part in x.split(max(1, x.shape[axis] * STRIP_BYTES // x.nbytes), axis):
+        yield from _strips(part)

@@ -18,11 +18,9 @@ from typing import TypeVar
 
 import torch
 
-from .buffers import is_channels_last, mapped
+from .buffers import is_channels_last, mapped, pages
 
 Key = TypeVar("Key")
-
-_FLAGS = getattr(mmap, "MAP_PRIVATE", 0) | getattr(mmap, "MAP_POPULATE", 0)
 
 _GAP = 192
 """Bytes between strips, whose sizes are often powers of two: it spreads them over cache sets."""
@@ -32,8 +30,8 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.loops = 0
         self.block: torch.Tensor | None = None
-        self.spare: dict[int, list[mmap.mmap]] = {}
-        self.stale: dict[int, list[mmap.mmap]] = {}
+        self.spare: dict[int, list[memoryview]] = {}
+        self.stale: dict[int, list[memoryview]] = {}
 
 
 _state = _State()
@@ -115,7 +113,7 @@ def _lasting(count: int, dtype: torch.dtype) -> torch.Tensor:
     if not spare:
         for unused in _state.stale.values():
             unused.clear()
-    pages = spare.pop() if spare else mmap.mmap(-1, size, flags=_FLAGS)
-    lease = memoryview(pages)
-    weakref.finalize(lease, spare.append, pages)
+    memory = spare.pop() if spare else pages(size)
+    lease = memoryview(memory)
+    weakref.finalize(lease, spare.append, memory)
     return torch.frombuffer(lease, dtype=dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 from collections.abc import Sequence
 
@@ -31,16 +32,24 @@ def concat(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
     return torch.cat([part.movedim(1, -1) for part in parts], moved).movedim(-1, 1)
 
 
-def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:
-    """`size` bytes on huge pages, which fault in several times faster, and outside the heap, so
-    that freeing them gives the memory back at once."""
+def pages(size: int) -> memoryview:
+    """Memory outside the heap, so that freeing it gives it back at once.
+
+    It is on huge pages, which fault in several times faster, or else is faulted in with one call.
+    """
     if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
-    pages = mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE)
-    skip = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _PAGE
+        return memoryview(mmap.mmap(-1, size))
+    if size < _PAGE:
+        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+    whole = mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE)
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(whole)) % _PAGE
     with contextlib.suppress(OSError):  # a kernel built without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE, skip, size - size % mmap.PAGESIZE)
-    return torch.frombuffer(pages, dtype=dtype, count=size // dtype.itemsize, offset=skip)
+        whole.madvise(mmap.MADV_HUGEPAGE, skip, size - size % mmap.PAGESIZE)
+    return memoryview(whole)[skip : skip + size]
+
+
+def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.frombuffer(pages(size), dtype=dtype)
 
 
 def allocate(like: AbstractTensor, device: torch.device, inner_channels: bool) -> torch.Tensor:
