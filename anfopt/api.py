@@ -15,11 +15,13 @@ from .cost import ONNX_RUNTIME, CostModel
 from .devices import parse_device, rank_of
 from .errors import BudgetError, InputError, StrategyError
 from .ir import AbstractTensor, FuncGraph, MakeTuple, TupleGetItem, verify
-from .memory import Prediction, peak_memory, total_flops
+from .memory import Prediction, total_flops
 from .ops.gradients import is_trained
 from .passbase import Pass, PassContext
 from .pipeline import DEFAULT_PASSES, make_pass, make_pipeline, require_applied, run_passes
 from .report import Report, Summary
+from .reporting.facts import attach_report, explain
+from .reporting.regions import timeline
 from .runtime import TunedModule, build_module
 from .runtime.trainable import TrainableModule
 from .sizes import Size, parse_size
@@ -56,6 +58,7 @@ def optimize(
     plugins: formats.StrPath | Sequence[formats.StrPath] | None = None,
     mapped_outputs: bool = False,
     runtime: str | None = None,
+    tune: bool = False,
 ) -> Result:
     """Split and tune a copy of `graph`; with no strategy and no passes, plan for speed.
 
@@ -66,6 +69,8 @@ def optimize(
     pipeline; each is a Pass or `NAME[:KEY=VALUE,...]`, which may be
     defined in one of the Python files `plugins`. `runtime` is what the plan and the budget
     are for, "torch" or "onnxruntime"; the default follows the format that the graph came from.
+    `tune` times a few plans and kernels on `device`, which must then be present, and keeps the
+    fastest.
     """
     _require_graph(graph)
     if isinstance(passes, str | Pass):
@@ -80,21 +85,37 @@ def optimize(
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,
     )
-    if context.max_memory and _PLANNER not in (each.name for each in pipeline):
-        raise InputError(
-            f"the passes named would ignore the memory budget: add the pass {_PLANNER!r}"
-        )
+    if not isinstance(tune, bool):
+        raise InputError(f"tune must be True or False, not {tune!r}")
+    if (context.max_memory or tune) and _PLANNER not in (each.name for each in pipeline):
+        ignored = "the memory budget" if context.max_memory else "--tune"
+        raise InputError(f"the passes named would ignore {ignored}: add the pass {_PLANNER!r}")
     if context.strategy is not None:
         require_applied(context.strategy, pipeline)
         _require_one_process(context.strategy)
     source = with_shapes(graph, shape)
-    optimized = run_passes(source, pipeline, context)
+    if not tune:
+        return _optimized(source, pipeline, context)
+    from .tuning import tuned  # it runs its candidates through this module
+
+    require_fixed(source, "--tune needs fixed shapes, but the model")
+    return tuned(lambda job: _optimized(source, pipeline, job), context)
+
+
+def _optimized(source: FuncGraph, pipeline: Sequence[Pass], context: PassContext) -> Result:
     report = context.report
-    report.budget = context.max_memory
+    try:
+        optimized = run_passes(source, pipeline, context)
+    except BudgetError as error:
+        report.before = summarize(source, context.device, cost=context.cost)
+        explain(source, None, context)
+        attach_report(error, report)
+        raise
     report.before = summarize(source, context.device, cost=context.cost)
-    report.after = summarize(optimized, context.device, mapped_outputs, context.cost)
+    report.after = summarize(optimized, context.device, context.mapped_outputs, context.cost)
+    explain(source, optimized, context)
     if context.max_memory and (report.after.memory_tuned or 0) > context.max_memory:
-        raise _over_budget(optimized, context)
+        raise attach_report(_over_budget(optimized, context), report)
     given = context.strategy or Strategy()
     settled = attrs.evolve(given, regions=tuple(context.plan) or given.regions)
     return Result(optimized, report, source, settled)
@@ -107,9 +128,12 @@ def plan(
     max_memory: Size | None = None,
     device: str | torch.device | None = None,
     shape: Shapes | None = None,
+    tune: bool = False,
 ) -> Strategy:
     """All that `optimize` chooses, as a strategy that gives the same graph with no budget."""
-    result = optimize(graph, strategy=strategy, max_memory=max_memory, device=device, shape=shape)
+    result = optimize(
+        graph, strategy=strategy, max_memory=max_memory, device=device, shape=shape, tune=tune
+    )
     require_fixed(result.source)
     return result.strategy
 
@@ -177,13 +201,12 @@ def summarize(
     weights = sum(weight.abstract.nbytes for weight in graph.weights())
     if unfixed_inputs(graph):
         return Summary(nodes, weights, None, None, None)
-    found = Prediction().peaks(graph, device, outputs_given=mapped_outputs)
-    peaks = {name: peak.size for name, peak in sorted(found.items())}
-    tuned, plain = max(peaks.values(), default=0), peak_memory(graph, tuned=False, device=device)
-    if (cost or _cost_model(graph, None, device)) is ONNX_RUNTIME:
-        found = Prediction(cost=ONNX_RUNTIME).peaks(graph, device)
-        plain = max((peak.size for peak in found.values()), default=0)
-    return Summary(nodes, weights, total_flops(graph), tuned, plain, peaks)
+    onnx = not (cost or _cost_model(graph, None, device)).in_place
+    plain = timeline(graph, Prediction(cost=ONNX_RUNTIME) if onnx else Prediction(False), device)
+    tuned = timeline(graph, Prediction(), device, mapped_outputs)
+    peaks = dict(sorted((step.device, step.memory) for step in tuned))  # the largest comes last
+    most = [max((step.memory for step in steps), default=0) for steps in (tuned, plain)]
+    return Summary(nodes, weights, total_flops(graph), most[0], most[1], peaks, tuned, plain)
 
 
 def _cost_model(graph: FuncGraph, runtime: str | None, device: str) -> CostModel:

@@ -26,15 +26,17 @@ def compile(
     device: str | torch.device | None = None,
     strategy: StrategyLike | None = None,
     max_plans: int = 8,
+    tune: bool = False,
 ) -> nn.Module:
     """A stand-in for `module` that plans each new input shape and runs on the tuned runtime.
 
-    It keeps the `max_plans` plans used last. `device` defaults to that of the weights.
+    It keeps the `max_plans` plans used last. `device` defaults to that of the weights. With `tune`,
+    the first call at each shape times a few plans and kernels.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not a {type(module).__name__}")
     settings = Settings(
-        max_memory=max_memory, device=device, strategy=strategy, max_plans=max_plans
+        max_memory=max_memory, device=device, strategy=strategy, max_plans=max_plans, tune=tune
     )
     return Compiled(_unwrapped(module), settings)
 

@@ -32,6 +32,11 @@ def _require_count(_: object, field: attrs.Attribute[int], value: object) -> Non
         raise InputError(f"{field.name} must be a positive whole number, not {value!r}")
 
 
+def _require_bool(_: object, field: attrs.Attribute[bool], value: object) -> None:
+    if not isinstance(value, bool):
+        raise InputError(f"{field.name} must be True or False, not {value!r}")
+
+
 @attrs.frozen(kw_only=True)
 class Settings:
     """The keywords of `anfopt.compile`, checked."""
@@ -46,6 +51,7 @@ class Settings:
         default=None, converter=attrs.converters.optional(load_strategy)
     )
     max_plans: int = attrs.field(default=8, validator=_require_count)
+    tune: bool = attrs.field(default=False, validator=_require_bool)
 
 
 @attrs.define
@@ -100,8 +106,12 @@ class Plans:
             with FakeTensorMode():
                 args, kwargs = pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
             graph = formats.from_torch(source, args, kwargs)
-        budget, strategy = self.settings.max_memory, self.settings.strategy
-        result = optimize(graph, strategy=strategy, max_memory=budget, device=device)
+        budget, strategy, tune = (
+            self.settings.max_memory,
+            self.settings.strategy,
+            self.settings.tune,
+        )
+        result = optimize(graph, strategy=strategy, max_memory=budget, device=device, tune=tune)
         return tuned_module(result.graph, device)
 
 

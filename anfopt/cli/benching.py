@@ -14,6 +14,7 @@ from ..api import Shapes, default_device, optimize, require_fixed, summarize, wi
 from ..compare import tolerance
 from ..engines import own_runtime, plain_file, require_present, torch_obstacle, tuned_file
 from ..errors import InputError, MismatchError
+from ..host import available_memory
 from ..ir import FuncGraph
 from ..measure import Job, Measurement, matmul_rate, measure
 from ..signature import example_inputs
@@ -21,6 +22,9 @@ from .optimizing import print_report
 from .options import Plan
 from .terminal import flops, progress, say, size, table
 from .verifying import same_inputs
+
+_DEMO_PIXEL_BYTES = 256
+"""Less than eager torch takes for each pixel of the demo's image."""
 
 _HEADER = ["time", "speed-up", "working memory", "error"]
 
@@ -30,15 +34,19 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
     keywords, device = plan.keywords(), default_device(plan.device)
     shape = keywords.pop("shape")
     require_present(device)
-    rows, notes = [], []
+    rows: list[list[str]] = []
+    notes: list[str] = []
     with progress() as step, tempfile.TemporaryDirectory() as folder:
         step("Reading the models")
         graphs = [_fixed(path, shape, trust) for path in models]
         planned = {}
-        if plan.strategy is not None or plan.max_memory is not None:
+        if plan.strategy is not None or plan.max_memory is not None or plan.tune:
             for number, (path, graph) in enumerate(zip(models, graphs, strict=True)):
-                step(f"Planning {path}")
+                step(f"{plan.activity} {path}")
                 result = optimize(graph, runtime="torch", **keywords)
+                notes += (
+                    f"{path}: {d.detail}" for d in result.report.refusals if d.pass_name == "tune"
+                )
                 planned[path] = Path(folder, f"optimized{number}.anf")
                 formats.save(result.graph, planned[path])
         step("Measuring the matmul rate")
@@ -82,6 +90,8 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
 def run_demo(extent: int) -> None:
     if extent % demo.UNet.MULTIPLE:
         raise InputError(f"--size must be a multiple of {demo.UNet.MULTIPLE}, not {extent}")
+    if extent**2 * _DEMO_PIXEL_BYTES > (room := available_memory()):
+        raise InputError(f"--size {extent} needs more memory than the {size(room)} available")
     with progress() as step, tempfile.TemporaryDirectory() as folder:
         saved, inputs, outputs = (Path(folder, name) for name in ("unet.pt2", "inputs", "outputs"))
         step("Exporting the U-Net")

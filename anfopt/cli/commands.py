@@ -29,7 +29,8 @@ def optimize(
         Path, typer.Option("-o", "--output", metavar="OUT", help=".pt2, .onnx or .anf.")
     ],
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE.json", help="Also write the full report.")
+        Path | None,
+        typer.Option(metavar="FILE.html|FILE.json", help="Also write a report, even on exit 1."),
     ] = None,
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="Do not compare the result with the source.")
@@ -105,13 +106,15 @@ def run(
 ) -> None:
     """Run a model on the tuned runtime.
 
-    With --strategy, --max-memory, --device or --shape it is optimized first; otherwise it runs as
-    it is. Inputs and outputs are memory-mapped. With --ranks, or under torchrun, it is always
-    planned, and each rank computes its own rows.
+    With --strategy, --max-memory, --device, --shape or --tune it is optimized first; otherwise it
+    runs as it is. Inputs and outputs are memory-mapped. With --ranks, or under torchrun, it is
+    always planned, and each rank computes its own rows.
     """
     files, launched = assignments("--input", inputs), "TORCHELASTIC_RUN_ID" in os.environ
     if ranks and launched:
         raise typer.BadParameter("torchrun has already started the ranks", param_hint="--ranks")
+    if (ranks or launched) and plan.tune:
+        raise typer.BadParameter("it times one process, not several ranks", param_hint="--tune")
     if ranks or launched:
         from .launching import Run, join_job, launch
 
@@ -162,7 +165,7 @@ def bench(
 ) -> None:
     """Measure time, memory and error, plain and on the tuned runtime.
 
-    With --strategy or --max-memory, each model is also optimized and measured again.
+    With --strategy, --max-memory or --tune, each model is also optimized and measured again.
     """
     from .benching import bench_files
 

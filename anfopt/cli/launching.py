@@ -25,14 +25,20 @@ from ..api import default_device, with_shapes
 from ..distributed.agreement import agreeing
 from ..distributed.inference import shard_inference
 from ..engines import require_present
-from ..errors import AnfoptError, RankError
+from ..errors import AnfoptError, InputError, RankError
 from ..files import replacing
+from ..host import available_memory
 from . import _explained
 from .optimizing import print_refusals
 from .options import Plan
 from .paths import require_writable
 from .running import print_arrays, read_inputs, require_room, shapes_of, write_outputs
 from .terminal import complain, flops, progress, say, size, table
+
+_RANK_BYTES = 128 << 20
+"""Less than a process takes just to import torch."""
+
+_SAMPLES = 256
 
 _GRACE = 1.0
 """Seconds that the other ranks get to say why they stopped, once one has."""
@@ -68,6 +74,11 @@ def launch(run: Run, count: int) -> None:
     run.plan.keywords()
     require_present(run.device(count - 1))
     require_writable(run.output, (".npz", ".npy"))
+    if count * _RANK_BYTES > (room := available_memory()):
+        raise InputError(
+            f"{count} ranks need over {size(count * _RANK_BYTES)} just to start, "
+            f"and this machine has {size(room)} available"
+        )
     threads = torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // count)
     with (
@@ -160,6 +171,7 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
     """Rank 0 alone reports and writes: to `target`, or else to a file that becomes the output."""
     first, keywords = dist.get_rank() == 0, run.plan.keywords()
     keywords["device"] = device
+    del keywords["tune"]  # the command has refused it
     with contextlib.ExitStack() as stack:
         step: Callable[[str], None] = stack.enter_context(progress()) if first else lambda _: None
         with agreeing():
@@ -175,6 +187,8 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
         step(f"Planning for {dist.get_world_size()} ranks")
         shape = shapes_of(graph, inputs)
         module = shard_inference(graph, shape=shape, mapped_outputs=True, **keywords)
+        with agreeing() as facts:
+            facts["different inputs"] = repr(list(map(_sampled, inputs)))
         if first and target:
             print_refusals(module.report, complain)
             step("Running")
@@ -188,6 +202,14 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
         cells = [[str(rank), flops(r.flops), size(r.memory), size(r.sent)] for rank, r in rows]
         table(["rank", "FLOPs", "memory", "sent"], cells)
         print_arrays(arrays)
+
+
+def _sampled(value: Any) -> Any:
+    """Enough to tell another host's stale file, without reading all of it."""
+    if not isinstance(value, torch.Tensor) or not value.dim() or not value.numel():
+        return value
+    places = torch.arange(_SAMPLES) * (value.numel() - 1) // (_SAMPLES - 1)
+    return value[torch.unravel_index(places, value.shape)].tolist()
 
 
 @contextlib.contextmanager

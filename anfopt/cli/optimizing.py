@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import formats
 from ..api import default_device, optimize
 from ..checking import check_saved
-from ..errors import MismatchError
-from ..files import replacing
-from ..ir import FuncGraph
+from ..errors import BudgetError, MismatchError
 from ..ops import Collective
 from ..ops.gradients import communicating_nodes
 from ..passbase import registry
 from ..plugins import source
 from ..report import Decision, Report
+from ..reporting.writing import REPORT_SUFFIXES, save_report
 from .options import Plan
 from .paths import require_writable
 from .terminal import flops, progress, say, size, table
 
 _LISTED = 6
-"""How many decisions of one kind are printed. Refusals are all printed."""
+"""How many decisions of one kind are printed. Refusals and timings are all printed."""
 
 _RUNTIMES = {".onnx": "onnxruntime"}
 
@@ -49,18 +47,40 @@ def optimize_file(
     keywords = plan.keywords()
     require_writable(output, (".pt2", ".onnx", ".anf"))
     if report_path:
-        require_writable(report_path, (".json",))
+        require_writable(report_path, REPORT_SUFFIXES)
     with progress() as step:
+
+        def write(report: Report | None) -> str:
+            """Write the report if one is wanted, and return a sentence that says so."""
+            if not (report_path and report):
+                return ""
+            step(f"Writing {report_path}")
+            report.model = model.name
+            save_report(report, report_path)
+            return f"Only the report {report_path} was written."
+
         step(f"Reading {model}")
         graph = formats.load(model, trust=trust)
-        step("Planning")
+        step(plan.activity)
         runtime = _RUNTIMES.get(output.suffix.lower(), "torch")
-        result = optimize(graph, passes=passes, plugins=plugins, runtime=runtime, **keywords)
+        try:
+            result = optimize(graph, passes=passes, plugins=plugins, runtime=runtime, **keywords)
+        except BudgetError as error:
+            if written := write(error.report):
+                error.args = (f"{error}. {written}",)
+            raise
         report, device = result.report, default_device(plan.device)
 
         def check(saved: Path) -> None:
             check_saved(
-                result.source, model, saved, report, device=device, trust=trust, progress=step
+                result.source,
+                model,
+                saved,
+                report,
+                device=device,
+                trust=trust,
+                progress=step,
+                pictures=report_path is not None,
             )
 
         step(f"Writing {output}")
@@ -70,15 +90,17 @@ def optimize_file(
             formats.save(result.graph, output)
             report.notes.append("The result was not compared with the source: it needs ranks.")
         elif verify:
-            _save_checked(result.graph, output, check, _suspects(report, plugins))
+            try:
+                formats.save_checked(result.graph, output, check)
+            except MismatchError as error:
+                written = write(report) or "Nothing was written."
+                raise MismatchError(f"{error}.{_suspects(report, plugins)} {written}") from error
         else:
             formats.save(result.graph, output)
             report.notes.append("The result was not compared with the source (--no-verify).")
-    if report_path:
-        with replacing(report_path) as temporary:
-            temporary.write_text(report.to_json(), encoding="utf-8")
+        write(report)
     print_report(report)
-    say(f"Wrote {output}")
+    say(f"Wrote {output} and {report_path}" if report_path else f"Wrote {output}")
 
 
 def _suspects(report: Report, plugins: Sequence[Path]) -> str:
@@ -86,23 +108,6 @@ def _suspects(report: Report, plugins: Sequence[Path]) -> str:
     installed = (source(registry[name]) for name in report.passes if name in registry)
     names = dict.fromkeys([*map(str, plugins), *filter(None, installed)])
     return f" Plugins that ran: {', '.join(names)}." if names else ""
-
-
-def _save_checked(
-    graph: FuncGraph, output: Path, check: Callable[[Path], None], suspects: str
-) -> None:
-    try:
-        if output.suffix.lower() == ".anf":  # two files, which only the writer can swap safely
-            with tempfile.TemporaryDirectory(prefix=".anfopt-", dir=output.parent) as folder:
-                formats.save(graph, Path(folder, output.name))
-                check(Path(folder, output.name))
-            formats.save(graph, output)
-        else:
-            with replacing(output) as temporary:
-                formats.save(graph, temporary)
-                check(temporary)
-    except MismatchError as error:
-        raise MismatchError(f"{error}.{suspects} Nothing was written.") from error
 
 
 def print_report(report: Report) -> None:
@@ -138,7 +143,7 @@ def _print_decisions(decisions: Sequence[Decision]) -> None:
         groups.setdefault((decision.pass_name, decision.outcome), []).append(decision)
     for (name, outcome), group in groups.items():
         say(f"{name}: {outcome} ({len(group)})", "bold")
-        shown = group if len(group) <= _LISTED else group[: _LISTED - 1]
+        shown = group if len(group) <= _LISTED or name == "tune" else group[: _LISTED - 1]
         for decision in shown:
             say(f"  {decision.node}: {decision.detail}")
         if len(shown) < len(group):

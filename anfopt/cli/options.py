@@ -41,6 +41,14 @@ class Plan:
     ] = None
     device: Device = None
     shape: Shape = None
+    tune: Annotated[
+        bool,
+        typer.Option("--tune", help="Time a few plans and kernels here, and keep the fastest."),
+    ] = False
+
+    @property
+    def activity(self) -> str:
+        return "Planning and timing" if self.tune else "Planning"
 
     def keywords(self) -> dict[str, Any]:
         return attrs.asdict(self) | {"shape": assignments("--shape", self.shape)}

@@ -22,23 +22,23 @@ def plan_file(model: Path, output: Path, plan: Plan, *, trust: bool) -> None:
     with progress() as step:
         step(f"Reading {model}")
         graph = formats.load(model, trust=trust)
-        step("Planning")
+        step(plan.activity)
         result = optimize(graph, **keywords)
         require_fixed(result.source, str(model))
-    header = _header(model, result, default_device(plan.device))
+    header = _header(model, result, plan)
     with replacing(output) as temporary:
         temporary.write_text(header + dump_strategy(result.strategy), encoding="utf-8")
     print_report(result.report)
     say(f"Wrote {output}")
 
 
-def _header(model: Path, result: Result, device: str) -> str:
+def _header(model: Path, result: Result, plan: Plan) -> str:
     """Names are quoted and escaped, so that none can end its comment."""
-    report = result.report
+    report, device = result.report, default_device(plan.device)
     assert report.after is not None
     budget = f"a budget of {size(report.budget)}" if report.budget else "no budget"
     lines = [
-        f"The plan for {json.dumps(model.name)} on {device}, with {budget}.",
+        f"The {'tuned ' * plan.tune}plan for {json.dumps(model.name)} on {device}, with {budget}.",
         *(
             f"Input {json.dumps(p.name)}: {'x'.join(map(str, p.abstract.sizes)) or 'scalar'}"
             for p in result.source.parameters

@@ -56,7 +56,7 @@ def run_file(
         if plan != Plan() or formats.has_onnx_operators(graph):
             graph = formats.for_torch(with_shapes(graph, shapes_of(graph, inputs)))
         if plan != Plan():
-            step("Planning")
+            step(plan.activity)
             result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
             print_refusals(result.report, complain)
             graph = result.graph

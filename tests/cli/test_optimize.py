@@ -52,17 +52,39 @@ def test_the_text_form_is_written_with_its_weights(anfopt, model, strategy):
 
 
 @pytest.mark.parametrize("name", ["out.pt2", "out.anf"])
-def test_a_mismatch_exits_1_and_writes_nothing(anfopt, model, monkeypatch, name):
+def test_a_mismatch_exits_1_and_writes_only_the_report(anfopt, model, monkeypatch, name):
     monkeypatch.setitem(registry, "spoil", Spoil)
     Path(name).write_text("old")
     ran = anfopt("optimize", model, "-o", name, "--pass", "spoil", "--report", "r.json")
     assert ran.status == 1
     assert "differs from model.pt2" in ran.err
-    assert os.listdir() == [name]
+    assert sorted(os.listdir()) == [name, "r.json"]
+    assert json.loads(Path("r.json").read_text())["failure"]["kind"] == "mismatch"
     assert Path(name).read_text() == "old"
 
     assert anfopt("optimize", model, "-o", name, "--pass", "spoil", "--no-verify").status == 0
     assert anfopt("verify", model, name).status == 1
+
+
+def data_of(page):
+    return json.loads(Path(page).read_text().split('application/json">')[1].split("</script>")[0])
+
+
+def test_the_page_is_written_with_pictures_of_both_checks(anfopt, model, monkeypatch):
+    monkeypatch.setitem(registry, "spoil", Spoil)
+    for status, flags in ((0, []), (1, ["--pass", "spoil"])):
+        ran = anfopt("optimize", model, "-o", "o.anf", "--report", "r.HTML", *flags)
+        data = data_of("r.HTML")
+        assert (ran.status, data["model"]) == (status, "model.pt2")
+        assert [check["ok"] for check in data["checks"]] == [not status] * 2
+        assert [c["outputs"][0]["views"][0]["size"] for c in data["checks"]] == [[24, 20]] * 2
+    assert "Only the report r.HTML was written." in ran.err
+
+
+def test_the_page_is_written_when_no_plan_fits(anfopt, model):
+    ran = anfopt("optimize", model, "-o", "o.pt2", "--max-memory", "1KiB", "--report", "r.html")
+    assert (ran.status, os.listdir()) == (1, ["r.html"])
+    assert data_of("r.html")["failure"]["message"] in ran.err
 
 
 def test_a_wrong_tuned_runtime_is_a_mismatch(anfopt, model, monkeypatch):
@@ -128,7 +150,7 @@ def test_shape_fixes_a_dynamic_input(anfopt, dynamic_model, strategy):
         (["--device", "gpu"], "cuda:0"),
         (["--pass", "paralel"], "'parallel'"),
         (["--strategy", "absent.yaml"], "absent.yaml"),
-        (["--report", "r.html"], ".json"),
+        (["--report", "r.pdf"], ".json or .html"),
     ],
 )
 def test_bad_flags_leave_the_output_alone(anfopt, model, flags, words):
