@@ -2,13 +2,14 @@
 
     python -m benchmarks.architectures [NAME...] [--keep FOLDER]
 
-Each is built from its library's configuration, narrow and with seeded weights. No times are
-taken, so the machine may be busy. Exits 1 if an answer differs or a budget does not hold.
+Each is built from its library's configuration, narrow and with seeded weights. Each plan is
+timed on anfopt's kernels and on torch's. Exits 1 if an answer differs or a budget does not hold.
 """
 
 import functools
 import importlib
 import json
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -199,6 +200,11 @@ def eager(name: str, device: str) -> Runner:
     return lambda inputs: [module(*inputs)]
 
 
+def on_library_kernels(path: Path, device: str) -> Runner:
+    os.environ["ANFOPT_KERNELS"] = "library"
+    return tuned_file(path, device)
+
+
 @attrs.frozen
 class Outcome:
     """If a third of `eager` was refused, `budget` is the smallest that the refusal named."""
@@ -210,6 +216,8 @@ class Outcome:
     recomputed: float
     measured: Measurement
     refusal: str | None
+    eager_seconds: float
+    library_seconds: float
 
     @property
     def is_right(self) -> bool:
@@ -219,7 +227,9 @@ class Outcome:
     def row(self) -> list[str]:
         sizes = map(size, (self.eager, self.budget, self.predicted, self.measured.memory))
         verdict = "FAILED" if not self.is_right else "refused" if self.refusal else "fits"
-        return [self.name, *sizes, f"{self.recomputed:.0%}", f"{self.measured.error:.1e}", verdict]
+        times = (self.eager_seconds, self.library_seconds, self.measured.seconds)
+        rest = f"{self.recomputed:.0%}", f"{self.measured.error:.1e}", verdict
+        return [self.name, *sizes, *(f"{seconds:.2f} s" for seconds in times), *rest]
 
 
 def trial(name: str, folder: Path) -> Outcome:
@@ -232,8 +242,8 @@ def trial(name: str, folder: Path) -> Outcome:
         module, x = build(name)
         torch.export.save(torch.export.export(module, (x,)), model)
         torch.save([x], inputs)
-        baseline.write_text(json.dumps(measure(job).memory))
-    used = json.loads(baseline.read_text())
+        baseline.write_text(json.dumps(attrs.astuple(measure(job))))
+    seconds, used, _ = json.loads(baseline.read_text())
     graph, budget, refusal = anfopt.load(model), used // 3, None
     try:
         result = anfopt.optimize(graph, max_memory=budget)
@@ -242,10 +252,15 @@ def trial(name: str, folder: Path) -> Outcome:
         result = anfopt.optimize(graph, max_memory=budget)
     anfopt.save(result.graph, planned)
     engine = functools.partial(tuned_file, planned)
-    got = measure(attrs.evolve(job, engine=engine, keep=None, reference=wanted))
+    job = attrs.evolve(job, engine=engine, calls=2, keep=None, reference=wanted)
+    got = measure(job)
+    library = measure(attrs.evolve(job, engine=functools.partial(on_library_kernels, planned)))
     report = result.report
     recomputed = report.recomputed_flops / report.before.flops
-    return Outcome(name, used, budget, report.after.memory_tuned, recomputed, got, refusal)
+    predicted = report.after.memory_tuned
+    return Outcome(
+        name, used, budget, predicted, recomputed, got, refusal, seconds, library.seconds
+    )
 
 
 def main(
@@ -263,7 +278,8 @@ def main(
         for name in names or ARCHITECTURES:
             complain(f"{name}...")
             outcomes.append(trial(name, folder))
-    header = ["", "eager", "budget", "predicted", "measured", "recomputed", "error", "a third"]
+    header = ["", "eager", "budget", "predicted", "measured"]
+    header += ["eager", "torch's kernels", "anfopt's", "recomputed", "error", "a third"]
     table(header, [outcome.row() for outcome in outcomes])
     for outcome in outcomes:
         if outcome.refusal:

@@ -12,6 +12,7 @@ from ..ops.pool import PoolBase
 from ..storage import Storage
 from . import onednn, subpixel
 from .native import layers
+from .native.convolution import Convolution
 from .native.epilogue import Once, epilogue
 from .native.launch import Launch
 from .native.library import Library, library
@@ -79,9 +80,9 @@ class Fuser:
         found = self._library_for(node, node.args[0])
         if found is None or not subpixel.suits(node):
             return False
-        conv, winograd = layers.Convolution(node, found), self.finite and self.kernels == "auto"
+        conv, winograd = Convolution(node, found), self.finite and self.kernels == "auto"
         # All steps share one packed weight: the first shape that it meets decides its layout.
-        key = op.type_name, op.stride, op.dilation, op.groups, winograd
+        key = op.type_name, op.stride, op.dilation, op.groups, conv.axes, winograd
         choice = self.once(key, node.args[1:2], lambda: conv.choose(winograd), False)
         if choice is None or not self._may_assume(conv.needs_finite(choice)):
             return False

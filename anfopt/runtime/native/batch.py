@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ...cost import CostModel
 from ...errors import InputError
 from ...ir import AnfNode
 from .. import arena
+from ..buffers import mapped
 from ..subpixel import cropped
 from . import abi
 from .launch import Launch
@@ -22,6 +25,9 @@ Allocator = Callable[[Sequence[int], Sequence[int]], torch.Tensor]
 
 
 def on_heap(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """Or on huge pages, from the size at which the heap would map and fault it in afresh."""
+    if (size := 4 * math.prod(sizes)) >= CostModel.of("cpu").heap_limit:
+        return mapped(size, torch.float32).as_strided(sizes, strides)
     return torch.empty_strided(sizes, strides, dtype=torch.float32, device="cpu")
 
 

@@ -4,11 +4,11 @@
 #include "gather.h"
 #include "product.h"
 
-const int RUN = 8;  // adjacent pixels that are computed together
+const int RUN = 8; // adjacent pixels that are computed together
 
 template <Kind KIND> INLINE vec combine(vec sum, vec x, vec weight) {
   if (KIND == DEPTHWISE) return sum + x * weight;
-  return (vec)((ivec)(x > sum ? x : sum) | (x != x));  // all ones is a NaN
+  return (vec)((ivec)(x > sum ? x : sum) | (x != x)); // all ones is a NaN
 }
 
 // One row of a window, for a run of pixels. With a WIDTH known, each input is loaded only once.
@@ -17,19 +17,20 @@ INLINE void slide(vec (&sums)[RUN], const Layer &layer, const float *row, i64 pi
                   const float *weights, i64 lanes) {
   if (WIDTH) {
     vec weight[WIDTH + !WIDTH] = {};
-    if (KIND == DEPTHWISE) UNROLLED for (int k = 0; k < WIDTH; k++) weight[k] = load(weights + k * lanes);
+    if (KIND == DEPTHWISE)
+      UNROLLED for (int k = 0; k < WIDTH; k++) weight[k] = load(weights + k * lanes);
     _Pragma("GCC unroll 32") for (int x = 0; x < (RUN - 1) * STRIDE + WIDTH; x++, row += pixel) {
       vec value = load(row);
-      asm("" : "+r"(row));  // or the compiler keeps an address for each pixel, in memory
-      UNROLLED for (int p = 0; p < RUN; p++)
-        if (int k = x - p * STRIDE; k >= 0 && k < WIDTH) sums[p] = combine<KIND>(sums[p], value, weight[k]);
+      asm("" : "+r"(row)); // or the compiler keeps an address for each pixel, in memory
+      UNROLLED for (int p = 0; p < RUN; p++) if (int k = x - p * STRIDE; k >= 0 && k < WIDTH)
+          sums[p] = combine<KIND>(sums[p], value, weight[k]);
     }
     return;
   }
   for (i64 k = 0; k < layer.kernel[W]; k++, row += layer.dilation[W] * pixel) {
     vec weight = KIND == DEPTHWISE ? load(weights + k * lanes) : (vec){};
-    UNROLLED for (int p = 0; p < RUN; p++)
-      sums[p] = combine<KIND>(sums[p], load(row + p * layer.stride[W] * pixel), weight);
+    UNROLLED for (int p = 0; p < RUN; p++) sums[p] =
+        combine<KIND>(sums[p], load(row + p * layer.stride[W] * pixel), weight);
   }
 }
 
@@ -51,10 +52,10 @@ static void channelwise_row(const Layer &layer, const View *const *rows, i64 col
       UNROLLED for (int p = 0; p < RUN; p++) sums[p] = start;
       for (i64 r = 0; r < count; r++) {
         const i64 pixel = rows[r]->step[W];
-        slide<KIND, WIDTH, STRIDE>(sums, layer, rows[r]->data + x * layer.stride[W] * pixel + c, pixel,
-                                   layer.weights + r * layer.kernel[W] * lanes + c, lanes);
+        slide<KIND, WIDTH, STRIDE>(sums, layer, rows[r]->data + x * layer.stride[W] * pixel + c,
+                                   pixel, layer.weights + r * layer.kernel[W] * lanes + c, lanes);
       }
-      if (columns < RUN)  // the last pixel is stored several times
+      if (columns < RUN) // the last pixel is stored several times
         UNROLLED for (int p = 1; p < RUN; p++) sums[p] = p < columns ? sums[p] : sums[p - 1];
       finish(sums, layer, layer.slopes + c, added ? added + c : added, added_at, result + c,
              result_at, channels - c);
@@ -89,7 +90,8 @@ template <Kind KIND> static void channelwise_box(Task task) {
     for (i64 y = 0; y < size[H]; y++) {
       for (i64 i = 0; i < layer.kernel[D]; i++)
         for (i64 j = 0; j < layer.kernel[H]; j++)
-          rows[i * layer.kernel[H] + j] = views + y * layer.stride[H] + j * layer.dilation[H] +
+          rows[i * layer.kernel[H] + j] =
+              views + y * layer.stride[H] + j * layer.dilation[H] +
               (z * layer.stride[D] + i * layer.dilation[D]) * patch.size[H];
       make_row(layer, rows, size[W], added.data ? address(added, {0, z, y, 0, 0}) : nullptr,
                added.step[W], address(result, {0, z, y, 0, 0}), result.step[W]);

@@ -30,7 +30,7 @@ static i64 *taps(Task &task, const View &view, i64 width) {
 }
 
 struct Windows {
-  const i64 *runs;  // where each run of adjacent floats of a window starts
+  const i64 *runs; // where each run of adjacent floats of a window starts
   i64 count, length;
 };
 
@@ -66,7 +66,8 @@ template <int VECTORS, int PIXELS = pixels_for(VECTORS)> static void direct(Task
   const i64 *result_at = offsets(task, result, nullptr, PIXELS);
   const i64 *added_at = added.data ? offsets(task, added, nullptr, PIXELS) : result_at;
   i64 joined = input.step[W] * layer.dilation[W] == layer.depth ? layer.kernel[W] : 1;
-  i64 width = layer.kernel[W] / joined, pixels = task.box.size[D] * task.box.size[H] * task.box.size[W];
+  i64 width = layer.kernel[W] / joined,
+      pixels = task.box.size[D] * task.box.size[H] * task.box.size[W];
   Windows windows = {taps(task, input, width), layer.kernel[D] * layer.kernel[H] * width,
                      joined * layer.depth};
   const i64 *step = task.tensors[0].step;

@@ -36,10 +36,11 @@ static void elementwise(Task &task) {
           if (layer.terms) {
             vec mean = load(terms + c), scale = load(terms + lanes + c);
             vec shift = load(terms + 2 * lanes + c);
-            UNROLLED for (int p = 0; p < PIXELS; p++) values[p] = (values[p] - mean) * scale + shift;
+            UNROLLED for (int p = 0; p < PIXELS; p++) values[p] =
+                (values[p] - mean) * scale + shift;
           }
-          finish(values, layer, layer.slopes + c, more ? more + c : more, added_at, to + c, result_at,
-                 channels - c);
+          finish(values, layer, layer.slopes + c, more ? more + c : more, added_at, to + c,
+                 result_at, channels - c);
         }
       }
 }

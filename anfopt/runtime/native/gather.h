@@ -104,7 +104,8 @@ static View locate(Task &task, const Operand &operand, const Box &box, i64 unit,
 static Box under_windows(const Layer &layer, Box box) {
   for (int a = D; a < C; a++) {
     box.at[a] = box.at[a] * layer.stride[a] - layer.pad[a];
-    box.size[a] = (box.size[a] - 1) * layer.stride[a] + (layer.kernel[a] - 1) * layer.dilation[a] + 1;
+    box.size[a] =
+        (box.size[a] - 1) * layer.stride[a] + (layer.kernel[a] - 1) * layer.dilation[a] + 1;
   }
   box.size[C] = layer.input.size[C];
   return box;
@@ -119,7 +120,7 @@ static View locate_residual(Task &task) {
   const Layer &layer = task.layer;
   if (!layer.residual.count) return {};
   Box box = task.box;
-  if (layer.depth != layer.input.size[C]) box.size[C] += LANES;  // groups start anywhere
+  if (layer.depth != layer.input.size[C]) box.size[C] += LANES; // groups start anywhere
   return locate(task, layer.residual, box, LANES, 0);
 }
 

@@ -26,9 +26,9 @@ struct Job {
   const View *tensors;
   const Team &team;
   Share *shares;
-  float *partials;  // of moments, for each task
+  float *partials; // of moments, for each task
   int threads, failed;
-  i64 counts[AXES];  // of tasks along each axis
+  i64 counts[AXES]; // of tasks along each axis
 };
 
 static pthread_key_t scratch_key;
@@ -92,7 +92,8 @@ static void work(void *argument) {
       i64 index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
       if (index >= share.end) break;
       Task task = task_at(job, index, scratch);
-      if (job.layer.kind == WINOGRAD && index + 1 < share.end) task.next = task_at(job, index + 1, scratch).box;
+      if (job.layer.kind == WINOGRAD && index + 1 < share.end)
+        task.next = task_at(job, index + 1, scratch).box;
       if (job.partials)
         partial_moments(task, job.partials + index * partial_floats(job.layer));
       else
@@ -102,27 +103,33 @@ static void work(void *argument) {
 }
 
 // `slots` has the result, then the layer's other tensors. Returns 1 if memory ran out.
-static int launch(const Layer *layer, const Slot *slots, const i64 *words, const Team *team, int threads) {
+static int launch(const Layer *layer, const Slot *slots, const i64 *words, const Team *team,
+                  int threads) {
   View tensors[layer->tensors];
   for (i64 t = 0; t < layer->tensors; t++) {
     const Slot &slot = slots[t];
     tensors[t].data = (float *)(words[slot.word] + slot.offset);
     for (int a = 0; a < AXES; a++)
-      tensors[t].step[a] = !slot.given ? slot.step[a] : slot.step[a] < 0 ? 0 : words[slot.word + 1 + slot.step[a]];
+      tensors[t].step[a] = !slot.given        ? slot.step[a]
+                           : slot.step[a] < 0 ? 0
+                                              : words[slot.word + 1 + slot.step[a]];
   }
   Job job = {*layer, tensors, *team, nullptr, nullptr, threads, 0, {}};
   i64 total = job.counts[C] = (layer->panel_count + layer->task_panels - 1) / layer->task_panels;
-  for (int a = 0; a < C; a++) total *= job.counts[a] = (layer->size[a] + layer->box[a] - 1) / layer->box[a];
+  for (int a = 0; a < C; a++)
+    total *= job.counts[a] = (layer->size[a] + layer->box[a] - 1) / layer->box[a];
   Share shares[threads];
   for (int t = 0; t < threads; t++) shares[t] = {total * t / threads, total * (t + 1) / threads};
   job.shares = shares;
-  if (layer->kind == MOMENTS && !(job.partials = (float *)malloc(total * partial_floats(*layer) * 4)))
+  if (layer->kind == MOMENTS &&
+      !(job.partials = (float *)malloc(total * partial_floats(*layer) * 4)))
     return 1;
   if (threads > 1 && total > 1)
     team->parallel(work, &job, threads, 0);
   else
     work(&job);
-  if (job.partials && !job.failed) merge_moments(*layer, job.partials, total / layer->size[N], tensors[0]);
+  if (job.partials && !job.failed)
+    merge_moments(*layer, job.partials, total / layer->size[N], tensors[0]);
   free(job.partials);
   return job.failed;
 }

@@ -59,17 +59,17 @@ struct Slot {
 
 struct Layer {
   i64 kind, tensors;
-  i64 nanoseconds;  // spent on it so far
+  i64 nanoseconds; // spent on it so far
   Operand input, residual;
-  i64 size[AXES];  // of the result; in blocks of `spread` pixels for a transposed convolution
-  i64 box[C];      // of one task
+  i64 size[AXES]; // of the result; in blocks of `spread` pixels for a transposed convolution
+  i64 box[C];     // of one task
   i64 kernel[C], stride[C], dilation[C], pad[C], spread[C];
-  i64 depth;    // input channels for each output channel
-  i64 vectors;  // in a panel
-  i64 rows;     // of a Winograd tile
+  i64 depth;   // input channels for each output channel
+  i64 vectors; // in a panel
+  i64 rows;    // of a Winograd tile
   i64 panel_count, task_panels, cached_panels;
-  i64 scratch;  // floats for each thread
-  i64 terms;    // the tensor that holds each channel's mean, scale and shift along W, or 0
+  i64 scratch; // floats for each thread
+  i64 terms;   // the tensor that holds each channel's mean, scale and shift along W, or 0
   const Panel *panels;
   const float *weights, *bias, *slopes;
   i64 activation;
@@ -88,15 +88,15 @@ struct Box {
 // One box of the result, for panels `first` up to `last`.
 struct Task {
   const Layer &layer;
-  const View *tensors;  // the result, then those that pieces lie in
-  Box box, next;  // `next` is likely to be this thread's next, and may be empty
+  const View *tensors; // the result, then those that pieces lie in
+  Box box, next;       // `next` is likely to be this thread's next, and may be empty
   i64 first, last;
   float *scratch, *end;
 
   template <class T> T *take(i64 count) {
     T *taken = (T *)scratch;
     scratch += (count * sizeof(T) + 63) / 64 * 16;
-    if (scratch > end) abort();  // tasks.py has counted wrongly
+    if (scratch > end) abort(); // tasks.py has counted wrongly
     return taken;
   }
 };
@@ -127,7 +127,7 @@ INLINE vec leaky(vec v, vec slope) { return v > 0 ? v : v * slope; }
 // e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. It overflows to infinity.
 INLINE vec exponential(vec x) {
   x = clamp(x, splat(-87.0f), splat(89.0f));
-  const float shift = 12582912.0f;  // 1.5 * 2^23: adding it leaves a whole number in the low bits
+  const float shift = 12582912.0f; // 1.5 * 2^23: adding it leaves a whole number in the low bits
   vec shifted = x * 1.44269504f + shift, n = shifted - shift;
   vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
   vec sum = r * (1.0f / 720) + 1.0f / 120;
@@ -136,7 +136,8 @@ INLINE vec exponential(vec x) {
 }
 
 // Applies the layer's activation to vectors that all hold the channels at `slopes`.
-template <int COUNT> INLINE void activate(vec (&v)[COUNT], const Layer &layer, const float *slopes) {
+template <int COUNT>
+INLINE void activate(vec (&v)[COUNT], const Layer &layer, const float *slopes) {
   if (layer.activation == CLAMP) {
     vec low = splat(layer.low), high = splat(layer.high);
     UNROLLED for (int i = 0; i < COUNT; i++) v[i] = clamp(v[i], low, high);
@@ -146,7 +147,7 @@ template <int COUNT> INLINE void activate(vec (&v)[COUNT], const Layer &layer, c
   } else if (layer.activation == SILU) {
     UNROLLED for (int i = 0; i < COUNT; i++) v[i] = v[i] / (1 + exponential(-v[i]));
   } else if (layer.activation == HARDSWISH) {
-    UNROLLED for (int i = 0; i < COUNT; i++)
-      v[i] = v[i] * clamp(v[i] + 3, splat(0), splat(6)) * (1.0f / 6);
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] =
+        v[i] * clamp(v[i] + 3, splat(0), splat(6)) * (1.0f / 6);
   }
 }

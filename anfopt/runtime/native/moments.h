@@ -4,7 +4,8 @@
 #include "gather.h"
 
 // The sums of (x - centre) and of its square over a box, for one vector of channels.
-INLINE void deviations(const View &input, const i64 *size, i64 c, vec centre, vec &sum, vec &squares) {
+INLINE void deviations(const View &input, const i64 *size, i64 c, vec centre, vec &sum,
+                       vec &squares) {
   sum = squares = (vec){};
   for (i64 z = 0; z < size[D]; z++)
     for (i64 y = 0; y < size[H]; y++)
@@ -12,8 +13,7 @@ INLINE void deviations(const View &input, const i64 *size, i64 c, vec centre, ve
         const float *row = address(input, {0, z, y, 0, c});
         const i64 last = least(first + 256, size[W]);
         vec ones[4] = {}, twos[4] = {};
-        for (i64 x = first; x < last; x += 4)
-          UNROLLED for (int p = 0; p < 4; p++) {
+        for (i64 x = first; x < last; x += 4) UNROLLED for (int p = 0; p < 4; p++) {
             vec away = x + p < last ? load(row + (x + p) * input.step[W]) - centre : (vec){};
             ones[p] += away, twos[p] += away * away;
           }
@@ -39,7 +39,8 @@ static void partial_moments(Task &task, float *partial) {
 }
 
 // Each sample has `tasks` partial results in a row. The three numbers of a channel lie along W.
-static void merge_moments(const Layer &layer, const float *partials, i64 tasks, const View &result) {
+static void merge_moments(const Layer &layer, const float *partials, i64 tasks,
+                          const View &result) {
   for (i64 n = 0; n < layer.size[N]; n++)
     for (i64 c = 0; c < layer.size[C]; c++) {
       const i64 apart = partial_floats(layer), lane = 1 + c / LANES * 3 * LANES + c % LANES;

@@ -3,9 +3,7 @@
 #include "layer.h"
 
 // How many pixels fill the registers, with this many vectors of channels for each.
-constexpr int pixels_for(int vectors) {
-  return REGISTERS == 32 || vectors == 1 ? 8 : 12 / vectors;
-}
+constexpr int pixels_for(int vectors) { return REGISTERS == 32 || vectors == 1 ? 8 : 12 / vectors; }
 
 // Adds `depth` floats from each pixel, times the rows of a panel, to `sums`. Moves `weights` on.
 template <int VECTORS, int PIXELS>
@@ -35,6 +33,6 @@ INLINE void finish(vec (&sums)[PIXELS], const Layer &layer, const float *slopes,
     vec spilled[PIXELS];
     UNROLLED for (int p = 0; p < PIXELS; p++) spilled[p] = sums[p];
     _Pragma("GCC unroll 1") for (int p = 0; p < PIXELS; p++)
-      store_some(result + result_at[p], spilled[p], count);
+        store_some(result + result_at[p], spilled[p], count);
   }
 }

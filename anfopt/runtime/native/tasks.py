@@ -69,7 +69,7 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
     lanes, pixels, cache = machine
     tile = (1, layer.rows, COLUMNS) if layer.kind is Kind.WINOGRAD else (1, 1, 1)
     depth, height, width = map(_ceil, layer.size, tile)
-    depths = {_even(depth, n) for n in ((1, 2, 4, 8) if layer.kernel[0] > 1 else (1, 16))}
+    depths = {_even(depth, n) for n in ((1, 2, 4, 8) if layer.kernel[0] > 1 else (1, 3, 6, 24, 96))}
     heights = {_even(height, n) for n in (1, 2, 3, 4, 8, 16, 64)}
     boxes = {
         (d * tile[0], h * tile[1], w * tile[2])

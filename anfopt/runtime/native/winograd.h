@@ -74,11 +74,12 @@ multiply_points(const Layer &layer, const float *panel, const float *input, i64 
       ahead.advance();
       const float *weights = panel, *pixels[PIXELS];
       vec sums[VECTORS][PIXELS] = {};
-      UNROLLED for (int p = 0; p < PIXELS; p++) pixels[p] = input + point * apart + (first + p) * lanes;
+      UNROLLED for (int p = 0; p < PIXELS; p++) pixels[p] =
+          input + point * apart + (first + p) * lanes;
       for (i64 tap = 0; tap < taps; tap++) multiply(sums, pixels, tap * tap_apart, depth, weights);
       float *to = products + first * tile_apart + point * width;
       UNROLLED for (int p = 0; p < PIXELS; p++, to += tile_apart)
-        UNROLLED for (int v = 0; v < VECTORS; v++) store(to + v * LANES, sums[v][p]);
+          UNROLLED for (int v = 0; v < VECTORS; v++) store(to + v * LANES, sums[v][p]);
     }
 }
 
@@ -100,8 +101,8 @@ INLINE void transform_output(const Layer &layer, const float *products, i64 widt
     from_points(m, sums);
     UNROLLED for (int x = 0; x < 4; x++) sums[x] += bias;
     if (added)
-      UNROLLED for (int x = 0; x < 4; x++)
-        if (x < columns) sums[x] += load(added + y * added_step[H] + x * added_step[W]);
+      UNROLLED for (int x = 0; x < 4; x++) if (x < columns) sums[x] +=
+          load(added + y * added_step[H] + x * added_step[W]);
     activate(sums, layer, layer.slopes + lane);
     float *to = result + y * result_step[H];
     if (columns == 4 && count >= LANES) {
@@ -125,7 +126,8 @@ template <int ROWS> static void winograd(Task &task) {
   const i64 tiles = tiled.size[H] / ROWS * tiled.size[W] / 4, width = layer.vectors * LANES;
   const i64 padded = round_up(tiles, pixels_for(layer.vectors));
   // An odd number of cache lines apart, points and tiles spread over all of the cache's sets.
-  const i64 apart = round_up(padded * lanes, 32) + 16, tile_apart = round_up(points * width, 32) + 16;
+  const i64 apart = round_up(padded * lanes, 32) + 16,
+            tile_apart = round_up(points * width, 32) + 16;
   const i64 reach = (layer.kernel[D] - 1) * layer.dilation[D], slices = size[D] + reach;
   float *transformed = task.take<float>(slices * points * apart);
   float *products = task.take<float>(padded * tile_apart);
@@ -146,7 +148,8 @@ template <int ROWS> static void winograd(Task &task) {
       if (added.data) ahead.add(address(added, {0, z, y, 0, 0}), size[W] * added.step[W]);
     }
   if (task.next.size[W]) ahead.add(layer.input, task.tensors, under_windows(layer, task.next));
-  ahead.spread_over((task.last - task.first) * size[D] * points * padded / pixels_for(layer.vectors));
+  ahead.spread_over((task.last - task.first) * size[D] * points * padded /
+                    pixels_for(layer.vectors));
   auto multiply_all = layer.vectors == 1   ? multiply_points<1>
                       : layer.vectors == 2 ? multiply_points<2>
                                            : multiply_points<3>;
@@ -154,7 +157,8 @@ template <int ROWS> static void winograd(Task &task) {
     for (i64 z = 0; z < size[D]; z++) {
       const Panel &panel = layer.panels[i];
       multiply_all(layer, layer.weights + i * width * points * layer.kernel[D] * layer.depth,
-                   transformed + z * points * apart, points, apart, tiles, lanes, products, tile_apart, ahead);
+                   transformed + z * points * apart, points, apart, tiles, lanes, products,
+                   tile_apart, ahead);
       const float *tile = products;
       for (i64 y = 0; y < size[H]; y += ROWS)
         for (i64 x = 0; x < size[W]; x += 4, tile += tile_apart)

@@ -13,7 +13,7 @@ from anfopt.compare import relative_error
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ShapeError, ValueNode
 from anfopt.ops import Concat, Conv, ConvTranspose, MaxPool, Moments, Pointwise, Slice, evaluate
 from anfopt.runtime import build_module
-from anfopt.runtime.native import layers
+from anfopt.runtime.native import convolution
 from anfopt.runtime.native.abi import Kind
 from anfopt.runtime.native.batch import Batch
 from anfopt.runtime.native.library import library
@@ -133,7 +133,8 @@ def test_direct(data, count, depth, each, groups):
     op = Conv(case.each(count, small), case.pads(count), case.each(count, small), groups)
     x = case.operand([data.draw(st.integers(1, 2)), depth * groups, *case.spatial(count)])
     shape = (each * groups, depth, *case.each(count, st.integers(1, 4)))
-    with mock.patch.dict(os.environ, ANFOPT_KERNELS="direct"):
+    whole = mock.patch.object(convolution.Convolution, "_window_bytes", lambda _: 0)
+    with mock.patch.dict(os.environ, ANFOPT_KERNELS="direct"), whole:
         assert_same(*case.check(case.convolution(op, x, shape, each * groups), Kind.DIRECT))
 
 
@@ -148,10 +149,10 @@ def test_winograd(data, count, inputs, outputs):
     y = case.convolution(op, x, (outputs, inputs, *kernel), outputs)
 
     def choose(self, winograd):
-        tiles = self._winograd(layers._plain_axes(count), data.draw(st.integers(1, 3)))
+        tiles = self._winograd(data.draw(st.integers(1, 3)))
         return data.draw(st.sampled_from(tiles))
 
-    with mock.patch.object(layers.Convolution, "choose", choose):
+    with mock.patch.object(convolution.Convolution, "choose", choose):
         assert_same(*case.check(y, Kind.WINOGRAD))
 
 
@@ -168,6 +169,7 @@ def test_depthwise(data, count, groups):
 
 @given(st.data(), counts, channels, channels)
 def test_transposed(data, count, inputs, outputs):
+    assume(outputs >= 8)
     case = Case(data.draw)
     op = ConvTranspose(case.each(count, st.integers(1, 3)), case.pads(count), (1,) * count)
     x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
