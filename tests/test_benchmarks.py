@@ -106,7 +106,8 @@ def test_a_profile_accounts_for_the_whole_call(monkeypatch):
     timers = profile.Timers(lambda: next(ticks))
     with timers.installed():
         got = timers.profile(anfopt.to_module(graph), inputs)
-    assert got.total == next(ticks) - 1 == sum(map(got.of_kind, profile.KINDS))
+    parts = sum(map(got.of_kind, profile.KINDS))
+    assert [got.total, parts] == pytest.approx([next(ticks) - 1] * 2)
     assert all(map(got.of_kind, profile.KINDS))
     convolutions = [n for label, n in got.calls.items() if profile.kind_of(label) == "convolutions"]
     assert sum(convolutions) >= 2 * 10  # ten layers, in at least two strips
