@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from anfopt.ir import (
@@ -21,6 +21,7 @@ from anfopt.ir import (
     MakeTuple,
     TupleGetItem,
     ValueNode,
+    callee_of,
 )
 from anfopt.ops import (
     AllGather,
@@ -28,6 +29,7 @@ from anfopt.ops import (
     CollectiveReduce,
     Concat,
     Effects,
+    Foreign,
     Group,
     Loop,
     Pad,
@@ -106,7 +108,10 @@ class _Builder:
         outputs, checks = self._outputs()
         pieces = [self._pieces(output) for output in outputs]
         unsharded = [output for output, found in zip(outputs, pieces, strict=True) if not found]
-        self._plan([*unsharded, *checks])
+        # Each rank has its own inputs and buffers, and so makes the writes to them.
+        everyone = set(range(len(self.ranks)))
+        takers = {n: everyone if _writes(n) else self.readers for n in (*unsharded, *checks)}
+        self._plan(takers)
         for node in self.place.order:
             if node in self.place.terms:
                 self._reduce(node)
@@ -121,7 +126,7 @@ class _Builder:
             for output, found in [*zip(outputs, pieces, strict=True), *((c, []) for c in checks)]:
                 items += [rank.cut(leaf) for leaf, piece in found if piece.rank == number]
                 if not found:
-                    gets = number in self.readers
+                    gets = number in takers[output]
                     items.append(self._whole(output, number) if gets else ValueNode(None))
             result = CNode(MakeTuple(), [*items, *filter(None, [rank.effects.state])])
             graphs.append(FuncGraph(self.graph.name, self.graph.parameters, result))
@@ -155,10 +160,10 @@ class _Builder:
             return []
         return [(leaf, Piece(owner[leaf.node], start, sizes_of(leaf))) for leaf, start in found]
 
-    def _plan(self, results: Iterable[AnfNode]) -> None:
+    def _plan(self, results: Mapping[AnfNode, set[int]]) -> None:
         """From the results back: which ranks run each node, and what they need from others."""
-        for result in results:
-            for number in self.readers:
+        for result, takers in results.items():
+            for number in takers:
                 self._want(self.graph.return_node, result, number)
         for node in reversed(self.place.order):
             if node in self.place.virtual:
@@ -285,6 +290,11 @@ class _Builder:
         if self.place.is_spread(node) and node not in rank.made:
             rank.made[node] = rank.value(self.place.resolve(node, whole(node)))
         return rank.made.get(node, node)
+
+
+def _writes(node: AnfNode) -> bool:
+    op = callee_of(node)
+    return isinstance(op, Foreign) and op.schema is not None and op.schema.is_mutable
 
 
 def _turn(sender: int, receiver: int) -> tuple[int, int]:

@@ -8,7 +8,16 @@ import math
 import attrs
 
 from anfopt.devices import rank_of
-from anfopt.ir import AbstractTuple, CNode, FuncGraph, FuncGraphManager, as_tensor, to_text
+from anfopt.ir import (
+    Abstract,
+    AbstractTensor,
+    AbstractTuple,
+    CNode,
+    FuncGraph,
+    FuncGraphManager,
+    as_tensor,
+    to_text,
+)
 from anfopt.memory import Peak, Prediction, total_flops
 from anfopt.ops import AllGather, CollectiveReduce, Send
 from anfopt.passbase import Pass, PassContext, register_pass
@@ -49,26 +58,34 @@ class ShardRanks(Pass):
 
 
 def rank_peaks(graph: FuncGraph, local: Localized, context: PassContext) -> list[Peak]:
-    """A rank that collects an output writes its own pieces straight into it."""
+    """A rank that collects an output holds it throughout, and streams its own pieces into it."""
     assert context.ranks is not None
-    sizes = _output_bytes(graph, local)
-    collected = 0 if context.mapped_outputs else sum(size for size, _ in sizes)
+    split = [size for size, _ in _output_bytes(graph, local)]
+    unsplit = [
+        output.nbytes
+        for output, pieces in zip(_outputs(graph), local.pieces, strict=True)
+        if not pieces and isinstance(output, AbstractTensor) and output.is_static
+    ]
+    collected = 0 if context.mapped_outputs else sum(split) + sum(unsplit)
     peaks = []
     for number, each in enumerate(local.graphs):
-        collects = context.ranks.collects(number)
+        collects = context.ranks.collects(number) and (context.mapped_outputs or bool(split))
         found = Prediction().peaks(each, context.device, outputs_given=collects)
         size, node = found.get(context.device, (0, each.return_node))
         peaks.append(Peak(size + collected * collects, node))
     return peaks
 
 
+def _outputs(graph: FuncGraph) -> tuple[Abstract, ...]:
+    result = graph.output.abstract
+    return result.items if isinstance(result, AbstractTuple) else (result,)
+
+
 def _output_bytes(graph: FuncGraph, local: Localized) -> list[tuple[int, int]]:
     """The size and the rank of each piece of an output."""
-    result = graph.output.abstract
-    outputs = result.items if isinstance(result, AbstractTuple) else (result,)
     return [
         (as_tensor(output).dtype.itemsize * math.prod(piece.sizes), piece.rank)
-        for output, pieces in zip(outputs, local.pieces, strict=True)
+        for output, pieces in zip(_outputs(graph), local.pieces, strict=True)
         for piece in pieces
     ]
 

@@ -1,15 +1,21 @@
 """Sharded inference on real ranks, against the unsplit module in plain torch."""
 
+import contextlib
+import copy
+import datetime
 import functools
 import importlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import anfopt
+from anfopt.cli.launching import Run, _run_rank
+from anfopt.cli.options import Plan
 from anfopt.compare import relative_error, tolerance
 from anfopt.distributed import shard_inference
 from anfopt.errors import BudgetError, InputError, RankError
@@ -109,6 +115,72 @@ def test_uneven_and_empty_shards_strides_and_channel_splits_in_a_subgroup(ranks)
     ranks(4).run(field_cases)
 
 
+def deserted():
+    """Ranks 1 and 2 are to reduce a convolution's parts, but rank 1 never starts."""
+    graph, x, _ = made(lambda: nn.Conv2d(8, 8, 3), (1, 8, 9, 9))
+    split = {"axis": "CIN", "parts": 2, "devices": ["rank:2", "rank:1"]}
+    module = shard_inference(graph, strategy={"version": 1, "ops": {"Conv2D": split}})
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    usual, backend.options._timeout = backend.options._timeout, datetime.timedelta(seconds=1)
+    try:
+        if dist.get_rank() == 2:
+            with pytest.raises(RankError, match="CollectiveReduce over group 'owners' failed"):
+                module._local.run_flat([x])
+    finally:
+        backend.options._timeout = usual
+    dist.barrier()
+
+
+def test_a_subgroup_has_the_job_s_timeout(ranks):
+    ranks(3).run(deserted)
+
+
+def from_onnx(path):
+    x, want = torch.load(path.with_name("data"))
+    module = shard_inference(anfopt.load(path), shape={"input": x.shape}, gather="all")
+    assert all(rank.flops and rank.sent for rank in module.report.ranks)
+    return relative_error(module(x), want)
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporter that needs no onnxscript is deprecated
+def test_an_onnx_model_gives_onnx_runtime_s_answer(ranks, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    torch.manual_seed(0)
+    x = torch.randn(1, 2, 23, 8) + torch.linspace(-2, 2, 23)[:, None]
+    path, names = tmp_path / "model.onnx", {"input_names": ["input"]}
+    torch.onnx.export(normed(), (x,), path, dynamo=False, dynamic_axes={"input": [2]}, **names)
+    (want,) = runtime.InferenceSession(path).run(None, {"input": x.numpy()})
+    torch.save((x, torch.from_numpy(want)), tmp_path / "data")
+    assert max(ranks(3).run(from_onnx, path)) <= tolerance(torch.float32)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 2, 3)
+        self.register_buffer("level", torch.zeros(1))
+
+    def forward(self, x):
+        y = self.conv(x.mul_(2)) + self.level
+        self.level.add_(y.amax())
+        return y
+
+
+def keeps_state():
+    torch.manual_seed(0)
+    plain, x = Stateful().requires_grad_(False), torch.randn(1, 2, 12, 6)
+    module = shard_inference(anfopt.from_torch(copy.deepcopy(plain), (x.clone(),)))
+    ours, theirs = x.clone(), x.clone()
+    for _ in range(3):
+        got, want = module(ours), plain(theirs)
+        assert got is None or relative_error(got, want) <= 1e-4
+        assert torch.equal(ours, theirs)
+
+
+def test_every_rank_writes_to_its_inputs_and_buffers(ranks):
+    ranks(2).run(keeps_state)
+
+
 def left_sharded():
     graph, x, want = made(normed, (1, 2, 22, 8))
     ((start, rows),) = shard_inference(graph, gather="none", max_memory="1MiB")(x)
@@ -146,6 +218,25 @@ def disagreements():
 
 def test_ranks_that_disagree_all_get_the_same_error_and_stay_in_step(ranks):
     ranks(3).run(disagreements)
+
+
+def reads_its_own_file(folder):
+    """As two hosts do. Rank 1's second file differs only in the last rows."""
+    rank = dist.get_rank()
+    for name, refused in (("x", None), (f"x{rank}", "rank 1 was given different inputs")):
+        files = {"input": str(folder / f"{name}.npy")}
+        run = Run(folder / "model.anf", files, folder / f"y_{name}.npy", Plan(), False, 60)
+        with pytest.raises(RankError, match=refused) if refused else contextlib.nullcontext():
+            _run_rank(run, "cpu", None)
+
+
+def test_a_host_with_another_input_file_ends_the_job(ranks, tmp_path):
+    graph, x, _ = made(normed, (1, 2, 200, 8))
+    anfopt.save(graph, tmp_path / "model.anf")
+    for name, array in (("x", x), ("x0", x), ("x1", x.index_fill(2, torch.arange(190, 200), 0))):
+        np.save(tmp_path / f"{name}.npy", array.numpy())
+    ranks(2).run(reads_its_own_file, tmp_path)
+    assert [path.name for path in tmp_path.glob("y_*")] == ["y_x.npy"]
 
 
 def test_a_process_group_is_needed():

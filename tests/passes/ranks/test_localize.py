@@ -284,6 +284,16 @@ def test_all_ranks_see_the_same_random_numbers():
     torch.testing.assert_close(blurred, torch.conv2d(noise, torch.ones(1, 1, 3, 3), padding=1))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_prediction_holds_the_output_unless_it_is_mapped(count):
+    graph = traced(conv(2, 16), nn.ReLU(), conv(16, 16), shape=(1, 2, 2048, 2048))
+    held, mapped = (
+        plan_rank(graph, Ranks(count), strategy=KEPT, mapped_outputs=flag)[1].report.ranks[0].memory
+        for flag in (False, True)
+    )
+    assert held - mapped == graph.output.abstract.nbytes
+
+
 def test_memory_falls_with_the_ranks_and_the_budget_binds_each():
     graph = normed((1, 4, 8192, 4096))
 
