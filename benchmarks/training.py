@@ -1,10 +1,12 @@
 """Step time and memory per rank, beside DistributedDataParallel with ZeroRedundancyOptimizer.
 
-Run it as `python -m benchmarks.training`. Each engine gets fresh ranks of one thread, on loopback.
+Run it as `python -m benchmarks.training`. In each round every engine in turn gets fresh ranks of
+one thread, on loopback. Time is the best step of all rounds; memory is the median of the rounds.
 """
 
 import json
 import os
+import socket
 import statistics
 import sys
 import tempfile
@@ -52,7 +54,7 @@ MODELS = {"convnet": _convnet, "transformer": _transformer}
 def _rank(rank: int, ranks: int, name: str, engine: str, steps: int, folder: str) -> None:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
     store = dist.FileStore(os.path.join(folder, "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
@@ -71,15 +73,15 @@ def _rank(rank: int, ranks: int, name: str, engine: str, steps: int, folder: str
     torch.manual_seed(rank)
     x, times = torch.randn(shape), []
     for _ in range(_WARM_UP + steps):
-        dist.barrier()
         start = time.perf_counter()
         loss = (model(x) - 1).square().mean()
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        dist.barrier()  # a step lasts until the slower rank has finished it
         times.append(time.perf_counter() - start)
     found = {
-        "seconds": statistics.median(times[_WARM_UP:]),
+        "seconds": min(times[_WARM_UP:]),
         "memory": meter.peak(),
         "loss": loss.item(),
         "weights": weights,
@@ -96,17 +98,33 @@ def measure(name: str, engine: str, ranks: int, steps: int) -> dict[str, float]:
     return {key: max(each[key] for each in found) for key in found[0]}
 
 
+def compare(name: str, ranks: int, steps: int, rounds: int) -> dict[str, dict[str, float]]:
+    """The engines take turns, so that a slow spell of the machine falls on all of them."""
+    runs = [
+        {engine: measure(name, engine, ranks, steps) for engine in ENGINES} for _ in range(rounds)
+    ]
+    return {
+        engine: runs[0][engine]
+        | {
+            "seconds": min(run[engine]["seconds"] for run in runs),
+            "memory": statistics.median(run[engine]["memory"] for run in runs),
+        }
+        for engine in ENGINES
+    }
+
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
 @app.command(help=__doc__)
 def main(
     ranks: Annotated[int, typer.Option(min=2, help="At most the number of cores.")] = 2,
-    steps: Annotated[int, typer.Option(min=1, help="How many steps are timed.")] = 7,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps a round times.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, help="How often each engine runs.")] = 3,
 ) -> None:
     targets = []
     for name in MODELS:
-        found = {engine: measure(name, engine, ranks, steps) for engine in ENGINES}
+        found = compare(name, ranks, steps, rounds)
         rows = [
             [engine, f"{got['seconds']:.3f} s", size(int(got["memory"])), f"{got['loss']:.6f}"]
             for engine, got in found.items()

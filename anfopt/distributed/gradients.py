@@ -13,14 +13,17 @@ import attrs
 import torch
 
 from ..errors import InputError, RankError
+from ..ir import AbstractTensor
 from ..ops import Group, ReduceGradient
 from ..ops.collectives import Pending
 from ..ops.groups import world
+from ..runtime.buffers import allocate
 from ..sizes import Size, parse_size
 from .owners import balanced, broadcast_data, broadcast_tensors
 
 _IN_FLIGHT = 2
-"""How many buckets may be on their way. Each holds memory until it has arrived."""
+"""How many buckets may be on their way. Each holds memory until it has arrived, so they are also
+waited for before another is allocated, unless they fit in `bucket_size` together."""
 
 M = TypeVar("M", bound=torch.nn.Module)
 
@@ -55,7 +58,7 @@ def shard_gradients(
         sizes = {name: p.nbytes for name, p in named.items() if p.requires_grad is trainable}
         owners |= balanced(sizes, len(members))
     by_parameter = {parameter: members[owners[name]] for name, parameter in named.items()}
-    reducers[module] = Reducer(by_parameter, group, limit // len(members))
+    reducers[module] = Reducer(by_parameter, group, limit)
     return module
 
 
@@ -93,17 +96,23 @@ class _Bucket:
         self.parameters.append(parameter)
         slot = self.op.collective.slot_bytes(parameter.nbytes) // parameter.itemsize
         self.offsets.append(self.offsets[-1] + slot)
-        return self.offsets[-1] * parameter.itemsize
+        return self.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.offsets[-1] * self.parameters[0].itemsize
 
     def buffer(self) -> torch.Tensor:
+        """A large one lies outside the C heap, where it would leave a hole that stays resident."""
         if self.data is None:
-            self.data = self.parameters[0].new_empty(self.offsets[-1] + len(self.parameters))
+            like, size = self.parameters[0], self.offsets[-1] + len(self.parameters)
+            self.data = allocate(AbstractTensor(like.dtype, (size,)), like.device, False)
         return self.data
 
     def slot(self, index: int) -> torch.Tensor:
         """Laid out like the parameter, as optimizers expect of a gradient."""
         like = self.parameters[index]
-        strides = like.stride() if like.is_contiguous() else torch.empty_like(like).stride()
+        strides = (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()
         return self.buffer().as_strided(like.shape, strides, self.offsets[index])
 
     def start(self) -> Pending:
@@ -164,9 +173,13 @@ class Reducer:
             torch.autograd.Variable._execution_engine.queue_callback(self.finish)
         self._arrived[number] = None
         bucket, index = self._slots[number]
+        if bucket.data is None:
+            while sum(each.nbytes for each, _ in self._running) > self._limit:
+                self._settle(len(self._running) - 1)
         torch.mul(gradient.to_dense(), self._share, out=bucket.slot(index))
         bucket.filled.add(index)
-        for bucket in itertools.islice(self._buckets, self._started, None):
+        while self._started < len(self._buckets):
+            bucket = self._buckets[self._started]
             if len(bucket.filled) < len(bucket.parameters):
                 break
             self._start(bucket)
@@ -210,7 +223,7 @@ class Reducer:
                 unfilled[key] = _Bucket(ReduceGradient(root_id=key[0], group=self.group))
             bucket = unfilled[key]
             self._slots[number], last[bucket] = (bucket, len(bucket.parameters)), place
-            if bucket.add(parameter) >= self._limit:
+            if bucket.add(parameter) >= self._limit * self._share:
                 del unfilled[key]
         self._buckets = sorted(last, key=last.__getitem__)
 

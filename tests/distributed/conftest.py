@@ -1,7 +1,8 @@
 """Ranks for the tests: torch's launcher starts them on loopback, once for each world size.
 
 `ranks(3).run(check, *args)` calls `check(*args)`, a top-level function of a test module, on each
-of three ranks, and returns their results in order. The ranks share a gloo process group.
+of three ranks, and returns their results in order. The ranks share a gloo process group. One that
+dies has the result EOFError.
 """
 
 import datetime
@@ -51,10 +52,13 @@ class Ranks:
             ready = multiprocessing.connection.wait(waiting, TIMEOUT)
             assert ready, f"{len(waiting)} ranks did not finish {function.__name__}"
             for link in ready:
-                failure, results[link] = pickle.loads(link.recv_bytes())
+                try:
+                    failure, results[link] = pickle.loads(link.recv_bytes())
+                except EOFError:
+                    failure, results[link] = None, EOFError
                 if failure:
                     pytest.fail(f"on rank {self.links.index(link)}:\n{failure}", pytrace=False)
-        self.broken = False
+        self.broken = any(each is EOFError for each in results.values())
         return [results[link] for link in self.links]
 
     def close(self):

@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import os
+import signal
 import weakref
 
 import pytest
@@ -189,11 +191,11 @@ def test_buffers_agree_and_copies_and_autograd_grad_stay_local(ranks):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def most_buckets_held():
+def most_buckets_held(bucket_size):
     from anfopt.distributed.gradients import reducers
 
     model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(40)))
-    reducer, held = reducers[shard_gradients(model, bucket_size="1KiB")], []
+    reducer, held = reducers[shard_gradients(model, bucket_size=bucket_size)], []
 
     def count(_):
         held.append(sum(bucket.data is not None for bucket in reducer._buckets))
@@ -206,7 +208,11 @@ def most_buckets_held():
 
 
 def test_gradients_of_other_ranks_are_freed_during_backward(ranks):
-    assert ranks(2).run(most_buckets_held) == [(2, 0, 20)] * 2
+    assert ranks(2).run(most_buckets_held, "32KiB") == [(2, 0, 20)] * 2
+
+
+def test_only_one_bucket_that_is_larger_than_the_size_is_held(ranks):
+    assert ranks(2).run(most_buckets_held, "1KiB") == [(1, 0, 20)] * 2
 
 
 def refusals():
@@ -296,3 +302,21 @@ def test_both_directions(ranks):
     (no_gradient, values), (gradient, _) = ranks(2).run(directions)
     assert no_gradient is None and gradient == [1.0 + 3.0] * 3
     assert values == [5.0, -3.0, 10.0]
+
+
+def loses_a_rank():
+    """Rank 1 dies halfway through its second backward."""
+    model = shard_gradients(built(), bucket_size="4KiB")
+    optimizer = ShardedOptimizer(model, torch.optim.AdamW)
+    try:
+        for step in range(3):
+            if (step, dist.get_rank()) == (1, 1):
+                model.first.bias.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+            model(own(batch(step, 6))).square().mean().backward()
+            optimizer.step()
+    except RankError as error:
+        return step, "another rank may have stopped" in str(error), "Timed out" in str(error)
+
+
+def test_a_rank_that_is_killed_stops_the_other_at_once(ranks):
+    assert ranks(2).run(loses_a_rank) == [(1, True, False), EOFError]
