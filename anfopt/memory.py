@@ -40,6 +40,7 @@ from .ops import (
     Softmax,
 )
 from .ops.composite import Kernel
+from .ops.loop import holds_loop
 from .ops.statistics import accumulator
 from .storage import Storage, allocates
 
@@ -278,7 +279,7 @@ class Prediction:
             assert body is not None
             kept = len(body.parameters) - windows
             peak = self.peaks(body, device, kept, self.tuned, called=True).get(device, (0,))[0]
-            if device != "cpu" and not any(isinstance(n.callee, Loop) for n in body.cnodes()):
+            if device != "cpu" and not holds_loop(body):
                 # Windows may come from the host, and strips wait for their copy to it.
                 staged = sum(p.abstract.nbytes for p in body.parameters[kept:])
                 peak += 2 * staged + body.output.abstract.nbytes * bool(loop.host)

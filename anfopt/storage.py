@@ -17,6 +17,7 @@ from .ir import (
 )
 from .ops import Loop, Normalize, Op, Pad, Pointwise, Window
 from .ops.composite import Kernel
+from .ops.loop import holds_loop
 
 
 def allocates(node: AnfNode) -> bool:
@@ -138,8 +139,7 @@ def _reads_ahead(node: CNode, loop: Loop, source: int, result: int) -> bool:
     for stage in loop.stages:
         body = graph_of(node.args[stage.body])
         assert body is not None
-        storage = Storage(body)
-        if any(isinstance(inner.callee, Loop) for inner in storage.order):
+        if holds_loop(body):
             return False  # it writes while the step still reads
         rows = 0
         if result in stage.writes:

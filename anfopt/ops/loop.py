@@ -13,6 +13,7 @@ from ..ir import (
     AbstractTensor,
     AbstractTuple,
     AnfNode,
+    FuncGraph,
     IRError,
     Record,
     compatible,
@@ -84,7 +85,7 @@ class Loop(Op):
         if self.kernels not in STEP_KERNELS or stage.count < 2 or body is None:
             return None
         plain = all(isinstance(p.abstract, AbstractTensor) for p in body.parameters)
-        nested = any(isinstance(node.callee, Loop) for node in body.cnodes())
+        nested = holds_loop(body)
         return stage if plain and not nested else None
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
@@ -133,6 +134,11 @@ class Loop(Op):
                     strips[index].append(strip)
                 kept = made[len(stage.writes) :]
         return tuple(map(torch.cat, strips, self.axes))
+
+
+def holds_loop(graph: FuncGraph) -> bool:
+    """Whether the graph itself calls a Loop: a planned root, or a step that is cut again."""
+    return any(isinstance(node.callee, Loop) for node in graph.cnodes())
 
 
 def _window_abstract(window: Window, count: int, sources: Sequence[Abstract]) -> Abstract:

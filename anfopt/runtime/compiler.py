@@ -25,6 +25,7 @@ from ..memory import Prediction, own_bytes
 from ..ops import Cast, Concat, Foreign, Loop, Op, Permute, Reshape, Slice
 from ..ops.collectives import Collective
 from ..ops.composite import Kernel
+from ..ops.loop import holds_loop
 from ..ops.state import UpdateState
 from ..storage import Storage, strip_rows
 from . import collectives, devices, heap, kernels
@@ -201,7 +202,7 @@ class _Builder:
         for stage in sorted(loop.stages, key=lambda stage: -stage.count):
             body = graph_of(node.args[stage.body])
             assert body is not None
-            nested = any(isinstance(inner.callee, Loop) for inner in body.cnodes())
+            nested = holds_loop(body)
             rows = tuple(strip_rows(body, i, loop.axes[r]) for i, r in enumerate(stage.writes))
             program = self.compiler.program(
                 body, device, "root" if nested else "step", loop.kernels

@@ -8,6 +8,7 @@ from anfopt.errors import InputError, StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, FuncGraphManager
 from anfopt.memory import total_flops
 from anfopt.ops import ConvBase, Loop, node_type
+from anfopt.ops.loop import holds_loop
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy import RegionStrategy, Strategy
 
@@ -111,7 +112,7 @@ def _rest(
             "without `from` or `to`"
         )
     budget = context.max_memory
-    planned = any(isinstance(node.callee, Loop) for node in graph.cnodes())
+    planned = holds_loop(graph)
     if planned and (not budget or peak_of(graph, context).size <= budget):
         return None
     if written:

@@ -4,10 +4,11 @@
 #include "gather.h"
 #include "product.h"
 
-// The offset of each pixel of the task's box in a view, the last repeated to fill a `unit`.
+// The offset of each pixel of the task's box in a view, the last repeated to fill a `unit` and
+// one more.
 static i64 *offsets(Task &task, const View &view, const i64 *stride, i64 unit) {
   const i64 *size = task.box.size;
-  i64 count = round_up(size[D] * size[H] * size[W], unit), i = 0;
+  i64 count = round_up(size[D] * size[H] * size[W], unit) + unit, i = 0;
   i64 *table = task.take<i64>(count), step[C];
   for (int a = D; a < C; a++) step[a] = view.step[a] * (stride ? stride[a] : 1);
   for (i64 z = 0; z < size[D]; z++)
@@ -44,8 +45,11 @@ direct_block(const Layer &layer, i64 index, const Windows &windows, const float 
   vec sums[VECTORS][PIXELS];
   UNROLLED for (int p = 0; p < PIXELS; p++) {
     pixels[p] = input + input_at[p];
-    __builtin_prefetch(result + result_at[p], 1);
-    if (added) __builtin_prefetch(added + added_at[p]);
+    // These are the next block's lines: its own would come too late.
+    UNROLLED for (int c = 0; c < VECTORS * LANES; c += 16) {
+      __builtin_prefetch(result + result_at[PIXELS + p] + c, 1);
+      if (added) __builtin_prefetch(added + added_at[PIXELS + p] + c);
+    }
     UNROLLED for (int v = 0; v < VECTORS; v++) sums[v][p] = load(layer.bias + lane + v * LANES);
   }
   for (i64 run = 0; run < windows.count; run++)

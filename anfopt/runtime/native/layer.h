@@ -27,7 +27,8 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 typedef int64_t i64;
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
 enum Axis { N, D, H, W, C, AXES };
@@ -105,8 +106,8 @@ INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 round_up(i64 n, i64 unit) { return (n + unit - 1) / unit * unit; }
 INLINE vec splat(float x) { return x - (vec){}; }
-INLINE vec load(const float *p) { return *(const vec *)p; }
-INLINE void store(float *p, vec v) { *(vec *)p = v; }
+INLINE void store(float *p, vec v) { *(unaligned *)p = v; }
+INLINE vec load(const float *p) { return *(const unaligned *)p; }
 
 INLINE void store_some(float *p, vec v, i64 count) {
   if (count >= LANES) return store(p, v);

@@ -40,7 +40,7 @@ class Library(NamedTuple):
 
 def library() -> Library | None:
     """None, after one warning, where the kernels cannot be built."""
-    return _loaded(os.environ.get("CXX", "c++"))
+    return _loaded(os.environ.get("CXX") or "c++")
 
 
 @functools.cache
@@ -48,7 +48,8 @@ def _loaded(compiler: str) -> Library | None:
     try:
         openmp = ctypes.CDLL(torch._C.__file__)
         functions = openmp.GOMP_parallel, openmp.omp_get_thread_num
-        loaded = _built([*shlex.split(compiler), *_FLAGS.split()])
+        name, *flags = shlex.split(compiler)
+        loaded = _built([name, *_FLAGS.split(), *flags])
     except (OSError, AttributeError, ValueError, subprocess.CalledProcessError) as error:
         why = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
         warnings.warn(

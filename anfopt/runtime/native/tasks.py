@@ -102,7 +102,10 @@ def _costed(
     taps, width = math.prod(layer.kernel), layer.vectors * lanes
     weights = panels * layer.panel_floats(lanes)
     scratch = (
-        patch + count * (_up(layer.outputs, lanes) + lanes) + 6 * _up(count, pixels) + 2 * taps
+        patch
+        + count * (_up(layer.outputs, lanes) + lanes)
+        + 6 * _up(count + pixels, pixels)
+        + 2 * taps
     )
     scratch += 3 * channels + 32 * slices * rows
     cycles, reused = _TASK_CYCLES + _ROW_CYCLES * slices * rows + patch / lanes, patch

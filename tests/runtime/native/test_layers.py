@@ -1,6 +1,7 @@
 """Every native kernel, on operands in random pieces and layouts, against torch in float64."""
 
 import os
+import shutil
 from unittest import mock
 
 import pytest
@@ -18,7 +19,7 @@ from anfopt.runtime.native.abi import Kind
 from anfopt.runtime.native.batch import Batch
 from anfopt.runtime.native.library import library
 
-MACHINES = ["", "-DLANES=4", "-DLANES=16 -DREGISTERS=32"]
+COMPILERS = ["c++", "c++ -DLANES=4", "c++ -O1 -DLANES=16 -DREGISTERS=32", "clang++"]
 ACTIVATIONS = [
     None,
     ("relu",),
@@ -32,11 +33,13 @@ ACTIVATIONS = [
 MORE = settings(max_examples=3 * settings().max_examples)
 
 
-@pytest.fixture(params=MACHINES, scope="module", autouse=True)
+@pytest.fixture(params=COMPILERS, scope="module", autouse=True)
 def machine(request):
     """This machine's vectors, and those of others, which the compiler spells out."""
+    if not shutil.which(compiler := request.param.split()[0]):
+        pytest.skip(f"needs {compiler}")
     threads = torch.get_num_threads()
-    with mock.patch.dict(os.environ, CXX=f"{os.environ.get('CXX', 'c++')} {request.param}"):
+    with mock.patch.dict(os.environ, CXX=request.param):
         assert library() is not None
         yield
     torch.set_num_threads(threads)
