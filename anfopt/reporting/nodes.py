@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from ..ir import (
     AbstractTensor,
@@ -15,6 +16,7 @@ from ..ir import (
     TupleGetItem,
     callee_of,
     graph_of,
+    weight_of,
 )
 from ..ir.abstract import described
 from ..memory import node_flops
@@ -27,6 +29,9 @@ from .regions import SPAN, plain_name, region_numbers
 
 MAX_MODULE_DEPTH = 12
 
+Calls: TypeAlias = Mapping[CNode, CNode | None]
+"""Nodes in order, each with the control-flow operator that it lies inside, if any."""
+
 _PLUMBING = MakeTuple | TupleGetItem | Depend
 _UNPLANNED: Outcome = "unplanned"
 _NO_STRATEGY = "There is no strategy, and the planner was not run."
@@ -36,6 +41,7 @@ _BARRIER = "It needs statistics of its whole input, so nothing after it starts u
 def nodes_of(source: FuncGraph, result: FuncGraph | None, context: PassContext) -> list[Node]:
     """The inputs, and the nodes that `anfopt show` lists but for the steps of loops."""
     calls = _listed(source)
+    modules = _modules(calls)
     decisions = context.report.decisions
     fates = _Fates(calls, result, context) if result else None
     noted = _decisions_by_key(calls, decisions)
@@ -57,7 +63,7 @@ def nodes_of(source: FuncGraph, result: FuncGraph | None, context: PassContext) 
         nodes.append(
             Node(
                 node.name,
-                _module(node.name),
+                modules[node],
                 node_type(node),
                 described(node.abstract),
                 node.abstract.nbytes,
@@ -77,8 +83,8 @@ def nodes_of(source: FuncGraph, result: FuncGraph | None, context: PassContext) 
 class _Fates:
     """Where the names of the source's nodes are found in `result`."""
 
-    def __init__(self, calls: Sequence[CNode], result: FuncGraph, context: PassContext) -> None:
-        self.context = context
+    def __init__(self, calls: Calls, result: FuncGraph, context: PassContext) -> None:
+        self.calls, self.context = calls, context
         self.regions: dict[str, dict[int, None]] = collections.defaultdict(dict)
         self.devices: dict[str, dict[str, None]] = collections.defaultdict(dict)
         self.own: dict[str, CNode] = {}
@@ -126,7 +132,7 @@ class _Fates:
         key = _key(node)
         said = {decision.outcome: decision.detail for decision in decisions}
         if key not in self.own and key in self.heirs and not isinstance(node.callee, FuncGraph):
-            return "merged", f"Merged into {self.heirs[key]}, which now stands for both."
+            return "merged", f"Folded or simplified away; {self.heirs[key]} now stands for it."
         if key in self.regions:
             return "streamed", self._streaming(key)
         if "split" in said:
@@ -162,6 +168,8 @@ class _Fates:
         planned = context.strategy is None or context.max_memory or context.plan
         if not planned or "split_regions" not in context.report.passes:
             return "Nothing in the strategy splits it." if context.strategy else _NO_STRATEGY
+        if holder := self.calls[node]:
+            return f"It lies inside {holder.name}, whose branches and bodies no region enters."
         if node in self.constants:
             return "It reads no input, so there is nothing to stream."
         if obstacle := _obstacle(node):
@@ -190,14 +198,16 @@ def _obstacle(node: CNode) -> str | None:
     return reason
 
 
-def _listed(root: FuncGraph) -> list[CNode]:
+def _listed(root: FuncGraph) -> Calls:
     """The root's calls, then those of the graphs that it calls other than through a loop."""
-    shown, calls = {root}, []
+    holders: dict[FuncGraph, CNode | None] = {root: None}
+    calls: dict[CNode, CNode | None] = {}
     for graph in reversed(root.graphs()):
-        for node in graph.cnodes() if graph in shown else ():
-            calls.append(node)
-            if not isinstance(node.callee, Loop):
-                shown.update(filter(None, map(graph_of, node.inputs)))
+        for node in graph.cnodes() if graph in holders else ():
+            holder = calls[node] = holders[graph]
+            for called in () if isinstance(node.callee, Loop) else map(graph_of, node.inputs):
+                if called:
+                    holders[called] = holder if called is node.callee else node
     return calls
 
 
@@ -221,8 +231,20 @@ def _key(node: CNode) -> str:
     return node.origins[0] if node.origins else plain_name(node)
 
 
-def _module(name: str) -> tuple[str, ...]:
-    """The scopes in a module path, or in an ONNX name such as /layer1/conv/Conv."""
+def _modules(calls: Calls) -> dict[CNode, tuple[str, ...]]:
+    """The module of each node. Where no node's name has a path, the names of weights tell: then
+    a node without one stays in the module of the node before it."""
+    modules = {node: _scopes(node.name) for node in calls}
+    if not any(modules.values()):
+        latest: tuple[str, ...] = ()
+        for node in calls:
+            layers = filter(None, (_scopes(arg.name) for arg in node.args if weight_of(arg)))
+            latest = modules[node] = next((layer[:-1] for layer in layers), latest)
+    return modules
+
+
+def _scopes(name: str) -> tuple[str, ...]:
+    """All but the last part of a module path, or of an ONNX name such as /layer1/conv/Conv."""
     scopes = name.split("/" if "/" in name else ".")[:-1]
     return tuple(filter(None, scopes))[:MAX_MODULE_DEPTH]
 
@@ -232,9 +254,7 @@ def _resolved(name: str, keys: dict[str, str]) -> str | None:
     return keys.get(name, keys.get(name.rpartition(".")[0]))
 
 
-def _decisions_by_key(
-    calls: Sequence[CNode], decisions: Sequence[Decision]
-) -> dict[str, list[int]]:
+def _decisions_by_key(calls: Calls, decisions: Sequence[Decision]) -> dict[str, list[int]]:
     """A refusal of a span counts for each node from its first to its last."""
     order = list(dict.fromkeys(map(_key, calls)))
     places = {key: place for place, key in enumerate(order)}

@@ -124,6 +124,23 @@ def test_nodes_built_by_hand_are_followed_by_their_names():
     assert (last.module, last.outcome, last.regions) == (("net", "layer.0"), "streamed", (0,))
 
 
+def test_without_paths_in_their_names_nodes_take_the_modules_of_their_weights(graph):
+    flat = graph.clone()
+    for number, node in enumerate(flat.cnodes()):
+        node.name, node.origins = f"node_{number}", ()
+    modules = [node.module for node in anfopt.optimize(flat, passes=[]).report.nodes]
+    assert modules == [(), *[("stem",)] * 3, *[("block",)] * 5, ()]
+
+
+def test_a_node_in_a_branch_says_so():
+    class Branching(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    report = anfopt.optimize(anfopt.from_torch(Branching(), (torch.randn(1, 1, 8, 8),))).report
+    assert {node.type for node in report.nodes if "inside cond" in node.reason} == {"Sin", "Cos"}
+
+
 def test_a_source_that_is_already_streamed_lists_its_loops(streamed):
     report = anfopt.optimize(streamed.graph).report
     loops = [node.regions for node in report.nodes if node.type == "Loop"]

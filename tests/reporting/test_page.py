@@ -163,6 +163,8 @@ def test_5000_nodes_are_all_within_reach_but_few_are_drawn(visit):
     names = [f"stage{i // 500}.block{i // 10}.op{i}" for i in range(5000)]
     page = visit(anfopt.optimize(chain(names), passes=[]).report)
     assert rows(page) == ["x", *(f"stage{i}" for i in range(10))]
+    outline = page.locator("#charts .trace").first.get_attribute("d")
+    assert 100 < outline.count("H") < 500
     page.click("#unfold")
     page.focus("#tree")
     press(page, "End")

@@ -3,6 +3,7 @@
 if (byId("charts")) {
   const [LEFT, RIGHT, TOP, HEIGHT] = [70, 12, 22, 250];
   const WORK_SHARE = 0.85; // of the width; the rest is shared equally, so that every step shows
+  const FINEST = 3; // pixels
   const onnx = report.runtime === "onnxruntime";
   const plain = onnx ? "under ONNX Runtime" : "under plain torch";
   const runtimes = { plain, tuned: "on the tuned runtime" };
@@ -42,10 +43,23 @@ if (byId("charts")) {
   const x = (fraction) => LEFT + fraction * (width - LEFT - RIGHT);
   const title = (step) => (step.region === null ? step.node : `region ${step.region + 1}`);
 
-  function outline(steps, y, key, closed) {
+  /** Steps too narrow to tell apart become one, at the height of the highest. */
+  function coarse(steps) {
+    if (steps.length * FINEST <= width) return steps;
+    const merged = [];
+    for (const { start, end, memory } of steps) {
+      const last = merged.at(-1);
+      if (last && x(end) - x(last.start) <= 2 * FINEST) {
+        Object.assign(last, { end, memory: Math.max(last.memory, memory) });
+      } else merged.push({ start, end, memory });
+    }
+    return merged;
+  }
+
+  function outline(steps, y, closed) {
     return steps
       .map((step, i) => {
-        const [left, top] = [x(step.start).toFixed(1), y(step[key]).toFixed(1)];
+        const [left, top] = [x(step.start).toFixed(1), y(step.memory).toFixed(1)];
         const opens = steps[i - 1]?.end !== step.start;
         const closes = closed && steps[i + 1]?.start !== step.end;
         const begin = !opens ? "" : `M${left},${closed ? y(0) : top}`;
@@ -67,10 +81,10 @@ if (byId("charts")) {
       parts.push(label(bytes(size), LEFT - 8, y(size) + 4, "end"));
     }
     for (const { steps, colour, dashed } of lines) {
-      const path = (kind, key, closed) =>
-        svg("path", { class: kind, style: tone(colour), d: outline(steps, y, key, closed) });
-      if (!dashed) parts.push(path("area", "memory", true));
-      parts.push(path(dashed ? "trace dashed" : "trace", "memory", false));
+      const path = (kind, closed) =>
+        svg("path", { class: kind, style: tone(colour), d: outline(coarse(steps), y, closed) });
+      if (!dashed) parts.push(path("area", true));
+      parts.push(path(dashed ? "trace dashed" : "trace", false));
     }
     for (const [, size, colour] of limits) {
       parts.push(line("limit", x(0), y(size), x(1), y(size), tone(colour)));
