@@ -158,6 +158,6 @@ def _on_present_devices(graph: FuncGraph, device: str, report: Report) -> tuple[
 
 def _without_cuda_graphs(root: FuncGraph) -> None:
     manager = FuncGraphManager(root)
-    for node in [node for graph in root.graphs() for node in graph.cnodes()]:
+    for node in root.all_cnodes():
         if isinstance(loop := node.callee, Loop) and loop.kernels == "graph":
             manager.set_edge(node, 0, ValueNode(attrs.evolve(loop, kernels="auto")))

@@ -117,7 +117,7 @@ def source_runner(path: StrPath, *, trust: bool = False) -> Runner:
 
 
 def has_onnx_operators(root: FuncGraph) -> bool:
-    return any(isinstance(n.callee, OnnxOp) for graph in root.graphs() for n in graph.cnodes())
+    return any(isinstance(node.callee, OnnxOp) for node in root.all_cnodes())
 
 
 def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph:

@@ -245,6 +245,10 @@ class FuncGraph:
             copies[graph] = FuncGraph(graph.name, parameters, output, dict(graph.attrs))
         return copies[self]
 
+    def all_cnodes(self) -> list[CNode]:
+        """The calls of every graph that this one reaches, callees first and its own last."""
+        return [node for graph in self.graphs() for node in graph.cnodes()]
+
     def _callees(self) -> Iterator[FuncGraph]:
         return (g for node in self.cnodes() for arg in node.inputs if (g := graph_of(arg)))
 

@@ -66,8 +66,7 @@ class _Reduced(torch.autograd.Function):
 
 def communicating_nodes(root: FuncGraph) -> list[CNode]:
     """The calls, here or in a callee, that need a process group."""
-    nodes = (node for graph in root.graphs() for node in graph.cnodes())
-    return [node for node in nodes if isinstance(node.callee, Collective | ReduceGradient)]
+    return [n for n in root.all_cnodes() if isinstance(n.callee, Collective | ReduceGradient)]
 
 
 def is_trained(root: FuncGraph) -> bool:

@@ -33,8 +33,7 @@ from .values import ABSENT, attribute_proto, items_of, type_of, unpacked
 def require_convertible(root: FuncGraph) -> None:
     missing = {
         node.type_name
-        for graph in root.graphs()
-        for node in graph.cnodes()
+        for node in root.all_cnodes()
         if isinstance(op := node.callee, Op)
         and not (type(op) in SPELLINGS or isinstance(op, Loop | OnnxOp))
         and not (isinstance(op, Foreign) and is_convertible(op))

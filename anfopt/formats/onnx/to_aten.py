@@ -59,8 +59,7 @@ def for_torch(source: FuncGraph) -> FuncGraph:
 
 
 def _require_converted(root: FuncGraph) -> None:
-    calls = [node for graph in root.graphs() for node in graph.cnodes()]
-    left = sorted({node.type_name for node in calls if isinstance(node.callee, OnnxOp)})
+    left = sorted({n.type_name for n in root.all_cnodes() if isinstance(n.callee, OnnxOp)})
     tensors = [p for p in root.parameters if isinstance(p.abstract, AbstractTensor)]
     if left:
         flags = " ".join(f"--shape {p.name}=SIZES" for p in tensors if not p.tensor.is_static)

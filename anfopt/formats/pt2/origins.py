@@ -26,7 +26,7 @@ def label(node: CNode) -> str:
 
 def calls(root: FuncGraph) -> list[CNode]:
     """The calls of all graphs, in the order in which they were made."""
-    return sorted((n for graph in root.graphs() for n in graph.cnodes()), key=lambda n: n.serial)
+    return sorted(root.all_cnodes(), key=lambda n: n.serial)
 
 
 def module_paths(root: FuncGraph) -> set[str]:
