@@ -103,9 +103,10 @@ def test_every_package_is_listed():
 
 def test_help_does_not_import_torch():
     code = (
-        "import sys; from anfopt.cli import main\n"
-        "statuses = [main(['--help']), main(['optimize', '--help']), main(['optimize'])]\n"
-        "assert statuses == [0, 0, 2] and 'torch' not in sys.modules"
+        "import sys, typer; from anfopt.cli import app, main\n"
+        "names = list(typer.main.get_command(app).commands)\n"
+        "assert not any(main([*name.split(), '--help']) for name in ['', *names])\n"
+        "assert main(['optimize']) == 2 and not {'torch', 'numpy'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

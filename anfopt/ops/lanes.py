@@ -131,6 +131,8 @@ class _AlongAxis(Lanewise):
 
 @attrs.frozen
 class Softmax(_AlongAxis):
+    """The softmax along `axis`, or its logarithm."""
+
     log: bool = False
 
     @property

@@ -77,6 +77,8 @@ class Concat(Op):
 
 @attrs.frozen
 class Permute(Op):
+    """Axis `i` of the result is axis `order[i]` of the operand."""
+
     order: tuple[int, ...]
 
     is_view = True

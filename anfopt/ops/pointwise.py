@@ -109,6 +109,8 @@ def _result_dtype(
 
 @attrs.frozen
 class Cast(Op):
+    """Converts to `dtype`."""
+
     dtype: torch.dtype
 
     is_view = True

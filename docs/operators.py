@@ -1,0 +1,75 @@
+"""Writes operators.md from the code: `python docs/operators.py`."""
+
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+import attrs
+
+from anfopt.formats.onnx import simplify as onnx
+from anfopt.formats.pt2 import simplify as pt2
+from anfopt.ir import Record
+from anfopt.ops import Op, Reduction
+
+PAGE = """\
+# Supported operators
+
+`python docs/operators.py` writes this page from the code. Any operator that is not listed stays
+opaque: it is saved as it came and runs whole, between the regions that stream. `anfopt show` prints
+it as `aten.NAME` or `onnx.NAME`. A listed one stays opaque too in a form that no primitive has,
+such as an antialiased resize. [new-operator.md](new-operator.md) shows how to add one.
+
+## Read from `.pt2` and torch modules
+
+These ATen operators, with their in-place forms, become primitives or are removed.
+[formats.md](formats.md#reading) has the conditions.
+
+{aten}
+
+## Read from ONNX
+
+[onnx.md](onnx.md#reading) has the conditions, and the spellings of several nodes that are joined.
+
+{onnx}
+
+## Primitives
+
+The classes in `anfopt/ops`, as the [text form](ir.md#text-form) names them. One that splits has
+a region rule, which may still refuse an axis; the report then says why. A
+[barrier](memory.md#barriers) is also gathered strip by strip along the axes that it reduces.
+
+| Primitive | Attributes | Splits | What it is |
+|---|---|---|---|
+{primitives}
+"""
+
+
+def listed(names: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100)
+
+
+def splits(kind: type[Op]) -> str:
+    if issubclass(kind, Reduction):
+        return "Barrier"
+    if kind.region is not Op.region:
+        return "Yes"
+    return "No" if kind.expand is Op.expand else "As its parts"
+
+
+def row(kind: type[Op]) -> str:
+    summary = " ".join((kind.__doc__ or "").partition("\n\n")[0].split())
+    fields = ", ".join(f"`{field.name}`" for field in attrs.fields(kind))
+    cells = f"`{kind.__name__}`", fields, splits(kind), summary.replace("|", "\\|")
+    return f"| {' | '.join(cells)} |"
+
+
+def page() -> str:
+    ours = (kind for kind in Record.registry.values() if kind.__module__.startswith("anfopt.ops."))
+    kinds = [kind for kind in ours if issubclass(kind, Op)]
+    bases = {base for kind in kinds for base in kind.__mro__[1:]}
+    rows = (row(kind) for kind in sorted(set(kinds) - bases, key=lambda kind: kind.__name__))
+    return PAGE.format(aten=listed(pt2.RULES), onnx=listed(onnx.RULES), primitives="\n".join(rows))
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(page())

@@ -1,0 +1,100 @@
+"""Every example, link and reference table of README.md and docs/. See conftest.py."""
+
+import inspect
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+import anfopt
+from anfopt import cli
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES)
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", text_of(page))
+
+
+@each_page
+def test_the_examples_work(page, reader, samples):
+    if page != "README.md":
+        shutil.copytree(samples[0], ".", dirs_exist_ok=True)
+    reader.follow(text_of(page), page)
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "mark"),
+    [
+        ("sh", "anfopt show missing.pt2", ""),
+        ("sh", "anfopt show m.pt2 --irr", "not run: it is slow"),
+        ("sh", "anfopt optimize m.pt2 -o o.pt2 --pass cleanup:max_byte=1", "not run: it is slow"),
+        ("sh", "torchrun --nnodes 2 -m anfopt run m.pt2 --out y.npy", "not run: two hosts"),
+        ("sh", "python -m benchmarks.training --step 1", ""),
+        ("sh", "make tests", ""),
+        ("sh", "pip install '.[onxx]'", ""),
+        ("sh", "python - <<'PY'\n1 / 0\nPY", ""),
+        ("sh", "frobnicate", ""),
+        ("python", "def test_it(): assert False", ""),
+        ("python", "anfopt.compile(net, budget=1)", "not run: it downloads"),
+        ("yaml", "nodes: {nowhere: none}", ""),
+        ("anf", "graph $g(%x: f32[1]) { return %y }", ""),
+        ("text", "anfopt show MODEL [--text]", ""),
+        ("rust", "", ""),
+        ("sh", "make test", "skipped: no reason"),
+    ],
+)
+def test_a_wrong_example_is_found(reader, language, code, mark):
+    with pytest.raises(Exception) as caught:
+        reader.follow(f"<!-- {mark} -->\n" * bool(mark) + f"```{language}\n{code}\n```\n")
+    assert caught.value.__notes__[-1] == f"In the block at the page:{1 + bool(mark)}"
+
+
+@each_page
+def test_links_and_commands_in_the_text(page, mention):
+    for text in re.findall(r"`(anfopt [^`]+)`", prose_of(page)):
+        mention(text)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", prose_of(target))
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES[1:] if f"]({page})" not in text_of("README.md")] == []
+
+
+def test_the_reference_has_every_command_and_flag():
+    text = text_of("docs/cli.md")
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        assert f"anfopt {name}" in text
+        for flags in (option.opts for option in command.params if option.opts[0][0] == "-"):
+            assert any(re.search(rf"{flag}\b", text) for flag in flags), flags
+
+
+@pytest.mark.parametrize("package", [anfopt, anfopt.distributed])
+def test_the_reference_has_every_public_name_and_parameter(package):
+    text = text_of("docs/api.md")
+    for name in package.__all__:
+        if inspect.isfunction(function := getattr(package, name)):
+            (call,) = re.findall(rf"`{name}(\(.*?\))`", text)
+            listed = re.findall(r"(?:\(|, )(\w+)", call)
+            assert listed == list(inspect.signature(function).parameters), name
+        else:
+            assert f"`{name}`" in text
+
+
+def test_the_list_of_operators_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "operators.py"))["page"]()
+    assert text_of("docs/operators.md") == page, "run python docs/operators.py"
