@@ -12,6 +12,7 @@ import torch
 
 from anfopt.errors import PassError
 from anfopt.ir import AnfNode, CNode, callee_of
+from anfopt.ir.limits import MAX_PARTS
 from anfopt.ops import (
     Cast,
     Concat,
@@ -30,7 +31,6 @@ from .selection import SPLIT_MARK, names_of
 
 __all__ = ["ConvInfo", "OperatorInfo", "OperatorInfoFactory", "SplitOpKey", "UnfixedExtent"]
 
-MAX_PIECES = 65_536
 _OP_TYPES = [name for name in CONV_TYPES if not name.startswith("Depthwise")]
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _DTYPES = (torch.float32, torch.float64, *_HALF_TYPES)
@@ -75,15 +75,21 @@ class OperatorInfo:
 class ConvInfo(OperatorInfo):
     """The built-in split of ordinary, depthwise and transposed convolutions."""
 
+    def count(self) -> int:
+        """How many parts the strategy asks for, without building any. Raises Refusal."""
+        tiles = (-(-self._extent(axis)[0] // size) for axis, size in self.strategy.tile)
+        count = math.prod(tiles) if self.strategy.tile else len(self.strategy.ratio)
+        if count > MAX_PARTS:
+            raise Refusal(f"{count} parts are more than the limit of {MAX_PARTS}")
+        return count
+
     def split(self) -> AnfNode:
         strategy = self.strategy
+        self.count()
         if strategy.tile:
             cuts = [(axis, self._tiles(axis, size)) for axis, size in strategy.tile]
         else:
             cuts = [(strategy.axis, self._shares(strategy.axis, strategy.ratio))]
-        count = math.prod(len(borders) - 1 for _, borders in cuts)
-        if count > MAX_PIECES:
-            raise Refusal(f"{count} parts are more than the limit of {MAX_PIECES}")
         self._parts = zip(itertools.count(), self.devices())
         # Channels go last, as their parts may be several convolutions or a sum.
         return self._cut(self.node, sorted(cuts, key=lambda cut: cut[0] in ("CIN", "COUT")))

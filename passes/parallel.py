@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -9,11 +10,12 @@ import attrs
 
 from anfopt.errors import PassError, StrategyError
 from anfopt.ir import AnfNode, CNode, FuncGraph, FuncGraphManager, compatible
+from anfopt.ir.limits import MAX_PLAN_PARTS
 from anfopt.ops import ConvBase, Refusal, node_type
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy import SplitStrategy, Strategy
 
-from .operator_info import OperatorInfoFactory, SplitOpKey, UnfixedExtent
+from .operator_info import ConvInfo, OperatorInfoFactory, SplitOpKey, UnfixedExtent
 from .selection import (
     SPLIT_MARK,
     all_cnodes,
@@ -48,18 +50,22 @@ class ParallelPass(Pass):
         check_strategy(graph, strategy)
         keys = self._keys_by_name(graph, strategy, context)
         changed, done = False, set()
+        chosen: list[tuple[CNode, SplitStrategy, bool]] = []
+        for node in open_cnodes(graph, region_owners(graph, strategy)):
+            if not isinstance(node.callee, ConvBase):
+                continue
+            name = _own_name(node)
+            key = keys.get(name)
+            entry = strategy.ops.get(node_type(node)) if key is None else strategy.nodes[key]
+            if entry is not None and is_split(node):
+                done.add(name)
+            elif entry is not None:
+                entry = attrs.evolve(entry, devices=entry.devices or strategy.devices)
+                chosen.append((node, entry, key == name))
+        _require_few_parts((node, entry) for node, entry, _ in chosen)
         with manager.transact():
-            for node in open_cnodes(graph, region_owners(graph, strategy)):
-                if not isinstance(node.callee, ConvBase):
-                    continue
-                name = _own_name(node)
-                key = keys.get(name)
-                entry = strategy.ops.get(node_type(node)) if key is None else strategy.nodes[key]
-                if entry is not None and is_split(node):
-                    done.add(name)
-                elif entry is not None:
-                    entry = attrs.evolve(entry, devices=entry.devices or strategy.devices)
-                    changed |= self._apply(manager, context, node, entry, exact=key == name)
+            for node, entry, exact in chosen:
+                changed |= self._apply(manager, context, node, entry, exact)
         if done:
             self.note(context, graph.name, "kept", f"convolutions already split: {len(done)}")
         return changed
@@ -107,6 +113,18 @@ class ParallelPass(Pass):
 
 def _own_name(node: CNode) -> str:
     return (*names_of(node), node.name)[0]
+
+
+def _require_few_parts(chosen: Iterable[tuple[CNode, SplitStrategy]]) -> None:
+    total = 0
+    for node, entry in chosen:
+        with contextlib.suppress(Refusal):  # it stays whole, or is an error of its own
+            total += ConvInfo(node, entry).count()
+        if total > MAX_PLAN_PARTS:
+            raise StrategyError(
+                f"{entry.place}: the convolutions would be split into more than "
+                f"{MAX_PLAN_PARTS:,} parts in all; stream them as a region, which loops"
+            )
 
 
 def _split(node: CNode, entry: SplitStrategy) -> AnfNode:

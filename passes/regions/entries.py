@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from anfopt.errors import StrategyError
 from anfopt.ir import AnfNode, CNode
+from anfopt.ir.limits import MAX_NODES
 from anfopt.ops import Refusal
 from anfopt.strategy import RegionStrategy
 
@@ -36,6 +37,21 @@ def exchanged(node: CNode, labels: tuple[str, ...], flows: Mapping[str, Flows]) 
     """The operands of which a part of `node` reads rows that its neighbours read too."""
     edges = (edge for label in labels for edge in flows[label][node].edges)
     return {edge.arg for edge in edges if edge.axis is not None and edge.hi > edge.lo}
+
+
+def require_few_parts(regions: Mapping[CNode, RegionStrategy]) -> None:
+    """Parts of unequal sizes, or on devices in turn, do not loop: each is a copy of its region."""
+    copies: dict[int, int] = {}
+    total = 0
+    for region in regions.values():
+        if id(region) not in copies:
+            loops = len(set(region.ratio)) <= 1 and (_one_device(region) or keeps_halo(region))
+            copies[id(region)] = 0 if loops else len(region.ratio)
+        if (total := total + copies[id(region)]) > MAX_NODES:
+            raise StrategyError(
+                f"{region.place}: the plan would have more than {MAX_NODES:,} nodes; "
+                "use fewer parts, or equal ones with `halo: keep`, which loop"
+            )
 
 
 def pin(sweep: Sweep, name: str, label: str, region: RegionStrategy) -> Pin:

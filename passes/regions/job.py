@@ -47,6 +47,7 @@ class Job:
         rest: RegionStrategy | None,
         context: PassContext,
     ) -> None:
+        entries.require_few_parts(regions)
         self.source, self.rest = source, rest
         tuned_cpu = context.device == "cpu" and context.cost.in_place
         self.graph, self.regions = respelt(

@@ -8,6 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from anfopt.errors import StrategyError
+from anfopt.ir.limits import MAX_NODES
+
 from .steps import Program, Progress, Step, Stream
 from .sweep import Sweep
 
@@ -82,11 +85,16 @@ def _walk(
     def strip(index: int) -> tuple[int, int]:
         return borders[index], borders[index + 1] if index + 1 < len(borders) else end
 
-    index = 0
+    index = calls = 0
     while index < len(borders):
         earlier = progress
         step, progress = advance(earlier, *strip(index))
         index += 1
+        if (calls := calls + len(step.program.calls)) > MAX_NODES:
+            raise StrategyError(
+                f"the strips that end at {step.program.calls[-1].node.name!r} all differ, and "
+                f"would take more than {MAX_NODES:,} nodes; use larger strips, or `halo: keep`"
+            )
         if not _append(runs, step) or not isinstance(borders, range):
             continue
 
