@@ -1,0 +1,2 @@
+head.weight: 0
+up.weight: 1
