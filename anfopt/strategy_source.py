@@ -122,6 +122,13 @@ class _Loader(yaml.BaseLoader):
         self.depth -= 1
         return node
 
+    def fetch_more_tokens(self) -> Any:
+        try:
+            return super().fetch_more_tokens()
+        except (OverflowError, ValueError) as error:  # the scanner passes it to `chr` or `int`
+            problem = "a number or an escape is out of range; in single quotes, \\ is plain text"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark()) from error
+
 
 def _syntax_message(path: Path, error: yaml.MarkedYAMLError) -> str:
     mark, start = error.problem_mark, error.context_mark
