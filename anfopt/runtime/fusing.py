@@ -7,7 +7,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..ir import AbstractTensor, AnfNode, CNode, callee_of
-from ..ops import Concat, ConvBase, Loop, Moments, Normalize, Pad, Pointwise, Slice, Upsample
+from ..ops import (
+    BatchNorm,
+    Concat,
+    ConvBase,
+    Loop,
+    Moments,
+    Normalize,
+    Pad,
+    Pointwise,
+    Resize,
+    Slice,
+    Upsample,
+)
 from ..ops.pool import PoolBase
 from ..storage import Storage
 from . import onednn, subpixel
@@ -16,6 +28,7 @@ from .native.convolution import Convolution
 from .native.epilogue import Once, epilogue
 from .native.launch import Launch
 from .native.library import Library, library
+from .native.resampling import resampling
 from .pieces import Pieces, dissolved, is_move, pieces_of
 
 Call = tuple[Callable[..., Any], Sequence[AnfNode]]
@@ -63,7 +76,15 @@ class Fuser:
                 self._native_pooling(node)
             elif isinstance(op, Moments):
                 self._native_moments(node, op)
-            elif isinstance(op, Pointwise | Normalize) and is_step and node not in self.calls:
+            elif isinstance(op, Resize | Upsample) and (
+                is_step or node.args[0] in self._inner_channels
+            ):
+                self._native_resampling(node)
+            elif (
+                isinstance(op, Pointwise | Normalize | BatchNorm)
+                and is_step
+                and node not in self.calls
+            ):
                 self._native_elementwise(node)
             keeps = isinstance(op, _KEEP_LAYOUT) and not self._inner_channels.isdisjoint(node.args)
             if keeps or (node in self._readers and not isinstance(op, Moments)):
@@ -107,25 +128,35 @@ class Fuser:
         x, found = node.args[0], self._library_for(node, node.args[0])
         if not found or x.abstract != node.abstract or x.tensor.sizes[1] < found.machine.lanes:
             return
-        chain, terms = self._chain(node), None
-        if isinstance(node.callee, Normalize):
-            terms, sizes = node.args[1], x.tensor.sizes
-            if terms.abstract != AbstractTensor(
-                x.tensor.dtype, (*sizes[:2], *[1] * len(sizes[2:]), 3)
-            ):
-                return
-            after = epilogue(node, chain[1:], self.is_constant)
-        else:
+        chain = self._chain(node)
+        if isinstance(node.callee, Pointwise):
             index = self.storage.overwritten(node)
             in_place = index is not None and not isinstance(callee_of(node.args[index]), Concat)
-            if in_place or x not in self._inner_channels:
-                return
             after = epilogue(x, chain, self.is_constant)
-        if chain := chain[: after.length + bool(terms)]:
-            make = functools.partial(
-                layers.elementwise, found, terms=terms, after=after, once=self.once
-            )
-            self._add_native(chain, [x, *after.operands], make)
+            length = 0 if in_place or x not in self._inner_channels else after.length
+        else:
+            after = epilogue(node, chain[1:], self.is_constant)
+            length = after.length + 1 if self._has_channel_terms(node) else 0
+        if length:
+            make = functools.partial(layers.elementwise, node, found, after=after, once=self.once)
+            self._add_native(chain[:length], [x, *after.operands], make)
+
+    def _has_channel_terms(self, norm: CNode) -> bool:
+        if isinstance(norm.callee, BatchNorm):
+            return all(map(self.is_constant, norm.args[1:]))
+        batch, channels, *size = norm.tensor.sizes
+        terms = AbstractTensor(norm.tensor.dtype, (batch, channels, *[1] * len(size), 3))
+        return norm.args[1].abstract == terms
+
+    def _native_resampling(self, node: CNode) -> None:
+        op, found = node.callee, self._library_for(node, *node.args)
+        if not found or node.tensor.sizes[1] < found.machine.lanes:
+            return
+        if self._may_assume(isinstance(op, Resize) and op.mode != "nearest"):  # shares may be 0
+            chain = self._chain(node)
+            after = epilogue(node, chain[1:], self.is_constant)
+            make = functools.partial(resampling, node, found, after=after, once=self.once)
+            self._add_native(chain[: after.length + 1], [*node.args, *after.operands], make)
 
     def _add_native(self, chain: list[CNode], operands: Sequence[AnfNode], make: Maker) -> None:
         self.calls.update(dict.fromkeys(chain))

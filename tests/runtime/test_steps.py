@@ -37,6 +37,13 @@ def conv(kernel, inputs=WIDTH, **options):
     return lambda: nn.Conv2d(inputs, WIDTH, kernel, padding="same", **options)
 
 
+def batch_norm():
+    norm = nn.BatchNorm2d(WIDTH)
+    for vector in (norm.running_mean, norm.running_var, norm.weight, norm.bias):
+        vector.data.uniform_(0.5, 1.5)
+    return norm
+
+
 MAKERS = {
     "conv": (conv(3), lambda m, a, b: m(a)),
     "residual": (conv(3), lambda m, a, b: F.relu(m(a) + b)),
@@ -56,6 +63,12 @@ MAKERS = {
     ),
     "norm": (lambda: nn.GroupNorm(4, WIDTH), lambda m, a, b: F.silu(m(a))),
     "norm and add": (lambda: nn.GroupNorm(2, WIDTH), lambda m, a, b: m(a) + b),
+    "batch norm": (batch_norm, lambda m, a, b: F.relu(m(torch.cat([a[:, 5:], b[:, :5]], 1)))),
+    "bilinear": (
+        lambda: nn.Upsample(None, 2, "bilinear"),
+        lambda m, a, b: m(F.avg_pool2d(a, 2)) + b,
+    ),
+    "nearest": (lambda: nn.Upsample(None, 2), lambda m, a, b: m(F.max_pool2d(a, 2))),
     "prelu": (lambda: nn.PReLU(WIDTH), lambda m, a, b: m(a)),
     "sum": (nn.Identity, lambda m, a, b: a + b),
     "gate": (nn.Identity, lambda m, a, b: a.sigmoid() * b),

@@ -19,6 +19,7 @@ class Kind(enum.IntEnum):
     COPY = 4
     ELEMENTWISE = 5
     MOMENTS = 6
+    RESAMPLE = 7
 
 
 class Activation(enum.IntEnum):
@@ -45,6 +46,10 @@ class Slot(ctypes.Structure):
     _fields_ = (("word", c_int64), ("offset", c_int64), ("given", c_int64), ("step", _Axes))
 
 
+class Sampling(ctypes.Structure):
+    _fields_ = (("taps", c_int64), ("picks", c_void_p), ("shares", c_void_p))
+
+
 class Layer(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("kind", "tensors", "nanoseconds")),
@@ -56,6 +61,7 @@ class Layer(ctypes.Structure):
         *((name, c_int64) for name in ("panel_count", "task_panels", "cached_panels", "scratch")),
         ("terms", c_int64),
         ("panels", POINTER(Panel)),
+        ("samplings", POINTER(Sampling)),
         *((name, c_void_p) for name in ("weights", "bias", "slopes")),
         ("activation", c_int64),
         ("low", c_float),

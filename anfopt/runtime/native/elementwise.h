@@ -3,20 +3,23 @@
 #include "gather.h"
 #include "product.h"
 
-// (input - mean) * scale + shift where the layer has those terms, then the epilogue.
+// (input - mean) * scale + shift where the layer has those terms, then the epilogue. Constant terms
+// are its weights, as [term][channel].
 static void elementwise(Task &task) {
   const int PIXELS = 4;
   const Layer &layer = task.layer;
   View input = locate_input(task, task.box, LANES), added = locate_residual(task);
   View result = locate_result(task);
   const i64 *size = task.box.size, channels = layer.size[C], lanes = round_up(channels, LANES);
-  float *terms = task.take<float>(3 * lanes);
+  const float *terms = layer.weights;
   if (layer.terms) {
+    float *own = task.take<float>(3 * lanes);
     const View &given = task.tensors[layer.terms];
-    fill(terms, 3 * lanes, 0);
+    terms = own;
+    fill(own, 3 * lanes, 0);
     for (i64 i = 0; i < 3; i++)
       for (i64 c = 0; c < channels; c++)
-        terms[i * lanes + c] = *address(given, {task.box.at[N], 0, 0, i, c});
+        own[i * lanes + c] = *address(given, {task.box.at[N], 0, 0, i, c});
   }
   for (i64 z = 0; z < size[D]; z++)
     for (i64 y = 0; y < size[H]; y++)
@@ -33,7 +36,7 @@ static void elementwise(Task &task) {
         for (i64 c = 0; c < channels; c += LANES) {
           vec values[PIXELS];
           UNROLLED for (int p = 0; p < PIXELS; p++) values[p] = load(from + input_at[p] + c);
-          if (layer.terms) {
+          if (terms) {
             vec mean = load(terms + c), scale = load(terms + lanes + c);
             vec shift = load(terms + 2 * lanes + c);
             UNROLLED for (int p = 0; p < PIXELS; p++) values[p] =

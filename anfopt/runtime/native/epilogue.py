@@ -12,6 +12,7 @@ from ...ir import AnfNode, CNode, callee_of
 from ...ops import ConvTranspose, Pointwise
 from ..chains import added_to, scalars_of
 from .abi import Activation
+from .weights import in_panels
 
 Once = Callable[[Hashable, Sequence[AnfNode], Callable[..., Any], bool], Any]
 """Calls a function once for each key and list of constant nodes; with their values, if asked."""
@@ -46,6 +47,10 @@ class Epilogue(NamedTuple):
         if self.activation is Activation.LEAKY:
             found["slopes"] = once((layout, channels, self.slope), self.constants, slopes, True)
         return found
+
+    def fields_in_order(self, once: Once, channels: int, lanes: int) -> dict[str, Any]:
+        """For a kernel that has no panels."""
+        return self.fields(once, lanes, channels, lambda values: in_panels(values, 1, lanes))
 
 
 def epilogue(

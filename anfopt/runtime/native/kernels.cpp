@@ -7,6 +7,7 @@
 #include "direct.h"
 #include "elementwise.h"
 #include "moments.h"
+#include "resample.h"
 #include "winograd.h"
 
 // GOMP_parallel and omp_get_thread_num, from the OpenMP runtime that torch has loaded.
@@ -60,6 +61,8 @@ static void perform(Task &task) {
     return channelwise<MAXIMUM>(task);
   case ELEMENTWISE:
     return elementwise(task);
+  case RESAMPLE:
+    return resample(task);
   case COPY:
     return gather(layer.input, task.tensors, task.box, locate_result(task));
   }

@@ -20,7 +20,8 @@ class Launch:
 
     `dims` has the tensors' dimension for each of N, D, H, W and C, or -1. `terms` is the second
     operand of a Normalize, with one set of terms for each sample and channel. `fields` are those of
-    abi.Layer that the geometry does not give; tensors among them are passed by address.
+    abi.Layer that the geometry does not give; tensors among them are passed by address. `held` is
+    whatever else they point into.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Launch:
         shape: Sequence[int],
         crops: Sequence[tuple[int, int, int]] = (),
         terms: AnfNode | None = None,
+        held: object = None,
         **fields: Any,
     ) -> None:
         self.library, self.geometry, self._dims, self.crops = library, geometry, dims, crops
@@ -45,7 +47,7 @@ class Launch:
         self.shape, self.nbytes = tuple(shape), 4 * math.prod(shape)
         inner = (math.prod(shape[i + 1 :]) * shape[1] for i in range(2, len(shape)))
         self.strides = math.prod(shape[1:]), 1, *inner
-        self._held = fields  # the layer points into them
+        self._held = fields, held  # the layer points into them
 
         machine = library.machine
         tasks = tasks_for(geometry, machine, torch.get_num_threads())

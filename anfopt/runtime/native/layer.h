@@ -32,7 +32,7 @@ typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_a
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
 enum Axis { N, D, H, W, C, AXES };
-enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY, ELEMENTWISE, MOMENTS };
+enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY, ELEMENTWISE, MOMENTS, RESAMPLE };
 enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH };
 
 // The box of an operand that starts `at`, and lies in a tensor of the call at `start`.
@@ -58,6 +58,13 @@ struct Slot {
   i64 word, offset, given, step[AXES];
 };
 
+// Row i of a result along one axis is the sum of rows picks[i][tap] times shares[i][tap].
+struct Sampling {
+  i64 taps;
+  const i64 *picks;
+  const float *shares;
+};
+
 struct Layer {
   i64 kind, tensors;
   i64 nanoseconds; // spent on it so far
@@ -72,6 +79,7 @@ struct Layer {
   i64 scratch; // floats for each thread
   i64 terms;   // the tensor that holds each channel's mean, scale and shift along W, or 0
   const Panel *panels;
+  const Sampling *samplings; // along D, H and W
   const float *weights, *bias, *slopes;
   i64 activation;
   float low, high;

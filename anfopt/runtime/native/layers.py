@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ...ir import AbstractTensor, AnfNode, CNode
-from ...ops import MaxPool
+from ...ops import BatchNorm, MaxPool, Normalize
 from ..pieces import Pieces
-from . import weights
 from .abi import Kind
 from .axes import Axes
 from .epilogue import Epilogue, Once
@@ -61,12 +60,22 @@ def joining(library: Library, operand: Pieces) -> Launch:
 
 
 def elementwise(
-    library: Library, operands: Sequence[Pieces], terms: AnfNode | None, after: Epilogue, once: Once
+    node: CNode, library: Library, operands: Sequence[Pieces], after: Epilogue, once: Once
 ) -> Launch:
-    """Normalizes the first operand, if there are `terms`, and applies the epilogue."""
-    by_lane = functools.partial(weights.in_panels, parts=1, width=library.machine.lanes)
-    fields = after.fields(once, Kind.ELEMENTWISE, operands[0].sizes[1], by_lane)
-    return _by_element(Kind.ELEMENTWISE, library, operands, terms=terms, **fields)
+    """Applies `node` if it is a norm, and then the epilogue."""
+    op, lanes = node.callee, library.machine.lanes
+    fields = after.fields_in_order(once, operands[0].sizes[1], lanes)
+    if isinstance(op, Normalize):
+        fields["terms"] = node.args[1]
+    elif isinstance(op, BatchNorm):
+
+        def terms(*vectors: torch.Tensor) -> torch.Tensor:
+            mean, variance, weight, bias = (vector.double() for vector in vectors)
+            rows = torch.stack([mean, weight * (variance + op.eps).rsqrt(), bias]).float()
+            return F.pad(rows, (0, -len(mean) % lanes))
+
+        fields["weights"] = once(op, node.args[1:], terms, True)
+    return _by_element(Kind.ELEMENTWISE, library, operands, **fields)
 
 
 def moments(library: Library, operand: Pieces) -> Launch:

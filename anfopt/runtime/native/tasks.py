@@ -107,7 +107,7 @@ def _costed(
         + 6 * _up(count + pixels, pixels)
         + 2 * taps
     )
-    scratch += 3 * channels + 32 * slices * rows
+    scratch += (columns * (layer.kind is Kind.RESAMPLE) + 3) * channels + 32 * slices * rows
     cycles, reused = _TASK_CYCLES + _ROW_CYCLES * slices * rows + patch / lanes, patch
     if layer.kind is Kind.WINOGRAD:
         tiles = count // (layer.rows * COLUMNS * box[0])

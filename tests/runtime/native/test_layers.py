@@ -12,7 +12,19 @@ from hypothesis import strategies as st
 
 from anfopt.compare import relative_error
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ShapeError, ValueNode
-from anfopt.ops import Concat, Conv, ConvTranspose, MaxPool, Moments, Pointwise, Slice, evaluate
+from anfopt.ops import (
+    Concat,
+    Conv,
+    ConvTranspose,
+    MaxPool,
+    Moments,
+    Pointwise,
+    Resize,
+    Slice,
+    Upsample,
+    evaluate,
+)
+from anfopt.ops.interpolate import Sampling
 from anfopt.runtime import build_module
 from anfopt.runtime.native import convolution
 from anfopt.runtime.native.abi import Kind
@@ -119,6 +131,12 @@ def applied(op, args):
     return node
 
 
+def channels_last(x):
+    """The same values, from a native kernel."""
+    count = x.tensor.rank - 2
+    return CNode(MaxPool((1,) * count, (1,) * count, ((0, 0),) * count), [x])
+
+
 def assert_same(got, want):
     """Errors are those of the sums, whose terms are about 1, whatever an activation leaves."""
     assert got.shape == want.shape
@@ -197,9 +215,33 @@ def test_moments_far_from_zero(data, count, width, offset):
     x = case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])
     for each in case.inputs:
         each += offset
-    same = CNode(MaxPool((1,) * count, (1,) * count, ((0, 0),) * count), [x])
-    got, want = case.check(CNode(Moments(tuple(range(2, 2 + count))), [same]), Kind.MOMENTS)
+    got, want = case.check(
+        CNode(Moments(tuple(range(2, 2 + count))), [channels_last(x)]), Kind.MOMENTS
+    )
     torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-6)
+
+
+@MORE
+@given(
+    st.data(),
+    counts,
+    st.sampled_from([16, 19]),
+    st.sampled_from(["nearest", "linear", "cubic", None]),
+)
+def test_resizing(data, count, width, mode):
+    case = Case(data.draw)
+    sizes = case.spatial(count)
+    x = channels_last(case.operand([data.draw(st.integers(1, 2)), width, *sizes]))
+    op = Upsample(case.each(count, st.integers(1, 3)))
+    if mode:
+        coordinates = data.draw(st.sampled_from(["half_pixel", "align_corners", "asymmetric"]))
+        op = Resize(tuple(map(Sampling, sizes, case.spatial(count))), mode, coordinates)
+    y = CNode(op, [x])
+    if data.draw(st.booleans()):
+        y = CNode(Pointwise("add"), [y, case.operand(y.tensor.sizes)])
+    got, _ = case.check(y, Kind.RESAMPLE)
+    # In float32, since positions are rounded in the operand's type.
+    assert relative_error(got, evaluate(FuncGraph("plain", case.parameters, y), case.inputs)) < 2e-5
 
 
 @pytest.mark.parametrize("name", ["silu", "hardswish", "relu", "relu6", "leaky_relu"])
