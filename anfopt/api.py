@@ -193,11 +193,7 @@ def summarize(
     cost: CostModel | None = None,
 ) -> Summary:
     """Nodes are counted once each, also in a step that loops; tuples are not counted."""
-    nodes = sum(
-        not isinstance(node.callee, MakeTuple | TupleGetItem)
-        for called in graph.graphs()
-        for node in called.cnodes()
-    )
+    nodes = sum(not isinstance(n.callee, MakeTuple | TupleGetItem) for n in graph.all_cnodes())
     weights = sum(weight.abstract.nbytes for weight in graph.weights())
     if unfixed_inputs(graph):
         return Summary(nodes, weights, None, None, None)

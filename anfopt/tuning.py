@@ -67,7 +67,7 @@ class _Tuner:
         self, planner: Planner, context: PassContext, default: Result, folder: Path
     ) -> None:
         self.planner, self.context, self.default, self.folder = planner, context, default, folder
-        placed = {node.device for graph in default.graph.graphs() for node in graph.cnodes()}
+        placed = {node.device for node in default.graph.all_cnodes()}
         devices = sorted({context.device, *filter(None, placed)})
         for device in devices:
             require_present(device)
