@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from typing import TypeAlias
 
 from .errors import InputError
@@ -13,6 +14,12 @@ Size: TypeAlias = int | float | str
 
 _LEAST_WITHOUT_UNIT = 1 << 20
 """Text such as "512" more likely means mebibytes than bytes."""
+
+_SIZE = re.compile(
+    r"[0-9.]+\s*(?:[kmgtpe]i?|(?:kilo|mega|giga|tera|[kmgt][ie]bi)(?=byte))?(?:bs?|bytes?)?",
+    re.IGNORECASE,
+)
+"""The library reads only a unit's first letter, and would take "5 minutes" for megabytes."""
 
 
 def parse_size(size: Size, what: str = "the memory budget") -> int:
@@ -28,8 +35,10 @@ def parse_size(size: Size, what: str = "the memory budget") -> int:
 def _from_text(text: str, what: str) -> int | None:
     import humanfriendly
 
+    if not _SIZE.fullmatch(text):
+        return None
     try:
-        count = humanfriendly.parse_size(text)
+        count = humanfriendly.parse_size(f"{text}B" if text[-1] in "iI" else text)
     except (humanfriendly.InvalidSize, ValueError, OverflowError):
         return None
     if text[-1].isdigit() and 0 < count < _LEAST_WITHOUT_UNIT:

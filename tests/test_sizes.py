@@ -10,6 +10,10 @@ from anfopt.sizes import parse_size
         ("300MiB", 300 << 20),
         (" 512 mb ", 512_000_000),
         ("1.5GiB", 3 << 29),
+        ("512 MB", 512_000_000),
+        ("512Mi", 512 << 20),
+        ("2 gibibytes", 2 << 30),
+        ("3 Megabytes", 3_000_000),
         ("2g", 2_000_000_000),
         ("512B", 512),
         ("268435456", 1 << 28),
@@ -23,7 +27,21 @@ def test_sizes(size, count):
 
 @pytest.mark.parametrize(
     "size",
-    ["", "MiB", "-1GiB", "0", "0MiB", "1,5GiB", "50%", "9" * 5000, 0, True, float("nan")],
+    [
+        "",
+        "MiB",
+        "-1GiB",
+        "0",
+        "0MiB",
+        "1,5GiB",
+        "50%",
+        "5 minutes",
+        "8 Mbit",
+        "9" * 5000,
+        0,
+        True,
+        float("nan"),
+    ],
     ids=lambda size: repr(size)[:12],
 )
 def test_what_is_no_size_is_refused(size):
