@@ -21,12 +21,14 @@ Array: TypeAlias = np.ndarray[Any, Any]
 def opened(path: str, place: str) -> Array:
     """A read-only mapping: a writable one would count against the system's commit limit."""
     try:
-        array: Array = np.lib.format.open_memmap(Path(path).expanduser(), mode="r")
+        with np.errstate(over="ignore"):  # a size that overflows is an error too
+            array: Array = np.lib.format.open_memmap(Path(path).expanduser(), mode="r")
         torch.from_numpy(np.empty(0, array.dtype.newbyteorder("=")))
     except OSError as error:
         raise InputError(f"{place}: {error.strerror or error}") from error
     except (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError) as error:
-        raise InputError(f"{place}: it is not a whole .npy file of numbers ({error})") from error
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{place}: it is not a whole .npy file of numbers ({cause})") from error
     return array
 
 

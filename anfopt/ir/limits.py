@@ -13,11 +13,10 @@ MAX_DEPTH = 32
 MAX_TUPLE_ITEMS = 100_000
 MAX_RANK = 64
 MAX_ELEMENTS = 1 << 50
-MAX_EXTENT = (1 << 63) - 1
 
 MAX_TEXT = 64 << 20
 """Characters of the text form, and bytes of an `.anf` file."""
-MAX_ONNX_BYTES = (2 << 30) - 1
+MAX_ONNX_BYTES = 2 << 30
 MAX_JSON_BYTES = 1 << 30
 """Of one record of a `.pt2`."""
 INFLATION_RATIO = 200
@@ -51,7 +50,7 @@ def require_small_tensor(subject: str, abstract: Abstract) -> None:
     if len(abstract.shape) > MAX_RANK:
         raise IRError(f"{subject} has {len(abstract.shape)} axes, over the limit of {MAX_RANK}")
     longest = max(n if isinstance(n, int) else 0 for n in abstract.shape)
-    if longest > MAX_EXTENT or abstract.numel > MAX_ELEMENTS:
+    if longest.bit_length() > 63 or abstract.numel > MAX_ELEMENTS:
         raise IRError(f"{subject} has more than 2^{MAX_ELEMENTS.bit_length() - 1} elements")
 
 
