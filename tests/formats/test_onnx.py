@@ -464,3 +464,10 @@ def test_run_takes_the_names_and_sizes_of_its_inputs(model, tmp_path):
     assert list(got) == Signature.of(anfopt.load(source)).output_names == ["up", "same"]
     np.testing.assert_allclose(got["up"], formats.source_runner(source)([x])[0], atol=1e-5)
     assert "onnx.Resize" in command("show", source).output
+
+
+@pytest.mark.parametrize("batch", ["1", "n"])
+@pytest.mark.parametrize("op", ["DepthToSpace", "SpaceToDepth"])
+def test_depth_and_space_on_torch(model, op, batch):
+    body = f"y = {op} <blocksize = 2> (x)"
+    optimized(model(f"g (float[{batch},8,4,6] x) => (float[?,?,?,?] y) {{ {body} }}"))

@@ -12,15 +12,12 @@ from ...errors import ModelError, ShapeError
 from ...ir import (
     AbstractTensor,
     AbstractTuple,
-    AnfNode,
     CNode,
     FuncGraph,
-    Parameter,
-    ValueNode,
-    weight_of,
 )
 from ...ops import Foreign, Loop, OnnxOp, Op
 from ...ops.evaluate import lowering
+from ..walking import translated
 from . import spellings_geometry, spellings_pointwise, spellings_resize  # noqa: F401  (they register)
 from .decode import OWN
 from .emitter import Initializer, Scope, Value
@@ -45,21 +42,11 @@ def require_convertible(root: FuncGraph) -> None:
 
 
 def inline(out: Scope, graph: FuncGraph, args: Sequence[Any]) -> Any:
-    values: dict[AnfNode, Any] = dict(zip(graph.parameters, args, strict=True))
-
-    def value(node: AnfNode) -> Any:
-        if isinstance(node, ValueNode):
-            return node.value
-        return out.weight(node) if isinstance(node, Parameter) and weight_of(node) else values[node]
-
-    for node in graph.cnodes():
-        out.shared.place = node.name
-        values[node] = _node(out, node, [value(arg) for arg in node.args])
-    return value(graph.output)
+    return translated(graph, args, out.weight, lambda node, args: _node(out, node, args))
 
 
 def _node(out: Scope, node: CNode, args: list[Any]) -> Any:
-    op = node.callee
+    op, out.shared.place = node.callee, node.name
     if isinstance(op, FuncGraph):
         return inline(out, op, args)
     if isinstance(op, Loop):

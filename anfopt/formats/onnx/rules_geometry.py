@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -160,13 +161,19 @@ def _depth_and_space(call: Call) -> Found:
     factor, spreads = call.get("blocksize"), call.op.op_type == "DepthToSpace"
     if call.get("mode") == "CRD":
         return call.emit((ops.PixelShuffle if spreads else ops.PixelUnshuffle)(factor), call.x)
-    n, c, h, w = call.x.tensor.sizes
-    if spreads:
-        blocks, order = (n, factor, factor, c // factor**2, h, w), (0, 3, 4, 1, 5, 2)
-    else:
-        blocks, order = (n, c, h // factor, factor, w // factor, factor), (0, 3, 5, 1, 2, 4)
+    blocks, order = depth_blocks(call.x.tensor.sizes, factor, spreads)
     moved = call.emit(ops.Permute(order), call.reshaped(call.x, blocks))
     return call.reshaped(moved, call.result.sizes)
+
+
+def depth_blocks(
+    dims: Sequence[Any], factor: int, spreads: bool
+) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """The reshape and the transpose of DepthToSpace, if `spreads`, or of SpaceToDepth."""
+    n, c, h, w = dims
+    if spreads:
+        return (n, factor, factor, c // factor**2, h, w), (0, 3, 4, 1, 5, 2)
+    return (n, c, h // factor, factor, w // factor, factor), (0, 3, 5, 1, 2, 4)
 
 
 @rule("Transpose")

@@ -28,6 +28,7 @@ from ...ir import (
 from ...ops import Foreign, OnnxOp
 from .decode import OWN
 from .rules import Call, Found, Rule, reduced_axes, rule
+from .rules_geometry import depth_blocks
 from .simplify import simplify
 from .values import ABSENT, FLOATS, ORDINARY, items_of
 
@@ -155,10 +156,7 @@ def _blocks(call: _Call) -> Found:
     f, (n, c, h, w) = call.get("blocksize"), call.x.tensor.dims
     if not (isinstance(c, int) and isinstance(h, int) and isinstance(w, int)):
         return None
-    if call.op.op_type == "DepthToSpace":
-        blocks, order = (n, f, f, c // f**2, h, w), (0, 3, 4, 1, 5, 2)
-    else:
-        blocks, order = (n, c, h // f, f, w // f, f), (0, 3, 5, 1, 2, 4)
+    blocks, order = depth_blocks((n, c, h, w), f, call.op.op_type == "DepthToSpace")
     moved = call.emit(ops.Permute(order), call.regrouped(call.x, blocks))
     return call.regrouped(moved, call.result.dims)
 

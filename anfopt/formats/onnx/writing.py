@@ -95,7 +95,7 @@ def _model(graph: FuncGraph) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorPro
     inputs = {value.name: value for value in (*root.inputs, *defaults)}
     for info in source.input if KEY in graph.attrs else ():
         if info.name not in inputs and info.name in graph.attrs[KEY].get("defaults", ()):
-            inputs[info.name] = _unread_default(root, info)
+            inputs[info.name] = _unread_default(info)
     fresh = Names(inputs)
     outputs: dict[str, Value] = {}
     for name, value in zip(wishes, results, strict=True):
@@ -146,7 +146,7 @@ def _output(root: Scope, name: str, item: Any) -> Value:
     return item
 
 
-def _unread_default(root: Scope, info: onnx.ValueInfoProto) -> Value:
+def _unread_default(info: onnx.ValueInfoProto) -> Value:
     """Callers may still feed it, but its value no longer matters."""
     kind = info.type.tensor_type
     dims = [max(n.dim_value, 0) for n in kind.shape.dim]

@@ -9,16 +9,15 @@ from ...errors import ModelError
 from ...ir import (
     Abstract,
     AbstractTuple,
-    AnfNode,
     CNode,
     FuncGraph,
-    ValueNode,
+    Parameter,
     Weight,
-    weight_of,
 )
 from ...ops import Foreign, Loop, Op
 from ...ops.evaluate import lowering
 from ...ops.foreign import Operand, mapped
+from ..walking import translated
 from .emitter import Emitter, Names, Ref, Subgraph
 from .loops import encode_loop
 from .tracing import Recipe, recipe
@@ -42,17 +41,11 @@ class Encoder(Emitter):
         return inner, values
 
     def inline(self, graph: FuncGraph, args: Sequence[Any]) -> Any:
-        values: dict[AnfNode, Any] = dict(zip(graph.parameters, args, strict=True))
+        return translated(graph, args, self._weight, self._node)
 
-        def value(node: AnfNode) -> Any:
-            if isinstance(node, ValueNode):
-                return node.value
-            weight = weight_of(node)
-            return values[node] if weight is None else self.weights[weight]
-
-        for node in graph.cnodes():
-            values[node] = self._node(node, [value(arg) for arg in node.args])
-        return value(graph.output)
+    def _weight(self, node: Parameter) -> Ref:
+        assert node.default is not None
+        return self.weights[node.default]
 
     def _node(self, node: CNode, args: list[Any]) -> Any:
         op = node.callee
