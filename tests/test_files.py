@@ -33,3 +33,15 @@ def test_links_and_permissions_survive(tmp_path):
 def test_a_path_that_cannot_be_written_is_an_input_error(tmp_path, name):
     with pytest.raises(InputError, match="cannot write"), replacing(tmp_path / name):
         pass
+
+
+def test_only_an_abandoned_folder_for_the_same_file_is_removed(tmp_path):
+    for folder, name in ((".anfopt-dead", "out.txt"), (".anfopt-other", "other.txt")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / name).touch()
+    with replacing(tmp_path / "out.txt") as slow:
+        slow.write_text("slow")
+        with replacing(tmp_path / "out.txt") as quick:
+            quick.write_text("quick")
+    assert sorted(os.listdir(tmp_path)) == [".anfopt-other", "out.txt"]
+    assert (tmp_path / "out.txt").read_text() == "slow"

@@ -35,7 +35,7 @@ def as_from_another_tool(path):
         model = onnx.load(path)
         model.ClearField("metadata_props")
         onnx.save(model, path)
-    elif path.suffix == ".pt2":
+    else:
         with zipfile.ZipFile(path) as archive:
             records = {name: archive.read(name) for name in archive.namelist()}
         with zipfile.ZipFile(path, "w") as archive:
@@ -45,8 +45,10 @@ def as_from_another_tool(path):
 
 def saved_and_read(graph, path):
     anfopt.save(graph, path)
-    as_from_another_tool(path)
-    assert len(anfopt.load(path).cnodes()) >= len(graph.cnodes())
+    assert len(anfopt.load(path).cnodes()) == len(graph.cnodes())
+    if path.suffix != ".anf":
+        as_from_another_tool(path)
+        assert len(anfopt.load(path).cnodes()) >= len(graph.cnodes())
 
 
 JOBS = {
