@@ -84,6 +84,23 @@ def test_users_are_ordered_pairs():
     nodes, manager = named(graph), FuncGraphManager(graph)
     assert list(manager.node_users[nodes["x"]]) == [(nodes["a"], 1), (nodes["a"], 2)]
     assert manager.users(nodes["a"]) == [nodes["b"], nodes["c"]]
+    assert manager.users(nodes["x"]) == [nodes["a"]]
+
+
+def test_wrapping_a_node_leaves_the_order_of_other_users():
+    graph = parse(TEXT)
+    nodes, manager = named(graph), FuncGraphManager(graph)
+    manager.replace(nodes["b"], CNode(Pointwise("neg"), [nodes["b"]]))
+    assert manager.users(nodes["a"]) == [nodes["b"], nodes["c"]]
+
+
+def test_an_interrupt_rolls_back_too():
+    graph = parse(TEXT)
+    nodes, manager = named(graph), FuncGraphManager(graph)
+    with pytest.raises(KeyboardInterrupt), manager.transact():
+        manager.replace(nodes["b"], nodes["a"])
+        raise KeyboardInterrupt
+    assert to_text(graph) == to_text(parse(TEXT))
 
 
 def test_a_graph_leaves_with_its_last_call():

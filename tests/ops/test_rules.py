@@ -1,5 +1,7 @@
 """Shape rules and region rules, on every operator that random graphs hold."""
 
+from fractions import Fraction
+
 import pytest
 import torch
 from hypothesis import given
@@ -108,3 +110,35 @@ def test_an_unknown_extent_is_refused():
     op, x = ops.MaxPool((2,), (2,), (NONE,)), AbstractTensor(torch.float32, (1, 1, "n"))
     with pytest.raises(ops.Refusal, match="not fixed"):
         op.region(2, 0, 1, [x], op.infer([x]))
+
+
+@pytest.mark.parametrize(
+    ("op", "pace"),
+    [
+        (ops.Conv((3,), (ONE,), (2,)), 3),
+        (ops.ConvTranspose((3,), (ONE,), (2,)), Fraction(1, 3)),
+        (ops.MaxPool((3,), (2,), (ONE,)), 2),
+        (ops.Slice(2, 1, 90, 4), 4),
+        (ops.Upsample((2,)), Fraction(1, 2)),
+        (ops.Resize((ops.Sampling(96, 128),)), Fraction(3, 4)),
+    ],
+    ids=str,
+)
+def test_needs_move_at_the_pace_that_a_piece_states(op, pace):
+    shapes = [(1, 1, 96), (1, 1, 3)][: 2 if isinstance(op, ops.ConvBase) else 1]
+    inputs = [AbstractTensor(torch.float32, shape) for shape in shapes]
+    first, later = (op.region(2, lo, lo + 1, inputs, op.infer(inputs)) for lo in (6, 18))
+    assert first.pace == pace
+    assert later.needs[0].lo - first.needs[0].lo == 12 * pace
+
+
+def test_a_piece_of_causal_attention_can_be_cut_again():
+    args = torch.randn(3, 1, 9, 4, generator=torch.Generator().manual_seed(0)).unbind()
+    assert not assert_region_rule(ops.Attention(causal=1), args, [[(1, 3, 8), (1, 2, 4)]])
+
+
+def test_partial_sums_of_a_half_type_do_not_overflow():
+    x = torch.full((1, 8, 100), 300, dtype=torch.float16)
+    partial, combine = ops.Reduce((1, 2), "mean").partial(AbstractTensor.of(x))
+    strips = torch.cat([partial.lower(strip) for strip in x.split([3, 5], 1)], 1)
+    assert torch.equal(combine.lower(strips), x[:, :1, :1])
