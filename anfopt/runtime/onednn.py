@@ -75,6 +75,8 @@ def epilogue(chain: Sequence[CNode], finite: bool) -> Epilogue:
     if rest and isinstance(op, Conv) and (operands := added_to(conv, rest[0])):
         if any(before != after or before < 0 for before, after in op.pads):
             return Epilogue()
+        if 1 in (conv.tensor.sizes[1], math.prod(conv.tensor.sizes[2:])):
+            return Epilogue()  # torch 2.11 fails to add to a result that is dense in both layouts
         conv, *rest = rest
     activation = _activation(rest[0], conv) if rest and finite else None
     if activation is None or (operands and activation[0] != "relu"):

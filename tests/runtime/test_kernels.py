@@ -148,3 +148,11 @@ def test_nans_and_infinities_land_where_torch_puts_them(strategy, value):
     x[0, 1, 5, 5] = value
     with torch.no_grad():
         torch.testing.assert_close(anfopt.to_module(graph)(x), module(x), equal_nan=True)
+
+
+@needs_onednn
+@pytest.mark.parametrize("shape", [(1, 1, 9), (2, 1, 5, 6), (1, 4, 1, 1), (1, 1, 3, 4, 5)])
+@pytest.mark.parametrize("kernels", ["library"], indirect=True)
+def test_a_residual_of_one_channel_or_one_position_is_added_apart(shape):
+    conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(shape) - 3](shape[1], shape[1], 3, padding=1)
+    assert {"aten::add", "aten::add_"} & called(Then(conv, EPILOGUES["add"]), torch.randn(shape))
