@@ -147,6 +147,8 @@ class _Parser(Reader):
 
     def _attrs(self) -> dict[str, Any]:
         text = self.token.removeprefix("attrs").lstrip()
+        if not text.startswith("{"):
+            self.expected("'attrs {...}' on one line")
         try:
             attrs, end = json.JSONDecoder().raw_decode(text)
         except (ValueError, RecursionError) as error:

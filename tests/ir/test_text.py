@@ -152,6 +152,7 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(end):
         ("$f(%x)", "%x(%x)", "expected an operator"),
         ('"cuda:0"', '"cuda:0', "line 6, column 62: a string has"),
         ('{"a": "#"}', "{a}", "line 5, column 3: attrs must be a JSON object"),
+        ("attrs {", "attrs1 {", "line 5, column 3: expected 'attrs"),
         ("f32[2, 3, 3]", "f32[2, 3, ?]", "fixed shape"),
         ("none)\n}", "none)", "found the end of the text"),
         ("-inf", "9" * 5000, "expected a value"),
