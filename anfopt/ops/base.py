@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple
 
+import torch
+
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Primitive, ShapeError, as_tensor
 from ..ir.abstract import dims_agree
 from ..ir.errors import AnfoptError
@@ -127,6 +129,12 @@ def extent(abstract: Abstract, axis: int) -> int:
 def passed_through(op: Op, axis: int, lo: int, hi: int, inputs: Sequence[Abstract]) -> Piece:
     """The piece that reads the same rows of its first input, and all of the others."""
     return Piece(op, (Need(axis, lo, hi), *[None] * (len(inputs) - 1)), lo, hi)
+
+
+def dense(x: torch.Tensor) -> torch.Tensor:
+    """`x.contiguous()`, as a call that a trace keeps even where `x` was contiguous already."""
+    result: torch.Tensor = torch.ops.aten.contiguous.default(x)
+    return result
 
 
 def put(values: tuple[Any, ...], index: int, value: Any) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, as_tensor
 from ..ir.abstract import dims_agree
-from .base import Need, Op, Piece, passed_through, require, tensors
+from .base import Need, Op, Piece, dense, passed_through, require, tensors
 from .pointwise import broadcast, broadcast_needs
 
 
@@ -30,7 +30,7 @@ class Linear(Op):
 
     def lower(self, *args: Any) -> Any:
         # On any other layout torch rounds the product before it adds the bias.
-        return F.linear(args[0].contiguous(), *args[1:])
+        return F.linear(dense(args[0]), *args[1:])
 
     def region(
         self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor

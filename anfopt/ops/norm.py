@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, as_tensor
-from .base import Op, Piece, Refusal, passed_through, per_channel, require, tensors
+from .base import Op, Piece, Refusal, dense, passed_through, per_channel, require, tensors
 from .pointwise import broadcast, broadcast_needs
 from .statistics import MergeMoments, Moments
 
@@ -31,7 +31,7 @@ class GroupNorm(Op):
     def lower(self, *args: Any) -> Any:
         x, weight, bias = args
         # Torch's channels-last kernel loses the variance of data that is far from zero.
-        return torch.group_norm(x.contiguous(), self.groups, weight, bias, self.eps)
+        return torch.group_norm(dense(x), self.groups, weight, bias, self.eps)
 
     def region(
         self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor

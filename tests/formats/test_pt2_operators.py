@@ -189,3 +189,19 @@ def test_dynamic_extents_survive_saving(tmp_path):
     formats.save(graph, tmp_path / "again.pt2")
     x = X[:, :, :9]
     assert_same(formats.source_runner(tmp_path / "again.pt2")([x]), module(x))
+
+
+@pytest.mark.parametrize("name", ["GroupNorm", "Linear"])
+def test_a_saved_program_makes_dense_what_the_lowering_does(name, tmp_path):
+    """Their kernels round differently on other layouts: GroupNorm's loses the variance."""
+
+    def function(y):
+        if name == "Linear":
+            return [F.linear(y.movedim(1, 3).half(), W.half(), B.half())]
+        return [F.group_norm(y + 300, 2, B, B)]
+
+    x = X.contiguous(memory_format=torch.channels_last) if name == "GroupNorm" else X
+    graph = anfopt.from_torch(AfterConv(function), (X,))
+    anfopt.save(graph, tmp_path / "m.pt2")
+    (got,), (want,) = formats.source_runner(tmp_path / "m.pt2")([x]), evaluate(graph, [x])
+    assert torch.equal(got, want)
