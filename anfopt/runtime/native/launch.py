@@ -36,6 +36,9 @@ class Launch:
         held: object = None,
         **fields: Any,
     ) -> None:
+        # An axis of one row may be cut from a longer one, so even that needs a place.
+        idle = (dim for dim in range(len(operands[0].sizes)) if dim not in dims)
+        dims = [next(idle, -1) if dim < 0 else dim for dim in dims]
         self.library, self.geometry, self._dims, self.crops = library, geometry, dims, crops
         self.result_dims = _triples(len(shape)) if geometry.kind is abi.Kind.MOMENTS else dims
         nodes = (piece.source for operand in operands for piece in operand.pieces)

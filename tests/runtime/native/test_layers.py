@@ -244,6 +244,27 @@ def test_resizing(data, count, width, mode):
     assert relative_error(got, evaluate(FuncGraph("plain", case.parameters, y), case.inputs)) < 2e-5
 
 
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize(
+    "size", [(1,), (1, 1), (1, 9), (9, 1), (1, 1, 1), (1, 5, 9), (5, 1, 9), (5, 9, 1), (1, 9, 1)]
+)
+def test_an_axis_of_one_row_that_is_cut_from_a_longer_one(size, groups):
+    case, count = Case(lambda _: 1), len(size)
+
+    def cut():
+        case.inputs.append(torch.randn(2, 16, *(n + 2 for n in size)))
+        x = Parameter(f"x{len(case.inputs)}", AbstractTensor.of(case.inputs[-1]))
+        case.parameters.append(x)
+        for axis, n in enumerate(size, 2):
+            x = CNode(Slice(axis, 2, n + 2), [x])
+        return x
+
+    op = Conv((1,) * count, ((0, 0),) * count, (1,) * count, groups)
+    weight = Parameter.weight("w", torch.randn(16, 16 // groups, *[1] * count))
+    y = CNode(Pointwise("add"), [cut(), CNode(op, [cut(), weight])])
+    assert_same(*case.check(y, Kind.DIRECT if groups == 1 else Kind.DEPTHWISE))
+
+
 @pytest.mark.parametrize("name", ["silu", "hardswish", "relu", "relu6", "leaky_relu"])
 def test_activations_over_the_whole_range_of_floats(name):
     values = torch.cat([torch.linspace(-110, 110, 4001), torch.logspace(-30, 38, 200)])
