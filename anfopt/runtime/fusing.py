@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..cost import CostModel
 from ..ir import AbstractTensor, AnfNode, CNode, callee_of
 from ..ops import (
     BatchNorm,
@@ -29,13 +30,16 @@ from .native.epilogue import Once, epilogue
 from .native.launch import Launch
 from .native.library import Library, library
 from .native.resampling import resampling
-from .pieces import Pieces, dissolved, is_move, pieces_of
+from .pieces import Pieces, dissolved, is_move, overwrites, pieces_of
 
 Call = tuple[Callable[..., Any], Sequence[AnfNode]]
 Maker = Callable[[list[Pieces]], Launch]
 
 _LONGEST_WAIT = 32
 """A convolution is put off by at most this many calls, to be fused with its user."""
+
+_SLIGHT = 1 << 20
+"""The bytes that it may hold meanwhile, beyond those predicted for its result."""
 
 _KEEP_LAYOUT = Pointwise | Normalize | Slice | Concat | PoolBase | Upsample | Pad
 
@@ -202,12 +206,18 @@ class Fuser:
         return chain
 
     def _can_wait(self, chain: Sequence[CNode], user: CNode) -> bool:
-        """Whether the operands of `chain` are still intact when `user` runs."""
+        """Whether the operands of `chain` are still intact when `user` runs, and can be held until
+        then in the memory that is predicted for its result."""
         storage = self.storage
         read = {arg for node in chain for arg in node.args}  # no buffer with a view is overwritten
-        between = range(self.position[chain[-1]] + 1, self.position[user])
-        return len(between) <= _LONGEST_WAIT and not any(
-            isinstance(node.callee, Loop)
-            or ((index := storage.overwritten(node)) is not None and node.args[index] in read)
-            for node in map(storage.order.__getitem__, between)
+        first, end = self.position[chain[-1]] + 1, self.position[user]
+        if end - first > _LONGEST_WAIT:
+            return False
+        held = sum(a.abstract.nbytes for a in read - {*chain} if not self.is_constant(a))
+        lean = held <= CostModel.of("cpu").footprint(chain[-1].abstract.nbytes) + _SLIGHT
+        return all(
+            (lean or is_move(node))
+            and not isinstance(node.callee, Loop)
+            and read.isdisjoint(overwrites(storage, node))
+            for node in storage.order[first:end]
         )

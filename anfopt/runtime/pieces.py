@@ -6,7 +6,7 @@ from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from ..ir import AnfNode, CNode
-from ..ops import Concat, Loop, Slice
+from ..ops import Collective, Concat, Loop, Slice
 from ..ops.base import put
 from ..storage import Storage
 
@@ -89,6 +89,16 @@ def pieces_of(node: AnfNode, through: Set[AnfNode], opened: bool = False) -> Pie
     return Pieces(sizes, pieces)
 
 
+def overwrites(storage: Storage, node: CNode) -> list[AnfNode]:
+    """The operands that a call may write its results into."""
+    if isinstance(op := node.callee, Loop):
+        return [node.args[op.body_count + i] for i in storage.recycled(node).values()]
+    if isinstance(op, Collective):
+        return [arg for arg in node.args[:-1] if storage.is_spent(arg, node)]
+    index = storage.overwritten(node)
+    return [] if index is None else [node.args[index]]
+
+
 def _buffer(node: AnfNode) -> AnfNode:
     while isinstance(node, CNode) and isinstance(node.callee, Slice):
         node = node.args[0]
@@ -97,11 +107,5 @@ def _buffer(node: AnfNode) -> AnfNode:
 
 def _overwritten_at(storage: Storage, fused: Mapping[CNode, int]) -> dict[AnfNode, int]:
     """For each buffer that a call writes its own result into, the position of that call."""
-    found: dict[AnfNode, int] = {}
-    for position, node in enumerate(storage.order):
-        if isinstance(loop := node.callee, Loop):
-            sources = node.args[loop.body_count :]
-            found.update((sources[i], position) for i in storage.recycled(node).values())
-        elif node not in fused and (index := storage.overwritten(node)) is not None:
-            found[node.args[index]] = position
-    return found
+    calls = ((i, node) for i, node in enumerate(storage.order) if node not in fused)
+    return {arg: position for position, node in calls for arg in overwrites(storage, node)}

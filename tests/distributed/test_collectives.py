@@ -141,6 +141,29 @@ def test_the_wait_comes_before_the_first_use(ranks):
     assert ranks(2).run(events_of, "true") == [["abs", "wait", "neg", "mul"]] * 2
 
 
+def convolved_beside_a_reduction(joined):
+    """The convolution is put off until its addition, or reads through the concatenation."""
+    x = Parameter("x", AbstractTensor(torch.float32, (1, 16, 8)))
+    effects, spent = Effects(), CNode(ops.Pointwise("abs"), [x])
+    weight = Parameter.weight("w", torch.ones(16, 16 * (1 + joined), 1))
+    conv = ops.Conv((1,), ((0, 0),), (1,))
+    first = CNode(ops.Concat(1), [spent, x]) if joined else CNode(conv, [spent, weight])
+    reduced = effects.add(ops.AllReduce(use_calc_stream=True), [spent])
+    if joined:
+        doubled = CNode(ops.Concat(1), [reduced, reduced])
+        outputs = [CNode(conv, [CNode(ops.Concat(2), [first, doubled]), weight])]
+    else:
+        outputs = [CNode(ops.Pointwise("add"), [first, reduced])]
+    graph = FuncGraph("g", [x], effects.after(CNode(MakeTuple(), outputs)))
+    given = value(dist.get_rank(), x.tensor.sizes)
+    assert torch.equal(anfopt.to_module(graph)(given)[0], evaluate(graph, [given])[0])
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_kernel_reads_an_operand_before_it_is_reduced_in_place(ranks, joined):
+    ranks(2).run(convolved_beside_a_reduction, joined)
+
+
 def refusals():
     x = Parameter("x", AbstractTensor(torch.float32, (2,)))
     for op, message in [
