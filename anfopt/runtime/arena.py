@@ -18,7 +18,7 @@ from typing import TypeVar
 
 import torch
 
-from .buffers import is_channels_last, mapped, pages
+from .buffers import is_channels_last, is_opaque, is_traced, mapped, pages
 
 Key = TypeVar("Key")
 
@@ -95,7 +95,7 @@ def lasting(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
 
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:
     """A compact copy of rows that a step keeps."""
-    if not _state.loops or type(x) is not torch.Tensor or torch._C._is_tracing():
+    if not _state.loops or is_opaque(x) or is_traced():
         return x.clone()
     flat = _lasting(x.numel(), x.dtype)
     if is_channels_last(x):

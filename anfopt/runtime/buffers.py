@@ -8,11 +8,25 @@ import mmap
 from collections.abc import Sequence
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..ir import AbstractTensor
 
 _PAGE = 2 << 20
 _HUGE = 2 * _PAGE
+
+
+def is_traced() -> bool:
+    """Whether something watches torch's operators. It would not see those of a native kernel, and
+    would take mapped memory for a constant."""
+    return bool(torch._C._is_tracing() or is_in_torch_dispatch_mode())
+
+
+def is_opaque(x: object) -> bool:
+    """Whether `x` is a tensor whose numbers are not at its address: a fake or a wrapper, say."""
+    return isinstance(x, torch.Tensor) and (
+        torch._C._dispatch_isTensorSubclassLike(x) or x._is_zerotensor()
+    )
 
 
 def is_channels_last(x: torch.Tensor) -> bool:
@@ -57,7 +71,7 @@ def allocate(like: AbstractTensor, device: torch.device, inner_channels: bool) -
     shape = list(like.sizes)
     if inner_channels:
         shape.append(shape.pop(1))
-    if device.type == "cpu" and like.nbytes >= _HUGE:
+    if device.type == "cpu" and like.nbytes >= _HUGE and not is_traced():
         result = mapped(like.nbytes, like.dtype).view(shape)
     else:
         result = torch.empty(shape, dtype=like.dtype, device=device)

@@ -33,7 +33,7 @@ from .fused import kernel_runner
 from .fusing import Call, Fuser
 from .loop import Body, LoopRunner
 from .native.launch import Launch
-from .placing import batched
+from .placing import batched, suits_block
 from .program import Instruction, Program
 from .steady import with_steady_step
 
@@ -51,7 +51,7 @@ class Compiler:
     """Compiles the graphs of one module. They share one copy of each weight per device.
 
     With `finite`, it may pick kernels that are right only for finite numbers, and then sets
-    `assumed_finite`. With `traceable`, it picks only torch's operators.
+    `assumed_finite`. With `traceable`, it picks only torch's public operators.
     """
 
     def __init__(self, root: FuncGraph, finite: bool = True, traceable: bool = False) -> None:
@@ -117,7 +117,7 @@ class _Builder:
         places = self._places(order)
         fuser = Fuser(
             self.storage,
-            places,
+            {} if self.compiler.traceable else places,
             self._key,
             self._once,
             self.kernels,
@@ -128,6 +128,7 @@ class _Builder:
         found = (fuser.calls[n] if n in fuser.calls else self._call(n, places[n]) for n in order)
         chosen = {node: call for node, call in zip(order, found, strict=True) if call}
         in_turn = self.is_step and set(places.values()) == {"cpu"}
+        in_turn = in_turn and all(map(suits_block, order))
         calls, arena_bytes = batched(chosen, self.storage, in_turn)
         unchecked = 0
         for node, (function, args) in calls.items():

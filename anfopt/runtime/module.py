@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import DeviceError, ModelError
 from ..ir import FuncGraph
@@ -15,6 +16,7 @@ from ..ops import Loop
 from ..signature import Signature
 from ..storage import Storage
 from . import heap
+from .buffers import is_opaque, is_traced
 from .compiler import Compiler
 from .devices import torch_device
 from .program import Program
@@ -22,7 +24,7 @@ from .program import Program
 
 class _Programs:
     """The fastest program, and, made when needed, one for inputs that hold a NaN or an infinity
-    and one for tracers.
+    and one for tracers and their tensors.
 
     They never change, so copies of a module share them.
     """
@@ -35,7 +37,7 @@ class _Programs:
             self._fastest = self._compiler.program(graph, device, "root")
 
     def suiting(self, inputs: Sequence[Any], finite: bool | None) -> Program:
-        if _is_traced():
+        if is_traced() or any(map(is_opaque, inputs)):
             compiler = self._traceable
         elif not self._compiler.assumed_finite or (
             all(map(is_finite, inputs)) if finite is None else finite
@@ -43,7 +45,7 @@ class _Programs:
             return self._fastest
         else:
             compiler = self._careful
-        with self._lock, _disable_current_modes():
+        with self._lock, _unwatched():
             return compiler.program(compiler.root, self._device, "root")
 
     def unshared(self, output: torch.Tensor) -> torch.Tensor:
@@ -60,9 +62,16 @@ class _Programs:
         )
 
 
-def _is_traced() -> bool:
-    """Whether something watches torch's operators: it would not see those of a native kernel."""
-    return bool(torch._C._is_tracing() or is_in_torch_dispatch_mode())
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """Hides from tracers the work on weights, which is done only once."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def is_finite(x: Any) -> bool:
@@ -113,6 +122,11 @@ class TunedModule(torch.nn.Module):
         Output `i` is written into `out[i]` if there is one: strip by strip, where it is streamed.
         `finite` spares a look through the inputs, if the caller knows whether all of them are.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return list(torch.compiler.disable(self.run_flat)(inputs, out, finite))
+        if torch.is_autocast_enabled("cpu"):  # each kernel was picked for its operands' types
+            with torch.autocast("cpu", enabled=False):
+                return self.run_flat(inputs, out, finite)
         given = out or {}
         with torch.no_grad():
             result = self._programs.suiting(inputs, finite).run(list(inputs), given)

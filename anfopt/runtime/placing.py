@@ -6,7 +6,11 @@ import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..ir import AnfNode, CNode, MakeTuple, TupleGetItem
+from ..cost import CostModel
+from ..ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, graph_of
+from ..memory import own_bytes
+from ..ops import Collective
+from ..ops.composite import Kernel
 from ..storage import Storage, allocates
 from . import arena
 from .fusing import Call
@@ -15,6 +19,19 @@ from .native.launch import Launch
 
 LONGEST_BATCH = 24
 """Kernels. All of a batch's inputs and results are alive until it ends."""
+
+
+def suits_block(node: CNode) -> bool:
+    """Whether a step with this call can keep its strips in the loop's block.
+
+    A collective may use its operand after it has returned, and a graph may run a loop of its own in
+    the block. The block stays resident beside torch's results, for which the prediction has room
+    only while it counts strips twice.
+    """
+    op = node.callee
+    calls = (isinstance(op, FuncGraph) and not Kernel.of(op)) or any(map(graph_of, node.args))
+    is_large = own_bytes(node) >= CostModel.of("cpu").heap_limit
+    return not (calls or is_large or isinstance(op, Collective))
 
 
 def batched(

@@ -4,7 +4,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anfopt.runtime import arena
+from anfopt.ir import (
+    AbstractTensor,
+    CNode,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    TupleGetItem,
+    ValueNode,
+)
+from anfopt.ops import Conv, Loop, Pointwise, Stage, Window
+from anfopt.runtime import arena, build_module
+from anfopt.testing import assert_equivalent
 
 
 def test_a_mapping_is_reused_only_after_its_last_view_dies():
@@ -32,3 +43,21 @@ def test_strips_that_are_alive_together_lie_apart(strips):
 def test_a_chain_takes_the_room_of_two_strips():
     _, total = arena.lay_out({i: (i, i + 1, 1 << 20) for i in range(50)})
     assert total < 2.01 * (1 << 20)
+
+
+def test_a_loop_that_a_step_calls_leaves_the_steps_strips_alone():
+    like = AbstractTensor(torch.float32, (1, 16, 64))
+
+    def conv(x):
+        weight = Parameter.weight("w", torch.randn(16, 16, 1))
+        return CNode(Conv((1,), ((0, 0),), (1,)), [x, weight])
+
+    def looped(name, step):
+        x, window = Parameter("x", like), Parameter("window", like)
+        body = FuncGraph(f"{name}_step", [window], CNode(MakeTuple(), [step(window)]))
+        loop = Loop((Stage(0, 1, (Window(0),), (0,)),), (like,), (2,))
+        return FuncGraph(name, [x], CNode(TupleGetItem(0), [CNode(loop, [ValueNode(body), x])]))
+
+    inner = looped("inner", lambda x: conv(conv(x)))
+    outer = looped("outer", lambda x: conv(CNode(Pointwise("mul"), [conv(x), CNode(inner, [x])])))
+    assert_equivalent(outer, build_module(outer))
