@@ -20,7 +20,7 @@ from .axes import Axes
 from .epilogue import Epilogue, Once
 from .launch import Launch
 from .library import Library
-from .tasks import Geometry, tasks_for
+from .tasks import Geometry, most_scratch, tasks_for
 
 MOST_TRANSFORMED = 16 << 20
 """Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
@@ -64,21 +64,13 @@ class Convolution:
 
     def choose(self, winograd: bool) -> Choice | None:
         """The algorithm that is estimated to be fastest, or None if torch's should be."""
-        op, machine = self.op, self.library.machine
-        if op.groups > 1 and op.groups == self.inputs == self.outputs:
-            return Choice(Kind.DEPTHWISE, self.axes)
-        each = self.outputs // op.groups
-        if op.groups * math.prod(self.phases) > 1 and 2 * each < machine.lanes:
-            return None  # most lanes would be idle
-        widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 8)
-        if max(op.dilation) > 1 and self._window_bytes() > widest:
-            return None  # at the borders, far more would be copied than is used
-        vectors = _vectors(math.ceil(each / machine.lanes))
-        choices = [Choice(Kind.DIRECT, self.axes, 1, vectors)]
-        choices += self._winograd(vectors) if winograd else ()
-        tasks = {c: tasks_for(self.geometry(c), machine, torch.get_num_threads()) for c in choices}
-        # Winograd must gain clearly, for its larger weights and rounding errors.
-        return min(tasks, key=lambda c: tasks[c].cycles * (1.15 if c.kind is Kind.WINOGRAD else 1))
+        threads, cycles = torch.get_num_threads(), dict[Choice, float]()
+        for choice in self._choices(winograd):
+            tasks = tasks_for(self.geometry(choice), self.library.machine, threads)
+            if tasks.scratch <= most_scratch(threads):
+                # Winograd must gain clearly, for its larger weights and rounding errors.
+                cycles[choice] = tasks.cycles * (1.15 if choice.kind is Kind.WINOGRAD else 1)
+        return min(cycles, key=cycles.__getitem__, default=None)
 
     def needs_finite(self, choice: Choice) -> bool:
         """Whether a NaN or an infinity would reach outputs whose windows do not hold it."""
@@ -128,6 +120,20 @@ class Convolution:
             spread=(1, *phases),
             **fields,
         )
+
+    def _choices(self, winograd: bool) -> list[Choice]:
+        op, machine = self.op, self.library.machine
+        if op.groups > 1 and op.groups == self.inputs == self.outputs:
+            return [Choice(Kind.DEPTHWISE, self.axes)]
+        each = self.outputs // op.groups
+        if op.groups * math.prod(self.phases) > 1 and 2 * each < machine.lanes:
+            return []  # most lanes would be idle
+        widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 8)
+        if max(op.dilation) > 1 and self._window_bytes() > widest:
+            return []  # at the borders, far more would be copied than is used
+        vectors = _vectors(math.ceil(each / machine.lanes))
+        direct = Choice(Kind.DIRECT, self.axes, 1, vectors)
+        return [direct, *self._winograd(vectors)] if winograd else [direct]
 
     def _winograd(self, vectors: int) -> list[Choice]:
         op, axes = self.op, self.axes

@@ -64,8 +64,14 @@ class Tasks(NamedTuple):
     scratch: int
 
 
+def most_scratch(threads: int) -> int:
+    """Floats for each thread: 32 MiB shared among them, but from 1 to 4 MiB each."""
+    return min(max((32 << 20) // threads, 1 << 20), 4 << 20) // 4
+
+
 @functools.lru_cache(maxsize=4096)
 def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> Tasks:
+    """The fastest of those within `most_scratch`, or else those that take the least."""
     lanes, pixels, cache = machine
     tile = (1, layer.rows, COLUMNS) if layer.kind is Kind.WINOGRAD else (1, 1, 1)
     depth, height, width = map(_ceil, layer.size, tile)
@@ -77,11 +83,13 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
         if (w := min(width, groups * pixels // (d * h)))
     }
     shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
-    return min(
+    found = (
         _costed(layer, box, panels, lanes, pixels, cache, threads)
         for box in boxes
         for panels in shares
     )
+    most = most_scratch(threads)
+    return min(found, key=lambda tasks: (max(tasks.scratch, most), tasks))
 
 
 def tasks_for(layer: Geometry, machine: Machine, threads: int) -> Tasks:
