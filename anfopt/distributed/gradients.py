@@ -21,10 +21,6 @@ from ..runtime.buffers import allocate
 from ..sizes import Size, parse_size
 from .owners import balanced, broadcast_data, broadcast_tensors
 
-_IN_FLIGHT = 2
-"""How many buckets may be on their way. Each holds memory until it has arrived, so they are also
-waited for before another is allocated, unless they fit in `bucket_size` together."""
-
 M = TypeVar("M", bound=torch.nn.Module)
 
 reducers: weakref.WeakKeyDictionary[torch.nn.Module, Reducer] = weakref.WeakKeyDictionary()
@@ -36,7 +32,8 @@ def shard_gradients(
     """Make backward leave each gradient, averaged over the ranks, with its owner alone.
 
     Returns `module` itself, with the first rank's parameters and buffers. Every rank calls it, or
-    each of `ranks`. About `bucket_size` of gradients are gathered before they are sent.
+    each of `ranks`. About `bucket_size` of gradients are gathered before they are sent, and
+    backward waits only while more than that of other ranks' gradients is on its way.
     """
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"expected a torch module, not a {type(module).__name__}")
@@ -173,8 +170,8 @@ class Reducer:
             torch.autograd.Variable._execution_engine.queue_callback(self.finish)
         self._arrived[number] = None
         bucket, index = self._slots[number]
-        if bucket.data is None:
-            while sum(each.nbytes for each, _ in self._running) > self._limit:
+        if bucket.data is None and self._extra(bucket):
+            while sum(self._extra(each) for each, _ in self._running) > self._limit:
                 self._settle(len(self._running) - 1)
         torch.mul(gradient.to_dense(), self._share, out=bucket.slot(index))
         bucket.filled.add(index)
@@ -201,7 +198,11 @@ class Reducer:
     def _start(self, bucket: _Bucket) -> None:
         self._running.append((bucket, bucket.start()))
         self._started += 1
-        self._settle(_IN_FLIGHT)
+
+    def _extra(self, bucket: _Bucket) -> int:
+        """The bytes that waiting for a bucket frees: none if it becomes this rank's gradients."""
+        stays = bucket.op.root_id == self._rank and bucket.parameters[0].grad is None
+        return 0 if stays else bucket.nbytes
 
     def _settle(self, most: int) -> None:
         while len(self._running) > most:

@@ -198,7 +198,8 @@ def most_buckets_held(bucket_size):
     reducer, held = reducers[shard_gradients(model, bucket_size=bucket_size)], []
 
     def count(_):
-        held.append(sum(bucket.data is not None for bucket in reducer._buckets))
+        others = (bucket for bucket in reducer._buckets if bucket.op.root_id != dist.get_rank())
+        held.append(sum(bucket.data is not None for bucket in others))
 
     for layer in model:
         layer.weight.register_hook(count)
