@@ -21,6 +21,9 @@ from .compiler import Compiler
 from .devices import torch_device
 from .program import Program
 
+_VAST = 1e17
+"""Past the sum of any real data, and below the values that mark missing data, such as 1e20."""
+
 
 class _Programs:
     """The fastest program, and, made when needed, one for inputs that hold a NaN or an infinity
@@ -75,14 +78,14 @@ def _unwatched() -> Iterator[None]:
 
 
 def is_finite(x: Any) -> bool:
-    """It may say no for finite numbers whose sum overflows."""
+    """It also says no for vast numbers, whose rounding errors Winograd spreads as it does a NaN."""
     if not isinstance(x, torch.Tensor) or not x.is_floating_point() or not x.numel():
         return True
     if x.untyped_storage().device.type == "meta":  # a fake tensor
         return True
     x = x.float() if x.itemsize == 1 else x  # torch reduces no 8-bit floats
     probes = (x.sum(),) if x.itemsize > 2 else (x.amin(), x.amax())
-    return all(probe.isfinite() for probe in probes)
+    return all(abs(probe.item()) < _VAST for probe in probes)
 
 
 class TunedModule(torch.nn.Module):

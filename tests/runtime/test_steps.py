@@ -130,6 +130,14 @@ def test_a_region_picks_its_kernels(kernels, used):
     assert relative_error(tuned(x)[0], module(x)[0]) < 1e-5
 
 
+@pytest.mark.parametrize("value", [1e20, -9.97e36])
+def test_a_mark_for_missing_data_spoils_only_the_windows_that_hold_it(value):
+    module, x = Net(CHAIN[:1]), torch.randn(1, WIDTH, 96, 48)
+    tuned = streamed(module, x, tile={"H": 8})
+    x[0, 3, 41, 21] = value
+    torch.testing.assert_close(tuned(x), module(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_nan_spreads_no_further_than_under_torch(value):
     module, x = Net(CHAIN), torch.randn(1, WIDTH, 96, 48)
