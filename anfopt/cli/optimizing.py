@@ -46,6 +46,7 @@ def optimize_file(
 ) -> None:
     keywords = plan.keywords()
     require_writable(output, (".pt2", ".onnx", ".anf"))
+    formats.require_packages(output)
     if report_path:
         require_writable(report_path, REPORT_SUFFIXES)
     with progress() as step:

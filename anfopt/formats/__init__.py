@@ -87,6 +87,12 @@ def load(path: StrPath, *, trust: bool = False) -> FuncGraph:
     return graph
 
 
+def require_packages(path: StrPath) -> None:
+    """Raise now, not after long work, if the format of `path` needs a package that is missing."""
+    if _format(path, InputError) is _FORMATS[".onnx"]:
+        _onnx()
+
+
 def save(graph: FuncGraph, path: StrPath) -> None:
     """Write a model, whole or not at all."""
     save_checked(graph, path, None)

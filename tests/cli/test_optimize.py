@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import attrs
@@ -187,3 +188,9 @@ def test_a_failure_midway_leaves_no_file(anfopt, model, monkeypatch, raised, sta
     ran = anfopt("optimize", model, "-o", "o.pt2")
     assert (ran.status, os.listdir()) == (status, [])
     assert words in ran.err
+
+
+def test_a_missing_extra_is_named_before_the_model_is_read(anfopt, monkeypatch):
+    monkeypatch.delitem(sys.modules, "anfopt.formats.onnx", raising=False)
+    monkeypatch.setitem(sys.modules, "anfopt.formats.onnx.reading", None)
+    assert "anfopt[onnx]" in anfopt("optimize", "absent.pt2", "-o", "out.onnx").error
