@@ -58,6 +58,12 @@ def begin_stage() -> None:
     _state.spare, _state.stale = {}, _state.spare
 
 
+def release() -> None:
+    """Gives back the mappings that hold no strip."""
+    for unused in (*_state.spare.values(), *_state.stale.values()):
+        unused.clear()
+
+
 def lay_out(lives: Mapping[Key, tuple[int, int, int]]) -> tuple[dict[Key, int], int]:
     """Offsets for buffers given as (first call, last call, bytes), and the bytes of them all.
 

@@ -33,7 +33,7 @@ from .fused import kernel_runner
 from .fusing import Call, Fuser
 from .loop import Body, LoopRunner
 from .native.launch import Launch
-from .placing import batched, suits_block
+from .placing import batched
 from .program import Instruction, Program
 from .steady import with_steady_step
 
@@ -128,13 +128,13 @@ class _Builder:
         found = (fuser.calls[n] if n in fuser.calls else self._call(n, places[n]) for n in order)
         chosen = {node: call for node, call in zip(order, found, strict=True) if call}
         in_turn = self.is_step and set(places.values()) == {"cpu"}
-        in_turn = in_turn and all(map(suits_block, order))
         calls, arena_bytes = batched(chosen, self.storage, in_turn)
         unchecked = 0
         for node, (function, args) in calls.items():
             device = places.get(node, "cpu")
             self._add(node, function, args, device)
-            unchecked += 0 if in_turn and isinstance(chosen.get(node), Launch) else own_bytes(node)
+            is_mapped = arena_bytes and isinstance(chosen.get(node), Launch)
+            unchecked += 0 if is_mapped else own_bytes(node)
             if unchecked >= heap.CHECK_EVERY and device == "cpu" and not self.is_root:
                 self.calls.append((heap.check, (), self._new_slot(), "cpu"))
                 unchecked = 0

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 
 import torch
 
+from . import arena
+
 CHECK_EVERY = 2 << 20
 """A step calls `check` whenever it has allocated this many bytes."""
 
@@ -56,7 +58,7 @@ def bounded(results: int, step: int | None) -> Iterator[None]:
         yield
         return
     grace = min(_state.grace, max(step // 2, _LEAST_GRACE))
-    _state.slack = step // 2 + grace // 2
+    _state.slack = min(step // 2, _GRACE) + grace // 2
     _state.ceiling = _trimmed() + results + step + grace
     try:
         yield
@@ -77,6 +79,7 @@ def shared(ranks: int) -> Iterator[None]:
 
 def check() -> None:
     if _state.ceiling is not None and _resident() > _state.ceiling:
+        arena.release()
         # What stays is live, in other threads or the libraries' caches: do not trim for it again.
         _state.ceiling = max(_state.ceiling, _trimmed() + _state.slack)
 

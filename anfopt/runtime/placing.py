@@ -21,28 +21,18 @@ LONGEST_BATCH = 24
 """Kernels. All of a batch's inputs and results are alive until it ends."""
 
 
-def suits_block(node: CNode) -> bool:
-    """Whether a step with this call can keep its strips in the loop's block.
-
-    A collective may use its operand after it has returned, and a graph may run a loop of its own in
-    the block. The block stays resident beside torch's results, for which the prediction has room
-    only while it counts strips twice.
-    """
-    op = node.callee
-    calls = (isinstance(op, FuncGraph) and not Kernel.of(op)) or any(map(graph_of, node.args))
-    is_large = own_bytes(node) >= CostModel.of("cpu").heap_limit
-    return not (calls or is_large or isinstance(op, Collective))
-
-
 def batched(
     calls: Mapping[CNode, Call | Launch], storage: Storage, is_step: bool
 ) -> tuple[dict[CNode, Call], int]:
     """The calls with their launches in batches, and the bytes that those need of the loop's block.
 
-    Only a step whose calls run one after the other has a block. Elsewhere each launch stands alone.
+    Only a step whose calls run one after the other can have a block. Without one each launch stands
+    alone, but the rows that it keeps still take the mappings that the loop's other steps have left.
     """
-    offsets, size = arena.lay_out(_lives(calls, storage)) if is_step else ({}, 0)
-    runs = list(_runs(calls, LONGEST_BATCH if is_step else 1))
+    lives = _lives(calls, storage) if is_step else {}
+    has_block = is_step and all(map(_suits_block, calls))
+    offsets, size = arena.lay_out(lives if has_block else {})
+    runs = list(_runs(calls, LONGEST_BATCH if has_block else 1))
     last = {arg: i for i, run in enumerate(runs) for node in run for arg in _reads(calls[node])}
     made: dict[CNode, Call] = {}
     for number, run in enumerate(runs):
@@ -51,7 +41,8 @@ def batched(
             continue
         launches: dict[AnfNode, Launch] = {n: c for n in run if isinstance(c := calls[n], Launch)}
         results = [node for node in run if node not in offsets or last.get(node, 0) > number]
-        batch = Batch(launches, results, offsets, arena.lasting if is_step else on_heap)
+        lasts = has_block or (is_step and run[0] not in lives and not _is_large(run[0]))
+        batch = Batch(launches, results, offsets, arena.lasting if lasts else on_heap)
         if len(results) == 1:
             made[results[0]] = batch, batch.inputs
         else:
@@ -59,6 +50,22 @@ def batched(
             made[whole] = batch, batch.inputs
             made.update((n, (operator.itemgetter(i), [whole])) for i, n in enumerate(results))
     return made, size
+
+
+def _suits_block(node: CNode) -> bool:
+    """Whether a step with this call can keep its strips in the loop's block.
+
+    A collective may use its operand after it has returned, and a graph may run a loop of its own in
+    the block. The block stays resident beside torch's results, for which the prediction has room
+    only while it counts strips twice.
+    """
+    op = node.callee
+    calls = (isinstance(op, FuncGraph) and not Kernel.of(op)) or any(map(graph_of, node.args))
+    return not (calls or _is_large(node) or isinstance(op, Collective))
+
+
+def _is_large(node: CNode) -> bool:
+    return own_bytes(node) >= CostModel.of("cpu").heap_limit
 
 
 def _reads(call: Call | Launch) -> Sequence[AnfNode]:
