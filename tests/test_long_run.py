@@ -26,6 +26,7 @@ from anfopt.testing import assert_equivalent, graphs, strategies
 
 SUFFIXES = (".pt2", ".anf", ".onnx")
 SAVED_ONE_IN = 8
+WIDE = graphs(max_layers=8, dtypes=[torch.float32], wide=True)
 
 
 def onnx_runtime_has_kernels(graph):
@@ -97,7 +98,7 @@ def test_distinct_random_graphs_keep_their_answer(pytestconfig, tmp_path):
     batches = itertools.count()
     while missing := option.graphs - counts["graphs"]:
         size = settings(max_examples=max(missing, 10), derandomize=False, phases=[Phase.generate])
-        batch = size(given(graphs(max_layers=8), st.data())(run))
+        batch = size(given(graphs(max_layers=8) | WIDE, st.data())(run))
         seed(f"{option.graphs_seed}-{next(batches)}")(batch)()
     print(f"\n{dict(counts)}; {len(failed)} failed; {len(seen)} distinct graphs in {folder}")
     if failed:

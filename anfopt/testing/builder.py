@@ -15,10 +15,13 @@ T = TypeVar("T")
 
 
 class Builder:
-    """Draws choices, weights and nodes. `tensors` are the activations that a layer may read."""
+    """Draws choices, weights and nodes. `tensors` are the activations that a layer may read.
 
-    def __init__(self, draw: st.DrawFn) -> None:
-        self.draw = draw
+    Layers multiply the channels that they draw by `width`.
+    """
+
+    def __init__(self, draw: st.DrawFn, width: int = 1) -> None:
+        self.draw, self.width = draw, width
         self.tensors: list[AnfNode] = []
         self._generator = torch.Generator().manual_seed(0)
         self._weights: dict[tuple[object, ...], Parameter] = {}

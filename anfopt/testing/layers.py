@@ -45,6 +45,7 @@ def _window(b: Builder, size: int) -> tuple[int, int, int, tuple[int, int]]:
 
 
 def _groups(b: Builder, channels: int) -> int:
+    channels = channels // b.width if channels % b.width == 0 else channels
     return b.pick([1, *(n for n in range(1, channels + 1) if channels % n == 0)])
 
 
@@ -55,7 +56,7 @@ def _bias(b: Builder, x: AnfNode, channels: int) -> list[AnfNode]:
 def conv(b: Builder, x: AnfNode, groups: int = 0) -> AnfNode:
     _, cin, *sizes = x.tensor.sizes
     groups = groups or _groups(b, cin)
-    cout = groups * b.integer(1, max(2, 6 // groups))
+    cout = groups * b.integer(1, max(2, 6 // groups)) * (b.width if groups < cin else 1)
     kernel, stride, dilation, pads = zip(*(_window(b, size) for size in sizes), strict=True)
     weight = b.weight(x, (cout, cin // groups, *kernel), cin // groups * math.prod(kernel))
     return b.add(ops.Conv(stride, pads, dilation, groups), x, weight, *_bias(b, x, cout))
@@ -68,7 +69,7 @@ def depthwise(b: Builder, x: AnfNode) -> AnfNode:
 def conv_transpose(b: Builder, x: AnfNode) -> AnfNode:
     _, cin, *sizes = x.tensor.sizes
     groups = _groups(b, cin)
-    cout = groups * b.integer(1, max(1, 4 // groups))
+    cout = groups * b.integer(1, max(1, 4 // groups)) * b.width
     axes = []
     for size in sizes:
         k, s, d = b.pick((2, 3, 4, 1)), b.pick((2, 1, 3)), b.pick((1, 1, 2))

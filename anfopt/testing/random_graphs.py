@@ -39,11 +39,13 @@ def graphs(
     min_layers: int = 1,
     max_layers: int = 6,
     tall: bool | None = None,
+    wide: bool = False,
 ) -> st.SearchStrategy[FuncGraph]:
     """Small graphs of fixed shape, with branches, shared weights and a tuple of outputs.
 
     `dims` are the numbers of spatial axes, and `layers` the kinds of layer to choose from. In a
     `tall` graph the input's first spatial axis has rows for many strips; None draws both kinds.
+    A `wide` one has eight times the channels, enough for the runtime's vectorized kernels.
     Every node has its own origin. Rounding moves no output by more than a third of its
     tolerance, so a correct pass is not failed for the order of its sums.
     """
@@ -52,13 +54,13 @@ def graphs(
 
     @st.composite
     def graph(draw: st.DrawFn) -> FuncGraph:
-        b = Builder(draw)
+        b = Builder(draw, 8 if wide else 1)
         inputs = _inputs(b, b.pick(dims), b.pick(dtypes), b.chance() if tall is None else tall)
         b.tensors += inputs
         for _ in range(b.integer(min_layers, max_layers)):
             x = b.pick(b.tensors) if b.chance(5) else b.tensors[-1]
             y = LAYERS[b.pick(layers)](b, x)
-            if y.tensor.numel <= _MAX_ELEMENTS and y.tensor.sizes[1] <= _MAX_CHANNELS:
+            if y.tensor.numel <= _MAX_ELEMENTS * (1 + wide) and y.tensor.sizes[1] <= _MAX_CHANNELS * (1 + 2 * wide):
                 b.tensors.append(y)
         made = b.tensors[len(inputs) :]
         assume(made)
@@ -75,7 +77,8 @@ def _inputs(b: Builder, count: int, dtype: torch.dtype, tall: bool) -> list[Para
     sizes = [b.integer(3, (24, 13, 7)[count - 1]) for _ in range(count)]
     if tall:
         sizes[0] = b.integer(32, 96)
-    abstract = AbstractTensor(dtype, (b.pick((1, 1, 2, 3)), b.pick((2, 3, 4, 1, 6)), *sizes))
+    batch, channels = b.pick((1, 1, 2, 3)), b.pick((2, 3, 4, 1, 6)) * b.width
+    abstract = AbstractTensor(dtype, (batch, channels, *sizes))
     return [Parameter(name, abstract) for name in ("xy" if b.chance(5) else "x")]
 
 

@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -13,6 +13,7 @@ import anfopt
 from anfopt.compare import relative_error
 from anfopt.runtime.native.abi import Kind
 from anfopt.runtime.native.batch import Batch
+from anfopt.testing import assert_equivalent, graphs, strategies
 
 WIDTH = 16
 
@@ -101,6 +102,14 @@ def test_streamed_nets_give_the_same_answer_on_every_call(layers, tile, batch):
     first, second = tuned(x), tuned(x + 1)
     for got, want in zip((*first, *second), (*module(x), *module(x + 1)), strict=True):
         assert relative_error(got, want) < 2e-5
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(graphs(dtypes=[torch.float32], min_layers=2, wide=True), st.data())
+def test_wide_random_graphs_keep_their_answer(graph, data):
+    for each in (graph, anfopt.optimize(graph, strategy=data.draw(strategies(graph))).graph):
+        module = anfopt.to_module(each)
+        assert_equivalent(graph, lambda *inputs, module=module: module.run_flat(inputs))
 
 
 CHAIN = [("conv", 0, 0), ("residual", 0, 0), ("depthwise", 0, 0), ("joined", 0, 2)]
