@@ -1,9 +1,8 @@
-"""Optimizing a graph, and making a module of it."""
+"""Optimizing a graph."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,40 +10,36 @@ import attrs
 import torch
 
 from . import formats
+from .arguments import (
+    Shapes,
+    default_device,
+    require_fixed,
+    require_graph,
+    unfixed_inputs,
+    with_shapes,
+)
 from .cost import ONNX_RUNTIME, CostModel
-from .devices import parse_device, rank_of
+from .devices import rank_of
 from .errors import BudgetError, InputError, StrategyError
-from .ir import AbstractTensor, FuncGraph, MakeTuple, TupleGetItem, verify
+from .ir import FuncGraph, MakeTuple, TupleGetItem
 from .memory import Prediction, total_flops
-from .ops.gradients import is_trained
+from .modules import to_module
 from .passbase import Pass, PassContext
-from .pipeline import DEFAULT_PASSES, make_pass, make_pipeline, require_applied, run_passes
-from .report import Report, Summary
+from .pipeline import DEFAULT_PASSES, make_pipeline, require_applied, run_passes
+from .report import Summary
 from .reporting.facts import attach_report, explain
 from .reporting.regions import timeline
-from .runtime import TunedModule, build_module
-from .runtime.trainable import TrainableModule
+from .result import Result
 from .sizes import Size, parse_size
 from .strategy import Strategy
 from .strategy_file import load_strategy
+from .tuning import tuned
 
 __all__ = ["Result", "optimize", "plan", "to_module"]
 
-Shapes: TypeAlias = Mapping[str, str | Sequence[int]]
 StrategyLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Strategy
 
 _PLANNER = "split_regions"
-
-
-@attrs.frozen
-class Result:
-    """The optimized `graph`, its `report`, the `source` graph with its shapes fixed, and a
-    `strategy` that makes the same graph of that source."""
-
-    graph: FuncGraph
-    report: Report
-    source: FuncGraph
-    strategy: Strategy
 
 
 def optimize(
@@ -72,7 +67,7 @@ def optimize(
     `tune` times a few plans and kernels on `device`, which must then be present, and keeps the
     fastest.
     """
-    _require_graph(graph)
+    require_graph(graph)
     if isinstance(passes, str | Pass):
         passes = [passes]
     files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins or ()
@@ -96,8 +91,6 @@ def optimize(
     source = with_shapes(graph, shape)
     if not tune:
         return _optimized(source, pipeline, context)
-    from .tuning import tuned  # it runs its candidates through this module
-
     require_fixed(source, "--tune needs fixed shapes, but the model")
     return tuned(lambda job: _optimized(source, pipeline, job), context)
 
@@ -138,54 +131,6 @@ def plan(
     return result.strategy
 
 
-def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.Module:
-    """`graph` as a module that is called like the original. `device` is the default one.
-
-    It runs on the tuned runtime, unless it reduces gradients: then it is differentiable.
-    """
-    _require_graph(graph)
-    if not is_trained(graph):
-        return tuned_module(graph, device)
-    verify(graph)
-    return TrainableModule(formats.for_torch(graph).clone(), default_device(device))
-
-
-def tuned_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModule:
-    """`graph` on the tuned runtime, called like the original. `device` is the default one."""
-    _require_graph(graph)
-    context = PassContext(device=default_device(device))
-    graph = formats.for_torch(graph)
-    return build_module(run_passes(graph, [make_pass("fold_conv")], context), context.device)
-
-
-def default_device(device: str | torch.device | None) -> str:
-    return parse_device("cpu" if device is None else str(device))
-
-
-def with_shapes(graph: FuncGraph, shape: Shapes | None) -> FuncGraph:
-    """`graph` with the named inputs fixed to these sizes."""
-    if not shape:
-        return graph
-    if not isinstance(shape, Mapping):
-        raise InputError("shape must map input names to sizes, as in {'x': (1, 3, 720, 1280)}")
-    return formats.fix_shapes(graph, {name: _sizes(name, sizes) for name, sizes in shape.items()})
-
-
-def unfixed_inputs(graph: FuncGraph) -> list[str]:
-    """The names of the input tensors with a dynamic extent."""
-    return [
-        p.name
-        for p in graph.parameters
-        if isinstance(p.abstract, AbstractTensor) and not p.abstract.is_static
-    ]
-
-
-def require_fixed(graph: FuncGraph, subject: str = "the model") -> None:
-    if unfixed := unfixed_inputs(graph):
-        flags = " ".join(f"--shape {name}=SIZES" for name in unfixed)
-        raise InputError(f"{subject} has dynamic inputs: pass {flags}")
-
-
 def summarize(
     graph: FuncGraph,
     device: str = "cpu",
@@ -199,10 +144,10 @@ def summarize(
         return Summary(nodes, weights, None, None, None)
     onnx = not (cost or _cost_model(graph, None, device)).in_place
     plain = timeline(graph, Prediction(cost=ONNX_RUNTIME) if onnx else Prediction(False), device)
-    tuned = timeline(graph, Prediction(), device, mapped_outputs)
-    peaks = dict(sorted((step.device, step.memory) for step in tuned))  # the largest comes last
-    most = [max((step.memory for step in steps), default=0) for steps in (tuned, plain)]
-    return Summary(nodes, weights, total_flops(graph), most[0], most[1], peaks, tuned, plain)
+    fast = timeline(graph, Prediction(), device, mapped_outputs)
+    peaks = dict(sorted((step.device, step.memory) for step in fast))  # the largest comes last
+    most = [max((step.memory for step in steps), default=0) for steps in (fast, plain)]
+    return Summary(nodes, weights, total_flops(graph), most[0], most[1], peaks, fast, plain)
 
 
 def _cost_model(graph: FuncGraph, runtime: str | None, device: str) -> CostModel:
@@ -232,22 +177,3 @@ def _require_one_process(strategy: Strategy) -> None:
                 f"the strategy names {device}, so it needs ranks: use `anfopt run --ranks N`, "
                 "torchrun, or anfopt.distributed.shard_inference"
             )
-
-
-def _sizes(name: str, sizes: str | Sequence[int]) -> tuple[int, ...]:
-    text = sizes.strip("[]() ") if isinstance(sizes, str) else "x".join(map(str, sizes))
-    extents = re.split(r"\s*[xX,\u00d7]\s*", text)
-    if not all(re.fullmatch(r"[1-9][0-9]{0,17}", extent) for extent in extents):
-        raise InputError(
-            f"the shape of {name!r} must be positive whole numbers such as 1x3x720x1280, "
-            f"not {sizes!r}"
-        )
-    return tuple(map(int, extents))
-
-
-def _require_graph(graph: object) -> None:
-    if not isinstance(graph, FuncGraph):
-        raise InputError(
-            "expected a graph (from anfopt.load, anfopt.from_torch or a result's .graph), "
-            f"not a {type(graph).__name__}"
-        )

@@ -8,10 +8,10 @@ from pathlib import Path
 import attrs
 import torch
 
-from .api import Result
 from .ops import ConvBase, Loop, Pointwise
 from .passbase import PassContext
 from .report import Report
+from .result import Result
 from .strategy import RegionStrategy, Strategy
 
 Candidate = tuple[str, PassContext]

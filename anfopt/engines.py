@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from . import formats
-from .api import Shapes, tuned_module, with_shapes
+from .arguments import Shapes, with_shapes
 from .errors import DeviceError, ModelError
 from .ir import AbstractTuple, FuncGraph
 from .measure import Runner
+from .modules import tuned_module
 from .ops import evaluate
 
 

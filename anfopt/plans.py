@@ -14,8 +14,10 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from . import formats
-from .api import default_device, optimize, tuned_module
+from .api import optimize
+from .arguments import default_device
 from .errors import InputError
+from .modules import tuned_module
 from .runtime import TunedModule
 from .sizes import parse_size
 from .strategy import Strategy

@@ -14,7 +14,6 @@ import attrs
 import torch
 
 from . import candidates, formats, timing
-from .api import Result
 from .checking import memory_to_check, outputs_of
 from .compare import compare_outputs
 from .engines import require_present, tuned_runner
@@ -25,6 +24,7 @@ from .measure import Runner, matmul_rate, moved
 from .ops.gradients import communicating_nodes
 from .passbase import PassContext
 from .report import Decision
+from .result import Result
 from .signature import example_inputs
 
 NAME = "tune"

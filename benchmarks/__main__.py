@@ -11,7 +11,7 @@ import attrs
 import torch
 import typer
 
-from anfopt.api import default_device
+from anfopt.arguments import default_device
 from anfopt.cli import execute
 from anfopt.cli.paths import require_writable
 from anfopt.cli.terminal import complain, flops, say

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import anfopt
-from anfopt.api import default_device
+from anfopt.arguments import default_device
 from anfopt.cli.terminal import complain, say, size, table
 from anfopt.compare import tolerance
 from anfopt.engines import require_present

@@ -18,7 +18,6 @@ from anfopt.strategy import SplitStrategy, Strategy
 from .operator_info import ConvInfo, OperatorInfoFactory, SplitOpKey, UnfixedExtent
 from .selection import (
     SPLIT_MARK,
-    all_cnodes,
     check_strategy,
     governing_keys,
     is_split,
@@ -75,7 +74,7 @@ class ParallelPass(Pass):
     ) -> dict[str, str]:
         """The key of `nodes` that governs each name. Reports the globs that can have no effect."""
         names = dict.fromkeys(origin_names(graph))
-        convolutions = {_own_name(n) for n in all_cnodes(graph) if isinstance(n.callee, ConvBase)}
+        convolutions = {_own_name(n) for n in graph.all_cnodes() if isinstance(n.callee, ConvBase)}
         for glob in [key for key in strategy.nodes if key not in names]:
             place = strategy.place_of(glob)
             matched = matching_names(glob, names, place)

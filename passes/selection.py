@@ -17,13 +17,8 @@ from anfopt.strategy import RegionStrategy, Strategy
 from anfopt.suggest import did_you_mean
 
 
-def all_cnodes(graph: FuncGraph) -> list[CNode]:
-    """The calls of `graph` and of the graphs that it calls."""
-    return [node for each in graph.graphs() for node in each.cnodes()]
-
-
 def open_cnodes(graph: FuncGraph, closed: Container[CNode] = ()) -> list[CNode]:
-    """Like `all_cnodes`, less the `closed` calls and what lies inside those or inside loops."""
+    """All calls, less the `closed` ones and what lies inside those or inside loops."""
     nodes, graphs, seen = [], [graph], {graph}
     while graphs:
         for node in graphs.pop().cnodes():
@@ -38,7 +33,7 @@ def open_cnodes(graph: FuncGraph, closed: Container[CNode] = ()) -> list[CNode]:
 
 def origin_names(graph: FuncGraph) -> list[str]:
     """Every name that a strategy may use, those in called graphs and loop steps included."""
-    return list(dict.fromkeys(name for node in all_cnodes(graph) for name in names_of(node)))
+    return list(dict.fromkeys(name for node in graph.all_cnodes() for name in names_of(node)))
 
 
 def matching_names(pattern: str, names: Iterable[str], place: str) -> set[str]:
@@ -104,7 +99,7 @@ def check_strategy(graph: FuncGraph, strategy: Strategy) -> None:
     owners = region_owners(graph, strategy)
     claimed = {name: owners[n] for n, names in _names_by_node(owners).items() for name in names}
     carriers: dict[str, list[CNode]] = {}
-    for node in all_cnodes(graph):
+    for node in graph.all_cnodes():
         for name in names_of(node):
             carriers.setdefault(name, []).append(node)
     convolutions = {

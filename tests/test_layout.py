@@ -14,8 +14,6 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = {"formats", "runtime", "passes"}
-# `optimize(tune=True)` times its candidates on engines that are built on the API itself.
-UPWARD = {"api": {"tuning"}}
 
 
 def module_name(path):
@@ -60,7 +58,7 @@ def faults(sources):
     for module, source in sources.items():
         names = imports_of(module, source)
         ours = {part_of(name) for name in names if name.split(".")[0] == "anfopt"}
-        direct[part_of(module)] |= ours - {part_of(module), *UPWARD.get(part_of(module), ())}
+        direct[part_of(module)] |= ours - {part_of(module)}
         if any(name.split(".")[0] == "passes" for name in names):
             found.append(f"{module} imports a top-level passes")
     barred = {"ir": PARTS, "ops": PARTS - {"ir"}}

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from .. import demo, formats
-from ..api import Shapes, default_device, optimize, require_fixed, summarize, with_shapes
+from ..api import optimize, summarize
+from ..arguments import Shapes, default_device, require_fixed, with_shapes
 from ..compare import tolerance
 from ..engines import own_runtime, plain_file, require_present, torch_obstacle, tuned_file
 from ..errors import InputError, MismatchError

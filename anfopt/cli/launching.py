@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from .. import formats
-from ..api import default_device, with_shapes
+from ..arguments import default_device, with_shapes
 from ..distributed.agreement import agreeing
 from ..distributed.inference import shard_inference
 from ..engines import require_present

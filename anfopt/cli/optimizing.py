@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import formats
-from ..api import default_device, optimize
+from ..api import optimize
+from ..arguments import default_device
 from ..checking import check_saved
 from ..errors import BudgetError, MismatchError
 from ..ops import Collective

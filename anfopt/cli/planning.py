@@ -6,9 +6,11 @@ import json
 from pathlib import Path
 
 from .. import formats
-from ..api import Result, default_device, optimize, require_fixed
+from ..api import optimize
+from ..arguments import default_device, require_fixed
 from ..files import replacing
 from ..ir import AbstractTensor
+from ..result import Result
 from ..strategy_file import dump_strategy
 from .optimizing import print_report
 from .options import Plan

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from .. import formats
-from ..api import default_device, optimize, tuned_module, unfixed_inputs, with_shapes
+from ..api import optimize
+from ..arguments import default_device, unfixed_inputs, with_shapes
 from ..engines import require_present
 from ..errors import InputError
 from ..files import replacing
@@ -26,6 +27,7 @@ from ..ir import (
     FuncGraph,
     Parameter,
 )
+from ..modules import tuned_module
 from ..ops import Foreign
 from ..signature import Signature
 from ..suggest import did_you_mean

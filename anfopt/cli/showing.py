@@ -9,7 +9,8 @@ from pathlib import Path
 import attrs
 
 from .. import formats
-from ..api import Shapes, summarize, unfixed_inputs, with_shapes
+from ..api import summarize
+from ..arguments import Shapes, unfixed_inputs, with_shapes
 from ..ir import (
     CNode,
     Depend,
@@ -23,6 +24,7 @@ from ..ir.abstract import described
 from ..memory import node_flops
 from ..ops import node_type
 from ..pipeline import DEFAULT_PASSES, available_passes, options_of, passes_in
+from ..suggest import shape_flags
 from .terminal import flops, say, size, table
 
 
@@ -39,7 +41,7 @@ def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
     summary = summarize(root)
     say(f"{summary.nodes} nodes, {size(summary.weights)} of weights")
     if unfixed := unfixed_inputs(root):
-        say(f"For FLOPs and memory, pass {' '.join(f'--shape {n}=SIZES' for n in unfixed)}")
+        say(f"For FLOPs and memory, pass {shape_flags(unfixed)}")
     else:
         say(f"{flops(summary.flops)} FLOPs")
         say(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from .. import formats
-from ..api import Shapes, unfixed_inputs, with_shapes
+from ..arguments import Shapes, unfixed_inputs, with_shapes
 from ..checking import blind_spots, fits, outputs_of, reference_for, require_same
 from ..engines import tuned_runner
 from ..errors import InputError

@@ -10,19 +10,12 @@ import attrs
 import torch
 
 from .. import formats
-from ..api import (
-    Shapes,
-    StrategyLike,
-    _require_graph,
-    default_device,
-    require_fixed,
-    summarize,
-    tuned_module,
-    with_shapes,
-)
+from ..api import StrategyLike, summarize
+from ..arguments import Shapes, default_device, require_fixed, require_graph, with_shapes
 from ..devices import rank_of
 from ..errors import DeviceError, InputError, StrategyError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph, as_tensor
+from ..modules import tuned_module
 from ..ops import AllGather, Group, Loop, Receive, Send
 from ..ops.gradients import communicating_nodes
 from ..ops.groups import world
@@ -66,7 +59,7 @@ def shard_inference(
     """
     own, count = world()
     with agreeing() as facts:
-        _require_graph(graph)
+        require_graph(graph)
         if gather not in ("first", "all", "none"):
             raise InputError(f"gather must be 'first', 'all' or 'none', not {gather!r}")
         source = formats.for_torch(with_shapes(graph, shape))

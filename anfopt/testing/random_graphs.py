@@ -60,7 +60,9 @@ def graphs(
         for _ in range(b.integer(min_layers, max_layers)):
             x = b.pick(b.tensors) if b.chance(5) else b.tensors[-1]
             y = LAYERS[b.pick(layers)](b, x)
-            if y.tensor.numel <= _MAX_ELEMENTS * (1 + wide) and y.tensor.sizes[1] <= _MAX_CHANNELS * (1 + 2 * wide):
+            if y.tensor.numel <= _MAX_ELEMENTS * (1 + wide) and y.tensor.sizes[
+                1
+            ] <= _MAX_CHANNELS * (1 + 2 * wide):
                 b.tensors.append(y)
         made = b.tensors[len(inputs) :]
         assume(made)

@@ -26,6 +26,7 @@ from ...ir import (
     verify,
 )
 from ...ops import Foreign, OnnxOp
+from ...suggest import shape_flags
 from .decode import OWN
 from .rules import Call, Found, Rule, reduced_axes, rule
 from .rules_geometry import depth_blocks
@@ -63,7 +64,7 @@ def _require_converted(root: FuncGraph) -> None:
     left = sorted({n.type_name for n in root.all_cnodes() if isinstance(n.callee, OnnxOp)})
     tensors = [p for p in root.parameters if isinstance(p.abstract, AbstractTensor)]
     if left:
-        flags = " ".join(f"--shape {p.name}=SIZES" for p in tensors if not p.tensor.is_static)
+        flags = shape_flags(p.name for p in tensors if not p.tensor.is_static)
         advice = f"; fixed shapes may help: pass {flags}" if flags else ""
         raise ModelError(f"these operators cannot be converted to torch: {', '.join(left)}{advice}")
     for parameter in root.parameters:

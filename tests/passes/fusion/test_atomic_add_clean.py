@@ -21,7 +21,6 @@ from anfopt.memory import peak_memory
 from anfopt.ops import Pointwise, Reduce
 from anfopt.ops.composite import Kernel
 from anfopt.ops.state import UpdateState
-from anfopt.passes.selection import all_cnodes
 from anfopt.pipeline import available_passes
 from anfopt.runtime.fused.blocks import BlockRunner
 from anfopt.testing import assert_equivalent
@@ -36,7 +35,7 @@ def tensor(*shape, dtype=torch.float32):
 
 
 def types(graph):
-    return [node.type_name for node in all_cnodes(graph)]
+    return [node.type_name for node in graph.all_cnodes()]
 
 
 def reasons(graph, options="target=gpu"):
@@ -195,7 +194,7 @@ def test_no_clean_up_removes_merges_or_reorders_the_zeroing(case):
     for name in CLEAN_UPS:
         cleaned = anfopt.optimize(graph, passes=name).graph
         assert effects(cleaned) == effects(graph), name
-        for node in all_cnodes(cleaned):
+        for node in cleaned.all_cnodes():
             if isinstance(node.callee, FuncGraph) and node.args:
                 assert Kernel.of(node.callee), name
         module = anfopt.to_module(cleaned)

@@ -11,7 +11,7 @@ from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter, to
 from anfopt.ops import Flip, Moments, Pointwise, Reduce
 from anfopt.ops.composite import Kernel
 from anfopt.passes.fusion.grouping import MAX_NODES
-from anfopt.passes.selection import all_cnodes, origin_names
+from anfopt.passes.selection import origin_names
 from anfopt.testing import assert_equivalent, graphs, strategies
 
 
@@ -23,7 +23,7 @@ def fuse(graph, *passes, inputs=None, **options):
 
 
 def kernels(graph):
-    calls = [node for node in all_cnodes(graph) if isinstance(node.callee, FuncGraph)]
+    calls = [node for node in graph.all_cnodes() if isinstance(node.callee, FuncGraph)]
     return [[step.type_name for step in Kernel.of(node.callee).steps] for node in calls]
 
 
