@@ -56,10 +56,20 @@ def _devices(b: Builder, devices: Sequence[str]) -> tuple[str, ...]:
     return tuple(b.pick(devices) for _ in range(b.pick((0, 0, 1, 2))))
 
 
-def _extents(node: CNode) -> dict[str, int]:
+def _can_start(node: CNode) -> bool:
+    """Whether it names its axes, and is sure to be there still after the clean-up."""
+    kept = isinstance(node.callee, ConvBase) or all(a.abstract != node.abstract for a in node.args)
+    return kept and bool(_extents(node))
+
+
+def _extents(node: CNode, like: CNode | None = None) -> dict[str, int]:
+    """By the node's own names for its axes, or else by those of a node `like` it in rank."""
     op, output = node.callee, node.abstract
     if not isinstance(op, Op) or not isinstance(output, AbstractTensor):
         return {}
+    if like and not op.named_axes(output) and like.tensor.rank == output.rank:
+        assert isinstance(like.callee, Op)
+        op = like.callee
     return {name: output.sizes[axis] for name, axis in op.named_axes(output).items()}
 
 
@@ -82,7 +92,7 @@ def _regions(
     found: list[RegionStrategy] = []
     covered: set[CNode] = set()
     whole = b.chance(3)
-    while len(found) < 2 and (starts := [node for node in order if _extents(node)]):
+    while len(found) < 2 and (starts := [node for node in order if _can_start(node)]):
         if not whole and b.chance(3):
             break
         first = b.pick(starts)
@@ -96,7 +106,7 @@ def _regions(
         extents = {
             axis: least
             for axis in reversed(_extents(first))
-            if (least := min(_extents(node).get(axis, 1 << 62) for node in stretch)) > 1
+            if (least := min(_extents(node, first).get(axis, 1 << 62) for node in stretch)) > 1
         }
         if extents:
             bounds = ((), ()) if whole else (first.origins[:1], last.origins[:1])
