@@ -8,10 +8,10 @@ from typing import Any
 
 import attrs
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ir import Abstract, AbstractScalar, AbstractTensor, Dim, ShapeError, as_tensor
 from .base import Need, Op, Piece, extent, passed_through, per_channel, require, tensors
+from .tracers import unwatched
 
 POINTWISE_FUNCTIONS = frozenset(
     """
@@ -94,7 +94,7 @@ def _result_dtype(
 ) -> torch.dtype:
     """Ask torch, on operands of one element."""
     ones = {"bool": True, "int": 1, "float": 1.0}
-    with _disable_current_modes():
+    with unwatched():
         operands = [
             torch.ones([1] * kind[1], dtype=kind[0], device="cpu")
             if isinstance(kind, tuple)

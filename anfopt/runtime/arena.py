@@ -18,7 +18,8 @@ from typing import TypeVar
 
 import torch
 
-from .buffers import is_channels_last, is_opaque, is_traced, mapped, pages
+from ..ops.tracers import is_traced
+from .buffers import is_channels_last, is_opaque, mapped, pages
 
 Key = TypeVar("Key")
 

@@ -8,18 +8,12 @@ import mmap
 from collections.abc import Sequence
 
 import torch
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..ir import AbstractTensor
+from ..ops.tracers import is_traced
 
 _PAGE = 2 << 20
 _HUGE = 2 * _PAGE
-
-
-def is_traced() -> bool:
-    """Whether something watches torch's operators. It would not see those of a native kernel, and
-    would take mapped memory for a constant."""
-    return bool(torch._C._is_tracing() or is_in_torch_dispatch_mode())
 
 
 def is_opaque(x: object) -> bool:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import DeviceError, ModelError
 from ..ir import FuncGraph
 from ..ops import Loop
+from ..ops.tracers import is_traced, unwatched
 from ..signature import Signature
 from ..storage import Storage
 from . import heap
-from .buffers import is_opaque, is_traced
+from .buffers import is_opaque
 from .compiler import Compiler
 from .devices import torch_device
 from .program import Program
@@ -48,7 +47,7 @@ class _Programs:
             return self._fastest
         else:
             compiler = self._careful
-        with self._lock, _unwatched():
+        with self._lock, unwatched():  # weights are packed only once
             return compiler.program(compiler.root, self._device, "root")
 
     def unshared(self, output: torch.Tensor) -> torch.Tensor:
@@ -63,18 +62,6 @@ class _Programs:
             "a tuned module cannot be pickled: write its graph with anfopt.save, and pass that "
             "to anfopt.to_module once it is loaded"
         )
-
-
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    """Hides from tracers the work on weights, which is done only once."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        with _disable_current_modes():
-            yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def is_finite(x: Any) -> bool:

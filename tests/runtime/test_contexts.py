@@ -1,5 +1,7 @@
 """A tuned module inside torch's tracers, compilers and modes."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import anfopt
 from anfopt.compare import relative_error
+from anfopt.ops.tracers import is_traced, unwatched
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -60,3 +63,24 @@ def test_tensors_without_memory_of_their_own_reach_no_native_kernel():
     assert relative_error(module(TwoTensor(x, other.clone())).b, model(other)) < 1e-5
     assert relative_error(torch.func.functionalize(module)(x), model(x)) < 1e-5
     assert relative_error(module(torch._efficientzerotensor(x.shape)), model(0 * x)) < 1e-4
+
+
+def test_an_export_in_another_thread_is_not_taken_for_a_tracer_of_this_one():
+    seen = []
+
+    def look():
+        with unwatched():
+            seen.append(is_traced())
+        seen.append(is_traced())
+
+    class Looking(torch.nn.Module):
+        def forward(self, x):
+            seen.append(is_traced())
+            other = threading.Thread(target=look)
+            other.start()
+            other.join()
+            return x + 1
+
+    exported = torch.export.export(Looking(), (torch.zeros(2),))
+    assert seen == [True, False, False]
+    assert exported.module()(torch.ones(2)).tolist() == [2, 2]

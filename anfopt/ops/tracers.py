@@ -1,0 +1,37 @@
+"""Noticing torch's tracers, and working unseen by them.
+
+Both look at this thread alone. Torch's own flag and its stack of pre-dispatch modes belong to the
+process, so they also show an export that another thread is running.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def is_traced() -> bool:
+    """Whether something watches torch's operators. It would not see those of a native kernel, and
+    would take mapped memory for a constant."""
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    if not is_traced():
+        yield
+        return
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
