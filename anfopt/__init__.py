@@ -28,7 +28,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import distributed as distributed
     from .api import Result, optimize, plan, to_module
-    from .compiling import compile
+    from .capture import compile
     from .errors import AnfoptError
     from .formats import from_torch, load, save
     from .passbase import Pass, PassContext, register_pass
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "api": ("Result", "optimize", "plan", "to_module"),
-        "compiling": ("compile",),
+        "capture": ("compile",),
         "errors": ("AnfoptError",),
         "formats": ("from_torch", "load", "save"),
         "passbase": ("Pass", "PassContext", "register_pass"),

@@ -7,6 +7,7 @@ import torch
 from . import formats
 from .arguments import default_device, require_graph
 from .ir import FuncGraph, verify
+from .ir.variables import settled
 from .ops.gradients import is_trained
 from .passbase import PassContext
 from .pipeline import make_pass, run_passes
@@ -30,5 +31,5 @@ def tuned_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedM
     """`graph` on the tuned runtime, called like the original. `device` is the default one."""
     require_graph(graph)
     context = PassContext(device=default_device(device))
-    graph = formats.for_torch(graph)
+    graph = settled(formats.for_torch(graph))
     return build_module(run_passes(graph, [make_pass("fold_conv")], context), context.device)

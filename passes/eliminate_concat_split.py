@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections.abc import Callable
 from typing import ClassVar, cast
 
 import attrs
 
+from anfopt.editor import Editor
 from anfopt.ir import AnfNode, CNode, FuncGraphManager
 from anfopt.ops import Concat, Slice
 from anfopt.passbase import Pass, PassContext, register_pass
@@ -31,11 +33,13 @@ class EliminateConcatSplit(Pass):
         owned = region_owners(manager.root, context.strategy)
         kept = {node for node in owned if not is_split(node)}
         pending: list[AnfNode] = list(open_cnodes(manager.root))
+        editor = Editor(manager)
+        editor.enter(manager.root)
         while pending:
             node = pending.pop()
             if isinstance(node, CNode) and node not in kept and _is_only_sliced(manager, node):
                 self.note(context, node.name, "removed", "its slices read its operands instead")
-                pending += [*node.args, *_bypass(manager, node)]
+                pending += [*node.args, *_bypass(manager, node, editor.is_exposed)]
                 changed = True
         return changed
 
@@ -54,16 +58,22 @@ def _is_only_sliced(manager: FuncGraphManager, node: CNode) -> bool:
     )
 
 
-def _bypass(manager: FuncGraphManager, concat: CNode) -> list[AnfNode]:
-    """Replace each slice by the rows of the operands under it; return the replacements."""
+def _bypass(
+    manager: FuncGraphManager, concat: CNode, is_exposed: Callable[[AnfNode], bool]
+) -> list[AnfNode]:
+    """Replace each slice by the rows of the operands under it; return the replacements.
+
+    A slice that the caller gets stays a copy, since the operand may be an input or another output.
+    """
     axis, operands = cast(Concat, concat.callee).axis, concat.args
     starts = [0, *itertools.accumulate(cast(int, arg.tensor.dims[axis]) for arg in operands)]
-    made: dict[tuple[Slice, str | None], AnfNode] = {}
+    made: dict[tuple[Slice, str | None, bool], AnfNode] = {}
     for user in manager.users(concat):
         cut = cast(Slice, user.callee)
         readers = {reader.device for reader in manager.users(user)}
         device = readers.pop() if len(readers) == 1 else user.device
-        if (cut, device) not in made:
+        key = cut, device, is_exposed(user)
+        if key not in made:
             first = bisect.bisect_right(starts, cut.start) - 1
             rows = []
             for i in range(first, bisect.bisect_left(starts, cut.stop)):
@@ -71,13 +81,13 @@ def _bypass(manager: FuncGraphManager, concat: CNode) -> list[AnfNode]:
                 if lo < hi:
                     lo, hi = lo - starts[i], hi - starts[i]
                     rows.append(sliced(operands[i], axis, lo, hi, user.name, user.origins))
-            if len(rows) > 1:
+            if len(rows) > 1 or is_exposed(user):
                 joined = user.like(Concat(axis), rows, user.abstract)
                 joined.device = device
                 rows = [joined]
-            made[cut, device] = rows[0]
-        _bequeath(manager, user, [concat, user], made[cut, device])
-        manager.replace(user, made[cut, device])
+            made[key] = rows[0]
+        _bequeath(manager, user, [concat, user], made[key])
+        manager.replace(user, made[key])
     return list(made.values())
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import attrs
 import torch
 
 from anfopt.ir import AnfNode, CNode, Parameter, ValueNode, Weight, weight_of
+from anfopt.ir.variables import Outdated, Variable
 from anfopt.ops import BatchNorm, Conv, ConvBase, ConvTranspose, Pad, Pointwise
+from anfopt.ops.folding import Folding
 from anfopt.passbase import PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, const, rule
 
@@ -55,29 +58,8 @@ def _scale_or_bias(m: Match) -> None:
         _fold(m)
 
 
-def _vector(node: AnfNode) -> torch.Tensor:
-    if weight := weight_of(node):
-        return weight.load().double().flatten()
-    return torch.tensor([cast(ValueNode, node).value], dtype=torch.float64)
-
-
 def _is_shift(step: CNode, conv: CNode) -> bool:
     return step.type_name == "Add" or (step.type_name == "Sub" and step.args[0] is conv)
-
-
-def _affine(step: CNode, conv: CNode) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scale and the shift that `step` applies to each channel of `conv`."""
-    vectors, op = [_vector(arg) for arg in step.args if arg is not conv], step.callee
-    if isinstance(op, BatchNorm):
-        mean, variance, gain, shift = vectors
-        scale = gain / (variance + op.eps).sqrt()
-        return scale, shift - mean * scale
-    (c,) = vectors
-    one, zero = torch.ones_like(c), torch.zeros_like(c)
-    subtracted = (one, -c) if step.args[0] is conv else (-one, c)
-    return {"Add": (one, c), "Sub": subtracted, "Mul": (c, zero), "Div": (1 / c, zero)}[
-        step.type_name
-    ]
 
 
 def _recipe(m: Match, conv: CNode) -> tuple[object, ...] | None:
@@ -130,30 +112,78 @@ def _fold(m: Match) -> None:
 def _folded(conv: CNode, step: CNode) -> list[AnfNode]:
     """The new weight and bias; none if their dtype cannot hold them."""
     op, (_, kernel, *bias) = cast(ConvBase, conv.callee), conv.args
-    dtype, channels = kernel.tensor.dtype, op.channels(kernel.tensor)[1]
-    scale, shift = (vector.expand(channels) for vector in _affine(step, conv))
-    shift = (shift + _vector(bias[0]) * scale if bias else shift).to(dtype).contiguous()
+    operands = [arg for arg in step.args if arg is not conv]
+    channels = op.channels(kernel.tensor)[1]
+    affine = _Affine(step.callee, step.args[0] is conv, len(operands), channels)
+    shifting = Folding(functools.partial(affine.bias, kernel.tensor.dtype), [*operands, *bias])
+    scaling = Folding(functools.partial(affine.kernel, op), [*operands, kernel])
     stem = kernel.name.removesuffix("_folded")
-    if not shift.isfinite().all():
+    try:
+        shift = shifting.value()
+        if not _is_shift(step, conv):
+            kernel = Parameter.weight(f"{stem}_folded", *scaling.weights(scaling.value()))
+    except Outdated:
         return []
-    if not _is_shift(step, conv):
-        weight = cast(Weight, weight_of(kernel)).load()
+    (stored,) = shifting.weights(shift)
+    stays_zero = step.type_name in ("Mul", "Div") or not isinstance(stored, Variable)
+    if not bias and not shift.any() and stays_zero and not isinstance(step.callee, BatchNorm):
+        return [kernel]
+    return [kernel, Parameter.weight(f"{stem.removesuffix('weight')}bias_folded", stored)]
+
+
+@attrs.frozen
+class _Affine:
+    """A step that scales and shifts each channel of a convolution's result.
+
+    Its methods take the values of the step's `count` other operands, then one of the convolution's.
+    They raise Outdated if the convolution's dtype cannot hold what they make.
+    """
+
+    step: object
+    conv_comes_first: bool
+    count: int
+    channels: int
+
+    def bias(self, dtype: torch.dtype, values: list[Any]) -> torch.Tensor:
+        scale, shift = self._scale_and_shift(values)
+        for bias in values[self.count :]:
+            shift = shift + bias.double() * scale
+        shift = shift.to(dtype).contiguous()
+        if not shift.isfinite().all():
+            raise Outdated
+        return shift
+
+    def kernel(self, op: ConvBase, values: list[Any]) -> torch.Tensor:
+        scale, weight = self._scale_and_shift(values)[0], values[-1]
         if isinstance(op, ConvTranspose):
             factor = scale.reshape(op.groups, -1).repeat_interleave(len(weight) // op.groups, 0)
         else:
             factor = scale[:, None]
-        wide = torch.float32 if dtype == torch.float32 else torch.float64
-        exact = weight * factor.to(wide).reshape(*factor.shape, *[1] * (weight.ndim - 2))
-        low, high = exact.aminmax() if exact.numel() else (shift.sum(), shift.sum())
-        largest, limits = torch.maximum(-low, high), torch.finfo(dtype)
-        if not (limits.tiny <= largest <= limits.max or not scale.any() or not weight.any()):
-            return []
-        if not largest.isfinite():
-            return []
-        kernel = Parameter.weight(f"{stem}_folded", exact.to(dtype))
-    if not bias and not shift.any() and not isinstance(step.callee, BatchNorm):
-        return [kernel]
-    return [kernel, Parameter.weight(f"{stem.removesuffix('weight')}bias_folded", shift)]
+        wide = torch.float32 if weight.dtype == torch.float32 else torch.float64
+        exact: torch.Tensor = weight * factor.to(wide).reshape(
+            *factor.shape, *[1] * (weight.ndim - 2)
+        )
+        low, high = exact.aminmax() if exact.numel() else (exact.sum(), exact.sum())
+        largest, limits = torch.maximum(-low, high), torch.finfo(weight.dtype)
+        fits = limits.tiny <= largest <= limits.max or not scale.any() or not weight.any()
+        if not fits or not largest.isfinite():
+            raise Outdated
+        return exact.to(weight.dtype)
+
+    def _scale_and_shift(self, values: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        vectors = [
+            torch.as_tensor(value, dtype=torch.float64).flatten().expand(self.channels)
+            for value in values[: self.count]
+        ]
+        if isinstance(self.step, BatchNorm):
+            mean, variance, gain, shift = vectors
+            scale = gain / (variance + self.step.eps).sqrt()
+            return scale, shift - mean * scale
+        (c,) = vectors
+        one, zero = torch.ones_like(c), torch.zeros_like(c)
+        subtracted = (one, -c) if self.conv_comes_first else (-one, c)
+        forms = {"add": (one, c), "sub": subtracted, "mul": (c, zero), "div": (1 / c, zero)}
+        return forms[cast(Pointwise, self.step).fn]
 
 
 @rule(call(Conv, call(Pad, "x", name="pad"), ...), "Pad")

@@ -33,6 +33,10 @@ class _State(threading.local):
         self.block: torch.Tensor | None = None
         self.spare: dict[int, list[memoryview]] = {}
         self.stale: dict[int, list[memoryview]] = {}
+        # Each mapping that holds a strip, and the spares that it goes back to. A strip's death is
+        # only noted in `ended`: a callback in Python would swallow a Ctrl-C that arrived in it.
+        self.leases: dict[int, tuple[object, memoryview, list[memoryview]]] = {}
+        self.ended: list[object] = []
 
 
 _state = _State()
@@ -51,16 +55,19 @@ def looping(size: int) -> Iterator[None]:
         _state.loops -= 1
         if not _state.loops:
             _state.block, _state.spare, _state.stale = None, {}, {}
+            _state.leases, _state.ended = {}, []
 
 
 def begin_stage() -> None:
     """Before a run of equal steps. The spare mappings of the last run are given back as soon as
     this one needs a new one."""
+    _reclaim()
     _state.spare, _state.stale = {}, _state.spare
 
 
 def release() -> None:
     """Gives back the mappings that hold no strip."""
+    _reclaim()
     for unused in (*_state.spare.values(), *_state.stale.values()):
         unused.clear()
 
@@ -114,6 +121,7 @@ def _lasting(count: int, dtype: torch.dtype) -> torch.Tensor:
     size = count * dtype.itemsize
     if size < 4 * mmap.PAGESIZE:
         return torch.empty(count, dtype=dtype, device="cpu")
+    _reclaim()
     if size not in _state.spare:
         _state.spare[size] = _state.stale.pop(size, [])
     spare = _state.spare[size]
@@ -122,5 +130,13 @@ def _lasting(count: int, dtype: torch.dtype) -> torch.Tensor:
             unused.clear()
     memory = spare.pop() if spare else pages(size)
     lease = memoryview(memory)
-    weakref.finalize(lease, spare.append, memory)
+    if _state.loops:
+        watch = weakref.ref(lease, _state.ended.append)
+        _state.leases[id(watch)] = watch, memory, spare
     return torch.frombuffer(lease, dtype=dtype)
+
+
+def _reclaim() -> None:
+    while _state.ended:
+        _, memory, spare = _state.leases.pop(id(_state.ended.pop()))
+        spare.append(memory)

@@ -23,7 +23,9 @@ from anfopt.ir import (
     graph_of,
     weight_of,
 )
+from anfopt.ir.variables import Variable
 from anfopt.ops import Foreign, Op, inline
+from anfopt.ops.folding import Folding
 from anfopt.ops.foreign_onnx import OnnxOp
 from anfopt.passbase import PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, const, rule
@@ -74,13 +76,14 @@ def _fold(m: Match, limit: int, context: PassContext) -> AnfNode | None:
     evaluate = context.evaluate_foreign if isinstance(op, OnnxOp) else _lowered
     if evaluate is None:
         return None
-    values = [w.load() if (w := weight_of(a)) else getattr(a, "value", None) for a in node.args]
+    folding = Folding(lambda values: _compact(evaluate(op, values)), node.args)
     try:
-        value = evaluate(op, values)
+        value = folding.value()
     except Exception:  # the fault is the model's to raise, if it ever runs this node
         return None
     if isinstance(node.abstract, AbstractScalar):
-        return ValueNode(value) if isinstance(value, int | float) else None
+        varies = any(isinstance(weight_of(weight), Variable) for weight in weights)
+        return ValueNode(value) if isinstance(value, int | float) and not varies else None
     several = isinstance(node.abstract, AbstractTuple)
     tensors = value if several and isinstance(value, tuple | list) else [value]
     if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided for t in tensors):
@@ -88,14 +91,21 @@ def _fold(m: Match, limit: int, context: PassContext) -> AnfNode | None:
     if sum(t.numel() * t.element_size() for t in tensors) > limit:
         return None
     name = max(weights, key=lambda w: w.abstract.nbytes).name if weights else "constant"
-    compact = (t.resolve_conj().clone(memory_format=torch.contiguous_format) for t in tensors)
-    made = [Parameter.weight(name, t) for t in compact]
+    made = [Parameter.weight(name, weight) for weight in folding.weights(tensors)]
     return node.like(MakeTuple(), made) if several else made[0]
 
 
 def _lowered(op: Any, values: Sequence[Any]) -> Any:
-    with torch.no_grad():
-        return op.lower(*values)
+    return op.lower(*values)
+
+
+def _compact(value: Any) -> Any:
+    """Dense copies, which keep no larger tensor alive."""
+    if isinstance(value, tuple | list):
+        return [_compact(item) for item in value]
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return value.resolve_conj().clone(memory_format=torch.contiguous_format)
+    return value
 
 
 def _bytes_of(m: Match) -> int | None:

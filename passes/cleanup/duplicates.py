@@ -21,6 +21,7 @@ from anfopt.ir import (
     Weight,
     weight_of,
 )
+from anfopt.ir.variables import Variable
 from anfopt.ops.foreign_onnx import OnnxOp
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, rule
@@ -65,9 +66,8 @@ class _Calls:
 
     def key(self, arg: AnfNode) -> Hashable:
         if weight := weight_of(arg):
-            return (
-                (weight.abstract, self._sample(weight)) if weight.abstract.numel <= FEW else weight
-            )
+            by_value = weight.abstract.numel <= FEW and not isinstance(weight, Variable)
+            return (weight.abstract, self._sample(weight)) if by_value else weight
         if isinstance(arg, ValueNode):
             return repr(arg.value) if isinstance(arg.value, int | float) else arg.value
         return arg
@@ -124,7 +124,7 @@ def merge_weights(editor: Editor) -> list[Weight]:
             for arg in node.args:
                 if weight := weight_of(arg):
                     holders.setdefault(weight, {})[arg] = None
-                    if editor.is_exposed(arg):
+                    if editor.is_exposed(arg) or isinstance(weight, Variable):
                         kept.add(weight)
     for read, uses in users.items():
         if weight_of(read) and not all(user in open_nodes for user, _ in uses):

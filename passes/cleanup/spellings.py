@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode, Parameter, ValueNode, callee_of, weight_of
+from anfopt.ir.variables import Variable
 from anfopt.ops import Cast, Concat, Foreign, Permute, Pointwise, Reshape, Slice
 from anfopt.ops.foreign_onnx import OnnxOp
 
@@ -56,13 +57,15 @@ def operand(node: CNode, index: int) -> AnfNode | None:
 
 
 def constant(node: AnfNode | None, most: int = FEW) -> torch.Tensor | None:
-    """The value of a Python number, or of a weight with at most this many elements."""
+    """The value of a Python number, or of an unchanging weight with at most this many elements."""
     if isinstance(node, ValueNode) and isinstance(node.value, int | float):
         wide = torch.float64 if isinstance(node.value, float) else torch.int64
         fits = isinstance(node.value, float) or abs(node.value) < 2**63
         return torch.tensor(node.value, dtype=wide) if fits else None
     weight = weight_of(node) if node else None
-    return weight.load() if weight and weight.abstract.numel <= most else None
+    if weight is None or isinstance(weight, Variable) or weight.abstract.numel > most:
+        return None
+    return weight.load()
 
 
 def integers(node: CNode, name: str, index: int, default: Any = None) -> tuple[int, ...] | None:

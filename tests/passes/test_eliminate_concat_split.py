@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import anfopt
 from anfopt.ir import (
     AbstractTensor,
     CNode,
@@ -10,7 +11,7 @@ from anfopt.ir import (
     Parameter,
     verify,
 )
-from anfopt.ops import Concat, Conv, Slice, evaluate
+from anfopt.ops import Concat, Conv, Pointwise, Slice, evaluate
 from anfopt.passbase import PassContext
 from anfopt.passes import EliminateConcatSplit, ParallelPass
 from anfopt.strategy_file import load_strategy
@@ -40,8 +41,19 @@ def slices_of_concat(sizes, cuts, also_whole=False):
 
 def test_matching_slices_are_the_operands_in_any_order():
     graph = slices_of_concat([2, 0, 3], [(0, 2, 5), (0, 0, 2)])
+    negated = [CNode(Pointwise("neg"), [cut]) for cut in graph.output.args]
+    graph = FuncGraph("model", graph.parameters, CNode(MakeTuple(), negated))
     assert eliminate(graph)
-    assert graph.output.args == (graph.parameters[2], graph.parameters[0])
+    assert [node.args for node in negated] == [(graph.parameters[2],), (graph.parameters[0],)]
+
+
+def test_a_slice_that_is_returned_is_never_the_callers_memory():
+    graph = slices_of_concat([2, 3], [(0, 0, 2), (0, 2, 4)])
+    assert eliminate(graph)
+    inputs = [torch.ones(2, 5), torch.ones(3, 5)]
+    for output in anfopt.to_module(graph)(*inputs):
+        output.zero_()
+    assert all(x.all() for x in inputs)
 
 
 def test_every_range_reads_the_right_rows():

@@ -1,9 +1,14 @@
+import inspect
 import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import anfopt
 from anfopt.ir import (
     AbstractTensor,
     CNode,
@@ -61,3 +66,28 @@ def test_a_loop_that_a_step_calls_leaves_the_steps_strips_alone():
     inner = looped("inner", lambda x: conv(conv(x)))
     outer = looped("outer", lambda x: conv(CNode(Pointwise("mul"), [conv(x), CNode(inner, [x])])))
     assert_equivalent(outer, build_module(outer))
+
+
+def test_an_interrupt_is_never_swallowed_by_a_finalizer():
+    net = torch.nn.Sequential(*(torch.nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))).eval()
+    x = torch.randn(1, 16, 64, 256)
+    module = anfopt.to_module(anfopt.optimize(anfopt.from_torch(net, x), max_memory="2MiB").graph)
+
+    def call(watch):
+        sys.setprofile(lambda frame, event, _: event == "call" and watch(frame.f_code))
+        try:
+            module(x)
+        finally:
+            sys.setprofile(None)
+
+    def interrupt(code):
+        if code is target:
+            raise KeyboardInterrupt
+
+    entered = set()
+    module(x), call(entered.add)
+    assert arena._lasting.__code__ in entered
+    for target in entered:
+        if not target.co_flags & inspect.CO_GENERATOR and "torch" not in target.co_filename:
+            with pytest.raises(KeyboardInterrupt):
+                ThreadPoolExecutor(1).submit(call, interrupt).result()

@@ -25,7 +25,7 @@ def torch_errors(task: str) -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _readable_precision():
             yield
     except AnfoptError:
         raise
@@ -37,6 +37,31 @@ def torch_errors(task: str) -> Iterator[None]:
         raise ModelError(f"torch cannot {task}: {detail}") from error
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def _readable_precision() -> Iterator[None]:
+    """An export reads `cudnn.allow_tf32`, which raises if the newer settings contradict it."""
+    cudnn: Any = torch.backends.cudnn
+    if _is_precision_readable():
+        yield
+        return
+    conv, rnn = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    try:
+        for precision in ("ieee", "tf32"):
+            if not _is_precision_readable():
+                cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = precision
+        yield
+    finally:
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = conv, rnn
+
+
+def _is_precision_readable() -> bool:
+    try:
+        torch._C._get_cudnn_allow_tf32()
+    except RuntimeError:
+        return False
+    return True
 
 
 def to_exported(program: Program) -> torch.export.ExportedProgram:

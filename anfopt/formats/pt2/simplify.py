@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ from ...ir import (
     weight_of,
 )
 from ...ops import Expand, Foreign, Loop, Op, Permute, Reshape, Slice, inline
+from ...ops.folding import Folding
 from ...symbolic import value_of
 from . import rules_geometry, rules_matrix, rules_statistics  # noqa: F401  (they register rules)
 from .call import Call
@@ -185,26 +187,29 @@ def _emit(source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
         return node
     result = node.abstract
     if isinstance(result, AbstractScalar):
-        return node if args else ValueNode(_computed(op, []))
+        return node if args else ValueNode(op.lower())
     items = result.items if isinstance(result, AbstractTuple) else (result,)
     tensors = [item for item in items if isinstance(item, AbstractTensor) and item.is_static]
     limit = max(_SMALL, 2 * sum(weight.tensor.numel for weight in weights))
     if len(tensors) < len(items) or sum(item.numel for item in tensors) > limit:
         return node
-    value = _computed(op, [w.load() if (w := weight_of(a)) else a.value for a in args])  # type: ignore[attr-defined]
-    values = value if isinstance(result, AbstractTuple) else (value,)
+    folding = Folding(functools.partial(_tensors, op), args)
+    values = folding.value()
     if [AbstractTensor.of(v) for v in values] != tensors or any(
         v.layout != torch.strided for v in values
     ):
         return node  # under autocast, say
     name = max(weights, key=lambda w: w.tensor.numel).name if weights else "constant"
-    made = [Parameter.weight(name, v.resolve_conj().resolve_neg()) for v in values]
+    made = [Parameter.weight(name, weight) for weight in folding.weights(values)]
     return source.like(MakeTuple(), made) if isinstance(result, AbstractTuple) else made[0]
 
 
-def _computed(op: Op, values: list[Any]) -> Any:
-    with torch.no_grad():
-        return op.lower(*values)
+def _tensors(op: Op, operands: list[Any]) -> list[torch.Tensor]:
+    result = op.lower(*operands)
+    return [
+        t.resolve_conj().resolve_neg()
+        for t in ([result] if isinstance(result, torch.Tensor) else result)
+    ]
 
 
 def _owner(node: AnfNode) -> AnfNode:

@@ -1,0 +1,141 @@
+"""Calling a module, or one of its methods, under dynamo and within one budget."""
+
+from __future__ import annotations
+
+import builtins
+import contextvars
+import itertools
+import logging
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo import config, exc
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch.utils import _pytree as pytree
+
+from .backend import capture
+from .captured import Job
+from .gradients import require_no_gradient
+from .ledger import Ledger, unmetered
+from .plans import Plans
+from .settings import Settings
+
+_job: contextvars.ContextVar[Job] = contextvars.ContextVar("job")
+_serial = itertools.count()
+
+_LEVELS = ("debug", "info", "warning", "error")
+_CONFIG = {
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    # A module that counts its calls is not captured again for each.
+    "allow_unspec_int_on_nn_module": True,
+    # These run after the graph, instead of breaking it.
+    "reorderable_logging_functions": {
+        print,
+        warnings.warn,
+        *(getattr(owner, level) for owner in (logging, logging.Logger) for level in _LEVELS),
+    },
+}
+
+# Dynamo replays just the outermost function's list of such calls, so inlined ones must share it.
+InliningInstructionTranslator.debug_locals = property(  # type: ignore[assignment]
+    lambda inlined: inlined.output.root_tx.debug_locals, lambda inlined, fresh: None
+)
+
+_MOST_CAPTURES = 64
+"""Dynamo forgets no graph, and a list that grows with each call makes a new one each time."""
+
+
+def _call(module: nn.Module, name: str | None, args: Any, kwargs: Any) -> Any:
+    return (module if name is None else getattr(module, name))(*args, **kwargs)
+
+
+def _backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """One for all modules, so that dynamo's caches keep no module's plans alive."""
+    captured = capture(graph, example_inputs)
+    return lambda *args: captured.run(_job.get(), args)
+
+
+class _Entry:
+    """`_call` under dynamo. It has code of its own, since that is where dynamo keeps its graphs."""
+
+    def __init__(self, fullgraph: bool) -> None:
+        name = f"anfopt_{next(_serial)}"
+        self._code = _call.__code__.replace(co_name=name, co_qualname=name)
+        function = types.FunctionType(
+            self._code, {"__name__": __name__, "__builtins__": builtins}, name
+        )
+        self.call = torch.compile(function, backend=_backend, fullgraph=fullgraph)
+
+    def is_full(self) -> bool:
+        cached = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(self._code)
+        return len(cached) >= _MOST_CAPTURES
+
+
+class Caller:
+    """Makes the calls of one compiled module."""
+
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
+        self.module, self.plans = module, Plans(settings)
+        self._entries: dict[tuple[str | None, bool], _Entry] = {}
+        self._untraceable: set[frozenset[type]] = set()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, name: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call the method `name`, or the module itself."""
+        if torch._C._is_tracing() or torch._guards.active_fake_mode():
+            return _call(self.module, name, args, kwargs)
+        leaves = pytree.tree_leaves((args, kwargs))
+        outer = _job.get(None)
+        if outer is None:
+            require_no_gradient(leaves)
+        ledger = Ledger(
+            self.plans.settings.max_memory, self.module, outer.ledger if outer else None
+        )
+        token = _job.set(Job(self.plans, ledger))
+        try:
+            with config.patch(_CONFIG), unmetered():
+                if special := [x for x in leaves if _is_subclass(x)]:
+                    return self._with_subclasses(special, name, args, kwargs)
+                return self._captured(name, args, kwargs)
+        finally:
+            _job.reset(token)
+
+    def _captured(self, name: str | None, args: Any, kwargs: Any, fullgraph: bool = False) -> Any:
+        entry = self._entries.get((name, fullgraph))
+        if entry is None or entry.is_full():
+            entry = self._entries[name, fullgraph] = _Entry(fullgraph)
+        with _job.get().ledger.watching():
+            return entry.call(self.module, name, args, kwargs)
+
+    def _with_subclasses(
+        self, special: Sequence[torch.Tensor], name: str | None, args: Any, kwargs: Any
+    ) -> Any:
+        """If dynamo cannot follow a subclass through each operator, as with MONAI's MetaTensor,
+        the subclass is shown the whole call as one torch function."""
+        kinds = frozenset(map(type, special))
+        if kinds not in self._untraceable:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return self._captured(name, args, kwargs, fullgraph=True)
+            except exc.TorchDynamoException:
+                self._untraceable.add(kinds)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = self._captured(name, args, kwargs)
+
+        def converted(output: torch.Tensor) -> Any:
+            def forward(*inputs: torch.Tensor) -> torch.Tensor:
+                return output
+
+            return torch.overrides.handle_torch_function(forward, special, *special)
+
+        return pytree.tree_map_only(torch.Tensor, converted, result)
+
+
+def _is_subclass(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, nn.Parameter)

@@ -1,0 +1,247 @@
+"""One graph from dynamo, run as eager torch would run it, through a plan."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import fx
+
+from ..arguments import default_device
+from ..errors import BudgetError, InputError, ModelError
+from ..ir import FuncGraph, Parameter, Weight
+from ..ops.tracers import is_traced
+from ..runtime import TunedModule
+from ..runtime.buffers import is_opaque
+from .gradients import bar_backward
+from .ledger import BREAKS, Ledger, unmetered
+from .plans import PLANNING, Plans
+from .tracing import Trace, View, extent, name_of, without_autocast
+
+_MOST_TRACES = 64
+_SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@attrs.frozen
+class Job:
+    """The call that a graph is part of. Later calls have higher numbers."""
+
+    plans: Plans
+    ledger: Ledger
+    number: int = attrs.Factory(itertools.count().__next__)
+
+
+class Captured:
+    """Dynamo passes weights and sizes as arguments, and may use one graph for several modules.
+
+    `weights` names the arguments that a module holds. `refusal` says why the graph may not run.
+    """
+
+    def __init__(
+        self, graph: fx.GraphModule, weights: Mapping[fx.Node, str], refusal: str | None
+    ) -> None:
+        self._graph, self._weights, self._refusal = graph, weights, refusal
+        self._arguments: list[fx.Node] = graph.graph.find_nodes(op="placeholder")
+        self._outputs: Sequence[Any] = graph.graph.output_node().args[0]  # type: ignore[assignment]
+        self._numbers = _numbers(graph.graph)
+        self._deciding = [n for n in self._numbers if _feeds_tensors(n, self._numbers)]
+        self._tensors = [n for n in self._arguments if n not in self._numbers]
+        self._switches = [n for n in graph.graph.nodes if name_of(n) == "_set_grad_enabled"]
+        self._traces: dict[Hashable, Trace | None] = {}
+        # As when a method merges or resets layers. A convolution of mere noise is work to plan.
+        self._only_weights = all(node in weights for node in self._tensors) and not any(
+            "conv" in name_of(node) for node in graph.graph.nodes
+        )
+        self.ends_at_break: bool = graph.compile_subgraph_reason.graph_break  # type: ignore[assignment, union-attr]
+
+    def inputs(self, args: Sequence[Any]) -> list[Any]:
+        return [x for n, x in zip(self._arguments, args, strict=True) if n not in self._weights]
+
+    def run(self, job: Job, args: Sequence[Any]) -> Any:
+        if self._refusal and not self._only_weights:
+            raise InputError(self._refusal)
+        if not self._only_weights:
+            with unmetered(), torch._C.DisableTorchFunction():
+                given = dict(zip(self._arguments, args, strict=True))
+                if (outputs := self._planned(job, given)) is not None:
+                    return outputs
+        with unmetered(), job.ledger.watching():
+            return self._graph(*args)
+
+    def _planned(self, job: Job, given: Mapping[fx.Node, Any]) -> list[Any] | None:
+        """The outputs; None if only torch itself can run this call."""
+        tensors = [given[node] for node in self._tensors]
+        if is_traced() or not all(map(_is_plain, tensors)):
+            return None
+        numbers = _evaluated(self._numbers, given)
+        weights = (given[node] for node in self._weights)
+        home = next((x.device for x in (*weights, *tensors)), torch.get_default_device())
+        trace = self._trace(tensors, numbers, home)
+        if trace is None or _overlap(tensors, trace.function.written):
+            return None
+        fixed = self._fixed(trace, tensors)
+        inputs = [x for place, x in enumerate(tensors) if place not in fixed]
+        with without_autocast():
+            module = self._module(job, trace, tensors, fixed, home)
+            # Autograd must not take a result for a view of the runtime's buffer.
+            results = [result.detach() for result in module.run_flat(inputs)]
+        job.ledger.add(results)
+        return self._finished(trace, [*tensors, *results], numbers)
+
+    def _trace(
+        self, tensors: Sequence[torch.Tensor], numbers: Mapping[fx.Node, Any], home: torch.device
+    ) -> Trace | None:
+        key = (
+            *((x.shape, x.stride(), x.dtype) for x in tensors),
+            repr([numbers[node] for node in self._deciding]),
+            home,
+            torch.is_autocast_enabled(home.type) and torch.get_autocast_dtype(home.type),
+        )
+        traces = self._traces
+        if key in traces:
+            return traces[key]
+        with PLANNING:
+            if key not in self._traces:
+                examples = dict(zip(self._tensors, tensors, strict=True))
+                try:
+                    trace = Trace(self._graph, examples, numbers, home)
+                except ModelError as error:
+                    warnings.warn(f"anfopt leaves a graph to plain torch: {error}", stacklevel=1)
+                    trace = None
+                self._traces = dict(list(self._traces.items())[1 - _MOST_TRACES :]) | {key: trace}
+            return self._traces[key]
+
+    def _fixed(self, trace: Trace, tensors: Sequence[torch.Tensor]) -> dict[int, str]:
+        """The arguments to treat as weights. A module's state is read on each call instead: what
+        the graph writes, and any buffer or attribute that one of its outputs may replace."""
+        changed = {*trace.function.written, *trace.assigned}
+        return {
+            place: self._weights[node]
+            for place, (node, x) in enumerate(zip(self._tensors, tensors, strict=True))
+            if node in self._weights and place in trace.function.read and place not in changed
+            if isinstance(x, torch.nn.Parameter) or x.shape not in trace.shapes
+        }
+
+    def _module(
+        self,
+        job: Job,
+        trace: Trace,
+        tensors: Sequence[torch.Tensor],
+        fixed: Mapping[int, str],
+        home: torch.device,
+    ) -> TunedModule:
+        def source(weights: Sequence[Weight]) -> FuncGraph:
+            nodes = map(Parameter.weight, fixed.values(), weights)
+            names = [node.name for node in self._tensors]
+            return trace.function.graph(names, dict(zip(fixed, nodes, strict=True)))
+
+        left, device = job.ledger.left, job.plans.settings.device or default_device(home)
+        key = trace.function.key, tuple(fixed), device, left
+        budget = None if left is None else max(left, 1)
+        settings = attrs.evolve(job.plans.settings, max_memory=budget, device=device)
+        try:
+            return job.plans.module(job.number, key, source, [tensors[i] for i in fixed], settings)
+        except BudgetError as error:
+            if not self.ends_at_break and not job.ledger.held:
+                raise
+            held = f", and hold {job.ledger.held} bytes of the budget" if job.ledger.held else ""
+            raise BudgetError(
+                f"{error}. The call is split by a graph break, so the tensors that cross it are "
+                f"whole{held}; {BREAKS}",
+                error.smallest + job.ledger.held,
+                error.node,
+            ) from None
+
+    def _finished(
+        self, trace: Trace, tensors: Sequence[torch.Tensor], numbers: Mapping[fx.Node, Any]
+    ) -> list[Any]:
+        """The outputs, and the graph's effects on autograd and on `.data`."""
+        count = len(self._tensors)
+        ends = [*zip(self._outputs, trace.outputs, strict=True)]
+        ends += [(self._tensors[place], place) for place in trace.function.written]
+        bases = {
+            end.base if isinstance(end, View) else end
+            for node, end in ends
+            if isinstance(end, View | int) and node.meta["example_value"].requires_grad
+        }
+        for base in bases:
+            if base >= count or not tensors[base].requires_grad:
+                bar_backward(tensors[base])
+        outputs = [
+            numbers[node] if node in numbers else _output(node, end, tensors)
+            for node, end in zip(self._outputs, trace.outputs, strict=True)
+        ]
+        values = {place: _output(None, end, tensors) for place, end in trace.assigned.items()}
+        for place, value in values.items():
+            tensors[place].data = value
+        for switch in self._switches[-1:]:
+            torch.set_grad_enabled(*switch.args)
+        return outputs
+
+
+def _output(node: fx.Node | None, end: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(end, list):
+        return end[0]
+    value = end.of(tensors) if isinstance(end, View) else tensors[end]
+    if isinstance(value, torch.Tensor) and node and not node.meta["example_value"].requires_grad:
+        return value.detach() if value.requires_grad else value
+    return value
+
+
+def _numbers(graph: fx.Graph) -> dict[fx.Node, None]:
+    """The nodes that are arithmetic on Python numbers alone. Dynamo boxes a float in a tensor."""
+    found: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
+        if node.op == "placeholder":
+            is_number = not is_tensor or (
+                bool(node.users) and all(name_of(user) == "item" for user in node.users)
+            )
+        else:
+            operands = node.all_input_nodes
+            is_scalar = isinstance(node.meta.get("example_value"), _SCALARS)
+            is_number = is_scalar and bool(operands) and all(each in found for each in operands)
+        if is_number:
+            found[node] = None
+    return found
+
+
+def _feeds_tensors(node: fx.Node, numbers: Collection[fx.Node]) -> bool:
+    """Any other number, such as a count of calls, may change without a new plan."""
+    return any(user not in numbers and user.op != "output" for user in node.users)
+
+
+def _evaluated(numbers: Collection[fx.Node], given: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
+    values: dict[fx.Node, Any] = {}
+    for node in numbers:
+        if node.op == "placeholder":
+            values[node] = given[node]
+            continue
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if isinstance(node.target, str):
+            values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+        else:
+            values[node] = node.target(*args, **kwargs)
+    return values
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return x.layout == torch.strided and not (x.is_nested or x.is_quantized or is_opaque(x))
+
+
+def _overlap(tensors: Sequence[torch.Tensor], written: Collection[int]) -> bool:
+    """Whether a write to one argument may show in another."""
+    spans = [_span(x) for x in tensors] if written else []
+    return any(
+        other != place and start < spans[place][1] and spans[place][0] < stop
+        for place in written
+        for other, (start, stop) in enumerate(spans)
+    )
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    return x.data_ptr(), x.data_ptr() + extent(x) * x.itemsize

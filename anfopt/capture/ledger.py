@@ -1,0 +1,156 @@
+"""The budget of a call that dynamo breaks into several graphs.
+
+Tensors that cross a break lie whole in memory, and the code at a break runs in plain torch. A
+ledger counts both, and each graph is planned for what they leave.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch as dispatch
+from torch.utils import _pytree as pytree
+
+from ..errors import BudgetError
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+BREAKS = "TORCH_LOGS=graph_breaks shows what torch.compile cannot follow"
+
+
+class _Storages:
+    """Those that are still alive. A WeakSet's callbacks could swallow a Ctrl-C."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def update(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        self._found |= {id(storage): weakref.ref(storage) for storage in storages}
+
+    def __contains__(self, storage: torch.UntypedStorage) -> bool:
+        return id(storage) in self._found and self._found[id(storage)]() is storage
+
+    def nbytes(self) -> int:
+        alive = {key: found for key, each in self._found.items() if (found := each()) is not None}
+        self._found = {key: self._found[key] for key in alive}
+        return sum(storage.nbytes() for storage in alive.values())
+
+
+class Ledger(dispatch.TorchDispatchMode):
+    """The tensors that one call has made and not yet freed.
+
+    Entered, it also watches torch's own operators, and stops at one that would pass the budget.
+    What they compute from the weights of `model` alone is a weight too, and is not counted.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, budget: int | None, model: torch.nn.Module | None = None, outer: Ledger | None = None
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._budget, self._model, self._outer = budget, model, outer
+        self._live, self._weights = _Storages(), _Storages()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @property
+    def left(self) -> int | None:
+        """Bytes; None if there is no budget."""
+        own = None if self._budget is None else self._budget - self.held
+        shares = [n for n in (own, self._outer.left if self._outer else None) if n is not None]
+        return min(shares, default=None)
+
+    @property
+    def held(self) -> int:
+        return self._live.nbytes()
+
+    def add(self, values: Sequence[object]) -> None:
+        self._live.update(_storages(values))
+        if self._outer:
+            self._outer.add(values)
+
+    def holds_any(self, values: Iterable[object]) -> bool:
+        return any(storage in self._live for storage in _storages(values))
+
+    def watching(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.left is None else self
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = _storages(pytree.tree_leaves((args, kwargs)))
+        if self._model is not None:
+            self._weights.update(_storages((*self._model.parameters(), *self._model.buffers())))
+            self._model = None
+        of_weights = bool(operands) and all(storage in self._weights for storage in operands)
+        if not of_weights:
+            self._require_room(func, _needed(func, args, kwargs))
+        result = func(*args, **kwargs)
+        made = [x for x in pytree.tree_leaves(result) if set(_storages([x])) - set(operands)]
+        if of_weights:
+            self._weights.update(_storages(made))
+        else:
+            self.add(made)
+            self._require_room(func, 0)  # its size may have depended on the data
+        return result
+
+    def _require_room(self, func: Any, needed: int) -> None:
+        left = self.left
+        if left is None or needed <= left:
+            return
+        frames = [f for f in traceback.extract_stack() if not f.filename.startswith(_LIBRARIES)]
+        place = f"{frames[-1].filename}, line {frames[-1].lineno}"
+        raise BudgetError(
+            f"{func} ({place}) runs outside the graphs that anfopt plans, and would pass the "
+            f"budget by {needed - left} bytes; {BREAKS}",
+            node=str(func),
+        )
+
+
+@contextlib.contextmanager
+def unmetered() -> Iterator[None]:
+    """Around planned work, which keeps to its budget by itself."""
+    with contextlib.ExitStack() as stack:
+        while isinstance(dispatch._get_current_dispatch_mode(), Ledger):
+            stack.enter_context(dispatch._pop_mode_temporarily())
+        yield
+
+
+def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
+    return [
+        value.untyped_storage()
+        for value in values
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided
+    ]
+
+
+def _needed(func: Any, args: Any, kwargs: Any) -> int:
+    """For a call of torch's: its results and, unless it is pointwise, a copy of all its tensors."""
+    try:
+        with torch._C.DisableTorchFunction():
+            args, kwargs = pytree.tree_map_only(
+                (torch.Tensor, torch.device), _without_data, (args, kwargs)
+            )
+            result = func(*args, **kwargs)
+    except Exception:  # it needs the data, or will fail by itself
+        return 0
+    operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    made = set(_storages(pytree.tree_leaves(result))) - set(_storages(operands))
+    size = sum(storage.nbytes() for storage in made)
+    if not size or torch.Tag.pointwise in func.tags:
+        return size
+    return 2 * size + sum(x.nbytes for x in operands)
+
+
+def _without_data(item: torch.Tensor | torch.device) -> torch.Tensor | torch.device:
+    if isinstance(item, torch.device):
+        return torch.device("meta")
+    return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")

@@ -1,0 +1,86 @@
+"""A function of tensors as a graph, in which any of its arguments can become a weight."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...ir import FuncGraph, FuncGraphManager, Parameter, verify
+from .decode import decode
+from .exported import from_exported, functionalized, torch_errors
+from .inplace import needs_functionalizing
+from .origins import module_paths, name_origins
+from .schema import Program, tensor_names, value_name, variant
+from .simplify import simplify
+
+SCOPE = "anfopt_scope"
+"""The key under which a function annotates its operators with their stack of modules."""
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: torch.Tensor) -> Any:
+        return self.function(*args)
+
+
+class ExportedFunction:
+    """`function` takes tensors like `examples`, and returns a tuple of tensors.
+
+    `read` and `written` hold the places of the arguments that it reads and changes. `key` is the
+    same for all functions that compute alike.
+    """
+
+    def __init__(self, function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> None:
+        with torch_errors("export the model"), torch.no_grad():
+            exported = torch.export.export(_Function(function), tuple(examples), strict=False)
+            for node in exported.graph.nodes:
+                node.meta["nn_module_stack"] = node.meta.get("custom", {}).get(SCOPE, {})
+                node.meta.pop("custom", None)
+            program = from_exported(exported)
+        self._program = functionalized(program) if needs_functionalizing(program.graph) else program
+        specs, graph = self._program.specs, self._program.graph
+        inputs = [spec["user_input"] for spec in specs["input_specs"] if "user_input" in spec]
+        places = {value_name(spec["arg"]): place for place, spec in enumerate(inputs)}
+        operands = [item["arg"] for node in graph["nodes"] for item in node["inputs"]]
+        names = tensor_names([*operands, *graph["outputs"]])
+        self.read = {places[name] for name in names if name in places}
+        self.written = {
+            places[spec["user_input_name"]]
+            for tag, spec in map(variant, specs["output_specs"])
+            if tag == "user_input_mutation"
+        }
+        self.key = _digest(self._program, examples)
+
+    def graph(self, names: Sequence[str], weights: Mapping[int, Parameter]) -> FuncGraph:
+        """The graph whose parameters are the arguments other than `weights`."""
+        decoded = decode(self._program)[0]
+        manager, inputs = FuncGraphManager(decoded), []
+        for place, parameter in enumerate(decoded.parameters):
+            parameter.name = names[place]
+            if place not in weights:
+                inputs.append(parameter)
+            elif parameter in manager.node_users:
+                manager.replace(parameter, weights[place])
+        graph = simplify(FuncGraph(decoded.name, inputs, decoded.output))
+        name_origins(graph, module_paths(decoded))
+        verify(graph)
+        return graph
+
+
+def _digest(program: Program, examples: Sequence[torch.Tensor]) -> bytes:
+    calls = [
+        (node["target"], node["inputs"], node["outputs"], node["metadata"].get("nn_module_stack"))
+        for node in program.graph["nodes"]
+    ]
+    types = [f"{x.dtype} {x.shape} {x.stride()}" for x in (*examples, *program.tensors.values())]
+    digest = hashlib.sha256(json.dumps([calls, program.specs, types]).encode())
+    for constant in program.tensors.values():
+        digest.update(constant.cpu().flatten().clone().view(torch.uint8).numpy().data)
+    return digest.digest()

@@ -1,0 +1,61 @@
+"""A plan follows its weights, and a change to them is noticed."""
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import anfopt
+from anfopt.capture.stamps import Stamp
+from anfopt.ir import FuncGraphManager, Parameter, weight_of
+from anfopt.ir.variables import Variables, settled
+from anfopt.ops import ConvTranspose
+from anfopt.testing import assert_equivalent, graphs
+
+
+@given(graphs(dtypes=[torch.float64, torch.float32], tall=True))
+def test_a_graph_planned_at_other_values_gives_the_answer_for_these(graph):
+    """Weights of all ones tempt the passes to merge them, and to drop products."""
+    variables, manager, real = Variables(), FuncGraphManager(graph.clone()), {}
+    made = {}
+    for node in [node for node in manager.node_users if weight_of(node)]:
+        value = weight_of(node).load()
+        assume(value.is_floating_point())
+        if weight_of(node) not in made:
+            made[weight_of(node)] = variables.add(torch.ones_like(value))
+        real[made[weight_of(node)]] = value
+        manager.replace(node, Parameter.weight(node.name, made[weight_of(node)]))
+    planned = anfopt.optimize(manager.root).graph
+    variables.values = real
+    assert not variables.pins
+    assert_equivalent(graph, anfopt.to_module(settled(planned)))
+
+
+def test_an_upsampling_that_joins_its_convolution_follows_the_weights(planned):
+    net = torch.nn.Sequential(torch.nn.Upsample(scale_factor=2), torch.nn.Conv2d(16, 16, 3, 1, 1))
+    fast, x = anfopt.compile(net.eval(), max_memory="3MiB"), torch.randn(1, 16, 128, 32)
+    for _ in range(2):
+        net[1].reset_parameters()
+        torch.testing.assert_close(fast(x), net(x))
+    assert any(isinstance(node.callee, ConvTranspose) for node in planned[0].graph.all_cnodes())
+    assert len(planned) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@given(st.sampled_from([2, 64]), st.booleans(), st.integers(0, 3))
+def test_a_stamp_shows_what_a_sum_would_not(dtype, channels, channels_last, offset):
+    weight = torch.empty(channels * 64 * 9 + offset, dtype=dtype)[offset:].view(channels, 64, 3, 3)
+    weight = weight.permute(0, 3, 1, 2) if channels_last else weight
+    weight.normal_()
+    changes = [
+        lambda: weight.copy_(weight.flip(1)),
+        lambda: weight.copy_(weight.flip(0)),
+        lambda: weight[..., 1].neg_(),
+        lambda: weight[-1, -1, -1, -1].mul_(1 + 2 * torch.finfo(dtype).eps),
+        lambda: weight[1, 1, 1, 1].fill_(torch.nan),
+    ]
+    for change in changes:
+        before = Stamp([weight])
+        assert before.matches(Stamp([weight]))
+        change()
+        assert not before.matches(Stamp([weight]))
