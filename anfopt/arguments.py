@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -37,6 +37,12 @@ def unfixed_inputs(graph: FuncGraph) -> list[str]:
         for p in graph.parameters
         if isinstance(p.abstract, AbstractTensor) and not p.abstract.is_static
     ]
+
+
+def shapes_of(graph: FuncGraph, inputs: Sequence[Any]) -> dict[str, Sequence[int]]:
+    """The sizes that these flat inputs give to the dynamic ones."""
+    given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
+    return {name: given[name].shape for name in unfixed_inputs(graph)}
 
 
 def require_fixed(graph: FuncGraph, subject: str = "the model") -> None:

@@ -28,6 +28,7 @@ VERSION = 1
 Outcome: TypeAlias = Literal[
     "input", "streamed", "split", "fused", "merged", "removed", "whole", "refused", "unplanned"
 ]
+Rule: TypeAlias = Literal["dtype", "spread", "ties", "infinities", "undecided"]
 
 
 @attrs.frozen
@@ -139,7 +140,11 @@ class ErrorView:
 
 @attrs.frozen
 class OutputCheck:
-    """One output against its reference. `worst` is the index of the element that is most off."""
+    """One output against its reference. `worst` is the index of the element that is most off.
+
+    `rule` is what decided it. `spread` is the source's error against itself, where that was
+    measured. `excused` elements differ as the rule allows, and do not count towards `error`.
+    """
 
     name: str
     ok: bool
@@ -149,17 +154,39 @@ class OutputCheck:
     shape: tuple[int, ...] | None = None
     worst: tuple[int, ...] | None = None
     views: tuple[ErrorView, ...] = ()
+    rule: Rule = "dtype"
+    spread: float | None = None
+    excused: int = 0
+
+    @property
+    def verdict(self) -> str:
+        """The rule, and how the output fares by it, in words."""
+        if self.problem:
+            return self.problem
+        side = "within" if self.ok else "over"
+        count = f"{self.excused:,} element{'s' * (self.excused != 1)}"
+        if self.rule == "spread":
+            return f"{side} {self.tolerance:.1e}, four times the source's spread against itself"
+        if self.rule == "ties" and self.ok:
+            return f"equal, but for {count} whose scores tie within the tolerance"
+        if self.rule == "ties":
+            return "not equal, where its scores do not tie"
+        if not self.tolerance:
+            return "equal" if self.ok else "not equal"
+        plain = f"{side} {self.tolerance:.0e}, the tolerance of its dtype"
+        return f"{plain}, but for {count} where infinities meet" if self.excused else plain
 
 
 @attrs.frozen
 class Check:
-    """A comparison: the largest relative error of `subject` against `reference`."""
+    """A comparison: the largest relative error of `subject` against `reference`, on `input`."""
 
     subject: str
     reference: str
     error: float
     ok: bool = True
     outputs: tuple[OutputCheck, ...] = ()
+    input: str = "the given input"
 
 
 @attrs.frozen

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ import attrs
 import torch
 
 from . import candidates, formats, timing
-from .checking import memory_to_check, outputs_of
-from .compare import compare_outputs
+from .check import NotComparedError, Reference, Source, references
+from .check.running import full_float32, memory_to_check, outputs_of
 from .engines import require_present, tuned_runner
 from .errors import AnfoptError, InputError
 from .host import available_memory
@@ -24,8 +24,8 @@ from .measure import Runner, matmul_rate, moved
 from .ops.gradients import communicating_nodes
 from .passbase import PassContext
 from .report import Decision
+from .reporting.differences import failure_of
 from .result import Result
-from .signature import example_inputs
 
 NAME = "tune"
 """The `pass_name` of its decisions."""
@@ -75,7 +75,7 @@ class _Tuner:
         self.decisions: list[Decision] = []
         self.seen = {to_text(default.graph)}
         self.inputs: list[Any] = []
-        self.wanted: list[Any] | None = None
+        self.reference: Reference
         self.pace = 0.0
         """The seconds that a call of the incumbent takes."""
 
@@ -86,11 +86,14 @@ class _Tuner:
             stack.enter_context(torch.random.fork_rng(seeded))
             stack.enter_context(torch.no_grad())
             if self.gpus:
-                stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+                stack.enter_context(full_float32())
             try:
                 best = self._first()
             except _Unfit as error:
                 self._note(_DEFAULT, "refused", f"nothing was timed: {error}; {_ADVICE}")
+                return self._reported(self.default)
+            except NotComparedError as error:
+                self._note(_DEFAULT, "refused", f"no other plan could be checked: {error}")
                 return self._reported(self.default)
             share = 2 / 3 if any(candidates.kernels(self.default, context)) else 1
             rivals = candidates.plans(self.default, context)
@@ -119,12 +122,25 @@ class _Tuner:
             if seconds > longest:
                 raise _Unfit(f"a call would take over {seconds:.0f} s")
         self._require_room(self.default)
-        inputs = example_inputs(self.default.source)
-        self.inputs = inputs if self.context.mapped_outputs else moved(inputs, self.context.device)
-        first = self._trial(_DEFAULT, self.default)
-        if self.pace > longest:
-            raise _Unfit(f"a call takes {self.pace:.0f} s")
-        return first
+        run = self._runner(self.default)
+
+        def paced(inputs: list[Any]) -> Sequence[Any]:
+            start = timing.clock()
+            outputs = moved(run(self._placed(inputs)), "cpu")
+            self.pace = timing.clock() - start
+            if self.pace > longest:
+                raise _Unfit(f"a call takes {self.pace:.0f} s")
+            return outputs
+
+        source = Source(self.default.source, _DEFAULT, paced, not self.context.cost.in_place)
+        self.reference = next(references(source))
+        self.inputs = self._placed(self.reference.sample.inputs)
+        return _Trial(
+            _DEFAULT, self.default, functools.partial(_finished, run, self.inputs, self.gpus)
+        )
+
+    def _placed(self, inputs: Sequence[Any]) -> list[Any]:
+        return list(inputs) if self.context.mapped_outputs else moved(inputs, self.context.device)
 
     def _contest(
         self, incumbent: _Trial, rivals: Iterable[candidates.Candidate], deadline: float
@@ -161,12 +177,9 @@ class _Tuner:
     def _trial(self, label: str, result: Result) -> _Trial:
         """Load a result and call it once, which also warms it up."""
         run, inputs, gpus = self._runner(result), self.inputs, self.gpus
-        start = timing.clock()
-        got = outputs_of(run, inputs)
-        if self.wanted is None:
-            self.wanted, self.pace = got, timing.clock() - start
-        elif wrong := [each for each in compare_outputs(got, self.wanted) if not each.ok]:
-            raise _Unfit(f"it differs from {_DEFAULT} in {wrong[0]}")
+        check = self.reference.judge(outputs_of(run, inputs), "it")
+        if failure := failure_of(check):
+            raise _Unfit(failure.message)
         return _Trial(label, result, functools.partial(_finished, run, inputs, gpus))
 
     def _runner(self, result: Result) -> Runner:

@@ -7,17 +7,22 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import attrs
 import torch
 
 from .. import demo, formats
 from ..api import optimize, summarize
 from ..arguments import Shapes, default_device, require_fixed, with_shapes
+from ..check import NotComparedError, Reference, Source, references
+from ..check.samples import samples
 from ..compare import tolerance
 from ..engines import own_runtime, plain_file, require_present, torch_obstacle, tuned_file
 from ..errors import InputError, MismatchError
 from ..host import available_memory
 from ..ir import FuncGraph
-from ..measure import Job, Measurement, matmul_rate, measure
+from ..measure import Job, Measurement, matmul_rate, measure, moved
+from ..report import Check
+from ..reporting.differences import failure_of
 from ..signature import example_inputs
 from .optimizing import print_report
 from .options import Plan
@@ -53,11 +58,15 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
         step("Measuring the matmul rate")
         rate = matmul_rate(device)
         baselines: dict[int, Measurement] = {}
+        judges: dict[int, Reference] = {}
         for path, graph in zip(models, graphs, strict=True):
             first = next(i for i, other in enumerate(graphs) if _alike(graph, other))
-            inputs, outputs = Path(folder, f"inputs{first}"), Path(folder, f"outputs{first}")
-            if first not in baselines:
-                torch.save(example_inputs(graph), inputs)
+            inputs, outputs = Path(folder, f"inputs{first}"), Path(folder, "outputs")
+            if first not in judges:
+                step(f"Picking an input for {path}")
+                judges[first] = _reference(graph, path, device, trust)
+                notes += (f"{path}: {spot}" for spot in judges[first].blind_spots)
+                torch.save(judges[first].sample.inputs, inputs)
             work = summarize(graph).flops or 0
             obstacle = torch_obstacle(graph)
             if obstacle:
@@ -75,10 +84,11 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                 ),
             )[: 1 if obstacle else None]:
                 step(f"Measuring {path} on {name}")
-                keep, reference = (None, outputs) if first in baselines else (outputs, None)
-                got = measure(
-                    Job(str(path), engine, inputs, device, keep=keep, reference=reference)
-                )
+                got = measure(Job(str(path), engine, inputs, device, keep=outputs))
+                if first in baselines:
+                    check = _judged(judges[first], outputs, f"{path} on {name}")
+                    got = attrs.evolve(got, error=check.error)
+                    notes += _remarks(check)
                 cells = _cells(got, baselines.setdefault(first, got))
                 share = f"{work / got.seconds / rate:.0%}"
                 rows.append([str(path), name.removeprefix("the "), *cells, share])
@@ -122,6 +132,34 @@ def _fixed(path: Path, shape: Shapes, trust: bool) -> FuncGraph:
     graph = with_shapes(formats.load(path, trust=trust), shape)
     require_fixed(graph, str(path))
     return graph
+
+
+def _reference(graph: FuncGraph, path: Path, device: str, trust: bool) -> Reference:
+    """The file in its own runtime. It can be timed even on an input that shows no error."""
+    run, runtime = plain_file(path, device, trust=trust), own_runtime(path, device)
+    in_onnx_runtime = device == "cpu" and path.suffix.lower() == ".onnx"
+    source = Source(
+        graph, f"{path} under {runtime}", lambda flat: run(moved(flat, device)), in_onnx_runtime
+    )
+    try:
+        return next(references(source))
+    except NotComparedError:
+        return Reference(source, next(samples(graph)))
+
+
+def _judged(reference: Reference, kept: Path, subject: str) -> Check:
+    """A measurement keeps only the outputs that are tensors."""
+    tensors = iter(torch.load(kept, weights_only=True))
+    got = [next(tensors) if isinstance(x, torch.Tensor) else x for x in reference.want]
+    return reference.judge(got, subject)
+
+
+def _remarks(check: Check) -> list[str]:
+    """What the error alone does not say."""
+    if failure := failure_of(check):
+        return [failure.message]
+    unusual = (output for output in check.outputs if output.rule != "dtype")
+    return [f"{check.subject} gives the same answer; {o.name}: {o.verdict}" for o in unusual]
 
 
 def _alike(a: FuncGraph, b: FuncGraph) -> bool:

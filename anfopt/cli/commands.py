@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Model, Plan, Plugins, Shape, Trust, assignments, with_plan
+from .options import CheckInputs, Inputs, Model, Plan, Plugins, Shape, Trust, assignments, with_plan
 
 RANK_TIMEOUT = 300
 
@@ -32,6 +32,7 @@ def optimize(
         Path | None,
         typer.Option(metavar="FILE.html|FILE.json", help="Also write a report, even on exit 1."),
     ] = None,
+    inputs: CheckInputs = None,
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="Do not compare the result with the source.")
     ] = False,
@@ -47,6 +48,10 @@ def optimize(
     plan: Plan,
 ) -> None:
     """Split a model, check the result and save it."""
+    if inputs and no_verify:
+        raise typer.BadParameter(
+            "it is for the check, which --no-verify skips", param_hint="--input"
+        )
     from .optimizing import optimize_file
 
     optimize_file(
@@ -56,6 +61,7 @@ def optimize(
         passes or None,
         report,
         plugins=plugins or (),
+        inputs=inputs or (),
         verify=not no_verify,
         trust=trust,
     )
@@ -83,10 +89,7 @@ def run(
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="OUT", help=".npz, or .npy for one output.")
     ],
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option("--input", metavar="NAME=FILE.npy", help="An input. Repeatable."),
-    ] = None,
+    inputs: Inputs = None,
     ranks: Annotated[
         int | None,
         typer.Option(min=1, max=1024, metavar="N", help="Split the input over N processes."),
@@ -110,7 +113,7 @@ def run(
     runs as it is. Inputs and outputs are memory-mapped. With --ranks, or under torchrun, it is
     always planned, and each rank computes its own rows.
     """
-    files, launched = assignments("--input", inputs), "TORCHELASTIC_RUN_ID" in os.environ
+    files, launched = inputs or (), "TORCHELASTIC_RUN_ID" in os.environ
     if ranks and launched:
         raise typer.BadParameter("torchrun has already started the ranks", param_hint="--ranks")
     if (ranks or launched) and plan.tune:
@@ -144,13 +147,14 @@ def show(
 def verify(
     a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
+    inputs: CheckInputs = None,
     shape: Shape = None,
     trust: Trust = False,
 ) -> None:
     """Check that two models give the same answer; exit 1 if not."""
     from .verifying import verify_files
 
-    verify_files(a, b, assignments("--shape", shape), trust=trust)
+    verify_files(a, b, assignments("--shape", shape), inputs or (), trust=trust)
 
 
 @app.command()

@@ -11,7 +11,7 @@ import signal
 import socket
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from .. import formats
-from ..arguments import default_device, with_shapes
+from ..arguments import default_device, shapes_of, with_shapes
 from ..distributed.agreement import agreeing
 from ..distributed.inference import shard_inference
 from ..engines import require_present
@@ -29,10 +29,11 @@ from ..errors import AnfoptError, InputError, RankError
 from ..files import replacing
 from ..host import available_memory
 from . import _explained
+from .inputs import read_inputs
 from .optimizing import print_refusals
 from .options import Plan
 from .paths import require_writable
-from .running import print_arrays, read_inputs, require_room, shapes_of, write_outputs
+from .running import print_arrays, require_room, write_outputs
 from .terminal import complain, flops, progress, say, size, table
 
 _RANK_BYTES = 128 << 20
@@ -49,7 +50,7 @@ class Run:
     """One `anfopt run`. No rank waits for another for more than `timeout` seconds."""
 
     model: Path
-    files: Mapping[str, str]
+    files: Sequence[str]
     output: Path
     plan: Plan
     trust: bool

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .. import formats
 from ..api import optimize
-from ..arguments import default_device
-from ..checking import check_saved
-from ..errors import BudgetError, MismatchError
+from ..arguments import default_device, with_shapes
+from ..check import NotComparedError
+from ..check.saved import check_saved
+from ..errors import BudgetError, InputError, MismatchError
+from ..ir import FuncGraph
 from ..ops import Collective
 from ..ops.gradients import communicating_nodes
 from ..passbase import registry
 from ..plugins import source
-from ..report import Decision, Report
+from ..report import Check, Decision, Report
 from ..reporting.writing import REPORT_SUFFIXES, save_report
+from .inputs import given_sample
 from .options import Plan
-from .paths import require_writable
+from .paths import require_writable, restored_on_failure
 from .terminal import flops, progress, say, size, table
 
 _LISTED = 6
 """How many decisions of one kind are printed. Refusals and timings are all printed."""
+
+_ADVICE = "--input checks on your own data, and --no-verify writes the result unchecked."
 
 _RUNTIMES = {".onnx": "onnxruntime"}
 
@@ -42,6 +49,7 @@ def optimize_file(
     report_path: Path | None,
     *,
     plugins: Sequence[Path] = (),
+    inputs: Sequence[str] = (),
     verify: bool,
     trust: bool,
 ) -> None:
@@ -50,7 +58,9 @@ def optimize_file(
     formats.require_packages(output)
     if report_path:
         require_writable(report_path, REPORT_SUFFIXES)
-    with progress() as step:
+        if os.path.realpath(report_path) in map(os.path.realpath, (model, output)):
+            raise InputError(f"cannot write {report_path}: it leads to the model's own file")
+    with progress() as step, contextlib.ExitStack() as stack:
 
         def write(report: Report | None) -> str:
             """Write the report if one is wanted, and return a sentence that says so."""
@@ -62,7 +72,8 @@ def optimize_file(
             return f"Only the report {report_path} was written."
 
         step(f"Reading {model}")
-        graph = formats.load(model, trust=trust)
+        graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
+        given = stack.enter_context(given_sample(graph, inputs))
         step(plan.activity)
         runtime = _RUNTIMES.get(output.suffix.lower(), "torch")
         try:
@@ -73,36 +84,54 @@ def optimize_file(
             raise
         report, device = result.report, default_device(plan.device)
 
-        def check(saved: Path) -> None:
-            check_saved(
-                result.source,
-                model,
-                saved,
-                report,
-                device=device,
-                trust=trust,
-                progress=step,
-                pictures=report_path is not None,
-            )
+        if not verify:
+            report.notes.append("The result was not compared with the source (--no-verify).")
+
+        def finish(saved: Path) -> None:
+            """All that can still fail, before the saved model takes its name."""
+            if verify:
+                _require_one_process(result.graph)
+                check_saved(
+                    result.source,
+                    model,
+                    saved,
+                    report,
+                    given=given,
+                    device=device,
+                    trust=trust,
+                    progress=step,
+                    pictures=report_path is not None,
+                )
+            if report_path:
+                stack.enter_context(restored_on_failure(report_path))
+                write(report)
 
         step(f"Writing {output}")
-        if verify and any(
-            isinstance(n.callee, Collective) for n in communicating_nodes(result.graph)
-        ):
-            formats.save(result.graph, output)
-            report.notes.append("The result was not compared with the source: it needs ranks.")
-        elif verify:
-            try:
-                formats.save_checked(result.graph, output, check)
-            except MismatchError as error:
-                written = write(report) or "Nothing was written."
-                raise MismatchError(f"{error}.{_suspects(report, plugins)} {written}") from error
-        else:
-            formats.save(result.graph, output)
-            report.notes.append("The result was not compared with the source (--no-verify).")
-        write(report)
+        try:
+            formats.save_checked(result.graph, output, finish)
+        except MismatchError as error:
+            written = write(report) or "Nothing was written."
+            advice = f" {_ADVICE}" if any(map(_is_undecided, report.checks)) else ""
+            raise MismatchError(
+                f"{error}.{_suspects(report, plugins)} {written}{advice}"
+            ) from error
+        except NotComparedError as error:
+            reason = str(error).strip().rstrip(".")
+            raise NotComparedError(
+                f"the result could not be compared with the source: {reason}. "
+                f"Nothing was written. {_ADVICE}"
+            ) from error
     print_report(report)
     say(f"Wrote {output} and {report_path}" if report_path else f"Wrote {output}")
+
+
+def _require_one_process(graph: FuncGraph) -> None:
+    if any(isinstance(node.callee, Collective) for node in communicating_nodes(graph)):
+        raise NotComparedError("it needs ranks to run")
+
+
+def _is_undecided(check: Check) -> bool:
+    return any(output.rule == "undecided" for output in check.outputs)
 
 
 def _suspects(report: Report, plugins: Sequence[Path]) -> str:
@@ -134,9 +163,19 @@ def print_report(report: Report) -> None:
         say("Nothing was split or folded.")
     print_refusals(report)
     for check in report.checks:
-        say(f"Same answer: {check.subject} against {check.reference}, error {check.error:.1e}")
+        print_check(check)
     for note in report.notes:
         say(note, "yellow")
+
+
+def print_check(check: Check) -> None:
+    """A check that passed, with each rule once and the outputs that it decided."""
+    say(f"Same answer: {check.subject} against {check.reference}, error {check.error:.1e}")
+    verdicts: dict[str, list[str]] = {}
+    for output in check.outputs:
+        verdicts.setdefault(output.verdict, []).append(output.name)
+    for verdict, names in verdicts.items():
+        say(f"  {', '.join(names)}, on {check.input}: {verdict}")
 
 
 def _print_decisions(decisions: Sequence[Decision]) -> None:

@@ -18,6 +18,16 @@ Trust = Annotated[
 Device = Annotated[
     str | None, typer.Option(metavar="DEV", help="The default device: cpu or cuda:N.")
 ]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="[NAME=]FILE.npy", help="An input. Repeatable."),
+]
+CheckInputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", metavar="[NAME=]FILE.npy", help="Compare on this, not on test data. Repeatable."
+    ),
+]
 Plugins = Annotated[
     list[Path] | None,
     typer.Option("--plugin", metavar="FILE.py", help="Run a file that defines passes. Repeatable."),

@@ -13,25 +13,15 @@ import torch
 
 from .. import formats
 from ..api import optimize
-from ..arguments import default_device, unfixed_inputs, with_shapes
+from ..arguments import default_device, shapes_of, with_shapes
 from ..engines import require_present
 from ..errors import InputError
 from ..files import replacing
-from ..ir import (
-    AbstractScalar,
-    AbstractTensor,
-    AbstractTuple,
-    AnfNode,
-    CNode,
-    Depend,
-    FuncGraph,
-    Parameter,
-)
+from ..ir import AbstractTensor, AbstractTuple, FuncGraph
 from ..modules import tuned_module
-from ..ops import Foreign
 from ..signature import Signature
-from ..suggest import did_you_mean
-from .arrays import Array, Output, as_tensor, opened
+from .arrays import Array, Output
+from .inputs import read_inputs
 from .optimizing import print_refusals
 from .options import Plan
 from .paths import require_writable
@@ -40,9 +30,7 @@ from .terminal import complain, progress, say
 _Run = Callable[[Sequence[Any], Mapping[int, torch.Tensor]], list[Any]]
 
 
-def run_file(
-    model: Path, files: Mapping[str, str], output: Path, plan: Plan, *, trust: bool
-) -> None:
+def run_file(model: Path, files: Sequence[str], output: Path, plan: Plan, *, trust: bool) -> None:
     keywords, device = plan.keywords(), default_device(plan.device)
     require_present(device)
     require_writable(output, (".npz", ".npy"))
@@ -67,12 +55,6 @@ def run_file(
         arrays = write_outputs(graph, run, inputs, temporary, Path(scratch))
     print_arrays(arrays)
     say(f"Wrote {output}")
-
-
-def shapes_of(graph: FuncGraph, inputs: Sequence[Any]) -> dict[str, Sequence[int]]:
-    """The sizes that these flat inputs give to the dynamic ones."""
-    given = dict(zip((p.name for p in graph.parameters), inputs, strict=True))
-    return {name: given[name].shape for name in unfixed_inputs(graph)}
 
 
 def require_room(graph: FuncGraph, output: Path) -> None:
@@ -130,50 +112,6 @@ def _run(
             with paths[place].open("wb") as file:
                 np.save(file, array, allow_pickle=False)
     return arrays
-
-
-def read_inputs(graph: FuncGraph, files: Mapping[str, str], scratch: Path) -> list[Any]:
-    """The flat inputs, checked against the graph. Those fixed at export need no file."""
-    named = [p for p in graph.parameters if isinstance(p.abstract, AbstractTensor | AbstractScalar)]
-    names = [parameter.name for parameter in named]
-    for name in files:
-        if name not in names:
-            hint = did_you_mean(name, names) or f"; its inputs are {', '.join(names)}"
-            raise InputError(f"the model has no input {name!r}{hint}")
-    signature = Signature.of(graph)
-    needed = [name for name in names if name not in signature.constants]
-    if missing := [f"--input {name}=FILE.npy" for name in needed if name not in files]:
-        raise InputError(f"an input is missing: pass {' '.join(missing)}")
-    written = _written(graph)
-    inputs = [
-        _read(p, files[p.name], scratch, p in written)
-        if p.name in files
-        else signature.constants.get(p.name)
-        for p in graph.parameters
-    ]
-    signature.check(inputs)
-    return inputs
-
-
-def _written(graph: FuncGraph) -> set[AnfNode]:
-    """What the model changes in place. A write to a read-only mapping would kill the process."""
-    found = set()
-    for node in graph.cnodes():
-        if isinstance(op := node.callee, Foreign) and op.schema and op.schema.is_mutable:
-            for arg in node.args:
-                while isinstance(arg, CNode) and isinstance(arg.callee, Depend):
-                    arg = arg.args[0]
-                found.add(arg)
-    return found
-
-
-def _read(parameter: Parameter, path: str, scratch: Path, writable: bool) -> Any:
-    array = opened(path, f"input {parameter.name!r}: cannot read {path}")
-    if isinstance(parameter.abstract, AbstractScalar):
-        if array.size != 1:
-            raise InputError(f"input {parameter.name!r} is one number, but {path} holds more")
-        return array.item()
-    return as_tensor(array, parameter.tensor.dtype, scratch, writable=writable)
 
 
 def _array(value: Any) -> Array:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import formats
 from ..arguments import Shapes, unfixed_inputs, with_shapes
-from ..checking import blind_spots, fits, outputs_of, reference_for, require_same
+from ..check import NotComparedError, Source, compared
+from ..check.running import fits
+from ..check.samples import sized_for
 from ..engines import tuned_runner
-from ..errors import InputError
+from ..errors import InputError, MismatchError
 from ..ir import FuncGraph, compatible
 from ..ir.abstract import described
-from ..measure import Runner
-from ..signature import Signature, example_inputs
+from ..reporting.differences import failure_of
+from .inputs import given_sample
+from .optimizing import print_check
 from .terminal import progress, say
 
 
-def verify_files(a: Path, b: Path, shape: Shapes, *, trust: bool) -> None:
+def verify_files(a: Path, b: Path, shape: Shapes, inputs: Sequence[str], *, trust: bool) -> None:
     with progress() as step:
         step(f"Reading {a} and {b}")
         first, second = (with_shapes(formats.load(path, trust=trust), shape) for path in (a, b))
@@ -26,16 +30,16 @@ def verify_files(a: Path, b: Path, shape: Shapes, *, trust: bool) -> None:
                 "no input suits both"
             )
         first, second = _fixed_like(first, second), _fixed_like(second, first)
-        names, results = [], []
-        runs = [_runner(graph, path, trust) for graph, path in ((first, a), (second, b))]
-        inputs = example_inputs(first)
-        for name, run in runs:
-            step(f"Running {name}")
-            names.append(name)
-            results.append(outputs_of(run, inputs))
-        check = require_same(results[1], results[0], first, names[1], names[0])
-    say(f"Same answer: {check.subject} against {check.reference}, error {check.error:.1e}")
-    for note in blind_spots(results[0], Signature.of(first).output_names):
+        with given_sample(first, inputs) as given:
+            source = _runnable(sized_for(first, given), a, trust)
+            other = _runnable(sized_for(second, given), b, trust)
+            (check,), notes = compared(
+                source, {other.name: lambda: other.run}, given, progress=step
+            )
+    if failure := failure_of(check):
+        raise MismatchError(failure.message)
+    print_check(check)
+    for note in notes:
         say(note, "yellow")
 
 
@@ -46,13 +50,14 @@ def same_inputs(a: FuncGraph, b: FuncGraph) -> bool:
     )
 
 
-def _runner(graph: FuncGraph, path: Path, trust: bool) -> tuple[str, Runner]:
-    if found := reference_for(graph, path, trust=trust):
-        return found
-    if fits(graph, tuned=True):
-        name = f"{path.name} on the tuned runtime (it would not fit in memory otherwise)"
-        return name, tuned_runner(graph, "cpu")
-    raise InputError(f"{path} would not fit in this machine's memory")
+def _runnable(graph: FuncGraph, path: Path, trust: bool) -> Source:
+    try:
+        return Source.of_file(graph, path, trust=trust)
+    except NotComparedError:
+        if not fits(graph, tuned=True):
+            raise
+    name = f"{path.name} on the tuned runtime (it would not fit in memory otherwise)"
+    return Source(graph, name, tuned_runner(graph, "cpu"))
 
 
 def _fixed_like(graph: FuncGraph, other: FuncGraph) -> FuncGraph:

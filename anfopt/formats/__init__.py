@@ -122,6 +122,12 @@ def source_runner(path: StrPath, *, trust: bool = False) -> Runner:
     return _format(path, ModelError).runner(Path(path), trust)
 
 
+def runner_without_rewrites(path: StrPath) -> Runner:
+    """An ONNX file in ONNX Runtime, with the runtime's own rewrites of the graph off."""
+    run: Runner = _onnx().runner(Path(path), rewrites=False)
+    return run
+
+
 def has_onnx_operators(root: FuncGraph) -> bool:
     return any(isinstance(node.callee, OnnxOp) for node in root.all_cnodes())
 

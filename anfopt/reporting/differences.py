@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..compare import Comparison, chunks, compare_outputs, differences
+from ..compare import chunks, compare_outputs, differences
 from ..report import Check, ErrorView, Failure, OutputCheck
 
 MAX_PICTURED = 8
@@ -45,9 +45,14 @@ def checked(
 
 
 def failure_of(check: Check) -> Failure | None:
-    wrong = (Comparison(o.name, o.error, o.tolerance, o.problem) for o in check.outputs if not o.ok)
-    message = f"{check.subject} differs from {check.reference}: {'; '.join(map(str, wrong))}"
+    wrong = "; ".join(_described(output) for output in check.outputs if not output.ok)
+    message = f"{check.subject} differs from {check.reference} on {check.input}: {wrong}"
     return None if check.ok else Failure("mismatch", message)
+
+
+def _described(output: OutputCheck) -> str:
+    error = f"relative error {output.error:.2e}, " if output.error < math.inf else ""
+    return f"{output.name}: {error}{output.verdict}"
 
 
 def spatial_axes(shape: Sequence[int]) -> list[int]:

@@ -7,7 +7,8 @@ import attrs
 import pytest
 import torch
 
-from anfopt import Pass, checking, load
+from anfopt import Pass, load
+from anfopt.check import running, saved
 from anfopt.cli import optimizing
 from anfopt.ir import Parameter
 from anfopt.passbase import registry
@@ -89,7 +90,7 @@ def test_the_page_is_written_when_no_plan_fits(anfopt, model):
 
 
 def test_a_wrong_tuned_runtime_is_a_mismatch(anfopt, model, monkeypatch):
-    monkeypatch.setattr(checking, "tuned_runner", lambda *_: lambda _: [torch.ones(1, 2, 24, 20)])
+    monkeypatch.setattr(saved, "tuned_runner", lambda *_: lambda _: [torch.ones(1, 2, 24, 20)])
     ran = anfopt("optimize", model, "-o", "out.pt2")
     assert (ran.status, os.listdir()) == (1, [])
     assert "tuned runtime differs" in ran.err
@@ -98,8 +99,8 @@ def test_a_wrong_tuned_runtime_is_a_mismatch(anfopt, model, monkeypatch):
 def test_a_source_too_large_to_run_is_computed_in_bands(anfopt, net, export, strategy, monkeypatch):
     large = export(net, torch.randn(1, 3, 256, 64))
     graph = load(large)
-    room = checking.memory_to_check(graph, tuned=False) - 1
-    monkeypatch.setattr(checking, "available_memory", lambda: room)
+    room = running.memory_to_check(graph, tuned=False) - 1
+    monkeypatch.setattr(running, "available_memory", lambda: room)
     flags = ["-o", "out.pt2", "--strategy", strategy("regions: [{axis: H, parts: 16}]")]
     ran = anfopt("optimize", large, *flags)
     assert ran.status == 0, ran.err
@@ -111,12 +112,41 @@ def test_a_source_too_large_to_run_is_computed_in_bands(anfopt, net, export, str
     assert "bands" in ran.err
 
 
-def test_with_no_room_at_all_it_says_that_nothing_was_compared(anfopt, model, monkeypatch):
-    monkeypatch.setattr(checking, "available_memory", lambda: 0)
-    ran = anfopt("optimize", model, "-o", "out.pt2")
-    assert ran.status == 0
-    assert "No outputs were compared" in ran.out
-    assert "Same answer" not in ran.out
+def test_with_no_room_to_compare_nothing_is_written(anfopt, model, monkeypatch):
+    monkeypatch.setattr(running, "available_memory", lambda: 0)
+    error = anfopt("optimize", model, "-o", "out.pt2", "--report", "r.json").error
+    assert "would not fit" in error and "--no-verify" in error
+    assert not os.listdir()
+    assert anfopt("optimize", model, "-o", "out.pt2", "--no-verify").status == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-verify"]])
+@pytest.mark.parametrize("name", ["o.pt2", "o.onnx", "o.anf"])
+@pytest.mark.parametrize("failing", ["report", "model"])
+def test_the_model_and_the_report_are_written_together(
+    anfopt, model, monkeypatch, failing, name, flags
+):
+    """The last step of a write fails, as it does over a file that another user owns."""
+    replace, barred = os.replace, Path("r.json" if failing == "report" else name).absolute()
+
+    def refusing(source, target):
+        if Path(target) == barred:
+            raise PermissionError(1, "Operation not permitted")
+        replace(source, target)
+
+    old = [name, "r.json"] if flags else [name]
+    for each in old:
+        Path(each).write_text("old")
+    monkeypatch.setattr(os, "replace", refusing)
+    ran = anfopt("optimize", model, "-o", name, "--report", "r.json", *flags)
+    assert f"cannot write {barred.name}" in ran.error
+    left = {path.name: path.read_text() for path in Path().iterdir() if path.suffix != ".staged"}
+    assert left == dict.fromkeys(old, "old")
+
+
+def test_the_report_does_not_take_the_place_of_the_model(anfopt, model):
+    Path("r.json").symlink_to("o.pt2")
+    assert "own file" in anfopt("optimize", model, "-o", "o.pt2", "--report", "r.json").error
 
 
 def test_planning_for_an_absent_gpu_is_checked_on_the_cpu(anfopt, model, strategy):

@@ -444,10 +444,12 @@ def test_a_random_model_is_checked_in_onnx_runtime_alone(model, tmp_path):
         command("verify", *require)
 
 
-def test_custom_operators_are_saved_unchecked_and_said_to_be(model, tmp_path):
+def test_custom_operators_are_saved_only_unchecked(model, tmp_path):
     source = model('g (float[8] x) => (float[8] y) { y = local.Magic <kind = "é", k = [1.5]> (x) }')
-    done = command("optimize", source, "-o", tmp_path / "out.onnx")
-    assert done.exit_code == 0 and "No outputs were compared" in done.output
+    with pytest.raises(anfopt.AnfoptError, match="the source does not run"):
+        command("optimize", source, "-o", tmp_path / "out.onnx")
+    assert not (tmp_path / "out.onnx").exists()
+    assert command("optimize", source, "-o", tmp_path / "out.onnx", "--no-verify").exit_code == 0
     assert written(tmp_path / "out.onnx")[0].attribute == written(source)[0].attribute
 
 

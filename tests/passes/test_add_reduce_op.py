@@ -100,7 +100,10 @@ def test_from_the_command_line(tmp_path, monkeypatch, capsys, direction, checked
     anfopt.save(parse(TEXT), "m.anf")
     (tmp_path / "roots.yaml").write_bytes(b"\xef\xbb\xbfscale:  1\r\nbn.weight: 0\r\n")
     spec = f"add_reduce_op:roots=roots.yaml,direction={direction}"
-    assert main(["optimize", "m.anf", "-o", "out.anf", "--pass", spec]) == 0
+    command = ["optimize", "m.anf", "-o", "out.anf", "--pass", spec]
+    if not checked:
+        assert main(command) == 2 and "it needs ranks" in capsys.readouterr().err
+    assert main(command if checked else [*command, "--no-verify"]) == 0
     assert ("Same answer" in capsys.readouterr().out) == checked
     assert "%ncclreduce_bn.weight" in (tmp_path / "out.anf").read_text()
     assert main(["optimize", "m.anf", "-o", "out.pt2", "--pass", spec]) == 2

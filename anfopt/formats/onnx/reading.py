@@ -140,7 +140,7 @@ def refined(graph: FuncGraph) -> FuncGraph:
         raise InputError(f"the model cannot take these sizes: {error}") from error
 
 
-def runner(path: Path) -> Callable[[Sequence[Any]], list[Any]]:
+def runner(path: Path, *, rewrites: bool = True) -> Callable[[Sequence[Any]], list[Any]]:
     """The file as ONNX Runtime runs it on the CPU: default options, and as many threads as torch.
 
     Random operators are seeded by their names, so that two forms of a model can be compared.
@@ -156,6 +156,8 @@ def runner(path: Path) -> Callable[[Sequence[Any]], list[Any]]:
     del model, graph
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    if not rewrites:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if seeded:
         options.add_session_config_entry(_DATA_FOLDER, os.path.dirname(os.path.abspath(path)))
     run = session.start(seeded or str(path), str(path), options)

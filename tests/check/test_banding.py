@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import anfopt
-from anfopt.banding import in_bands
+from anfopt.check.banding import in_bands
 from anfopt.demo import demo_model
 from anfopt.engines import graph_runner
 from anfopt.ir import verify

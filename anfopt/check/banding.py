@@ -10,9 +10,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Set
 
-from .ir import AbstractTensor, AnfNode, CNode, FuncGraph, FuncGraphManager, toposort
-from .ops import Concat, Need, Op, Piece, Refusal, piece_of, rows_of
-from .ops.statistics import Reduction
+from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, FuncGraphManager, toposort
+from ..ops import Concat, Need, Op, Piece, Refusal, piece_of, rows_of
+from ..ops.statistics import Reduction
 
 _Pieces = dict[tuple[CNode, int], Piece]
 

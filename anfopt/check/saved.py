@@ -1,0 +1,92 @@
+"""Checking a saved file against the file that it was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import attrs
+
+from .. import formats
+from ..engines import own_runtime, present_devices, torch_obstacle, tuned_runner
+from ..errors import MismatchError, ModelError
+from ..ir import FuncGraph, FuncGraphManager, ValueNode
+from ..measure import Runner
+from ..ops import Loop
+from ..report import Report
+from ..reporting.differences import failure_of
+from .reference import compared
+from .running import NotComparedError, Source, fits
+from .samples import Sample, sized_for
+
+
+def check_saved(
+    source: FuncGraph,
+    source_path: Path,
+    saved_path: Path,
+    report: Report,
+    *,
+    given: Sample | None,
+    device: str,
+    trust: bool,
+    progress: Callable[[str], None],
+    pictures: bool = False,
+) -> None:
+    """Compare a saved file, plain and tuned, with its source; note in `report` what was done.
+
+    Raises MismatchError if either differs, once both are in the report, and NotComparedError if
+    neither could be compared.
+    """
+    progress("Reading the saved file back")
+    saved, device = _on_present_devices(formats.load(saved_path, trust=trust), device, report)
+    subjects: dict[str, Callable[[], Runner]] = {}
+    plain = f"{saved_path.name} under {own_runtime(saved_path)}"
+    tuned = f"{saved_path.name} on the tuned runtime"
+    sized = sized_for(saved, given)
+    for name, room, load in (
+        (plain, fits(sized, tuned=False), lambda: formats.source_runner(saved_path, trust=trust)),
+        (tuned, fits(sized, tuned=True), lambda: tuned_runner(saved, device)),
+    ):
+        if name == tuned and (obstacle := torch_obstacle(saved)):
+            report.notes.append(f"Not checked: {name}, since {obstacle}.")
+        elif room:
+            subjects[name] = load
+        else:
+            report.notes.append(f"Not checked: {name} would not fit in this machine's memory.")
+    if not subjects:
+        raise NotComparedError(f"{saved_path.name} would not fit in this machine's memory")
+    try:
+        original = Source.of_file(sized_for(source, given), source_path, trust=trust)
+    except ModelError as error:
+        raise NotComparedError(f"the source does not run: {error}") from error
+    checks, notes = compared(original, subjects, given, progress=progress, pictures=pictures)
+    report.checks += checks
+    report.notes += notes
+    report.failure = next(filter(None, map(failure_of, checks)), None)
+    if report.failure:
+        raise MismatchError(report.failure.message)
+
+
+def _on_present_devices(graph: FuncGraph, device: str, report: Report) -> tuple[FuncGraph, str]:
+    """Move what `graph` places on devices that this machine lacks to the CPU."""
+    present = {None, *present_devices()}
+    absent = set() if device in present else {device}
+    for called in graph.graphs():
+        for node in called.cnodes():
+            if node.device not in present:
+                absent.add(str(node.device))
+                node.device = "cpu"
+    if absent:
+        _without_cuda_graphs(graph)
+        report.notes.append(
+            f"This machine has no {', '.join(sorted(absent))}: "
+            "what is planned there was checked on the CPU."
+        )
+    return graph, "cpu" if device in absent else device
+
+
+def _without_cuda_graphs(root: FuncGraph) -> None:
+    manager = FuncGraphManager(root)
+    for node in root.all_cnodes():
+        if isinstance(loop := node.callee, Loop) and loop.kernels == "graph":
+            manager.set_edge(node, 0, ValueNode(attrs.evolve(loop, kernels="auto")))
