@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import filecmp
+import itertools
 import os
-import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -54,51 +54,48 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     It has the same file name, in a hidden folder beside `path`. A symbolic link is written
     through, and a file that is replaced keeps its permissions. Other files that the block
-    writes into that folder, such as a model's data, move beside `path` first. The folder of a
-    process that is killed stays until `path` is written again.
+    writes into that folder, such as a model's data, move beside `path` first. They never take
+    the place of a file: `keep_beside` names them.
     """
-    with writing(path) as target:
-        name = Path(path).name
-        _remove_abandoned(target.parent, name)
-        with (
-            tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as folder,
-            _locked(Path(folder)),
-        ):
-            temporary = Path(folder, name)
-            temporary.touch()
-            mode = (target if target.exists() else temporary).stat().st_mode
-            yield temporary
-            files = sorted(Path(folder).iterdir(), key=lambda file: file == temporary)
-            for written in files:  # a full disk may show only now, so nothing has moved yet
-                with written.open("r+b") as file:
-                    os.fsync(file.fileno())
-                written.chmod(mode)
-            for written in files:
-                written.replace(target if written == temporary else target.with_name(written.name))
+    with (
+        writing(path) as target,
+        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as folder,
+    ):
+        temporary = Path(folder, Path(path).name)
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode
+        yield temporary
+        moves = {file: target.with_name(file.name) for file in Path(folder).iterdir()}
+        del moves[temporary]
+        for written, place in moves.items():
+            if not _is_free(place, written):
+                raise InputError(f"cannot write {path}: {place} is in the way")
+        moves = {written: place for written, place in moves.items() if not place.exists()}
+        moves[temporary] = target
+        for written in moves:  # a full disk may show only now, so nothing has moved yet
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+            written.chmod(mode)
+        for written, place in moves.items():
+            written.replace(place)
 
 
-def _remove_abandoned(parent: Path, name: str) -> None:
-    """A writer locks its folder before it makes the file: a file and no lock mean that it died."""
-    for folder in parent.glob(f"{_PREFIX}*"):
-        if os.path.exists(folder / name):
-            with _locked(folder) as is_ours:
-                if is_ours:
-                    shutil.rmtree(folder, ignore_errors=True)
+def keep_beside(written: Path, target: Path, tag: str, suffix: str, plain: bool = False) -> str:
+    """Rename a side file in the folder of `replacing(target)`, and return its new name.
+
+    That is `TARGET.TAG.SUFFIX`, or with `plain` just `TARGET.SUFFIX`, unless a file with other
+    content has the name: an earlier output, or a copy of one, may still need that file.
+    """
+    first = [target.name] * plain + [f"{target.name}.{tag}"]
+    stems = itertools.chain(first, (f"{target.name}.{tag}-{n}" for n in itertools.count(2)))
+    names = (f"{stem}.{suffix}" for stem in stems)
+    name = next(name for name in names if _is_free(target.with_name(name), written))
+    written.rename(written.with_name(name))
+    return name
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    """Yield whether this process holds the folder's lock. Some file systems have no locks."""
-    handle, held = None, False
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-    try:
-        yield held
-    finally:
-        if handle is not None:
-            os.close(handle)
+def _is_free(place: Path, written: Path) -> bool:
+    """Whether `place` holds nothing, or the very bytes of `written`."""
+    return not os.path.lexists(place) or (
+        place.is_file() and filecmp.cmp(place, written, shallow=False)
+    )

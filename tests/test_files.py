@@ -3,7 +3,7 @@ import os
 import pytest
 
 from anfopt.errors import InputError
-from anfopt.files import replacing
+from anfopt.files import keep_beside, replacing
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
@@ -35,13 +35,28 @@ def test_a_path_that_cannot_be_written_is_an_input_error(tmp_path, name):
         pass
 
 
-def test_only_an_abandoned_folder_for_the_same_file_is_removed(tmp_path):
-    for folder, name in ((".anfopt-dead", "out.txt"), (".anfopt-other", "other.txt")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / name).touch()
+def test_the_folder_of_another_run_is_left_alone(tmp_path):
+    (tmp_path / ".anfopt-dead").mkdir()
+    (tmp_path / ".anfopt-dead/out.txt").write_text("kept")
     with replacing(tmp_path / "out.txt") as slow:
         slow.write_text("slow")
         with replacing(tmp_path / "out.txt") as quick:
             quick.write_text("quick")
-    assert sorted(os.listdir(tmp_path)) == [".anfopt-other", "out.txt"]
+    assert sorted(os.listdir(tmp_path)) == [".anfopt-dead", "out.txt"]
+    assert (tmp_path / ".anfopt-dead/out.txt").read_text() == "kept"
     assert (tmp_path / "out.txt").read_text() == "slow"
+
+
+def test_a_side_file_takes_the_place_of_no_other(tmp_path):
+    def save(content):
+        with replacing(tmp_path / "m") as temporary:
+            temporary.with_name("side").write_text(content)
+            return keep_beside(temporary.with_name("side"), tmp_path / "m", "tag", "x", plain=True)
+
+    (tmp_path / "m.tag-2.x").symlink_to("nowhere")
+    names = [save(content) for content in "abcab"]
+    assert names == ["m.x", "m.tag.x", "m.tag-3.x", "m.x", "m.tag.x"]
+    with pytest.raises(InputError, match="in the way"), replacing(tmp_path / "m") as temporary:
+        temporary.write_text("new")
+        temporary.with_name("m.x").write_text("d")
+    assert [(tmp_path / name).read_text() for name in ("m", *names[:3])] == ["", "a", "b", "c"]

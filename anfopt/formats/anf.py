@@ -1,16 +1,19 @@
-"""`.anf` files: the text form, with the weights beside it in `NAME.anf.safetensors`.
+"""`.anf` files: the text form, with the weights beside it in a safetensors file.
 
-Two files cannot be replaced in one step. So new weights first take a staged name made from the
-new text; then the text is replaced; then the weights take their final name. A reader prefers
-the weights staged for the text that it finds, and so sees a whole pair at every moment.
+The first line of the text is a comment that names that file and gives a tag, which the file
+carries too. A weights file is never replaced, so a text and its copies keep their own weights,
+and one rename takes a reader from the old pair to the new.
 """
 
 from __future__ import annotations
 
 import functools
-import glob
 import hashlib
+import json
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -21,7 +24,7 @@ from safetensors.torch import save_file
 
 from .. import ops  # noqa: F401  (the parser finds operators once they are imported)
 from ..errors import InputError, ModelError
-from ..files import Check, read_at_most, replacing
+from ..files import Check, keep_beside, read_at_most, replacing
 from ..ir import AbstractTensor, FuncGraph, ParseError, Weight, parse, to_text, weight_names
 from ..ir.limits import MAX_TEXT
 from ..ir.syntax import DTYPES, dtype_name
@@ -33,6 +36,11 @@ _NATIVE = {
     for name in ("f16", "bf16", "f32", "f64", "u8", "i8", "i16", "i32", "i64", "bool")
 }
 """Other dtypes are stored as bytes along an extra axis, and named in the metadata."""
+
+_HEADER = re.compile(r'# weights: ("(?:[^"\\\n]|\\.)*") ([0-9a-f]+)\s')
+_TAG = "anfopt tag"
+"""The metadata entry for the tag. No weight's key has a space."""
+_DIGITS = 12
 
 
 def read(path: str | os.PathLike[str]) -> FuncGraph:
@@ -47,8 +55,8 @@ def read(path: str | os.PathLike[str]) -> FuncGraph:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text (at byte {error.start})") from error
-    staged = _staged_path(source, data)
-    stored = staged if os.path.exists(staged) else _weights_path(source)
+    header = _HEADER.match(text)
+    stored = _named_weights(source, *header.groups()) if header else _implied_weights(source, data)
     found = os.path.exists(stored)
     try:
         return parse(text, _open_weights(stored) if found else {})
@@ -60,40 +68,72 @@ def read(path: str | os.PathLike[str]) -> FuncGraph:
 
 def write(graph: FuncGraph, path: str | os.PathLike[str], check: Check | None = None) -> None:
     """Write a graph and its weights. If that fails, the files already there still match."""
-    data, weights = to_text(graph).encode(), weight_names(graph)
-    if len(data) > MAX_TEXT:
-        raise ModelError(f"cannot write {path}: the text is over {MAX_TEXT >> 20} MiB")
-    target = Path(os.path.realpath(path))
-    staged, final = _staged_path(target, data), _weights_path(target)
-    try:
-        with replacing(path) as text_file:
-            text_file.write_bytes(data)
-            if weights:
-                _save_weights(weights, _weights_path(text_file))
-            if check:
-                check(text_file)
-            if weights:
-                _weights_path(text_file).replace(text_file.with_name(staged.name))
+    text, weights = to_text(graph), weight_names(graph)
+    with replacing(path) as text_file:
         if weights:
-            staged.replace(final)
-        else:
-            final.unlink(missing_ok=True)
-        for stale in target.parent.glob(f"{glob.escape(target.name)}.{'[0-9a-f]' * 16}.staged"):
-            stale.unlink()
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot write {final}: {error}") from error
+            stored = _weights_path(text_file)
+            try:
+                tag = _save_weights(weights, stored)
+            except SafetensorError as error:
+                raise InputError(f"cannot write the weights of {path}: {error}") from error
+            name = keep_beside(stored, Path(os.path.realpath(path)), tag, "safetensors", plain=True)
+            text = f"# weights: {json.dumps(name)} {tag}\n{text}"
+        if len(data := text.encode()) > MAX_TEXT:
+            raise ModelError(f"cannot write {path}: the text is over {MAX_TEXT >> 20} MiB")
+        text_file.write_bytes(data)
+        if check:
+            check(text_file)
 
 
 def _weights_path(path: Path) -> Path:
     return Path(f"{path}.safetensors")
 
 
-def _staged_path(path: Path, text: bytes) -> Path:
-    return Path(f"{path}.{hashlib.sha256(text).hexdigest()[:16]}.staged")
+def _implied_weights(source: Path, text: bytes) -> Path:
+    """For a text that names no file. A killed save of 0.1.0 leaves them under a staged name."""
+    staged = Path(f"{source}.{hashlib.sha256(text).hexdigest()[:16]}.staged")
+    return staged if os.path.exists(staged) else _weights_path(source)
 
 
-def _save_weights(weights: dict[str, Weight], path: Path) -> None:
-    tensors, metadata, storages = {}, {}, set()
+def _named_weights(source: Path, quoted: str, tag: str) -> Path:
+    """The file that the text names or, if the two were copied or renamed together, its twin.
+
+    A file with another tag belongs to another save. One with none was written by another tool.
+    """
+    try:
+        named = source.with_name(json.loads(quoted))
+    except ValueError as error:
+        raise ModelError(f"{source}, line 1: {quoted} is not the name of a file") from error
+    moved = not named.name.startswith(f"{source.name}.")
+    places = [_weights_path(source), named] if moved else [named]
+    tags = {place: _tag_of(place) for place in places if os.path.exists(place)}
+    fitting = [place for place, found in tags.items() if found in (tag, None)]
+    advice = f"to use {source.name}.safetensors as it is, remove the first line of the text"
+    if len(fitting) > 1 and tags[fitting[0]] is None:
+        raise ModelError(f"{source} has two weights files, {places[0]} and {named}; {advice}")
+    if named in tags and not fitting:
+        raise ModelError(f"{named} holds other weights than {source} was saved with; {advice}")
+    return fitting[0] if fitting else named
+
+
+def _tag_of(path: Path) -> str | None:
+    with _reading(path):
+        file: Any = safe_open(path, framework="pt")
+        tag: str | None = (file.metadata() or {}).get(_TAG)
+        return tag
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError, RuntimeError) as error:
+        raise ModelError(f"cannot read the weights in {path}: {error}") from error
+
+
+def _save_weights(weights: dict[str, Weight], path: Path) -> str:
+    """Write the weights, and return their tag: a digest of their keys, types and values."""
+    tensors, metadata, storages, digest = {}, {}, set(), hashlib.sha256()
     for name, weight in weights.items():
         key = quote(name, safe="/@", errors="surrogatepass").replace("__meta", "%5F_meta")
         tensor = weight.load().detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -104,19 +144,21 @@ def _save_weights(weights: dict[str, Weight], path: Path) -> None:
             metadata[key] = dtype_name(tensor.dtype)
             tensor = tensor.unsqueeze(-1).view(torch.uint8)
         tensors[key] = tensor
-    save_file(tensors, path, metadata or None)
+        digest.update(f"{key} {weight.abstract.dtype} {weight.abstract.sizes}".encode())
+        digest.update(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)
+    metadata[_TAG] = digest.hexdigest()[:_DIGITS]
+    save_file(tensors, path, metadata)
+    return metadata[_TAG]
 
 
 def _open_weights(path: Path) -> dict[str, Weight]:
-    try:
+    with _reading(path):
         file: Any = safe_open(path, framework="pt")
         recast = file.metadata() or {}
         return {
             unquote(key, errors="surrogatepass"): _weight(file, key, recast.get(key))
             for key in file.keys()  # noqa: SIM118
         }
-    except (OSError, SafetensorError, ValueError, RuntimeError) as error:
-        raise ModelError(f"cannot read the weights in {path}: {error}") from error
 
 
 def _weight(file: Any, key: str, recast: str | None) -> Weight:

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import signal
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import given
+from safetensors.torch import save_file
 
 from anfopt.errors import InputError, ModelError
 from anfopt.formats import anf
@@ -69,12 +71,62 @@ def test_a_graph_outlives_its_files_and_can_be_saved_over_them(tmp_path):
     anf.write(anf.read(path), path)
     assert contents(path) == [[1, 1]]
     anf.write(holding(), path)
-    assert os.listdir(tmp_path) == ["m.anf"]
+    assert sorted(os.listdir(tmp_path)) == ["m.anf", "m.anf.safetensors"]
+    (tmp_path / "m.anf.safetensors").unlink()
     assert evaluate(first, [])[0].tolist() == [1, 1]
 
 
+def test_a_copy_of_the_text_keeps_its_weights_when_the_original_is_written_again(tmp_path):
+    for value in range(3):
+        anf.write(holding(torch.tensor([value])), tmp_path / "m.anf")
+        shutil.copy(tmp_path / "m.anf", tmp_path / f"{value}.anf")
+    anf.write(holding(), tmp_path / "m.anf")
+    assert [contents(tmp_path / f"{value}.anf") for value in range(3)] == [[[0]], [[1]], [[2]]]
+
+
+def test_writing_over_a_text_that_names_no_weights_leaves_them(tmp_path):
+    old = Path(f"{SAMPLE}.safetensors").read_bytes()
+    shutil.copy(SAMPLE, tmp_path / "m.anf")
+    (tmp_path / "m.anf.safetensors").write_bytes(old)
+    anf.write(holding(torch.ones(1)), tmp_path / "m.anf")
+    assert contents(tmp_path / "m.anf") == [[1]]
+    assert (tmp_path / "m.anf.safetensors").read_bytes() == old
+
+
+def test_a_pair_can_be_renamed_and_its_weights_edited(tmp_path):
+    anf.write(holding(torch.ones(1)), tmp_path / "m.anf")
+    for suffix in ("anf", "anf.safetensors"):
+        (tmp_path / f"m.{suffix}").rename(tmp_path / f"n.{suffix}")
+    anf.write(holding(torch.zeros(1)), tmp_path / "m.anf")
+    assert contents(tmp_path / "n.anf") == [[1]]
+    for name in ("m.anf", "n.anf"):
+        save_file({"w": torch.tensor([5.0])}, tmp_path / f"{name}.safetensors")
+        assert name == "n.anf" or contents(tmp_path / name) == [[5]]
+    with pytest.raises(ModelError, match="two weights files"):
+        anf.read(tmp_path / "n.anf")
+
+
+def test_the_weights_of_another_save_are_never_taken(tmp_path):
+    for value in range(2):
+        anf.write(holding(torch.tensor([value])), tmp_path / "m.anf")
+    (newer,) = tmp_path.glob("m.anf.*.safetensors")
+    newer.unlink()
+    with pytest.raises(ModelError, match=f"{newer.name} is missing"):
+        anf.read(tmp_path / "m.anf")
+    shutil.copy(tmp_path / "m.anf.safetensors", newer)
+    with pytest.raises(ModelError, match="holds other weights"):
+        anf.read(tmp_path / "m.anf")
+
+
+def test_weights_that_a_killed_save_of_the_first_release_staged_are_read(tmp_path):
+    shutil.copy(SAMPLE, tmp_path / "m.anf")
+    digest = hashlib.sha256(SAMPLE.read_bytes()).hexdigest()[:16]
+    shutil.copy(f"{SAMPLE}.safetensors", tmp_path / f"m.anf.{digest}.staged")
+    assert to_text(anf.read(tmp_path / "m.anf")) == to_text(anf.read(SAMPLE))
+
+
 @pytest.mark.parametrize("new", [[2.0], [2.0, 3.0]], ids=["same text", "other text"])
-@pytest.mark.parametrize("renames", range(3))
+@pytest.mark.parametrize("renames", range(2))
 def test_a_kill_between_any_two_renames_leaves_a_whole_pair(tmp_path, monkeypatch, renames, new):
     folder, frozen, rename, done = tmp_path / "live", tmp_path / "frozen", Path.replace, []
     folder.mkdir()
@@ -90,7 +142,6 @@ def test_a_kill_between_any_two_renames_leaves_a_whole_pair(tmp_path, monkeypatc
     assert contents(frozen / "m.anf") in ([[1.0]], [new])
     anf.write(holding(torch.zeros(3)), frozen / "m.anf")
     assert contents(frozen / "m.anf") == [[0, 0, 0]]
-    assert not list(frozen.glob("*.staged"))
 
 
 def test_a_full_disk_leaves_the_old_pair(tmp_path):
@@ -116,6 +167,7 @@ def test_a_full_disk_leaves_the_old_pair(tmp_path):
         ("m.anf", lambda data: data[:-9], r"m.anf, line \d+, column \d+"),
         ("m.anf", lambda data: b"", "expected 'graph' or 'weight'"),
         ("m.anf", lambda data: b"PK\x03\x04\xff", "not UTF-8"),
+        ("m.anf", lambda data: data.replace(b'"m.anf', b'"../m.anf'), "not the name of a file"),
         ("m.anf", lambda data: data.replace(b"f32[4]", b"f32[5]"), "but stored as"),
         ("m.anf.safetensors", None, "m.anf.safetensors is missing"),
         ("m.anf.safetensors", lambda data: data[:-1], "cannot read the weights"),

@@ -1,6 +1,7 @@
 """ONNX files as people have them: field cases, exporters' spellings, odd content, bad files."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -227,8 +228,10 @@ def test_large_models_keep_their_weights_once_in_a_data_file(model, tmp_path, mo
 
     lazy = anfopt.load(saved)
     other = model(CONV, name="other.onnx", w=np.ones((8, 8, 3, 3), "f"))
+    backup = shutil.copy(saved, tmp_path / "backup.onnx")
     anfopt.save(anfopt.load(other), saved)
-    assert not data.exists() and len(list(tmp_path.glob("out.onnx.*"))) == 1
+    assert len(list(tmp_path.glob("out.onnx.*"))) == 2
+    require_same(source, backup, example_inputs(lazy))
     require_same(other, saved, example_inputs(lazy))
     assert_equivalent(anfopt.load(source), lazy)
 

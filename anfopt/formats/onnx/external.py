@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import glob
 import hashlib
 import math
 import os
@@ -17,6 +16,7 @@ import onnx_ir
 from google.protobuf.message import Message
 
 from ...errors import ModelError
+from ...files import keep_beside
 from .values import raw_bytes
 
 Bytes: TypeAlias = Callable[[], np.ndarray[Any, Any]]
@@ -117,12 +117,10 @@ def _inline(tensor: onnx.TensorProto, size: int) -> np.ndarray[Any, Any]:
     return data
 
 
-def write_beside(model: Path, name: str, tensors: Iterable[tuple[onnx.TensorProto, Bytes]]) -> str:
-    """Write the data of `tensors` into the folder of `model`, and point them at it.
-
-    Returns the name of the file. That comes from its content, so it never replaces the data of an
-    earlier model.
-    """
+def write_beside(
+    model: Path, target: Path, tensors: Iterable[tuple[onnx.TensorProto, Bytes]]
+) -> None:
+    """Write the data of `tensors` beside `model`, which will become `target`, and point at it."""
     digest, placed = hashlib.sha256(), []
     partial = model.with_name(f"{model.name}.partial")
     with partial.open("wb") as file:
@@ -133,17 +131,8 @@ def write_beside(model: Path, name: str, tensors: Iterable[tuple[onnx.TensorProt
             digest.update(b"%d:" % data.size)
             digest.update(data.data)
             file.write(data.data)
-    location = f"{name}.{digest.hexdigest()[:_DIGITS]}.data"
-    partial.rename(model.with_name(location))
+    location = keep_beside(partial, target, digest.hexdigest()[:_DIGITS], "data")
     for tensor, offset, size in placed:
         tensor.data_location = onnx.TensorProto.EXTERNAL
         for key, value in (("location", location), ("offset", offset), ("length", size)):
             tensor.external_data.add(key=key, value=str(value))
-    return location
-
-
-def own_data_files(path: Path) -> set[Path]:
-    """The data files that anfopt wrote for the model now at `path`."""
-    found = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * _DIGITS}.data"))
-    model = path.read_bytes() if found and path.is_file() else b""
-    return {file for file in found if os.fsencode(file.name) in model}

@@ -18,7 +18,7 @@ from ...signature import Signature
 from . import embedded
 from .emitter import Initializer, Scope, Shared, Value
 from .encode import inline, require_convertible
-from .external import byte_count, own_data_files, write_beside
+from .external import byte_count, write_beside
 from .header import DEFAULT_OPSET, KEY, bare_model, opsets_of
 from .serialize import Names, Serializer, close
 from .simplify import FRESH
@@ -33,33 +33,26 @@ _SCALARS = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
 
 
 def write(graph: FuncGraph, path: Path, check: Check | None = None) -> None:
-    target = Path(os.path.realpath(path))
     with replacing(path) as temporary:
-        stale = own_data_files(target)
-        if data := _write_files(graph, temporary, target.name):
-            stale.discard(target.with_name(data))
+        _write_files(graph, temporary, Path(os.path.realpath(path)))
         if check:
             check(temporary)
-    for file in stale:
-        file.unlink(missing_ok=True)
 
 
-def _write_files(graph: FuncGraph, path: Path, name: str) -> str | None:
-    """Write the model, and return the name of its data file if it needs one."""
+def _write_files(graph: FuncGraph, path: Path, target: Path) -> None:
+    """Write the model that will become `target`, and its data file if it needs one."""
     model, placed = _model(graph)
     large = [(t, v.load) for t, v in placed if v.load and byte_count(t) >= _SMALLEST_EXTERNAL]
     for tensor, value in placed:
         if value.load and byte_count(tensor) < _SMALLEST_EXTERNAL:
             tensor.raw_data = value.load().tobytes()
     embedded.write(graph, model, placed)
-    data = None
     if model.ByteSize() + sum(byte_count(tensor) for tensor, _ in large) > LARGEST_FILE:
-        data = write_beside(path, name, large)
+        write_beside(path, target, large)
     else:
         for tensor, load in large:
             tensor.raw_data = load().tobytes()
     path.write_bytes(model.SerializeToString())
-    return data
 
 
 def fed_parameters(signature: Signature) -> list[Parameter]:

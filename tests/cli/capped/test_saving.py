@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,7 +83,7 @@ def test_a_kill_before_each_change_to_the_disk(trial, capped, tmp_path, name):
     assert new != old and 3 < turn < len(seen) - 1
     assert seen == [old] * turn + [new] * (len(seen) - turn)
     assert capped(COMMANDS[name], littered).status == 0
-    assert files(littered).keys() == files(folder).keys()
+    assert content(littered / name) == new
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -100,9 +101,11 @@ def test_a_write_that_fails_or_is_killed_half_way(trial, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["own.onnx", "own.anf"])
-def test_a_checked_save_leaves_one_side_file(trial, request, tmp_path, name, monkeypatch):
-    command = COMMANDS[name].replace("--no-verify", "")
+def test_a_copy_of_the_old_output_still_opens(trial, request, tmp_path, name, monkeypatch):
     run = request.getfixturevalue("anfopt")
     monkeypatch.chdir(tmp_path / "start")
-    assert run(*command.split()).status == 0
-    assert len(list((tmp_path / "start").glob(f"{name}.*"))) == 1
+    backup = shutil.copy(name, Path(f"backup-{name}"))
+    before, old = files(Path()), content(backup)
+    assert run("optimize", "m.anf", "-o", name).status == 0
+    assert content(backup) == old != content(Path(name))
+    assert [key for key, data in before.items() if Path(key).read_bytes() != data] == [name]
