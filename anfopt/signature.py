@@ -13,7 +13,7 @@ from . import structure
 from .errors import InputError, ModelError
 from .ir import AbstractScalar, AbstractTensor, AbstractTuple, Dim, FuncGraph, Parameter
 from .structure import Tree
-from .symbolic import solve, symbols_in, value_of
+from .symbolic import is_computable, solve, symbols_in, value_of
 
 __all__ = ["Signature", "example_inputs"]
 
@@ -62,6 +62,11 @@ class Signature:
             raise ModelError(f"the signature of {graph.name!r} is malformed: {error}") from error
         if counts != (len(graph.parameters), count):
             raise ModelError(f"the signature of {graph.name!r} does not fit its graph")
+        names = self.extents if self.guards else {}
+        symbols = {s for dim in names.values() if isinstance(dim, str) for s in symbols_in(dim)}
+        for guard in self.guards:
+            if not isinstance(guard, str) or not is_computable(guard, names.keys() | symbols):
+                raise ModelError(f"anfopt cannot check the guard {str(guard)[:200]!r}")
         return self
 
     def to_json(self) -> dict[str, Any]:
@@ -69,6 +74,15 @@ class Signature:
         del fields["parameters"]
         kept = {key: value for key, value in fields.items() if value or key == "outputs"}
         return {"version": VERSION, **kept}
+
+    @property
+    def extents(self) -> dict[str, Dim]:
+        """Each extent of each input, by its name in guards."""
+        return {
+            f"{parameter.name}.shape[{axis}]": dim
+            for parameter in self.parameters
+            for axis, dim in enumerate(_dims(parameter) or ())
+        }
 
     @property
     def output_names(self) -> list[str]:
@@ -131,7 +145,10 @@ class Signature:
         self.bind(shapes)
 
     def bind(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-        """The symbols that these input shapes decide. Raises InputError for a shape not allowed."""
+        """The symbols and extents that these input shapes decide, also of inputs tied to them.
+
+        Raises InputError for a shape that is not allowed.
+        """
         known: dict[str, int] = {}
         extents: list[tuple[str, int, str, int]] = []
         for parameter in self.parameters:
@@ -150,6 +167,10 @@ class Signature:
                     extents.append((name, axis, dim, size))
         for _, _, dim, size in sorted(extents, key=lambda extent: len(extent[2])):
             solve(dim, size, known)
+        for extent, tied in self.extents.items():
+            decided = value_of(tied, known) if isinstance(tied, str) else tied
+            if isinstance(decided, int):
+                known.setdefault(extent, decided)
         for name, axis, dim, size in extents:
             place = f"axis {axis} of input {name!r} is {size}"
             if (wanted := value_of(dim, known)) not in (None, size):
@@ -164,7 +185,7 @@ class Signature:
                 if value is not None and high is not None and value > high:
                     raise InputError(f"{place}, but {subject} must be at most {high}")
         for guard in self.guards:
-            if value_of(guard, known) is False:
+            if not value_of(guard, known) and is_computable(guard, known):
                 given = ", ".join(f"{name}={_text(sizes)}" for name, sizes in shapes.items())
                 raise InputError(f"the model was exported for {guard}, which rules out {given}")
         return known

@@ -6,12 +6,12 @@ import ast
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from .errors import ModelError
 
-__all__ = ["parsed", "solve", "symbols_in", "value_of"]
+__all__ = ["is_computable", "linear_form", "parsed", "solve", "symbols_in", "value_of"]
 
 _LONGEST = 20_000
 
@@ -19,6 +19,16 @@ _LONGEST = 20_000
 def _power(base: Any, exponent: Any) -> Any:
     math.pow(base, exponent)  # overflows before an integer could fill the memory
     return base**exponent
+
+
+def _is_dense(*numbers: int) -> int:
+    """1 if a tensor with these sizes, and then these strides, fills its memory exactly."""
+    rank, step = len(numbers) // 2, 1
+    for stride, size in sorted(zip(numbers[rank:], numbers[:rank], strict=True)):
+        if size != 1 and stride != step:
+            return 0
+        step *= size
+    return 1
 
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
@@ -29,6 +39,11 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Pow: _power,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: lambda a, b: a * _power(2, b),
+    ast.RShift: operator.rshift,
     ast.USub: operator.neg,
     ast.Not: operator.not_,
     ast.Eq: operator.eq,
@@ -37,13 +52,11 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-    ast.And: lambda *items: all(items),
-    ast.Or: lambda *items: any(items),
 }
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {
     "Abs abs": abs,
-    "And": _OPERATORS[ast.And],
+    "And": lambda *items: all(items),
     "CeilDiv": lambda a, b: -(-a // b),
     "CeilToInt ceiling math.ceil": math.ceil,
     "Equality Eq": operator.eq,
@@ -52,24 +65,30 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "FloorToInt floor math.floor": math.floor,
     "GreaterThan": operator.ge,
     "Identity": lambda a: a,
+    "IsNonOverlappingAndDenseIndicator": _is_dense,
     "LessThan": operator.le,
     "Max max torch.sym_max": max,
     "Min min torch.sym_min": min,
     "ModularIndexing": lambda a, b, c: a // b % c,
-    "Not": operator.not_,
+    "Not torch.sym_not": operator.not_,
     "OpaqueUnaryFn_sqrt math.sqrt torch._sym_sqrt": math.sqrt,
-    "Or": _OPERATORS[ast.Or],
-    "RoundToInt round": round,
+    "Or": lambda *items: any(items),
+    "RoundDecimal RoundToInt round": round,
     "StrictGreaterThan": operator.gt,
     "StrictLessThan": operator.lt,
     "ToFloat float torch.sym_float": float,
     "TruncToFloat": lambda a: float(math.trunc(a)),
-    "TruncToInt int math.trunc": math.trunc,
+    "TruncToInt int math.trunc torch.sym_int cast_symbool_to_symint_guardless": math.trunc,
     "Unequality Ne": operator.ne,
-    "Where": lambda test, a, b: a if test else b,
+    "Where torch.sym_ite": lambda test, a, b: a if test else b,
+    **{
+        f"OpaqueUnaryFn_{name} math.{name}": getattr(math, name)
+        for name in ("acos", "asin", "atan", "cos", "cosh", "log2", "sin", "sinh", "tan", "tanh")
+    },
 }
 FUNCTIONS = {name: function for names, function in _SPELLINGS.items() for name in names.split()}
 """The functions that an expression may call, under sympy's names and Python's."""
+_NUMBERS = {"math.inf": math.inf, "inf": math.inf}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -105,10 +124,37 @@ def _value(node: ast.expr, known: Mapping[str, int]) -> Any:
         case ast.UnaryOp(op, operand):
             return _OPERATORS[type(op)](_value(operand, known))
         case ast.BoolOp(op, items):
-            return _OPERATORS[type(op)](*(_value(item, known) for item in items))
+            return (all if isinstance(op, ast.And) else any)(_value(item, known) for item in items)
+        case ast.IfExp(test, body, otherwise):
+            return _value(body if _value(test, known) else otherwise, known)
         case ast.Call(function, items):
             return FUNCTIONS[ast.unparse(function)](*(_value(item, known) for item in items))
-    return known[ast.unparse(node)]
+    name = ast.unparse(node)
+    return known[name] if name in known else _NUMBERS[name]
+
+
+def is_computable(text: str, names: Container[str]) -> bool:
+    """Whether `value_of` knows every part of an expression, given values for `names`."""
+    pending = [parsed(text)]
+    while pending:
+        match node := pending.pop():
+            case ast.Constant(value=int() | float()):
+                pass
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+                type(op) in _OPERATORS
+            ):
+                pending += [left, right]
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                pending.append(operand)
+            case ast.BoolOp(_, items):
+                pending += items
+            case ast.IfExp(test, body, otherwise):
+                pending += [test, body, otherwise]
+            case ast.Call(function, items, []) if ast.unparse(function) in FUNCTIONS:
+                pending += items
+            case _ if ast.unparse(node) not in names and ast.unparse(node) not in _NUMBERS:
+                return False
+    return True
 
 
 def symbols_in(text: str) -> list[str]:
@@ -121,10 +167,18 @@ def symbols_in(text: str) -> list[str]:
     return list(dict.fromkeys(n.id for n in nodes if isinstance(n, ast.Name) and n not in called))
 
 
-def solve(text: str, size: int, known: dict[str, int]) -> None:
-    """If `text` is linear in one unknown symbol, add the whole value that comes nearest `size`."""
+def linear_form(text: str, known: Mapping[str, int]) -> tuple[str, int, int] | None:
+    """The one unknown symbol of `text`, and the offset and slope from its values at 0 and 1."""
     unknown = [name for name in symbols_in(text) if name not in known]
     if len(unknown) == 1:
-        zero, one = (value_of(text, known | {unknown[0]: n}) for n in (0, 1))
+        zero, one = (value_of(text, {**known, unknown[0]: n}) for n in (0, 1))
         if isinstance(zero, int) and isinstance(one, int) and zero != one:
-            known[unknown[0]] = (size - zero) // (one - zero)
+            return unknown[0], zero, one - zero
+    return None
+
+
+def solve(text: str, size: int, known: dict[str, int]) -> None:
+    """If `text` is linear in one unknown symbol, add the whole value that comes nearest `size`."""
+    if form := linear_form(text, known):
+        symbol, offset, slope = form
+        known[symbol] = (size - offset) // slope

@@ -19,10 +19,7 @@ _INFIX: dict[str, type[ast.operator]] = {
     "Mod": ast.Mod,
     "PythonMod": ast.Mod,
 }
-_OTHERS = re.compile(
-    r"(OpaqueUnaryFn|BitwiseFn)_[a-z0-9_]+|[LR]Shift|RoundDecimal|Piecewise|ExprCondPair|Xor"
-    r"|IsNonOverlappingAndDenseIndicator"
-)
+_OTHERS = re.compile(r"(OpaqueUnaryFn|BitwiseFn)_[a-z0-9_]+|[LR]Shift|Piecewise|ExprCondPair|Xor")
 _GUARD_CALLS = re.compile(rf"len|math\.\w+|torch\._?sym_\w+|{_OTHERS.pattern}")
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _NUMBER = re.compile(r"[-+0-9.e]+")

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch.utils import _pytree as pytree
 
 from ...ir import FuncGraph, verify
 from ...signature import Signature
@@ -43,6 +44,10 @@ def from_torch(
 ) -> FuncGraph:
     """Export a module with `torch.export`. The graph shares the memory of its CPU weights."""
     args = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs)
+    if isinstance(dynamic_shapes, dict | tuple | list):  # torch guards on the strides of a crop
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda x: x if x.is_contiguous() else x.clone(), (args, kwargs)
+        )
     with torch_errors(f"export {type(module).__name__}"), torch.no_grad():
         exported = torch.export.export(
             module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes, strict=False
@@ -66,7 +71,7 @@ def _imported(program: Program, inputs: Tree, outputs: Tree, names: list[str] | 
     signature = Signature(
         graph.parameters, inputs or {}, outputs, names or [], constants, ranges, hints
     )
-    if hints:
+    if guards:
         signature = attrs.evolve(signature, guards=read_guards(guards, signature))
     graph.attrs["signature"] = signature.to_json()
     Signature.of(graph)

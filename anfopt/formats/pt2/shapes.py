@@ -12,7 +12,7 @@ from ...ir import Abstract, AbstractTensor, FuncGraph
 from ...ir.limits import require_small_tensor
 from ...signature import Signature
 from ...suggest import did_you_mean
-from ...symbolic import symbols_in, value_of
+from ...symbolic import is_computable, symbols_in, value_of
 from .expressions import replaced
 from .origins import name_additions
 from .simplify import simplify
@@ -45,7 +45,7 @@ def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGra
             constants=signature.constants | _fixed_integers(signature, known),
             ranges={k: v for k, v in ranges if not any(s in known for s in symbols_in(k))},
             hints={k: v for k, v in signature.hints.items() if k not in known},
-            guards=[replaced(g, known) for g in signature.guards if value_of(g, known) is None],
+            guards=[replaced(g, known) for g in signature.guards if not is_computable(g, known)],
         ).to_json()
     return fixed
 

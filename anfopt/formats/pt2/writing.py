@@ -21,7 +21,7 @@ from ...symbolic import symbols_in
 from . import archive, embedded
 from .emitter import Names, argument
 from .encode import Encoder
-from .guards import write_guards
+from .guards import plain_tree, write_guards
 from .schema import SCHEMA_VERSION, Json, write_tree
 
 
@@ -110,7 +110,9 @@ def _model(graph: FuncGraph, signature: Signature, stored: dict[Weight, str]) ->
         "schema_version": SCHEMA_VERSION,
         "verifiers": ["TRAINING"],
         "torch_version": str(torch.__version__),
-        "guards_code": write_guards(attrs.evolve(signature, arg_names=arg_names)),
+        "guards_code": write_guards(attrs.evolve(signature, arg_names=arg_names))
+        if signature.guards
+        else [],
     }
 
 
@@ -121,10 +123,7 @@ def _is_variable(parameter: Parameter, signature: Signature) -> bool:
 
 def _samples(signature: Signature) -> bytes:
     """Torch checks guards only in a file that has sample inputs. These take one element each."""
-    trees = [signature.inputs]
-    for tree in trees:
-        trees += filter(None, tree["children"])
-    if not signature.guards or any(tree["type"] not in structure.PLAIN_TYPES for tree in trees):
+    if not signature.guards:
         return b""
     shapes = example_shapes(signature)
     flat = [
@@ -134,5 +133,5 @@ def _samples(signature: Signature) -> bytes:
         for p in signature.parameters
     ]
     buffer = io.BytesIO()
-    torch.save(signature.unflatten_inputs(flat), buffer)
+    torch.save(structure.unflatten(plain_tree(signature.inputs), iter(flat)), buffer)
     return buffer.getvalue()
