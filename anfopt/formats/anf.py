@@ -37,7 +37,7 @@ _NATIVE = {
 }
 """Other dtypes are stored as bytes along an extra axis, and named in the metadata."""
 
-_HEADER = re.compile(r'# weights: ("(?:[^"\\\n]|\\.)*") ([0-9a-f]+)\s')
+_HEADER = re.compile(r'(?m)^# weights: ("(?:[^"\\\n]|\\.)*") ([0-9a-f]+)\s')
 _TAG = "anfopt tag"
 """The metadata entry for the tag. No weight's key has a space."""
 _DIGITS = 12
@@ -55,7 +55,7 @@ def read(path: str | os.PathLike[str]) -> FuncGraph:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not UTF-8 text (at byte {error.start})") from error
-    header = _HEADER.match(text)
+    header = _HEADER.search(text)
     stored = _named_weights(source, *header.groups()) if header else _implied_weights(source, data)
     found = os.path.exists(stored)
     try:
@@ -103,12 +103,12 @@ def _named_weights(source: Path, quoted: str, tag: str) -> Path:
     try:
         named = source.with_name(json.loads(quoted))
     except ValueError as error:
-        raise ModelError(f"{source}, line 1: {quoted} is not the name of a file") from error
+        raise ModelError(f"{source}: its weights, {quoted}, are not the name of a file") from error
     moved = not named.name.startswith(f"{source.name}.")
     places = [_weights_path(source), named] if moved else [named]
     tags = {place: _tag_of(place) for place in places if os.path.exists(place)}
     fitting = [place for place, found in tags.items() if found in (tag, None)]
-    advice = f"to use {source.name}.safetensors as it is, remove the first line of the text"
+    advice = f"to use {source.name}.safetensors as it is, remove the line '# weights:'"
     if len(fitting) > 1 and tags[fitting[0]] is None:
         raise ModelError(f"{source} has two weights files, {places[0]} and {named}; {advice}")
     if named in tags and not fitting:
