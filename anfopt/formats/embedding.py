@@ -7,33 +7,54 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from ..ir import FuncGraph, Weight, parse, to_text, verify, weight_names
 from ..ir.limits import MAX_TEXT
 
-VERSION = 1
+VERSION = 2
 
 
-def _digest(model: bytes, text: str) -> str:
-    return hashlib.sha256(model + text.encode()).hexdigest()
+@attrs.frozen
+class Record:
+    """A text, and where the model keeps each of its `weights`, as JSON.
 
-
-def record(graph: FuncGraph, model: bytes, stored: Callable[[Weight], Any]) -> bytes | None:
-    """`model` is what the file computes; `stored` says, as JSON, where it keeps a weight.
-
-    None if the record would be too long to read back.
+    The digest ties both to an outline of the model: bytes that change whenever it does.
     """
-    text = to_text(graph)
-    places = {key: stored(weight) for key, weight in weight_names(graph).items()}
-    data = {"version": VERSION, "digest": _digest(model, text), "weights": places, "text": text}
-    encoded = json.dumps(data).encode()
-    return encoded if len(encoded) <= MAX_TEXT else None
 
+    version: int
+    text: str
+    weights: dict[str, Any]
+    digest: str = ""
 
-def restored(record: bytes, model: bytes, weight: Callable[[Any], Weight]) -> FuncGraph | None:
-    """The graph in a record, unless the model has changed since it was saved."""
-    data = json.loads(record)
-    if data["version"] != VERSION or data["digest"] != _digest(model, data["text"]):
-        return None
-    graph = parse(data["text"], {key: weight(place) for key, place in data["weights"].items()})
-    verify(graph)
-    return graph
+    @classmethod
+    def of(cls, graph: FuncGraph, stored: Callable[[Weight], Any]) -> Record:
+        places = {key: stored(weight) for key, weight in weight_names(graph).items()}
+        return cls(VERSION, to_text(graph), places)
+
+    @classmethod
+    def decoded(cls, data: bytes) -> Record | None:
+        """None for a record that is damaged, or of a later version."""
+        try:
+            self = cls(**json.loads(data))
+        except (TypeError, ValueError):
+            return None
+        return self if self.version in (1, VERSION) else None
+
+    def encoded(self, outline: bytes) -> bytes | None:
+        """None if the record would be too long to read back."""
+        data = json.dumps(attrs.asdict(self) | {"digest": self._digest(outline)}).encode()
+        return data if len(data) <= MAX_TEXT else None
+
+    def describes(self, outline: bytes) -> bool:
+        """Whether the model is as it was saved."""
+        return self.digest == self._digest(outline)
+
+    def graph(self, weight: Callable[[Any], Weight]) -> FuncGraph:
+        graph = parse(self.text, {key: weight(place) for key, place in self.weights.items()})
+        verify(graph)
+        return graph
+
+    def _digest(self, outline: bytes) -> str:
+        places = json.dumps(self.weights) if self.version > 1 else ""
+        return hashlib.sha256(outline + (self.text + places).encode()).hexdigest()

@@ -43,7 +43,7 @@ def at_opset(graph, opset):
     return copy
 
 
-def check(source, graph, opset, *, read_plain):
+def check(source, graph, opset, *, save_plain):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "m.onnx")
         anfopt.save(at_opset(graph, opset), path)
@@ -53,12 +53,12 @@ def check(source, graph, opset, *, read_plain):
         back = anfopt.load(path)
         del back.attrs[header.KEY]
         assert to_text(back) == to_text(graph)
-        if read_plain:
-            model = onnx.load(path)
-            del model.metadata_props[:]
-            onnx.save(model, path)
-            plain = anfopt.load(path)
-            assert_equivalent(source, anfopt.to_module(plain))
+        model = onnx.load(path)
+        del model.metadata_props[:]
+        onnx.save(model, path)
+        plain = anfopt.load(path)
+        assert_equivalent(source, anfopt.to_module(plain))
+        if save_plain:
             anfopt.save(plain, path)
             again = formats.source_runner(path)
             assert_equivalent(source, lambda *inputs: again(inputs))
@@ -70,7 +70,7 @@ def check(source, graph, opset, *, read_plain):
 @quick
 @given(runnable(), OPSETS)
 def test_graphs_round_trip(graph, opset):
-    check(graph, graph, opset, read_plain=True)
+    check(graph, graph, opset, save_plain=True)
 
 
 @pytest.mark.parametrize("entries", [{"regions": False}, {"ops": False, "nodes": False}])
@@ -79,4 +79,4 @@ def test_graphs_round_trip(graph, opset):
 def test_split_and_streamed_graphs_round_trip(entries, data):
     graph = data.draw(runnable(tall=True))
     split = anfopt.optimize(graph, strategy=data.draw(strategies(graph, **entries))).graph
-    check(graph, split, data.draw(OPSETS), read_plain=False)
+    check(graph, split, data.draw(OPSETS), save_plain=False)

@@ -37,12 +37,16 @@ class Value:
 
 @attrs.define(eq=False, kw_only=True)
 class Initializer(Value):
-    """`proto` has the type and shape; the data too if there is nothing to `load`."""
+    """`proto` has the type and shape; the data too if there is nothing to `load`.
+
+    `inspected` says that a spelling has looked at the elements, and so may depend on them.
+    """
 
     proto: onnx.TensorProto | onnx.SparseTensorProto
     load: Bytes | None = None
     weight: Weight | None = None
     is_input: bool = False
+    inspected: bool = False
 
 
 @attrs.define(eq=False)
@@ -225,5 +229,7 @@ class Scope:
 
 def data_of(value: Value) -> torch.Tensor | None:
     """The elements of a weight."""
-    is_weight = isinstance(value, Initializer) and value.weight and not value.is_input
-    return value.weight.load() if is_weight else None  # type: ignore[attr-defined]
+    if not isinstance(value, Initializer) or value.weight is None or value.is_input:
+        return None
+    value.inspected = True
+    return value.weight.load()

@@ -13,12 +13,15 @@ from ...ir import (
     AbstractTensor,
     AbstractTuple,
     CNode,
+    Depend,
     FuncGraph,
+    callee_of,
 )
 from ...ops import Foreign, Loop, OnnxOp, Op
 from ...ops.evaluate import lowering
 from ..walking import translated
 from . import spellings_geometry, spellings_pointwise, spellings_resize  # noqa: F401  (they register)
+from .assertions import after
 from .decode import OWN
 from .emitter import Initializer, Scope, Value
 from .from_aten import encode_foreign, is_convertible
@@ -53,6 +56,8 @@ def _node(out: Scope, node: CNode, args: list[Any]) -> Any:
         return encode_loop(out, op, args, inline)
     if isinstance(op, OnnxOp):
         return _initializer(op, node, args) if op.domain == OWN else _foreign(out, op, args)
+    if isinstance(op, Depend):
+        return _waiting(out, node, args)
     if not isinstance(op, Op):
         return lowering(op)(*args)
     try:
@@ -68,6 +73,20 @@ def _node(out: Scope, node: CNode, args: list[Any]) -> Any:
         if isinstance(item, Value) and isinstance(abstract, AbstractTensor) and item not in args:
             item.abstract = abstract
     return made
+
+
+def _waiting(out: Scope, node: CNode, args: list[Any]) -> Any:
+    """The first operand of a Depend, tied to the assertions among the others."""
+    pairs = zip(node.args[1:], args[1:], strict=True)
+    effects = [(callee_of(arg), x) for arg, x in pairs if isinstance(x, Value)]
+    assertions = [x for op, x in effects if isinstance(op, Foreign) and op.has_effect]
+    if not assertions:
+        return args[0]
+    first, *rest = args[0] if isinstance(args[0], tuple) else (args[0],)
+    if not isinstance(first, Value):
+        raise ModelError(f"ONNX cannot tie the model's assertions to the constant {first!r}")
+    first = after(out, first, assertions)
+    return (first, *rest) if isinstance(args[0], tuple) else first
 
 
 def _foreign(out: Scope, op: OnnxOp, args: list[Any]) -> Any:

@@ -14,6 +14,7 @@ import torch
 from ...errors import ModelError
 from ...ir import AbstractTensor, as_tensor
 from ...ops import Foreign
+from .assertions import asserted
 from .emitter import END, Scope, Value
 from .values import items_of
 
@@ -39,7 +40,7 @@ def _form(names: str) -> Callable[[F], F]:
 
 def is_convertible(op: Foreign) -> bool:
     if op.domain == "aten":
-        return op.name in _FORMS or op.name.startswith(("_assert", "sym_constrain_range"))
+        return op.name in _FORMS
     on_sizes = getattr(op.result, "kind", None) in ("int", "bool")
     return on_sizes and op.name in (*_ARITHMETIC, *_TESTS, "floordiv", "ne")
 
@@ -48,8 +49,6 @@ def encode_foreign(out: Scope, op: Foreign, operands: list[Any]) -> Any:
     args, kwargs = op.arguments(operands)
     if op.domain != "aten":
         return _arithmetic(out, op.name, args)
-    if op.name not in _FORMS:
-        return None  # ONNX has no assertions
     rest = op.schema.arguments[len(args) :]
     return _FORMS[op.name](out, op, *args, *(kwargs.get(a.name, a.default_value) for a in rest))
 
@@ -74,6 +73,23 @@ def _vector(out: Scope, sizes: Sequence[Any]) -> Value:
         else:
             parts.append(out.constant(list(group), torch.int64))
     return out.concat(parts, 0) if parts else out.constant([], torch.int64)
+
+
+@_form("_assert_scalar.default _assert_async.default _assert_async.msg")
+def _assertion(out: Scope, op: Foreign, test: Any, message: str = "") -> Value:
+    return asserted(out, test, message or "an assertion of the model")
+
+
+@_form("sym_constrain_range.default sym_constrain_range_for_size.default")
+def _in_range(out: Scope, op: Foreign, size: Any, low: int | None, high: int | None) -> Value:
+    low = 0 if low is None and "for_size" in op.name else low
+    inside = out.op("Equal", size, out.op("Clip", size, low, high), dtype=torch.bool)
+    return asserted(out, inside, f"the model requires a size from {low} to {high}")
+
+
+@_form("_assert_tensor_metadata.default")
+def _metadata_check(out: Scope, op: Foreign, *_: Any) -> None:
+    """Types are fixed in ONNX, and it has no layouts or devices."""
 
 
 @_form("sym_size.int")

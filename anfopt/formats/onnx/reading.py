@@ -23,6 +23,7 @@ from ...ir.limits import MAX_DEPTH, MAX_NODES, MAX_ONNX_BYTES, require_few_nodes
 from ...signature import Signature
 from ...symbolic import symbols_in
 from . import embedded, session
+from .assertions import require_none_failed
 from .decode import RANDOM, declare_types, decode
 from .external import Store, tensors_in
 from .header import KEY, graphs_in, header_of, opsets_of
@@ -135,9 +136,11 @@ def _is_placeholder(dim: object, tensor: AbstractTensor) -> bool:
 def refined(graph: FuncGraph) -> FuncGraph:
     """After inputs were fixed: with the shapes that follow, and the primitives that need them."""
     try:
-        return simplify(graph)
+        graph = simplify(graph)
+        require_none_failed(graph)
     except ShapeError as error:
         raise InputError(f"the model cannot take these sizes: {error}") from error
+    return graph
 
 
 def runner(path: Path) -> Callable[[Sequence[Any]], list[Any]]:

@@ -25,7 +25,8 @@ from ...ir import (
     graph_of,
     weight_of,
 )
-from ...ops import Loop, OnnxOp, Op
+from ...ir.limits import MAX_NODES
+from ...ops import Concat, Loop, OnnxOp, Op, Reshape
 from ...ops.composite import COMPOSITE_TYPE
 from ...ops.foreign import Foreign
 from . import rules_geometry  # noqa: F401  (it registers rules)
@@ -42,8 +43,11 @@ FRESH = "unk__"
 _SMALL = 1024
 
 
-def simplify(root: FuncGraph, limit: float = _SMALL) -> FuncGraph:
-    """A copy in which constants of up to `limit` elements are computed."""
+def simplify(root: FuncGraph, limit: float = _SMALL, unroll: bool = False) -> FuncGraph:
+    """A copy in which constants of up to `limit` elements are computed.
+
+    With `unroll`, the steps of a `Loop` with a fixed count take its place.
+    """
     taken = {
         n
         for graph in root.graphs()
@@ -52,7 +56,7 @@ def simplify(root: FuncGraph, limit: float = _SMALL) -> FuncGraph:
         for n in getattr(item, "shape", None) or ()
     }
     fresh = (name for i in itertools.count() if (name := f"{FRESH}{i}") not in taken)
-    builder = _Builder(limit, fresh.__next__)
+    builder = _Builder(limit, fresh.__next__, MAX_NODES if unroll else 0)
     parameters = [Parameter(p.name, builder.named(p.abstract)) for p in root.parameters]
     graph = FuncGraph(root.name, parameters, builder.inline(root, parameters), dict(root.attrs))
     fuse(graph)
@@ -60,9 +64,12 @@ def simplify(root: FuncGraph, limit: float = _SMALL) -> FuncGraph:
 
 
 class _Builder:
-    def __init__(self, limit: float, fresh: Callable[[], str]) -> None:
-        self.limit, self.fresh = limit, fresh
+    """`room` is the number of nodes that unrolling may still add."""
+
+    def __init__(self, limit: float, fresh: Callable[[], str], room: int) -> None:
+        self.limit, self.fresh, self.room = limit, fresh, room
         self.elements: dict[AnfNode, Dims] = {}
+        self.sequences: dict[AnfNode, list[AnfNode]] = {}
 
     def named(self, abstract: Abstract) -> Abstract:
         """With a symbol for each unknown extent, so that it is seen where two are equal."""
@@ -97,7 +104,9 @@ class _Builder:
 
     def _foreign(self, node: CNode, op: OnnxOp, args: list[AnfNode], used: set[int]) -> AnfNode:
         if op.subgraphs:
-            return self._control(node, op, args)
+            return self._unrolled(node, op, args) or self._control(node, op, args)
+        if self.room and (joined := self._sequence(node, op, args)):
+            return joined
         known = [self.elements.get(arg) or constant_elements(arg) for arg in args]
         op = attrs.evolve(op, result=inferred(op, args, known))
         result, items = op.result, elements(op, args, known)
@@ -157,6 +166,50 @@ class _Builder:
             return Parameter.weight(source.name, value)
         return source.like(MakeTuple(), [Parameter.weight(source.name, item) for item in value])
 
+    def _unrolled(self, node: CNode, op: OnnxOp, args: list[AnfNode]) -> AnfNode | None:
+        """The steps of a `Loop` that is known to run a fixed number of them, such as anfopt's."""
+        if (op.domain, op.op_type) != ("", "Loop") or op.subgraphs.start < 2 or not self.room:
+            return None
+        limit, going, *carried = args[: op.subgraphs.start]
+        body, captured = graph_of(args[op.subgraphs.start]), args[op.subgraphs.stop :]
+        count, true = _number(limit), Parameter.weight("going", torch.tensor(True))
+        if body is None or count is None or not 0 < count * (1 + len(body.cnodes())) < self.room:
+            return None
+        self.room -= count * (1 + len(body.cnodes()))
+        steps, going = [], true if isinstance(going, ValueNode) else going
+        for step in range(count):
+            if not _number(going):
+                return None
+            index = Parameter.weight("step", torch.tensor(step))
+            going, *made = _items(self.inline(body, [index, true, *carried, *captured]))
+            carried, scanned = made[: len(carried)], made[len(carried) :]
+            steps.append(scanned)
+        if not all(getattr(x.abstract, "is_static", False) for step in steps for x in step):
+            return None
+        for parts in zip(*steps, strict=True):
+            rows = [self._emit(node, Reshape((1, *x.tensor.sizes)), [x]) for x in parts]
+            carried.append(self._emit(node, Concat(0), rows))
+        return node.like(MakeTuple(), carried) if len(carried) > 1 else carried[0]
+
+    def _sequence(self, node: CNode, op: OnnxOp, args: list[AnfNode]) -> AnfNode | None:
+        """Follow a sequence that is only appended to, so that joining it is a plain Concat."""
+        items = self.sequences.get(args[0]) if args else None
+        match op.domain, op.op_type, items:
+            case "", "SequenceEmpty", _:
+                items = []
+            case "", "SequenceInsert", list() if len(args) == 2:
+                items = [*items, args[1]]
+            case "", "ConcatFromSequence", [first, *_] if not op.get("new_axis"):
+                shape = getattr(first.abstract, "shape", None)
+                return (
+                    self._emit(node, Concat(op.get("axis") % len(shape)), items) if shape else None
+                )
+            case _:
+                return None
+        made = node.like(op, args)
+        self.sequences[made] = items
+        return made
+
     def _control(self, node: CNode, op: OnnxOp, args: list[AnfNode]) -> AnfNode:
         """An operator with subgraphs. It keeps only the captured values that they still read."""
         inputs, captured = args[: op.subgraphs.start], args[op.subgraphs.stop :]
@@ -192,6 +245,12 @@ class _Builder:
 
 def _items(node: AnfNode) -> Sequence[AnfNode]:
     return node.args if isinstance(node, CNode) and isinstance(node.callee, MakeTuple) else ()
+
+
+def _number(node: AnfNode) -> int | None:
+    """The value of a constant with one element."""
+    weight = weight_of(node)
+    return int(weight.load().item()) if weight and weight.abstract.numel == 1 else None
 
 
 def _unnamed(abstract: Abstract) -> Abstract:

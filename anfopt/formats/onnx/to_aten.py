@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from ... import ops
 from ...errors import ModelError
@@ -43,7 +44,7 @@ def for_torch(source: FuncGraph) -> FuncGraph:
     for node in graph.cnodes():
         if isinstance(op := node.callee, OnnxOp) and (op.domain, op.op_type) == (OWN, "Default"):
             manager.set_edge(node, 0, ValueNode(OnnxOp("", "Identity", 13, (), op.result)))
-    graph = simplify(graph, math.inf)
+    graph = simplify(graph, math.inf, unroll=True)
     manager = FuncGraphManager(graph)
     extents: dict[Dim, tuple[AnfNode, int]] = {}
     values: list[AnfNode] = [*graph.parameters, *graph.cnodes()]
@@ -121,6 +122,16 @@ def _reshape(call: _Call) -> Found:
     return call.regrouped(call.x, call.result.dims)
 
 
+@rule("Shape", _RULES)
+def _shape(call: _Call) -> Found:
+    rank = call.x.tensor.rank
+    start, stop, _ = slice(call.get("start"), call.get("end")).indices(rank)
+    sizes = call.aten(
+        "_shape_as_tensor.default", call.x, result=AbstractTensor(torch.int64, (rank,))
+    )
+    return call.emit(ops.Slice(0, start, stop), sizes) if start < stop else None
+
+
 @rule("Expand", _RULES)
 def _expand(call: _Call) -> Found:
     sizes = [call.size(n) for n in call.result.dims]
@@ -162,13 +173,15 @@ def _blocks(call: _Call) -> Found:
     return call.regrouped(moved, call.result.dims)
 
 
-@rule("ReduceMean ReduceSum ReduceMax ReduceMin ReduceL2", _RULES)
+@rule("ReduceMean ReduceSum ReduceMax ReduceMin ReduceL2 ReduceSumSquare", _RULES)
 def _reduce(call: _Call) -> Found:
     axes, kept = list(reduced_axes(call)), bool(call.get("keepdims", 1))
     if not axes or 0 in call.x.tensor.dims or call.x.tensor.dtype not in FLOATS:
         return None
     if call.op.op_type == "ReduceL2":
         return call.aten("linalg_vector_norm.default", call.x, 2, axes, kept)
+    if call.op.op_type == "ReduceSumSquare":
+        return call.aten("sum.dim_IntList", call.pointwise("mul", call.x, call.x), axes, kept)
     names = {
         "Mean": "mean.dim",
         "Sum": "sum.dim_IntList",
@@ -212,6 +225,19 @@ def _hard_sigmoid(call: _Call) -> Found:
     return call.pointwise(
         "hardtanh", call.pointwise("add", scaled, call.get("beta", 0.5)), 0.0, 1.0
     )
+
+
+@rule("IsInf", _RULES)
+def _is_infinite(call: _Call) -> Found:
+    both = call.get("detect_negative", 1) and call.get("detect_positive", 1)
+    return call.pointwise("isinf", call.x) if both else None
+
+
+@rule("Shrink", _RULES)
+def _shrink(call: _Call) -> Found:
+    threshold = call.get("lambd", 0.5)
+    name = {0: "hardshrink", threshold: "softshrink"}.get(call.get("bias", 0))
+    return call.pointwise(name, call.x, threshold) if name else None
 
 
 @rule("Softsign", _RULES)
