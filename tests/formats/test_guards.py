@@ -19,7 +19,18 @@ import anfopt
 from anfopt import formats
 from anfopt.cli.commands import app
 from anfopt.errors import AnfoptError, InputError, ModelError
-from anfopt.ir import parse
+from anfopt.ir import (
+    AbstractOpaque,
+    AbstractScalar,
+    AbstractTensor,
+    CNode,
+    Depend,
+    FuncGraph,
+    Parameter,
+    parse,
+)
+from anfopt.ops import Foreign, Pointwise
+from anfopt.ops.foreign import Operand
 from anfopt.signature import Signature
 from anfopt.symbolic import value_of
 
@@ -238,15 +249,23 @@ def test_an_assertion_on_a_size_read_from_data_holds(tmp_path):
                 run(x, torch.tensor(n))
 
 
-def test_a_range_check_on_a_size_is_made_when_that_is_fixed(tmp_path):
-    def forward(_, x):
-        torch.sym_constrain_range(x.shape[0], min=2, max=9)
-        return -x
-
-    graph = anfopt.from_torch(module_of(forward), torch.ones(4), None, ({0: Dim.AUTO},))
-    formats.fix_shapes(graph, {"x": [9]})
-    with pytest.raises(InputError):
-        formats.fix_shapes(graph, {"x": [10]})
+def test_a_range_check_in_the_graph_holds(tmp_path):
+    x = Parameter("x", AbstractTensor(torch.float32, ("n",)))
+    size = Foreign("aten", "sym_size.int", (Operand(0), 0), (), AbstractScalar("int", "n"))
+    bounds, nothing = (("min", 3), ("max", 9)), AbstractOpaque("none")
+    check = Foreign("aten", "sym_constrain_range.default", (Operand(0),), bounds, nothing)
+    y = CNode(Depend(), [CNode(Pointwise("neg"), [x]), CNode(check, [CNode(size, [x])])])
+    graph = FuncGraph("main", [x], y)
+    anfopt.save(graph, tmp_path / "m.onnx")
+    run = formats.source_runner(tmp_path / "m.onnx")
+    for n in (3, 9):
+        formats.fix_shapes(graph, {"x": [n]})
+        assert run([torch.ones(n)])[0].tolist() == [-1] * n
+    for n in (2, 10):
+        with pytest.raises(InputError):
+            formats.fix_shapes(graph, {"x": [n]})
+        with pytest.raises(ModelError, match="from 3 to 9"):
+            run([torch.ones(n)])
 
 
 def test_the_commands_refuse_what_the_source_does(tmp_path, monkeypatch):

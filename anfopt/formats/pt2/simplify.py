@@ -124,7 +124,7 @@ class _Builder:
         if op.base_name == "_assert_scalar" and not args and not op.args[0]:
             raise InputError(f"the model rules out these sizes: {op.args[-1]}")
         if op.base_name.startswith("sym_constrain_range") and not args:
-            _computed(op, [])  # raises for a size outside the range
+            op.lower()  # raises for a size outside the range
         for rule in RULES.get(op.base_name, ()) if op.domain == "aten" else ():
             call = Call(op, args, used, lambda op, *operands: _emit(node, op, operands))
             try:
