@@ -74,12 +74,11 @@ def capture(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Captured:
     for guard in list(tracer.guards):
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:  # it checks nothing
             install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-    return Captured(graph, _weights(graph, example_inputs, modules), _refusal(modules))
+    examples = dict(zip(graph.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
+    return Captured(graph, examples, _weights(examples, modules), _refusal(modules))
 
 
-def _weights(
-    graph: fx.GraphModule, examples: Sequence[Any], modules: Mapping[Source, Any]
-) -> dict[fx.Node, str]:
+def _weights(examples: Mapping[fx.Node, Any], modules: Mapping[Source, Any]) -> dict[fx.Node, str]:
     """The tensors that modules hold, and loose parameters that are not what a layer acts on."""
     held = {
         id(value)
@@ -89,7 +88,7 @@ def _weights(
     }
     return {
         node: module_path(node.meta["grapharg"].source.name) or node.name
-        for node, value in zip(graph.graph.find_nodes(op="placeholder"), examples, strict=True)
+        for node, value in examples.items()
         if isinstance(value, torch.Tensor)
         if id(value) in held
         or (isinstance(value, nn.Parameter) and all(u.args[:1] != (node,) for u in node.users))

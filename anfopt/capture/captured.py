@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from ..arguments import default_device
 from ..errors import BudgetError, InputError, ModelError
@@ -20,10 +21,14 @@ from ..runtime.buffers import is_opaque
 from .gradients import bar_backward
 from .ledger import BREAKS, Ledger, unmetered
 from .plans import PLANNING, Plans
-from .tracing import Trace, View, extent, name_of, without_autocast
+from .tracing import Trace, name_of, without_autocast
+from .views import View, overlap
 
 _MOST_TRACES = 64
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_Traced = tuple[Trace | None, dict[int, str]]
+"""A trace, unless torch could make none, and the names of the arguments that are its weights."""
 
 
 @attrs.frozen
@@ -42,16 +47,23 @@ class Captured:
     """
 
     def __init__(
-        self, graph: fx.GraphModule, weights: Mapping[fx.Node, str], refusal: str | None
+        self,
+        graph: fx.GraphModule,
+        examples: Mapping[fx.Node, Any],
+        weights: Mapping[fx.Node, str],
+        refusal: str | None,
     ) -> None:
         self._graph, self._weights, self._refusal = graph, weights, refusal
-        self._arguments: list[fx.Node] = graph.graph.find_nodes(op="placeholder")
+        self._arguments: list[fx.Node] = list(examples)
         self._outputs: Sequence[Any] = graph.graph.output_node().args[0]  # type: ignore[assignment]
         self._numbers = _numbers(graph.graph)
         self._deciding = [n for n in self._numbers if _feeds_tensors(n, self._numbers)]
         self._tensors = [n for n in self._arguments if n not in self._numbers]
+        # Dynamo's guards fix all that it knows of a tensor, except for symbolic extents.
+        self._resizable = [n for n in self._tensors if has_free_symbols(n.meta["example_value"])]
+        self._is_plain = all(_is_plain(examples[node]) for node in self._tensors)
         self._switches = [n for n in graph.graph.nodes if name_of(n) == "_set_grad_enabled"]
-        self._traces: dict[Hashable, Trace | None] = {}
+        self._traces: dict[Hashable, _Traced] = {}
         # As when a method merges or resets layers. A convolution of mere noise is work to plan.
         self._only_weights = all(node in weights for node in self._tensors) and not any(
             "conv" in name_of(node) for node in graph.graph.nodes
@@ -75,15 +87,14 @@ class Captured:
     def _planned(self, job: Job, given: Mapping[fx.Node, Any]) -> list[Any] | None:
         """The outputs; None if only torch itself can run this call."""
         tensors = [given[node] for node in self._tensors]
-        if is_traced() or not all(map(_is_plain, tensors)):
+        if is_traced() or not self._is_plain:
             return None
         numbers = _evaluated(self._numbers, given)
         weights = (given[node] for node in self._weights)
         home = next((x.device for x in (*weights, *tensors)), torch.get_default_device())
-        trace = self._trace(tensors, numbers, home)
-        if trace is None or _overlap(tensors, trace.function.written):
+        trace, fixed = self._trace(given, numbers, home)
+        if trace is None or overlap(tensors, trace.function.written):
             return None
-        fixed = self._fixed(trace, tensors)
         inputs = [x for place, x in enumerate(tensors) if place not in fixed]
         with without_autocast():
             module = self._module(job, trace, tensors, fixed, home)
@@ -93,26 +104,25 @@ class Captured:
         return self._finished(trace, [*tensors, *results], numbers)
 
     def _trace(
-        self, tensors: Sequence[torch.Tensor], numbers: Mapping[fx.Node, Any], home: torch.device
-    ) -> Trace | None:
+        self, given: Mapping[fx.Node, Any], numbers: Mapping[fx.Node, Any], home: torch.device
+    ) -> _Traced:
         key = (
-            *((x.shape, x.stride(), x.dtype) for x in tensors),
+            *((given[node].shape, given[node].stride()) for node in self._resizable),
             repr([numbers[node] for node in self._deciding]),
-            home,
             torch.is_autocast_enabled(home.type) and torch.get_autocast_dtype(home.type),
         )
-        traces = self._traces
-        if key in traces:
-            return traces[key]
+        if found := self._traces.get(key):
+            return found
         with PLANNING:
             if key not in self._traces:
-                examples = dict(zip(self._tensors, tensors, strict=True))
+                examples = {node: given[node] for node in self._tensors}
                 try:
                     trace = Trace(self._graph, examples, numbers, home)
+                    found = trace, self._fixed(trace, list(examples.values()))
                 except ModelError as error:
                     warnings.warn(f"anfopt leaves a graph to plain torch: {error}", stacklevel=1)
-                    trace = None
-                self._traces = dict(list(self._traces.items())[1 - _MOST_TRACES :]) | {key: trace}
+                    found = None, {}
+                self._traces = dict(list(self._traces.items())[1 - _MOST_TRACES :]) | {key: found}
             return self._traces[key]
 
     def _fixed(self, trace: Trace, tensors: Sequence[torch.Tensor]) -> dict[int, str]:
@@ -231,17 +241,3 @@ def _evaluated(numbers: Collection[fx.Node], given: Mapping[fx.Node, Any]) -> di
 
 def _is_plain(x: torch.Tensor) -> bool:
     return x.layout == torch.strided and not (x.is_nested or x.is_quantized or is_opaque(x))
-
-
-def _overlap(tensors: Sequence[torch.Tensor], written: Collection[int]) -> bool:
-    """Whether a write to one argument may show in another."""
-    spans = [_span(x) for x in tensors] if written else []
-    return any(
-        other != place and start < spans[place][1] and spans[place][0] < stop
-        for place in written
-        for other, (start, stop) in enumerate(spans)
-    )
-
-
-def _span(x: torch.Tensor) -> tuple[int, int]:
-    return x.data_ptr(), x.data_ptr() + extent(x) * x.itemsize

@@ -37,22 +37,25 @@ _packings: weakref.WeakSet[_Packing] = weakref.WeakSet()
 
 
 class _Packing:
-    """A plan's module for one set of tensors, at the values that `stamp` shows."""
+    """A plan's module for one set of tensors, until one of them changes or dies."""
 
     def __init__(self, module: TunedModule, weights: Sequence[torch.Tensor], stamp: Stamp) -> None:
-        self.module: TunedModule | None = module
-        self.stamp = stamp
+        self.contents: tuple[TunedModule, Stamp] | None = module, stamp
         self.ids = set(map(id, weights))
         dropped = weakref.WeakMethod(self.drop)
         self._weights = [weakref.ref(w, lambda _: (drop := dropped()) and drop()) for w in weights]
 
     def drop(self) -> None:
-        self.module = None
+        self.contents = None
 
-    def drop_if_stale(self) -> None:
+    def current(self) -> TunedModule | None:
+        """The module, if the weights are still as they were."""
+        contents = self.contents
         weights = [weight for each in self._weights if (weight := each()) is not None]
-        if not self.stamp.matches(Stamp(weights)):
-            self.drop()
+        if contents and contents[1].matches(weights):
+            return contents[0]
+        self.drop()
+        return None
 
 
 class _Plan:
@@ -71,13 +74,13 @@ class _Plan:
             tune=settings.tune,
         ).graph
 
-    def packed(self, weights: Sequence[torch.Tensor], stamp: Stamp) -> TunedModule | None:
+    def packed(self, weights: Sequence[torch.Tensor]) -> TunedModule | None:
         packing = self._packings.get(tuple(map(id, weights)))
-        return packing.module if packing and packing.stamp.matches(stamp) else None
+        return packing.current() if packing else None
 
-    def pack(self, weights: Sequence[torch.Tensor], stamp: Stamp) -> TunedModule:
+    def pack(self, weights: Sequence[torch.Tensor]) -> TunedModule:
         """Raises Outdated if the plan does not hold for these values."""
-        values = (weight.detach() for weight in weights)
+        stamp, values = Stamp(weights), (weight.detach() for weight in weights)
         self._variables.values = dict(zip(self._roots, values, strict=True))
         try:
             self._variables.check_pins()
@@ -85,7 +88,7 @@ class _Plan:
         finally:
             self._variables.values = {}
         _packings.add(packing := _Packing(module, weights, stamp))
-        kept = {key: each for key, each in self._packings.items() if each.module is not None}
+        kept = {key: each for key, each in self._packings.items() if each.contents}
         self._packings = kept | {tuple(map(id, weights)): packing}
         return module
 
@@ -112,8 +115,8 @@ class Plans:
         settings: Settings,
     ) -> TunedModule:
         """The plan of `key`, with the present values of `weights`. Only new work takes a lock."""
-        stamp, use = Stamp(weights), self._uses.get(key)
-        if use and (module := use.plan.packed(weights, stamp)) is not None:
+        use = self._uses.get(key)
+        if use and (module := use.plan.packed(weights)) is not None:
             use.last_call = call
             return module
         with PLANNING, torch.inference_mode(False), torch.no_grad():
@@ -121,10 +124,10 @@ class Plans:
             module, plan = None, _plans.get((key, repr(settings)))
             if plan:
                 with contextlib.suppress(Outdated):
-                    module = plan.packed(weights, stamp) or plan.pack(weights, stamp)
+                    module = plan.packed(weights) or plan.pack(weights)
             if plan is None or module is None:
                 plan = _plans[key, repr(settings)] = _Plan(source, weights, settings)
-                module = plan.pack(weights, stamp)
+                module = plan.pack(weights)
             self._keep(self._uses | {key: _Use(plan, call)})
             return module
 
@@ -137,5 +140,5 @@ def _drop_stale(weights: Sequence[torch.Tensor]) -> None:
     """Free the old copies of these weights in every plan, before new ones are made."""
     ids = set(map(id, weights))
     for packing in list(_packings):
-        if packing.module is not None and packing.ids & ids:
-            packing.drop_if_stale()
+        if packing.ids & ids:
+            packing.current()

@@ -5,51 +5,57 @@ Writes through `.data` or NumPy leave no mark on a tensor, so its bytes are read
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-_COLUMNS = 509
-"""A prime, so that no pattern in a layer's weights repeats from one row to the next."""
+from .views import extent
 
-_ROW_BYTES = 8 * _COLUMNS
+_COLUMNS = 4093
+"""A prime, so that no axis of a layer's weights runs straight down a column."""
 
 
 class Stamp:
     """Where some tensors lie, and a summary of their bytes.
 
-    A large tensor is read as a table of 64-bit integers, and summed along its rows and along its
-    columns. The sums are exact, so they show the smallest change, and a mere reordering too.
+    A small tensor is copied. A large one is read as a table of 64-bit integers, whose columns are
+    summed. The sums are exact, so they show the smallest change, and a mere reordering too.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._places = [(tensor.data_ptr(), tensor.stride()) for tensor in tensors]
-        parts: dict[torch.device, list[torch.Tensor]] = {}
+        self._places = _places(tensors)
+        # On each device, the views to read: making them costs more than reading most weights.
+        self._views: dict[torch.device, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
         for tensor in tensors:
-            parts.setdefault(tensor.device, []).extend(_summary(tensor))
-        self._summaries = [torch.cat(found) for found in parts.values()]
+            self._add(tensor.detach().as_strided((extent(tensor),), (1,)).view(torch.uint8))
+        self._summaries = self._summarize()
 
-    def matches(self, other: Stamp) -> bool:
-        return self._places == other._places and all(
-            map(torch.equal, self._summaries, other._summaries)
+    def matches(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return self._places == _places(tensors) and all(
+            map(torch.equal, self._summaries, self._summarize())
         )
 
+    def _add(self, data: torch.Tensor) -> None:
+        copied, tables = self._views.setdefault(data.device, ([], []))
+        start = -data.storage_offset() % 8
+        rows = (len(data) - start) // (8 * _COLUMNS)
+        rows -= 1 - rows % 2  # in an even number of rows, flips of the top bit would cancel
+        if rows < 3:
+            copied.append(data)
+            return
+        stop = start + 8 * _COLUMNS * rows
+        copied += data[:start], data[stop:]
+        tables.append(data[start:stop].view(torch.int64).view(rows, _COLUMNS))
 
-def _summary(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    data = _bytes(tensor)
-    start = -data.storage_offset() % 8
-    rows = (len(data) - start) // _ROW_BYTES
-    if rows < 8:
-        yield data
-        return
-    stop = start + rows * _ROW_BYTES
-    table = data[start:stop].view(torch.int64).view(rows, _COLUMNS)
-    yield from (data[:start], data[stop:])
-    yield from (table.sum(axis).view(torch.uint8) for axis in (0, 1))
+    def _summarize(self) -> list[torch.Tensor]:
+        summaries = []
+        for copied, tables in self._views.values():
+            size = sum(map(torch.Tensor.numel, copied))
+            parts = [table.sum(0).view(torch.uint8) for table in tables]
+            parts += *copied, copied[0].new_zeros(-size % 8)
+            summaries.append(torch.cat(parts).view(torch.int64))
+        return summaries
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """In the order of memory, so that a channels-last weight is not copied."""
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(tensor.dim_order()).contiguous()
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _places(tensors: Sequence[torch.Tensor]) -> list[object]:
+    return [(tensor.data_ptr(), tensor.stride()) for tensor in tensors]

@@ -1,40 +1,23 @@
-"""A dynamo graph at one call's sizes, as a pure description: a function, and views of its results.
-
-A plan returns fresh, dense tensors. Eager torch may return a view of an argument or of another
-result, in any layout, and a caller can tell. So each output is rebuilt as the same view.
-"""
+"""A dynamo graph at one call's sizes: a pure function, and where its outputs lie."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..formats.pt2.exported import torch_errors
 from ..formats.pt2.functions import SCOPE, ExportedFunction
+from .views import Results, extent
 
 _GRAD_MODE = ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 _DATA_ASSIGNMENTS = ("shallow_copy_data_", "set_")
-
-
-class View(NamedTuple):
-    """A tensor within `base`, which counts the function's arguments and then its results."""
-
-    base: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    def of(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        base = tensors[self.base]
-        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
 
 class Trace:
@@ -75,54 +58,11 @@ class Trace:
         assigned = {self._places.index(node): value for node, value in replay.assigned.items()}
         tensors = [v for v in (*values, *assigned.values()) if isinstance(v, torch.Tensor)]
         self.shapes = {tensor.shape for tensor in tensors}
-        results = _Results(args)
+        results = Results(args)
         found = {id(t): results.find(t) for t in sorted(tensors, key=lambda t: -extent(t))}
         self.outputs = [found.get(id(value), [value]) for value in values]
         self.assigned = {place: found[id(value)] for place, value in assigned.items()}
         return tuple(results.dense)
-
-
-class _Results:
-    """Finds each output within an argument or a larger output, or else makes it a result."""
-
-    def __init__(self, args: Sequence[torch.Tensor]) -> None:
-        self._bases, self._arguments = list(args), len(args)
-        self.dense: list[torch.Tensor] = []
-
-    def find(self, output: torch.Tensor) -> View | int:
-        for place, base in enumerate(self._bases):
-            if base is output and (place < self._arguments or base.is_contiguous()):
-                return place
-            if (place < self._arguments or is_dense(base)) and _lies_within(output, base):
-                offset = output.storage_offset() - base.storage_offset()
-                return View(place, tuple(output.shape), output.stride(), int(offset))
-        place = len(self._bases)
-        self._bases.append(output)
-        if not all(type(n) is int for n in output.shape) or output.is_contiguous():
-            self.dense.append(output)
-        elif is_dense(output):  # channels-last, say: the plan makes it in the order of its memory
-            self.dense.append(output.permute(output.dim_order()))
-            return View(place, tuple(output.shape), output.stride(), 0)
-        else:
-            self.dense.append(output)
-        return place
-
-
-def extent(x: torch.Tensor) -> int:
-    """How many elements of memory it spans; 0 if that depends on the data."""
-    if not all(type(n) is int for n in (*x.shape, *x.stride(), x.storage_offset())):
-        return 0
-    spans = ((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
-    return 1 + sum(spans) if x.numel() else 0
-
-
-def _lies_within(x: torch.Tensor, base: torch.Tensor) -> bool:
-    if x.untyped_storage() is not base.untyped_storage() or x.dtype != base.dtype:
-        return False
-    if not extent(x) or not extent(base) or x.is_conj() or x.is_neg():
-        return False
-    start = x.storage_offset() - base.storage_offset()
-    return bool(0 <= start <= extent(base) - extent(x))
 
 
 class _Replay(fx.Interpreter):

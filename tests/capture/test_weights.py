@@ -56,6 +56,6 @@ def test_a_stamp_shows_what_a_sum_would_not(dtype, channels, channels_last, offs
     ]
     for change in changes:
         before = Stamp([weight])
-        assert before.matches(Stamp([weight]))
+        assert before.matches([weight])
         change()
-        assert not before.matches(Stamp([weight]))
+        assert not before.matches([weight])
