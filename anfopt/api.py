@@ -18,6 +18,7 @@ from .arguments import (
     unfixed_inputs,
     with_shapes,
 )
+from .bounds import worst_case
 from .cost import ONNX_RUNTIME, CostModel
 from .devices import rank_of
 from .errors import BudgetError, InputError, StrategyError
@@ -79,6 +80,7 @@ def optimize(
         max_memory=None if max_memory is None else parse_size(max_memory),
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,
+        largest_result=formats.largest_result,
     )
     if not isinstance(tune, bool):
         raise InputError(f"tune must be True or False, not {tune!r}")
@@ -107,8 +109,14 @@ def _optimized(source: FuncGraph, pipeline: Sequence[Pass], context: PassContext
     report.before = summarize(source, context.device, cost=context.cost)
     report.after = summarize(optimized, context.device, context.mapped_outputs, context.cost)
     explain(source, optimized, context)
-    if context.max_memory and (report.after.memory_tuned or 0) > context.max_memory:
-        raise attach_report(_over_budget(optimized, context), report)
+    if context.max_memory:
+        try:
+            _require_within_budget(optimized, context)
+        except BudgetError as error:
+            attach_report(error, report)
+            raise
+    elif node := report.after.unbounded:
+        report.notes.append(f"Memory is not predicted: the size of {node!r} depends on the data.")
     given = context.strategy or Strategy()
     settled = attrs.evolve(given, regions=tuple(context.plan) or given.regions)
     return Result(optimized, report, source, settled)
@@ -142,6 +150,10 @@ def summarize(
     weights = sum(weight.abstract.nbytes for weight in graph.weights())
     if unfixed_inputs(graph):
         return Summary(nodes, weights, None, None, None)
+    try:
+        graph = worst_case(graph, formats.largest_result)
+    except BudgetError as error:
+        return Summary(nodes, weights, None, None, None, unbounded=error.node)
     onnx = not (cost or _cost_model(graph, None, device)).in_place
     plain = timeline(graph, Prediction(cost=ONNX_RUNTIME) if onnx else Prediction(False), device)
     fast = timeline(graph, Prediction(), device, mapped_outputs)
@@ -158,15 +170,18 @@ def _cost_model(graph: FuncGraph, runtime: str | None, device: str) -> CostModel
     return CostModel.of(device)
 
 
-def _over_budget(graph: FuncGraph, context: PassContext) -> BudgetError:
+def _require_within_budget(graph: FuncGraph, context: PassContext) -> None:
+    """The planner has seen to it, unless other passes ran after that."""
+    graph = worst_case(graph, context.largest_result)
     peaks = Prediction().peaks(graph, context.device, outputs_given=context.mapped_outputs)
-    device, (size, node) = max(peaks.items(), key=lambda item: item[1].size)
-    return BudgetError(
-        f"the result needs {size} bytes on {device} at {node.name!r}, over the budget of "
-        f"{context.max_memory}: run {_PLANNER!r} after the passes that add to the memory",
-        size,
-        node.name,
-    )
+    for device, (size, node) in sorted(peaks.items(), key=lambda item: -item[1].size):
+        if size > (context.max_memory or size):
+            raise BudgetError(
+                f"the result needs {size} bytes on {device} at {node.name!r}, over the budget of "
+                f"{context.max_memory}: run {_PLANNER!r} after the passes that add to the memory",
+                size,
+                node.name,
+            )
 
 
 def _require_one_process(strategy: Strategy) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import attrs
@@ -9,6 +10,18 @@ import torch
 
 from .ir import CNode
 from .ops import Conv
+
+
+@functools.cache
+def has_convolution_kernels(dtype: torch.dtype) -> bool:
+    """Whether oneDNN convolves this type on this CPU. If not, torch unfolds it into columns."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
 
 
 @attrs.frozen

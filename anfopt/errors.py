@@ -45,7 +45,10 @@ class MismatchError(AnfoptError):
 
 
 class BudgetError(AnfoptError):
-    """No plan fits the memory budget. `smallest` bytes would do; `node` sets that figure."""
+    """No plan fits the memory budget. `smallest` bytes would do; `node` sets that figure.
+
+    Where the size of `node` depends on the data and has no bound, `smallest` is 0.
+    """
 
     exit_status = 1
     report: Report | None = None

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
-import torch
 
 from .cost import CostModel
-from .ir import AnfNode, CNode, FuncGraph, TupleGetItem, graph_of
+from .ir import (
+    AbstractTensor,
+    AnfNode,
+    CNode,
+    FuncGraph,
+    Parameter,
+    TupleGetItem,
+    callee_of,
+    graph_of,
+    weight_of,
+)
 from .ops import (
-    Attention,
-    AvgPool,
-    Collective,
-    Conv,
     ConvBase,
     Foreign,
     GroupNorm,
@@ -25,24 +29,22 @@ from .ops import (
     Load,
     Loop,
     MatMul,
-    MaxPool,
-    Moments,
+    OnnxOp,
     Op,
-    Pad,
     Permute,
-    PixelShuffle,
-    PixelUnshuffle,
     Pointwise,
-    Reduce,
     Reshape,
-    Resize,
     Slice,
     Softmax,
 )
 from .ops.composite import Kernel
 from .ops.loop import holds_loop
-from .ops.statistics import accumulator
+from .scratch import scratch_bytes
 from .storage import Storage, allocates
+
+_ANY_LAYOUT = ConvBase | Loop | Slice | Permute | Foreign | OnnxOp | FuncGraph
+_CONTIGUOUS = Linear | MatMul | Softmax | LayerNorm | GroupNorm
+"""Other operators give their results the layout of their operands."""
 
 
 def own_bytes(node: CNode) -> int:
@@ -56,97 +58,41 @@ def own_bytes(node: CNode) -> int:
     return node.abstract.nbytes
 
 
-def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
-    """What a call's kernel allocates and frees again.
+def reordered(storage: Storage) -> list[CNode]:
+    """The outputs that the tuned CPU runtime may have to copy, to return them contiguous.
 
-    `packed` is for the tuned CPU convolutions; without `fused`, attention holds all its scores.
+    Those from the heap are left out: they are counted twice already.
     """
-    op, result = node.callee, node.abstract.nbytes
-    operand = node.args[0].abstract.nbytes if node.args else 0
-    copy = 0 if not node.args or allocates(node.args[0]) else operand  # a view is made dense
-    match op:
-        case ConvBase() if node.tensor.dtype == torch.float64:  # unfolded into columns
-            columns = operand // math.prod(op.stride) if isinstance(op, Conv) else operand
-            return result + columns * math.prod(node.args[1].tensor.sizes[2:])
-        case ConvBase() if packed:
-            plain = isinstance(op, Conv) and all(before == after for before, after in op.pads)
-            return (operand if len(op.stride) == 1 else copy) + (0 if plain else result)
-        case ConvBase():  # reordered to a blocked layout and back
-            return operand + result
-        case MaxPool():
-            return operand // 2 + operand * any(map(any, op.pads)) if packed else 2 * result
-        case Moments():
-            return node.args[0].tensor.numel * accumulator(node.tensor.dtype).itemsize
-        case Collective() if len(node.args) > 1:  # its operand and result are laid out densely
-            return max(operand, result)
-        case GroupNorm():
-            return operand
-        case Resize() | Attention() | MatMul() if not all(a.tensor.numel for a in node.args):
-            return 0  # empty, or not fixed
-        case Resize():
-            return max(op.working_bytes(node.args[0].tensor) - result, 0)
-        case Attention():
-            return _attention_scratch(node, op, fused)
-        case MatMul():  # each operand is copied if it is broadcast or not dense
-            batch = node.tensor.sizes[:-2]
-            copied = (a.tensor for a in node.args if a.tensor.rank > 2 and not _suits(a, batch))
-            return sum(math.prod((*batch, *t.sizes[-2:])) * t.dtype.itemsize for t in copied)
-        case Softmax() if op.axis < node.tensor.rank - 1:  # from channels-last
-            return operand
-        case Linear() | LayerNorm() | Softmax() | PixelShuffle() | PixelUnshuffle():
-            return copy
-        case AvgPool():
-            return copy if op.is_native and not any(op.uncounted) else operand + result
-        case Pad(mode="circular"):
-            return result
-        case Pad(mode="reflect" | "replicate"):
-            return copy
-        case Reduce(kind="sum" | "mean") if node.args[0].tensor.dtype.itemsize < 4:
-            return 2 * operand
-        case Foreign():
-            return max((a.abstract.nbytes for a in node.args if isinstance(a, CNode)), default=0)
-        case Op():
-            return op.scratch_bytes([arg.abstract for arg in node.args], node.abstract)
-    return 0
-
-
-def _suits(operand: AnfNode, batch: tuple[int, ...]) -> bool:
-    """Whether a batched product can read its operand as it lies."""
-    sizes = operand.tensor.sizes[:-2]
-    return math.prod(sizes) == math.prod(batch) and (allocates(operand) or math.prod(batch) == 1)
-
-
-def _attention_scratch(node: CNode, op: Attention, fused: bool) -> int:
-    q, k, v, *masks = (arg.tensor for arg in node.args)
-    copies = sum(arg.abstract.nbytes for arg in node.args[:3] if not allocates(arg))
-    width = accumulator(q.dtype).itemsize
-    # A boolean mask is turned into one that is added.
-    flags = sum(mask.numel for mask in masks if mask.dtype == torch.bool)
-    made = q.sizes[-2] * k.sizes[-2] if op.causal else 0
-    masking = (flags + made) * q.dtype.itemsize + made
-    if fused and node.tensor.rank <= 4 and q.sizes[-1] == v.sizes[-1]:
-        return copies + masking
-    # No fused kernel applies: all scores are held before and after the softmax, with flags.
-    scores = math.prod(node.tensor.sizes[:-1]) * k.sizes[-2]
-    return copies + masking + scores * (2 * width + 1)
-
-
-def _reordered(graph: FuncGraph, storage: Storage) -> list[CNode]:
-    """The large outputs that are computed whole and channels-last, and then made contiguous."""
-    inner_channels: set[AnfNode] = set()
+    strided: set[AnfNode] = set()
     for node in storage.order:
-        if isinstance(node.callee, ConvBase | Loop) or not inner_channels.isdisjoint(node.args):
-            inner_channels.add(node)
+        inherits = any(arg in strided or _may_be_channels_last(arg) for arg in node.args)
+        op = node.callee
+        if isinstance(op, _ANY_LAYOUT) or (inherits and not isinstance(op, _CONTIGUOUS)):
+            strided.add(node)
     return [
         node
         for node in storage.outputs
         if isinstance(node, CNode)
-        and node in inner_channels
-        and isinstance(node.callee, ConvBase | Pointwise)
-        and node.abstract.nbytes >= CostModel.of("cpu").heap_limit
-        and node.tensor.rank > 2
-        and node.tensor.sizes[1] > 1
+        and node in strided
+        and not _has_one_layout(node)
+        and not 0 < own_bytes(node) < CostModel.of("cpu").heap_limit
     ]
+
+
+def _may_be_channels_last(node: AnfNode) -> bool:
+    is_input = isinstance(node, Parameter) and not weight_of(node)
+    return is_input and len(getattr(node.abstract, "shape", None) or ()) > 3
+
+
+def _has_one_layout(output: CNode) -> bool:
+    if not isinstance(output.abstract, AbstractTensor) or not output.abstract.numel:
+        return True
+    if isinstance(output.callee, TupleGetItem) and isinstance(callee_of(output.args[0]), Loop):
+        return True  # its strips are written to their places
+    sizes = output.abstract.sizes
+    is_image = isinstance(output.callee, ConvBase | Pointwise) and len(sizes) > 2
+    is_flat = sum(n > 1 for n in sizes) < 2 or (is_image and sizes[1] == 1)
+    return is_flat and allocates(output)
 
 
 class Peak(NamedTuple):
@@ -245,12 +191,13 @@ class Prediction:
                 extra += sum(arg.abstract.nbytes for arg in fetched)
             elif isinstance(op, FuncGraph):
                 hold(node, device, node.abstract.nbytes)
-                inner = (peak.size for peak in self.peaks(op, device, called=True).values())
-                extra = max(0, max(inner, default=0) - node.abstract.nbytes)
+                extra = max(0, self._called_bytes(op, device) - node.abstract.nbytes)
             elif isinstance(op, Op):
                 if self.tuned and (index := storage.overwritten(node)) is not None:
                     free(node.args[index])
                 hold(node, device, footprint(own_bytes(node)))
+                bodies = filter(None, map(graph_of, node.args))
+                extra += max((self._called_bytes(body, device) for body in bodies), default=0)
                 fetched = (a for a in node.args if a in held and held[a][0] != device)
                 extra += sum(arg.abstract.nbytes for arg in fetched if not isinstance(op, Slice))
             if isinstance(op, Op | FuncGraph):
@@ -263,10 +210,14 @@ class Prediction:
                         hold(item, home, self._cost(home).footprint(item.abstract.nbytes))
                 free(root)
         if self.tuned and default == "cpu" and not (called or outputs_given or self.cost):
-            copied = _reordered(graph, storage)
+            copied = reordered(storage)
             size = live[default] + sum(node.abstract.nbytes for node in copied)
             if copied:
                 yield copied[0], default, size, live[default]
+
+    def _called_bytes(self, graph: FuncGraph, device: str) -> int:
+        peaks = self.peaks(graph, device, called=True).values()
+        return max((peak.size for peak in peaks), default=0)
 
     def _cost(self, device: str) -> CostModel:
         return self.cost or CostModel.of(device)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import attrs
 
+from .bounds import Largest
 from .cost import CostModel
 from .ir import FuncGraphManager
 from .report import Decision, Report
@@ -45,6 +46,8 @@ class PassContext:
     """Computes an operator of another format than torch, from the values of its operands."""
     ranks: Ranks | None = None
     """Set when the graph is to be sharded; `device` and `max_memory` are then each rank's."""
+    largest_result: Largest | None = None
+    """Bounds the result of an ONNX operator whose size depends on the data."""
 
 
 class Pass:

@@ -71,6 +71,8 @@ class Summary:
     """`memory_tuned` on each device that computes."""
     timeline_tuned: tuple[Step, ...] = attrs.field(default=(), repr=False)
     timeline_plain: tuple[Step, ...] = attrs.field(default=(), repr=False)
+    unbounded: str | None = None
+    """The first node whose size depends on the data and has no bound. Then the figures are None."""
 
 
 @attrs.frozen

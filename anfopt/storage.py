@@ -88,9 +88,10 @@ class Storage:
 
     def overwritten(self, node: CNode) -> int | None:
         """The operand whose buffer a pointwise call can put its result in."""
-        if isinstance(node.callee, Pointwise | Normalize) and node.tensor.is_static:
+        if isinstance(op := node.callee, Pointwise | Normalize) and node.tensor.is_static:
             for index, arg in enumerate(node.args):
-                if arg.abstract == node.abstract and self.is_spent(arg, node):
+                fits = arg.abstract == node.abstract and self.is_spent(arg, node)
+                if fits and (isinstance(op, Normalize) or op.can_overwrite(index)):
                     return index
         return None
 

@@ -6,9 +6,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from anfopt import ops
 from anfopt.ir import AbstractTensor, CNode, Parameter
-from anfopt.memory import own_bytes, scratch_bytes
+from anfopt.memory import own_bytes
 from anfopt.ops.lanes import RMSNorm
 from anfopt.runtime import kernels
+from anfopt.scratch import scratch_bytes
 
 IMAGE, RGB, TOKENS = (1, 16, 64, 64), (1, 3, 128, 128), (1, 4096, 64)
 HEADS, SCORES = (1, 2, 1024, 16), (1024, 1024)

@@ -42,6 +42,8 @@ def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
     say(f"{summary.nodes} nodes, {size(summary.weights)} of weights")
     if unfixed := unfixed_inputs(root):
         say(f"For FLOPs and memory, pass {shape_flags(unfixed)}")
+    elif summary.unbounded:
+        say(f"No FLOPs or memory: the size of {summary.unbounded!r} depends on the data")
     else:
         say(f"{flops(summary.flops)} FLOPs")
         say(

@@ -98,6 +98,7 @@ def plan_rank(
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,
         ranks=ranks,
+        largest_result=formats.largest_result,
     )
     local = run_passes(source, map(make_pass, (*DEFAULT_PASSES, "shard_ranks")), context)
     context.report.budget, context.report.before = context.max_memory, summarize(source, name)

@@ -12,7 +12,7 @@ import torch
 
 from ..errors import InputError, IRError, ModelError
 from ..files import Check
-from ..ir import AbstractTuple, FuncGraph
+from ..ir import Abstract, AbstractTuple, AnfNode, FuncGraph
 from ..ir.limits import require_within_limits
 from ..ops import Foreign, OnnxOp, Op, evaluate
 from ..ops.gradients import communicating_nodes
@@ -24,6 +24,7 @@ __all__ = [
     "fix_shapes",
     "for_torch",
     "from_torch",
+    "largest_result",
     "load",
     "save",
     "source_runner",
@@ -143,6 +144,12 @@ def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGra
 def for_torch(graph: FuncGraph) -> FuncGraph:
     """`graph` without ONNX operators. Raises ModelError, listing those that torch lacks."""
     return _onnx().for_torch(graph) if has_onnx_operators(graph) else graph
+
+
+def largest_result(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
+    """The result of an ONNX operator at its largest, where its operands are."""
+    result: Abstract = _onnx().largest(op, args)
+    return result
 
 
 def evaluate_foreign(op: Op, args: Sequence[Any]) -> Any:

@@ -103,6 +103,12 @@ class Attention(Op):
         rank = max(t.dim() for t in (q, k, v))
         if rank < 4:
             q, k, v = (t[(None,) * (4 - t.dim())] for t in (q, k, v))
+        # They also need one batch for all three, and a mask of two axes or four.
+        if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+            batch = torch.broadcast_shapes(*(t.shape[:-2] for t in (q, k, v)))
+            q, k, v = (_spread(t, batch) for t in (q, k, v))
+        if mask is not None and mask.dim() == 3:
+            mask = mask[None]
         result = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=self.causal == 0, scale=self.scale
         )
@@ -125,6 +131,12 @@ class Attention(Op):
             return 0
         scores = result.numel // result.sizes[-1] * key.sizes[-2]
         return 2 * scores * (key.sizes[-1] + result.sizes[-1])
+
+
+def _spread(x: torch.Tensor, batch: Sequence[int]) -> torch.Tensor:
+    """`x` with these leading axes. Extents that it has are not named, as they may be dynamic."""
+    x = x[(None,) * (len(batch) + 2 - x.dim())]
+    return x.expand(*(-1 if m == n else n for m, n in zip(x.shape, batch, strict=False)), -1, -1)
 
 
 def _product_flops(elements: int, left: Abstract) -> int:

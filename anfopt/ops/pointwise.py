@@ -26,6 +26,11 @@ POINTWISE_FUNCTIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 
+_MASKS = {"where": 0, "masked_fill": 1}
+"""The operand that stays boolean."""
+_TEMPORARIES = {"isfinite": 2, "isinf": 1, "log_sigmoid": 2}
+"""How many tensors of its operand's size a function makes on the way."""
+
 
 def broadcast(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
     result: list[Dim] = []
@@ -71,10 +76,7 @@ class Pointwise(Op):
         require(self.fn in POINTWISE_FUNCTIONS, f"{self.fn!r} is not a pointwise function")
         shapes = [t.dims for t in inputs if isinstance(t, AbstractTensor)]
         require(shapes, "needs a tensor operand")
-        kinds = tuple(
-            (t.dtype, min(t.rank, 1)) if isinstance(t, AbstractTensor) else t for t in inputs
-        )
-        return AbstractTensor(_result_dtype(self, kinds), broadcast(shapes))
+        return AbstractTensor(_result_dtype(self, _kinds(inputs)), broadcast(shapes))
 
     def lower(self, *args: Any) -> Any:
         return self.function(*args)
@@ -86,6 +88,30 @@ class Pointwise(Op):
 
     def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
         return as_tensor(output).numel
+
+    def scratch_bytes(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+        """The CPU's kernels first convert each operand to the type that they compute in."""
+        operands = [t for i, t in enumerate(inputs) if i != _MASKS.get(self.fn)]
+        given = [t for t in operands if isinstance(t, AbstractTensor)]
+        dtype = as_tensor(output).dtype
+        if dtype == torch.bool and len(operands) == 2:  # it compares in the type of a sum
+            dtype = _result_dtype(Pointwise("add"), _kinds(operands))
+        elif dtype == torch.bool and given:
+            dtype = given[0].dtype
+        converted = sum(t.numel for t in given if t.dtype != dtype) * dtype.itemsize
+        tests_numbers = self.fn.startswith("logical") and dtype != torch.bool
+        temporaries = _TEMPORARIES.get(self.fn, int(tests_numbers))
+        return converted + temporaries * as_tensor(output).numel * dtype.itemsize
+
+    def can_overwrite(self, index: int) -> bool:
+        """Whether torch has a form of the function that puts the result in this operand."""
+        commutes = self.fn in ("add", "mul") and not self.options
+        return hasattr(torch.ops.aten, f"{self.fn}_") and (not index or commutes)
+
+
+def _kinds(inputs: Sequence[Abstract]) -> tuple[tuple[torch.dtype, int] | Abstract, ...]:
+    """All that type promotion looks at."""
+    return tuple((t.dtype, min(t.rank, 1)) if isinstance(t, AbstractTensor) else t for t in inputs)
 
 
 @functools.lru_cache(maxsize=4096)

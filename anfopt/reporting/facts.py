@@ -27,5 +27,5 @@ def attach_report(error: BudgetError, report: Report) -> BudgetError:
     """Make `error` carry `report`, which then says why there is no result."""
     error.report = report
     node = error.node.removeprefix("Loop_").removesuffix(SPLIT_MARK)
-    report.failure = Failure("over_budget", str(error), error.smallest, node)
+    report.failure = Failure("over_budget", str(error), error.smallest or None, node)
     return error

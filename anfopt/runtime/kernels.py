@@ -18,8 +18,6 @@ from ..ops.window import Pads
 from .arena import lasting_copy
 from .buffers import channels_last, concat, is_channels_last
 
-_COMMUTATIVE = ("add", "mul")
-
 
 def select(node: CNode, device: torch.device, overwritten: int | None) -> Callable[..., Any]:
     """The function for a node. It may write its result into operand `overwritten`."""
@@ -55,10 +53,7 @@ def select(node: CNode, device: torch.device, overwritten: int | None) -> Callab
 
 
 def _in_place(op: Pointwise, index: int) -> Callable[..., Any]:
-    method = getattr(torch.ops.aten, f"{op.fn}_", None)
-    if method is None or (index and (op.fn not in _COMMUTATIVE or op.options)):
-        return op.function
-    function = functools.partial(method, **dict(op.options))
+    function = functools.partial(getattr(torch.ops.aten, f"{op.fn}_"), **dict(op.options))
     return (lambda a, b: function(b, a)) if index else function
 
 

@@ -1,6 +1,6 @@
 """Convolutions on the CPU through oneDNN: channels-last, weights packed once, epilogue fused.
 
-`torch.ops.mkldnn` is private to torch, and is used in this file alone.
+`torch.ops.mkldnn` is private to torch, and its kernels are called in this file alone.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
+from ..cost import has_convolution_kernels
 from ..ir import AnfNode, CNode
 from ..ops import Conv, ConvBase, Pointwise
 from ..ops.window import padded
@@ -48,20 +49,9 @@ class Epilogue(NamedTuple):
         return self.activation[0] in _CLAMPS
 
 
-@functools.cache
-def _has_kernels(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return dtype == torch.float32
-
-
 def supports(node: CNode) -> bool:
     fixed = node.args[0].tensor.numel and node.tensor.numel
-    return bool(fixed) and subpixel.suits(node) and _has_kernels(node.tensor.dtype)
+    return bool(fixed) and subpixel.suits(node) and has_convolution_kernels(node.tensor.dtype)
 
 
 def epilogue(chain: Sequence[CNode], finite: bool) -> Epilogue:

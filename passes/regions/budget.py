@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from anfopt.bounds import worst_case
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, TupleGetItem
 from anfopt.memory import Peak, Prediction, own_bytes
@@ -31,6 +32,8 @@ NEAR = 1 / 4
 
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
+    if context.max_memory:
+        graph = worst_case(graph, context.largest_result)
     if context.ranks:
         each = rank_peaks(graph, localize(graph, context.ranks), context)
         return max(each, key=lambda peak: peak.size)

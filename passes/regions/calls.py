@@ -20,7 +20,7 @@ def opened(graph: FuncGraph) -> FuncGraph:
                 made[node] = local.get(called.output, called.output)
             else:
                 made[node] = _copy(node, made, node)
-        graph = FuncGraph(graph.name, graph.parameters, made[graph.output])
+        graph = FuncGraph(graph.name, graph.parameters, made[graph.output], graph.attrs)
     return graph
 
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from anfopt.cost import CostModel
 from anfopt.ir import AnfNode, CNode, weight_of
-from anfopt.memory import node_flops, own_bytes, scratch_bytes
+from anfopt.memory import node_flops, own_bytes
 from anfopt.ops import Normalize, Pointwise
+from anfopt.scratch import scratch_bytes
 
 from .axes import SPATIAL
 from .schedule import MAX_UNEQUAL_STEPS, RAMP

@@ -11,8 +11,10 @@ import attrs
 
 from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
+from anfopt.memory import reordered
 from anfopt.ops import ConvBase, Op, Refusal
 from anfopt.passbase import PassContext
+from anfopt.storage import Storage
 from anfopt.strategy import RegionStrategy
 
 from ..selection import matching_names, names_of, unfixed_shape_hint
@@ -64,7 +66,8 @@ class Job:
         }
         self.partition = Partition(self.graph, flows, self.home)
         given = self.partition.returned if context.mapped_outputs else set()
-        self.planner = Planner(self.partition, context.cost, self._pin, given)
+        copied = set(reordered(Storage(self.graph)) if tuned_cpu and not given else ())
+        self.planner = Planner(self.partition, context.cost, self._pin, given, copied)
 
         self.members: dict[int, list[CNode]] = collections.defaultdict(list)
         for node, (number, _) in self.home.items():
@@ -119,8 +122,10 @@ class Job:
                 notes.append((_span(task), "streamed", _described(task, tiling)))
         self._require_named(split, refused)
         if split:
-            output = made[self.graph.output]
-            return Built(plan, FuncGraph(self.source.name, self.source.parameters, output), notes)
+            source, output = self.source, made[self.graph.output]
+            return Built(
+                plan, FuncGraph(source.name, source.parameters, output, source.attrs), notes
+            )
         if not refused and self.home:
             notes.append((self.source.name, "left whole", "no region would gain from streaming"))
         return Built(plan, self.source, notes)

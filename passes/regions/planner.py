@@ -62,6 +62,7 @@ class Planner:
     """A local search over the set of kept tensors, on estimates.
 
     `pins` says what is settled for a sweep. Streamed results in `given` take no working memory.
+    The outputs in `copied` take twice their size, unless they are streamed.
     """
 
     def __init__(
@@ -70,8 +71,9 @@ class Planner:
         cost: CostModel,
         pins: Callable[[Sweep], Pin],
         given: Set[AnfNode],
+        copied: Set[AnfNode],
     ) -> None:
-        self.partition, self.pins, self.given = partition, pins, given
+        self.partition, self.pins, self.given, self.copied = partition, pins, given, copied
         self.estimator = Estimator(cost)
         self._estimates: dict[Sweep, SweepEstimate] = {}
         self._options: dict[tuple[Sweep, bool], list[Option]] = {}
@@ -209,11 +211,12 @@ class Planner:
         results = results_of(sweep)
         inside = [node for node in results if node not in outside]
         made, made_inside = (sum(map(self._stored, nodes)) for nodes in (results, inside))
+        copies = sum(node.abstract.nbytes for node in results if node in self.copied)
         saved: dict[frozenset[AnfNode], int] = {}
 
         def added(option: Option) -> float:
             if not option.tile:
-                return option.memory + made + fetched
+                return max(option.memory, copies) + made + fetched
             if option.consumed not in saved:
                 slots = [n.abstract for n in inside if n not in self.partition.returned]
                 saved[option.consumed] = 0

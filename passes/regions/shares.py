@@ -69,7 +69,7 @@ class _Planner(Planner):
     def __init__(self, alone: Planner, count: int) -> None:
         self.one_rank, self.count, cost = alone.estimator, count, alone.estimator.cost
         # No output is given: only a rank that gathers can write straight into a file.
-        super().__init__(alone.partition, cost, alone.pins, frozenset())
+        super().__init__(alone.partition, cost, alone.pins, frozenset(), frozenset())
         self.estimator = Estimator(attrs.evolve(cost, cache=cost.cache * count))
 
     def _costed(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from anfopt.bounds import worst_case
 from anfopt.errors import InputError, StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, FuncGraphManager
 from anfopt.memory import total_flops
@@ -60,6 +61,8 @@ class SplitRegions(Pass):
         shapes = [p.abstract for p in graph.parameters if isinstance(p.abstract, AbstractTensor)]
         if context.max_memory and not all(shape.is_static for shape in shapes):
             raise InputError(f"a memory budget needs fixed shapes: {unfixed_shape_hint(graph)}")
+        if context.max_memory:
+            worst_case(graph, context.largest_result)  # refuses before the search, if it must
         placed = {id(region): _placed(region, strategy) for region in strategy.regions}
         regions = {node: placed[id(r)] for node, r in region_owners(graph, strategy).items()}
         done = {id(region) for node, region in regions.items() if isinstance(node.callee, Loop)}

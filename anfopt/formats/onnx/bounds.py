@@ -1,0 +1,53 @@
+"""The largest results of ONNX operators whose shapes depend on the values of their operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import torch
+
+from ...ir import Abstract, AbstractTensor, AbstractTuple, AnfNode, Dim, weight_of
+from ...ops import OnnxOp
+from .inference import constant_elements, inferred
+from .values import items_of
+
+
+def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
+    """The result where the operands have their largest shapes. Extents with no bound stay open."""
+    if op.domain or op.subgraphs:
+        return op.result
+    shapes = _shapes(op, args)
+    if shapes is None:  # all other results grow with the operands
+        return inferred(op, args, [constant_elements(arg) for arg in args])
+    items = [
+        attrs.evolve(item, shape=shape) if isinstance(item, AbstractTensor) else item
+        for item, shape in zip(items_of(op.result), shapes, strict=False)
+    ]
+    return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
+
+
+def _shapes(op: OnnxOp, args: Sequence[AnfNode]) -> list[tuple[Dim, ...]] | None:
+    if not args or not isinstance(x := args[0].abstract, AbstractTensor):
+        return None
+    axis = op.get("axis")
+    match op.op_type:
+        case "NonZero":
+            return [(x.rank, x.numel)]
+        case "Slice" | "Split" | "TopK":
+            return [x.sizes] * len(items_of(op.result))
+        case "Compress" | "Unique" if axis is None:
+            return [(x.numel,)] * 4
+        case "Compress" | "Unique":
+            return [x.sizes, *[(x.sizes[axis],)] * 3]
+        case "NonMaxSuppression":
+            batch, classes, boxes = args[1].tensor.sizes
+            limit = weight_of(args[2]) if len(args) > 2 else None
+            each = min(boxes, max(int(limit.load()), 0)) if limit else boxes
+            return [(batch * classes * each, 3)]
+        case "Resize" if len(args) > 2 and (scales := weight_of(args[2])):
+            if scales.abstract.numel == x.rank and not op.get("axes"):  # runtimes round differently
+                factors = scales.load().to(torch.float64).tolist()
+                return [tuple(math.ceil(n * f) for n, f in zip(x.sizes, factors, strict=True))]
+    return None
