@@ -94,9 +94,11 @@ class _Bounder:
 
     def _result(self, node: CNode, twin: CNode) -> Abstract:
         result = self._limited(node.abstract)
-        if not is_fixed(result) and node.type_name in _RESHAPING:
+        # The limit that torch gave a selection may be for larger inputs than these.
+        is_open = not is_fixed(node.abstract if isinstance(node.callee, Foreign) else result)
+        if is_open and node.type_name in _RESHAPING:
             result = self._reshaped(node.abstract, result, twin.args[0].abstract)
-        elif not is_fixed(result) and not any(self._is_regrouped(arg) for arg in node.args):
+        elif is_open and not any(self._is_regrouped(arg) for arg in node.args):
             result = self._learnt(node.abstract, result, self._by_rule(twin))
         if not is_fixed(result):
             raise _unbounded(node)
@@ -144,7 +146,7 @@ class _Bounder:
                 if len(names) == len(sizes):
                     for name, size in zip(names, sizes, strict=True):
                         if isinstance(name, str) and isinstance(size, int):
-                            self.limits.setdefault(name, size)
+                            self.limits[name] = min(size, self.limits.get(name, size))
                     pairs = zip(map(self._most, names), sizes, strict=True)
                     return AbstractTensor(dtype, tuple(m if n is None else n for n, m in pairs))
         return limited

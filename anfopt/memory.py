@@ -14,37 +14,22 @@ from .ir import (
     AnfNode,
     CNode,
     FuncGraph,
-    Parameter,
     TupleGetItem,
     callee_of,
     graph_of,
-    weight_of,
 )
 from .ops import (
-    ConvBase,
-    Foreign,
-    GroupNorm,
-    LayerNorm,
-    Linear,
     Load,
     Loop,
-    MatMul,
-    OnnxOp,
     Op,
     Permute,
-    Pointwise,
     Reshape,
     Slice,
-    Softmax,
 )
 from .ops.composite import Kernel
 from .ops.loop import holds_loop
 from .scratch import scratch_bytes
-from .storage import Storage, allocates
-
-_ANY_LAYOUT = ConvBase | Loop | Slice | Permute | Foreign | OnnxOp | FuncGraph
-_CONTIGUOUS = Linear | MatMul | Softmax | LayerNorm | GroupNorm
-"""Other operators give their results the layout of their operands."""
+from .storage import Storage, is_contiguous
 
 
 def own_bytes(node: CNode) -> int:
@@ -61,38 +46,20 @@ def own_bytes(node: CNode) -> int:
 def reordered(storage: Storage) -> list[CNode]:
     """The outputs that the tuned CPU runtime may have to copy, to return them contiguous.
 
-    Those from the heap are left out: they are counted twice already.
+    Left out are those from the heap, which are counted twice already, and a loop's results,
+    whose strips are written to their places.
     """
-    strided: set[AnfNode] = set()
-    for node in storage.order:
-        inherits = any(arg in strided or _may_be_channels_last(arg) for arg in node.args)
-        op = node.callee
-        if isinstance(op, _ANY_LAYOUT) or (inherits and not isinstance(op, _CONTIGUOUS)):
-            strided.add(node)
     return [
         node
         for node in storage.outputs
         if isinstance(node, CNode)
-        and node in strided
-        and not _has_one_layout(node)
+        and isinstance(node.abstract, AbstractTensor)
         and not 0 < own_bytes(node) < CostModel.of("cpu").heap_limit
+        and not (
+            isinstance(node.callee, TupleGetItem) and isinstance(callee_of(node.args[0]), Loop)
+        )
+        and not is_contiguous(node)
     ]
-
-
-def _may_be_channels_last(node: AnfNode) -> bool:
-    is_input = isinstance(node, Parameter) and not weight_of(node)
-    return is_input and len(getattr(node.abstract, "shape", None) or ()) > 3
-
-
-def _has_one_layout(output: CNode) -> bool:
-    if not isinstance(output.abstract, AbstractTensor) or not output.abstract.numel:
-        return True
-    if isinstance(output.callee, TupleGetItem) and isinstance(callee_of(output.args[0]), Loop):
-        return True  # its strips are written to their places
-    sizes = output.abstract.sizes
-    is_image = isinstance(output.callee, ConvBase | Pointwise) and len(sizes) > 2
-    is_flat = sum(n > 1 for n in sizes) < 2 or (is_image and sizes[1] == 1)
-    return is_flat and allocates(output)
 
 
 class Peak(NamedTuple):

@@ -12,12 +12,36 @@ from .ir import (
     MakeTuple,
     Parameter,
     TupleGetItem,
+    ValueNode,
     callee_of,
     graph_of,
+    weight_of,
 )
-from .ops import Loop, Normalize, Op, Pad, Pointwise, Window
+from .ops import (
+    Cast,
+    Concat,
+    ConvBase,
+    GroupNorm,
+    LayerNorm,
+    Linear,
+    Loop,
+    MatMul,
+    Normalize,
+    Op,
+    Pad,
+    Pointwise,
+    Reshape,
+    Softmax,
+    Window,
+)
 from .ops.composite import Kernel
 from .ops.loop import holds_loop
+
+_ROW_MAJOR = Linear | MatMul | Softmax | LayerNorm | GroupNorm
+_KEEP_LAYOUT = Pointwise | Normalize | Cast | Concat | Reshape
+"""These give a contiguous result if their operands are contiguous."""
+_FARTHEST = 64
+"""How many nodes are searched for the origin of a layout."""
 
 
 def allocates(node: AnfNode) -> bool:
@@ -29,6 +53,26 @@ def allocates(node: AnfNode) -> bool:
     if isinstance(op, Pad):
         return any(max(pair) > 0 for pair in op.pads) and min(map(min, op.pads)) >= 0
     return not op.is_view if isinstance(op, Op) else Kernel.of(op) is not None
+
+
+def is_contiguous(value: AnfNode) -> bool:
+    """Whether a tensor certainly lies in row-major order, so that no kernel has to copy it."""
+    seen, stack = {value}, [value]
+    while stack:
+        node = stack.pop()
+        op, shape = callee_of(node), getattr(node.abstract, "shape", ())
+        if weight_of(node) or isinstance(node, ValueNode) or isinstance(op, _ROW_MAJOR):
+            continue
+        extents = [axis for axis, extent in enumerate(shape or ()) if extent != 1]
+        if len(extents) < 2 and (node is not value or allocates(node)):
+            continue  # a vector has one layout, and passes none on
+        if isinstance(op, ConvBase) and 1 not in extents:
+            continue  # with one channel, channels-last is the same
+        if not isinstance(node, CNode) or not isinstance(op, _KEEP_LAYOUT) or len(seen) > _FARTHEST:
+            return False
+        stack += (arg for arg in node.args if arg not in seen)
+        seen.update(node.args)
+    return True
 
 
 def roots(value: AnfNode) -> set[AnfNode]:

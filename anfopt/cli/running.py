@@ -14,8 +14,9 @@ import torch
 from .. import formats
 from ..api import optimize
 from ..arguments import default_device, shapes_of, with_shapes
+from ..bounds import worst_case
 from ..engines import require_present
-from ..errors import InputError
+from ..errors import InputError, ModelError
 from ..files import replacing
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph
 from ..modules import tuned_module
@@ -44,7 +45,7 @@ def run_file(model: Path, files: Sequence[str], output: Path, plan: Plan, *, tru
         require_room(graph, output)
         inputs = read_inputs(graph, files, Path(scratch))
         if plan != Plan() or formats.has_onnx_operators(graph):
-            graph = formats.for_torch(with_shapes(graph, shapes_of(graph, inputs)))
+            graph = _for_torch(with_shapes(graph, shapes_of(graph, inputs)), plan)
         if plan != Plan():
             step(plan.activity)
             result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
@@ -55,6 +56,16 @@ def run_file(model: Path, files: Sequence[str], output: Path, plan: Plan, *, tru
         arrays = write_outputs(graph, run, inputs, temporary, Path(scratch))
     print_arrays(arrays)
     say(f"Wrote {output}")
+
+
+def _for_torch(graph: FuncGraph, plan: Plan) -> FuncGraph:
+    """Under a budget, a size with no bound is the first reason why the model cannot run."""
+    try:
+        return formats.for_torch(graph)
+    except ModelError:
+        if plan.max_memory:
+            worst_case(graph, formats.largest_result)
+        raise
 
 
 def require_room(graph: FuncGraph, output: Path) -> None:

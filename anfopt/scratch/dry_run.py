@@ -25,7 +25,7 @@ from ..ops.tracers import unwatched
 from .kernel import KernelCall, convolution_scratch
 
 _CHIRP = 32
-"""The numbers held for each element of a Fourier transform whose length has a large prime factor."""
+"""Numbers held for each element of a Fourier transform whose length has a large prime factor."""
 _THREADS = 64
 """At most this many such transforms are taken to run at once."""
 

@@ -38,7 +38,7 @@ from ..ops import (
     Softmax,
 )
 from ..ops.statistics import accumulator
-from ..storage import allocates
+from ..storage import allocates, is_contiguous
 from .kernel import convolution_scratch, widened
 from .opaque import opaque_scratch
 
@@ -78,7 +78,9 @@ def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
             return dense + _tiled_halves(node.args)
         case Softmax() if op.axis < node.tensor.rank - 1:  # from channels-last
             return operand
-        case Linear() | LayerNorm() | Softmax() | PixelShuffle() | PixelUnshuffle():
+        case Linear() | LayerNorm() | Softmax():
+            return 0 if is_contiguous(node.args[0]) else operand
+        case PixelShuffle() | PixelUnshuffle():
             return copy
         case AvgPool():
             return copy if op.is_native and not any(op.uncounted) else operand + result
@@ -104,19 +106,19 @@ def _tiled_halves(operands: Sequence[AnfNode]) -> int:
 def _suits(operand: AnfNode, batch: tuple[int, ...]) -> bool:
     """Whether a batched product can read its operand as it lies."""
     sizes = operand.tensor.sizes[:-2]
-    return math.prod(sizes) == math.prod(batch) and (allocates(operand) or math.prod(batch) == 1)
+    return math.prod(sizes) == math.prod(batch) and (
+        is_contiguous(operand) or math.prod(batch) == 1
+    )
 
 
 def _attention_scratch(node: CNode, op: Attention, fused: bool) -> int:
     q, k, v, *masks = (arg.tensor for arg in node.args)
-    copies = sum(arg.abstract.nbytes for arg in node.args[:3] if not allocates(arg))
+    copies = sum(arg.abstract.nbytes for arg in node.args[:3] if not is_contiguous(arg))
     width = accumulator(q.dtype).itemsize
     # A boolean mask is turned into one that is added.
     flags = sum(mask.numel for mask in masks if mask.dtype == torch.bool)
     made = q.sizes[-2] * k.sizes[-2] if op.causal else 0
-    copies += sum(
-        a.abstract.nbytes for a in node.args[3:] if not (flags or allocates(a) or weight_of(a))
-    )
+    copies += sum(a.abstract.nbytes for a in node.args[3:] if not (flags or is_contiguous(a)))
     masking = (flags + made) * q.dtype.itemsize + made
     if fused and node.tensor.rank <= 4 and q.sizes[-1] == v.sizes[-1]:
         return copies + masking + _tiled_halves(node.args[1:3])
