@@ -226,7 +226,7 @@ def _larger(a: Abstract, b: Abstract) -> Abstract:
 
 
 def _unbounded(node: CNode) -> BudgetError:
+    is_custom = isinstance(node.callee, OnnxOp) and node.callee.domain
     culprit = f"{node.type_name} {node.name!r}"
-    return BudgetError(
-        f"no budget can hold: the size of {culprit} depends on the data", 0, node.name
-    )
+    cause = "is not known" if is_custom else "depends on the data"
+    return BudgetError(f"no budget can hold: the size of {culprit} {cause}", 0, node.name)

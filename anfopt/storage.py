@@ -30,7 +30,6 @@ from .ops import (
     Op,
     Pad,
     Pointwise,
-    Reshape,
     Softmax,
     Window,
 )
@@ -38,7 +37,7 @@ from .ops.composite import Kernel
 from .ops.loop import holds_loop
 
 _ROW_MAJOR = Linear | MatMul | Softmax | LayerNorm | GroupNorm
-_KEEP_LAYOUT = Pointwise | Normalize | Cast | Concat | Reshape
+_KEEP_LAYOUT = Pointwise | Normalize | Cast | Concat
 """These give a contiguous result if their operands are contiguous."""
 _FARTHEST = 64
 """How many nodes are searched for the origin of a layout."""

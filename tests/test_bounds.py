@@ -91,6 +91,13 @@ PAIR = f"{ZERO} {ONE} {COMPUTED} v = Unsqueeze(n, zero) pair = Concat<axis = 0>(
         (f"{PAIR} r = Reshape(x, pair) y = Relu(r)", (128, 1)),
         ("y = Unique<axis = 0>(x)", (8, 16)),
         (
+            """n = Constant<value_int = 5>() last, stack = Loop(n, , x) <
+            body = b (int64 i, bool c, float[8, 16] p) => (bool d, float[8, 16] q, float[16] r) {
+                d = Identity(c) q = Sin(p) first = Constant<value_int = 0>() r = Gather(p, first)
+            }> y = Relu(stack)""",
+            (5, 16),
+        ),
+        (
             f"""{COMPUTED} c = Cast<to = 9>(n) y = If(c) <
             then_branch = a () => (float[16, 16] p) {{ p = Concat<axis = 0>(x, x) }},
             else_branch = b () => (float[8, 32] q) {{ q = Concat<axis = 1>(x, x) }}>""",

@@ -21,6 +21,8 @@ from anfopt.runtime import arena
 
 SMALL = 48 << 10
 """For scalars, tables of indices and the like, which the prediction leaves out."""
+TILES = 384 << 10
+"""For the buffer of fixed size that oneDNN takes for products of half types."""
 
 
 def filters(x, *sizes):
@@ -157,4 +159,35 @@ def test_a_budget_that_is_accepted_holds(steps, dtype, sizes, layout, tensors):
     result = planned(anfopt.from_torch(Chain(steps), (x,)), tensors * x.nbytes)
     used = allocated(result.graph, x.contiguous(memory_format=layout))
     note(f"{used / x.nbytes:.2f} tensors for {result.report.after.memory_tuned / x.nbytes:.2f}")
-    assert used - SMALL <= result.report.after.memory_tuned <= result.report.budget
+    fixed = SMALL + TILES * (dtype.itemsize == 2)
+    assert used - fixed <= result.report.after.memory_tuned <= result.report.budget
+
+
+@pytest.mark.parametrize(
+    ("head", "tensors"),
+    [
+        (lambda y: (y > 0).sum(), 0.25),
+        (lambda y: (y > 0).sum(1), 0.5),
+        (lambda y: y.flatten().topk(100).values, 8),
+    ],
+)
+def test_the_smallest_budget_that_is_named_holds(head, tensors, monkeypatch):
+    """Counts are streamed. A selection holds its operand whole, with an index for each element."""
+    monkeypatch.setitem(LAYERS, "head", head)
+    x, model = noise(sizes=(256, 64)), Chain([("conv", False), ("head", False)])
+    result = planned(anfopt.from_torch(model, (x,)), 1)
+    assert allocated(result.graph, x) - SMALL <= result.report.budget <= tensors * x.nbytes
+    torch.testing.assert_close(anfopt.to_module(result.graph)(x), model(x))
+
+
+def test_a_selection_has_room_for_a_value_and_an_index_of_each_element():
+    """Torch keeps those outside its allocator, where the profiler does not see them."""
+    x = noise()
+    result = anfopt.optimize(anfopt.from_torch(Chain([("topk", False)]), (x,)))
+    assert result.report.after.memory_tuned >= 16 * x.numel()
+
+
+def test_onnx_runtime_has_room_for_the_columns_of_a_transposed_convolution():
+    x = noise()
+    graph = anfopt.from_torch(nn.ConvTranspose2d(8, 8, 8), (x,))
+    assert anfopt.optimize(graph, runtime="onnxruntime").report.before.memory_plain > 64 * x.nbytes

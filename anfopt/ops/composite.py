@@ -20,9 +20,10 @@ BLOCK = 1 << 20
 
 
 def is_sum(node: AnfNode) -> bool:
-    """Whether the node is a ReduceSum, or a mean, which is one with a divisor."""
+    """Whether the node is a ReduceSum of floats, or a mean, which is one with a divisor."""
     op = callee_of(node)
-    return isinstance(op, Reduce) and op.kind in ("sum", "mean")
+    adds = isinstance(op, Reduce) and op.kind in ("sum", "mean")
+    return adds and node.tensor.dtype.is_floating_point
 
 
 def as_sum(node: CNode) -> Reduce:

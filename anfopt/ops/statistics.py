@@ -50,7 +50,7 @@ class Reduction(Op):
 
 @attrs.frozen
 class Reduce(Reduction):
-    """The "sum", "mean", "max" or "min" over `axes`. Sums are of floating-point types.
+    """The "sum", "mean", "max" or "min" over `axes`. Sums are of floats or of int64.
 
     A sum is divided by `divisor` and then cast to `dtype`, where those are given. In a kernel,
     `enable_atomic_add` lets its parts be added in any order.
@@ -68,7 +68,9 @@ class Reduce(Reduction):
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         result = self._reduced(inputs)
         require(self.kind in ("sum", "mean", "max", "min"), f"unknown kind {self.kind!r}")
-        require(self.kind in ("max", "min") or result.dtype.is_floating_point, "needs floats")
+        counts = self.kind == "sum" and result.dtype == torch.int64 and not self.divisor
+        any_type = self.kind in ("max", "min")
+        require(any_type or counts or result.dtype.is_floating_point, "needs floats")
         require(self.kind == "sum" or not (self.divisor or self.dtype), "only sums have options")
         return AbstractTensor(self.dtype or result.dtype, result.shape)
 

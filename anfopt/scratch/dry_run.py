@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -42,8 +41,7 @@ def dry_run_peak(op: Foreign, operands: tuple[Any, ...]) -> tuple[int, bool]:
 
     An operand is an AbstractTensor, Stored, or a plain value. An operator that reads a value stops.
     """
-    with unwatched(), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with unwatched(), torch.inference_mode(False), torch.no_grad():
         values = list(map(_stand_in, operands))
         weights = [v for v, o in zip(values, operands, strict=True) if isinstance(o, Stored)]
         follower = _Follower(values, weights)

@@ -18,6 +18,7 @@ from ..ops import (
     Concat,
     Conv,
     ConvBase,
+    ConvTranspose,
     Foreign,
     GroupNorm,
     LayerNorm,
@@ -46,12 +47,18 @@ from .opaque import opaque_scratch
 def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
     """What a call's kernel allocates and frees again.
 
-    `packed` is for the tuned CPU convolutions; without `fused`, attention holds all its scores.
+    `packed` is for the tuned CPU convolutions; without `fused`, it runs on ONNX Runtime.
     """
     op, result = node.callee, node.abstract.nbytes
     operand = node.args[0].abstract.nbytes if node.args else 0
     copy = 0 if not node.args or allocates(node.args[0]) else operand  # a view is made dense
     match op:
+        case ConvTranspose() if packed and not fused:
+            # ONNX Runtime unfolds it. Its arena takes that once, but scratch is counted thrice.
+            columns = convolution_scratch(
+                node.args[0].tensor, node.args[1].tensor, node.tensor, True, True
+            )
+            return max(_convolution_scratch(node, op, copy), (columns - operand - result) // 3)
         case ConvBase() if packed or node.tensor.dtype == torch.float64:
             return _convolution_scratch(node, op, copy)
         case ConvBase():  # reordered to a blocked layout and back

@@ -41,6 +41,8 @@ def opaque_scratch(node: CNode, op: Foreign | OnnxOp) -> int:
 def _of_torch(node: CNode, op: Foreign, call: KernelCall) -> int:
     if op.schema is None:
         return call.scratch() + (scores_scratch(call.operands) if "attention" in op.name else 0)
+    if op.domain == "quantized_decomposed":  # a few pointwise steps
+        return 2 * call.scratch()
     if op.domain != "aten" or call.name.startswith(_RECURRENT):
         return call.workspace()
     if call.name in _FUSED_LAYERS:
@@ -52,6 +54,8 @@ def _of_torch(node: CNode, op: Foreign, call: KernelCall) -> int:
         return 0 if op.operand_layout == "any" else sum(t.nbytes for t in call.operands)
     if call.name == "scaled_dot_product_attention" and _is_one_kernel(op, call):
         return call.scratch()
+    if not call.operands:  # with no operand to follow, a dry run could make a real tensor
+        return 2 * call.scratch()
     return _by_dry_run(node, op, call)
 
 

@@ -8,7 +8,16 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from ...ir import Abstract, AbstractTensor, AbstractTuple, AnfNode, Dim, weight_of
+from ...ir import (
+    Abstract,
+    AbstractTensor,
+    AbstractTuple,
+    AnfNode,
+    Dim,
+    as_tensor,
+    graph_of,
+    weight_of,
+)
 from ...ops import OnnxOp
 from .inference import constant_elements, inferred
 from .values import items_of
@@ -16,9 +25,9 @@ from .values import items_of
 
 def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
     """The result where the operands have their largest shapes. Extents with no bound stay open."""
-    if op.domain or op.subgraphs:
+    shapes = _repeated(op, args) if op.op_type == "Loop" else _shapes(op, args)
+    if op.domain or (op.subgraphs and shapes is None):
         return op.result
-    shapes = _shapes(op, args)
     if shapes is None:  # all other results grow with the operands
         return inferred(op, args, [constant_elements(arg) for arg in args])
     items = [
@@ -26,6 +35,18 @@ def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
         for item, shape in zip(items_of(op.result), shapes, strict=False)
     ]
     return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
+
+
+def _repeated(op: OnnxOp, args: Sequence[AnfNode]) -> list[tuple[Dim, ...]] | None:
+    """Of a Loop whose carried values keep their shapes: those, and a stack of each other output."""
+    body, trips = graph_of(args[op.subgraphs.start]), weight_of(args[0])
+    assert body is not None
+    carried, made = args[2 : op.subgraphs.start], items_of(body.output.abstract)[1:]
+    if any(given.abstract != item for given, item in zip(carried, made, strict=False)):
+        return None
+    count = max(int(trips.load()), 0) if trips else None
+    shapes = [as_tensor(item).dims for item in made]
+    return [*shapes[: len(carried)], *((count, *shape) for shape in shapes[len(carried) :])]
 
 
 def _shapes(op: OnnxOp, args: Sequence[AnfNode]) -> list[tuple[Dim, ...]] | None:
@@ -37,6 +58,8 @@ def _shapes(op: OnnxOp, args: Sequence[AnfNode]) -> list[tuple[Dim, ...]] | None
             return [(x.rank, x.numel)]
         case "Slice" | "Split" | "TopK":
             return [x.sizes] * len(items_of(op.result))
+        case "GroupNormalization" | "MeanVarianceNormalization":  # ONNX has no rule for these
+            return [x.sizes]
         case "Compress" | "Unique" if axis is None:
             return [(x.numel,)] * 4
         case "Compress" | "Unique":
