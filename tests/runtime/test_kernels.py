@@ -7,7 +7,9 @@ import anfopt
 from anfopt.compare import relative_error
 from anfopt.runtime import onednn
 
-needs_onednn = pytest.mark.skipif(not onednn.has_convolution_kernels(torch.float32), reason="no oneDNN")
+needs_onednn = pytest.mark.skipif(
+    not onednn.has_convolution_kernels(torch.float32), reason="no oneDNN"
+)
 
 
 @pytest.fixture(params=["auto", "library"], autouse=True)
