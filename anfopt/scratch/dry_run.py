@@ -98,7 +98,7 @@ def _scratch(func: Any, call: KernelCall, args: Sequence[Any]) -> int:
         shape = max(args[0].shape, call.results[0].sizes, key=sum)
         longest = max((shape[axis] for axis in args[1] if not _is_smooth(shape[axis])), default=0)
         elements = min(math.prod(shape), _THREADS * longest)
-        return call.scratch() + _CHIRP * elements * args[0].dtype.to_real().itemsize
+        return call.scratch() + _CHIRP * elements * call.results[0].dtype.to_real().itemsize
     if call.name in ("index", "gather"):  # they pick from any layout, and may convert the indices
         indices = [
             t for t in call.operands if t.dtype != call.results[0].dtype or t.dtype == torch.bool
