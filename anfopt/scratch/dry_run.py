@@ -104,7 +104,7 @@ def _scratch(func: Any, call: KernelCall, args: Sequence[Any]) -> int:
             t for t in call.operands if t.dtype != call.results[0].dtype or t.dtype == torch.bool
         ]
         return call._replace(operands=indices).scratch()
-    if torch.Tag.pointwise in func.tags or call.name in ("cat", "stack"):
+    if torch.Tag.pointwise in func.tags or call.name in ("cat", "stack", "cumsum"):
         # These read any layout, and copy only what has another type than they work in.
         dtype = max((t.dtype for t in (*call.results, *call.operands)), key=lambda d: d.itemsize)
         converted = [t for t in call.operands if t.dtype != dtype]
