@@ -30,6 +30,8 @@ Dims: TypeAlias = tuple[Dim, ...]
 
 LONGEST = 64
 
+OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 _ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -122,6 +124,18 @@ def _from_shapes(
             return tuple(made)
         case "Range", [(0,), (str() as limit,), (1,)]:
             return (limit,)
+        case "Slice", [_, tuple() as starts, tuple() as stops, axes, tuple() as steps] if any(
+            isinstance(step, int) and step < 0 for step in steps
+        ):
+            source, made = args[0].tensor.dims, list(args[0].tensor.dims)
+            if axes is None and not isinstance(args[3], ValueNode):
+                return None
+            for axis, *bounds in zip(axes or range(len(steps)), starts, stops, steps, strict=False):
+                if not isinstance(axis, int) or not -len(source) <= axis < len(source):
+                    return None
+                numbers = [n for n in (source[axis], *bounds) if isinstance(n, int)]
+                made[axis] = len(sliced(*numbers)) if len(numbers) == 4 and numbers[3] else None
+            return tuple(made)
         case "Slice", [_, _, _, tuple() as axes, *_] if result.shape is None or not result.numel:
             dims = args[0].tensor.dims
             if all(isinstance(axis, int) for axis in axes):
@@ -131,6 +145,14 @@ def _from_shapes(
                     for i, n in enumerate(dims)
                 )
     return None
+
+
+def sliced(size: int, start: int, stop: int, step: int) -> range:
+    """The rows that ONNX Runtime's Slice takes. Backwards it differs from Python's: a start before
+    the first row is that row, and a stop in OPEN_ENDS is none."""
+    if step < 0:
+        return range(size)[max(start, -size) : None if stop in OPEN_ENDS else stop : step]
+    return range(size)[start:stop:step]
 
 
 def _product(dims: Dims) -> Dim:

@@ -12,6 +12,7 @@ import torch
 from ... import ops
 from ...ir import CNode, Parameter, ShapeError, as_tensor
 from ...ops.window import Pads
+from .inference import sliced
 from .rules import Call, Found, rule
 from .values import items_of
 
@@ -231,7 +232,7 @@ def _slice(call: Call) -> Found:
         if (start, step) == (0, 1) and stop >= (1 << 31) - 1:
             continue
         size = _size(call, axis)
-        rows = range(size)[start:stop:step] if step else range(0)
+        rows = sliced(size, start, stop, step) if step else range(0)
         if rows == range(size):
             continue
         if rows == range(size)[::-1]:

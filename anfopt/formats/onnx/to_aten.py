@@ -29,6 +29,7 @@ from ...ir import (
 from ...ops import Foreign, OnnxOp
 from ...suggest import shape_flags
 from .decode import OWN
+from .inference import OPEN_ENDS
 from .rules import Call, Found, Rule, reduced_axes, rule
 from .rules_geometry import depth_blocks
 from .simplify import simplify
@@ -155,12 +156,24 @@ def _slice(call: _Call) -> Found:
     axes, steps = call.numbers(3, range(len(starts))), call.numbers(4, [1] * len(starts))
     x: AnfNode = call.x
     for axis, start, stop, step in zip(map(call.axis, axes), starts, stops, steps, strict=False):
-        if step < 0:
+        if step < 0:  # as `sliced` reads it
             x = call.emit(ops.Flip(axis), x)
-            start, stop, step = -1 - start, -1 - stop, -step
+            start, stop, step = -1 - start, None if stop in OPEN_ENDS else -1 - stop, -step
+            start = _at_most_last(call, axis, start) if start > 0 else start
         result = x.tensor.resized(axis, call.result.dims[axis])
         x = call.aten("slice.Tensor", x, axis, start, stop, step, result=result)
     return x
+
+
+def _at_most_last(call: _Call, axis: int, row: int) -> int | AnfNode:
+    if isinstance(size := call.x.tensor.dims[axis], int):
+        return min(row, size - 1)
+    number = AbstractScalar("int")
+    found = call.aten("sym_size.int", call.x, axis, result=number)
+    for domain, name, other in (("operator", "sub", 1), ("torch", "sym_min", row)):
+        op, operands = Foreign.of(domain, name, (found, other), {}, number, AnfNode)
+        found = call.emit(op, *operands)
+    return found
 
 
 @rule("DepthToSpace SpaceToDepth", _RULES)
