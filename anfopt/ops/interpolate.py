@@ -112,6 +112,8 @@ class Resize(Op):
         rows, period = _table(alone, output.dtype)
         start, stop = start + lo, start + hi
         first, last = rows[start] + taps[0], rows[stop - 1] + taps[-1]
+        if self.mode == "linear":  # as `taps` reads them
+            last = last - 1 if self._keeps_rows(s) else max(last, offset + 1)
         if period and self.mode != "nearest":  # torch's kernel starts at the start of a period
             first -= first % period.numerator
         size = as_tensor(inputs[0]).sizes[axis]
@@ -154,12 +156,14 @@ class Resize(Op):
     def _plans(
         self, sizes: Sequence[int], dtype: torch.dtype
     ) -> dict[int, tuple[int, float | None, int]]:
-        """The axes that torch's kernel does."""
-        return {
+        """The axes that torch's kernel does. One that mixes rows does all or none: along an axis
+        that it kept, its weights of 0 would spread a NaN."""
+        plans = {
             axis: plan
             for axis, s in enumerate(self.axes, 2)
             if self._kernel(dtype) and (plan := self._for_kernel(s, sizes[axis], dtype))
         }
+        return plans if self.mode == "nearest" or len(plans) == len(self.axes) else {}
 
     def _step(self, s: Sampling) -> float:
         """Input rows per output row."""
@@ -209,9 +213,16 @@ class Resize(Op):
     def taps(
         self, s: Sampling, given: int, dtype: torch.dtype, device: torch.device
     ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-        """Each row made is a sum of some of the `given` rows: their indices, and their weights."""
+        """Each row made is a sum of some of the `given` rows: their indices, and their weights.
+
+        Rows with a weight of 0 are those that torch reads, since a NaN in one still spreads.
+        """
         row, t = self.positions(s, dtype, device)
-        picks = [(row + (tap - s.bounds[2])).clamp(0, given - 1) for tap in _TAPS[self.mode]]
+        row, taps = row - s.bounds[2], list(_TAPS[self.mode])
+        if self.mode == "linear":
+            row, t = row.clamp(min=0), t.masked_fill(row < 0, 0)
+            taps = [0, 0] if self._keeps_rows(s) else taps
+        picks = [(row + tap).clamp(0, given - 1) for tap in taps]
         weights: list[torch.Tensor | None] = [None] if self.mode == "nearest" else [1 - t, t]
         if self.mode == "cubic":
             a = self.cubic_a
@@ -219,6 +230,10 @@ class Resize(Op):
             far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
             weights = [far[0], *near, far[1]]
         return list(zip(picks, weights, strict=True))
+
+    def _keeps_rows(self, s: Sampling) -> bool:
+        """Whether each row is made at the position of the same input row."""
+        return s.size == s.resized and self._step(s) == 1
 
     def _gathered(
         self, x: torch.Tensor, axis: int, s: Sampling, dtype: torch.dtype
@@ -228,8 +243,6 @@ class Resize(Op):
             return taken(x, axis, picks[0])
         x = x.to(weights[0].dtype)
         shares = [weight.reshape(-1, *[1] * (x.dim() - axis - 1)) for weight in weights]
-        if self.mode == "linear":
-            return torch.lerp(taken(x, axis, picks[0]), taken(x, axis, picks[1]), shares[1])
         total: torch.Tensor = taken(x, axis, picks[0]) * shares[0]
         for pick, share in zip(picks[1:], shares[1:], strict=True):
             total = torch.addcmul(total, taken(x, axis, pick), share)
