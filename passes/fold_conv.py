@@ -9,9 +9,10 @@ from typing import Any, ClassVar, cast
 import attrs
 import torch
 
-from anfopt.ir import AnfNode, CNode, Parameter, ValueNode, Weight, weight_of
-from anfopt.ir.variables import Outdated, Variable
-from anfopt.ops import BatchNorm, Conv, ConvBase, ConvTranspose, Pad, Pointwise
+from anfopt.ir import AbstractTensor, AnfNode, CNode, Parameter, ValueNode, Weight, weight_of
+from anfopt.ir.variables import Outdated, Variable, peek
+from anfopt.ops import BatchNorm, Conv, ConvBase, ConvTranspose, Op, Pad, Pointwise
+from anfopt.ops.conv import is_exact, is_finite
 from anfopt.ops.folding import Folding
 from anfopt.passbase import PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, const, rule
@@ -110,12 +111,12 @@ def _fold(m: Match) -> None:
 
 
 def _folded(conv: CNode, step: CNode) -> list[AnfNode]:
-    """The new weight and bias; none if their dtype cannot hold them."""
+    """The new weight and bias; none if their dtype cannot hold them, or exact sums would round."""
     op, (_, kernel, *bias) = cast(ConvBase, conv.callee), conv.args
     operands = [arg for arg in step.args if arg is not conv]
     channels = op.channels(kernel.tensor)[1]
-    affine = _Affine(step.callee, step.args[0] is conv, len(operands), channels)
-    shifting = Folding(functools.partial(affine.bias, kernel.tensor.dtype), [*operands, *bias])
+    affine = _Affine(cast(Op, step.callee), step.args[0] is conv, len(operands), channels)
+    shifting = Folding(functools.partial(affine.bias, conv.tensor), [*operands, *bias])
     scaling = Folding(functools.partial(affine.kernel, op), [*operands, kernel])
     stem = kernel.name.removesuffix("_folded")
     try:
@@ -136,25 +137,33 @@ class _Affine:
     """A step that scales and shifts each channel of a convolution's result.
 
     Its methods take the values of the step's `count` other operands, then one of the convolution's.
-    They raise Outdated if the convolution's dtype cannot hold what they make.
+    They raise Outdated if the convolution's dtype cannot hold what they make, or if a filter
+    whose sums are exact would be scaled.
     """
 
-    step: object
+    step: Op
     conv_comes_first: bool
     count: int
     channels: int
 
-    def bias(self, dtype: torch.dtype, values: list[Any]) -> torch.Tensor:
-        scale, shift = self._scale_and_shift(values)
+    def bias(self, like: AbstractTensor, values: list[Any]) -> torch.Tensor:
+        """What the step makes of a window of zeros, rounded as torch rounds it."""
+        row = 64  # long enough for torch's vectorized loops, which most of a tensor meets
+        device = next((v.device for v in values if torch.is_tensor(v) and v.dim()), "cpu")
+        x = torch.zeros(
+            1, self.channels, *[1] * (like.rank - 3), row, dtype=like.dtype, device=device
+        )
         for bias in values[self.count :]:
-            shift = shift + bias.double() * scale
-        shift = shift.to(dtype).contiguous()
+            x = x + bias.reshape(-1, *[1] * (like.rank - 2))
+        others = values[: self.count]
+        args = [x, *others] if self.conv_comes_first else [*others, x]
+        shift: torch.Tensor = self.step.lower(*args)[..., 0].flatten().contiguous()
         if not shift.isfinite().all():
             raise Outdated
         return shift
 
     def kernel(self, op: ConvBase, values: list[Any]) -> torch.Tensor:
-        scale, weight = self._scale_and_shift(values)[0], values[-1]
+        scale, weight = self._scale(values), values[-1]
         if isinstance(op, ConvTranspose):
             factor = scale.reshape(op.groups, -1).repeat_interleave(len(weight) // op.groups, 0)
         else:
@@ -166,23 +175,21 @@ class _Affine:
         low, high = exact.aminmax() if exact.numel() else (exact.sum(), exact.sum())
         largest, limits = torch.maximum(-low, high), torch.finfo(weight.dtype)
         fits = limits.tiny <= largest <= limits.max or not scale.any() or not weight.any()
-        if not fits or not largest.isfinite():
+        if not fits or not largest.isfinite() or is_exact(weight):
             raise Outdated
         return exact.to(weight.dtype)
 
-    def _scale_and_shift(self, values: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _scale(self, values: list[Any]) -> torch.Tensor:
         vectors = [
             torch.as_tensor(value, dtype=torch.float64).flatten().expand(self.channels)
             for value in values[: self.count]
         ]
         if isinstance(self.step, BatchNorm):
-            mean, variance, gain, shift = vectors
-            scale = gain / (variance + self.step.eps).sqrt()
-            return scale, shift - mean * scale
+            _, variance, gain, _ = vectors
+            return gain / (variance + self.step.eps).sqrt()
         (c,) = vectors
-        one, zero = torch.ones_like(c), torch.zeros_like(c)
-        subtracted = (one, -c) if self.conv_comes_first else (-one, c)
-        forms = {"add": (one, c), "sub": subtracted, "mul": (c, zero), "div": (1 / c, zero)}
+        one = torch.ones_like(c)
+        forms = {"add": one, "sub": one if self.conv_comes_first else -one, "mul": c, "div": 1 / c}
         return forms[cast(Pointwise, self.step).fn]
 
 
@@ -198,6 +205,7 @@ def _pad(m: Match) -> None:
     if next(iter(uses))[0] is not m.node or not all(
         isinstance(user.callee, Conv)
         and index == 1
+        and (not (weight := weight_of(user.args[1])) or is_finite(peek(weight)))
         and not m.editor.is_frozen(user)
         and m.editor.permits(pad, user)
         for user, index in uses

@@ -16,14 +16,13 @@ from ..devices import rank_of
 from ..errors import DeviceError, InputError, StrategyError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph, as_tensor
 from ..modules import tuned_module
-from ..ops import AllGather, Group, Loop, Receive, Send
+from ..ops import Loop, Receive, Send
 from ..ops.gradients import communicating_nodes
 from ..ops.groups import world
 from ..passbase import Gather, PassContext, Ranks
 from ..pipeline import DEFAULT_PASSES, make_pass, run_passes
 from ..runtime import heap
 from ..runtime.buffers import allocate
-from ..runtime.module import is_finite
 from ..signature import Signature
 from ..sizes import Size, parse_size
 from ..strategy import Strategy
@@ -175,7 +174,7 @@ class ShardedModule(torch.nn.Module):
                     targets.append(_box(wholes[place], start, sizes) if place in wholes else None)
         buffers = {slot: target for slot, target in enumerate(targets) if target is not None}
         with heap.shared(self._ranks.count):
-            values = iter(self._local.run_flat(inputs, buffers, self._are_finite(inputs)))
+            values = iter(self._local.run_flat(inputs, buffers))
         outputs: list[Any] = []
         for place, pieces in enumerate(self._pieces):
             shards = []
@@ -190,18 +189,6 @@ class ShardedModule(torch.nn.Module):
             else:
                 outputs.append(shards if self._ranks.gather == "none" else wholes.get(place))
         return outputs
-
-    def _are_finite(self, inputs: Sequence[Any]) -> bool:
-        """Each rank looks through a share of the outermost spatial axis, and tells the others."""
-        count, own = self._ranks.count, self._ranks.own
-        shares = (
-            x.tensor_split(count, min(2, x.dim() - 1))[own]
-            if isinstance(x, torch.Tensor) and x.dim()
-            else x
-            for x in inputs
-        )
-        gather = AllGather(group=Group("world", tuple(range(count))))
-        return bool(gather.lower(torch.tensor([all(map(is_finite, shares))]), None).all())
 
     def _send(self, piece: torch.Tensor) -> None:
         for peer in range(self._ranks.count):

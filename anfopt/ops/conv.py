@@ -94,11 +94,23 @@ class Conv(ConvBase):
 
     def lower(self, *args: Any) -> Any:
         x, weight, bias = args[0], args[1], (*args, None)[2]
-        common, rest = symmetric_part(self.pads)
-        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.stride) - 1]
-        return convolve(
-            padded(x, rest), weight, bias, self.stride, common, self.dilation, self.groups
-        )
+        op = self.for_width(x.shape[-1], weight.shape[-1], x.dtype)
+        common, rest = symmetric_part(op.pads)
+        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(op.stride) - 1]
+        return convolve(padded(x, rest), weight, bias, op.stride, common, op.dilation, op.groups)
+
+    def for_width(self, width: Dim, kernel: int, dtype: torch.dtype) -> Conv:
+        """The same, but with no stride along the last axis if a half type makes one column.
+
+        With one, oneDNN's kernels for AMX give wrong numbers there.
+        """
+        stride, dilation, (before, _) = self.stride[-1], self.dilation[-1], self.pads[-1]
+        if dtype.itemsize != 2 or stride == 1 or not isinstance(width, int):
+            return self
+        if slid(width, kernel, stride, dilation, self.pads[-1]) != 1:
+            return self
+        pads = before, dilation * (kernel - 1) + 1 - width - before
+        return attrs.evolve(self, stride=(*self.stride[:-1], 1), pads=(*self.pads[:-1], pads))
 
     def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
         return 2 * as_tensor(output).numel * math.prod(as_tensor(inputs[1]).sizes[1:])
@@ -169,3 +181,21 @@ class ConvTranspose(ConvBase):
 def is_depthwise(op: ConvBase, weight: AbstractTensor) -> bool:
     """Whether an ordinary convolution has several groups of one input channel each."""
     return isinstance(op, Conv) and op.groups > 1 and weight.sizes[1] == 1
+
+
+def is_exact(weight: torch.Tensor) -> bool:
+    """Whether some filter holds only whole numbers or 256ths, as box sums, Sobel's and binomial
+    filters do. Its sums of whole numbers are not rounded, and people compare them exactly."""
+    unit = 256 if weight.itemsize > 2 else 1  # a half type makes 256ths of any larger number
+
+    def whole(filters: torch.Tensor) -> torch.Tensor:
+        return (filters * unit).frac().eq(0).all(1)
+
+    filters = weight.flatten(1)
+    likely = filters[whole(filters[:, :16])]  # spares a pass over all of a trained weight
+    return bool(likely[whole(likely)].any())
+
+
+def is_finite(weight: torch.Tensor) -> bool:
+    """Only then does a zero of padding add nothing to a sum."""
+    return bool(weight.sum().isfinite() or weight.isfinite().all())  # the first is much faster

@@ -50,13 +50,11 @@ _CPU_KERNELS = ("auto", "direct", "library")
 class Compiler:
     """Compiles the graphs of one module. They share one copy of each weight per device.
 
-    With `finite`, it may pick kernels that are right only for finite numbers, and then sets
-    `assumed_finite`. With `traceable`, it picks only torch's public operators.
+    With `traceable`, it picks only torch's public operators.
     """
 
-    def __init__(self, root: FuncGraph, finite: bool = True, traceable: bool = False) -> None:
-        self.root, self.finite, self.assumed_finite = root, finite, False
-        self.traceable = traceable
+    def __init__(self, root: FuncGraph, traceable: bool = False) -> None:
+        self.root, self.traceable = root, traceable
         self.kernels = os.environ.get("ANFOPT_KERNELS", "").strip().lower() or "auto"
         if self.kernels not in _CPU_KERNELS:
             known = ", ".join(_CPU_KERNELS)
@@ -65,9 +63,9 @@ class Compiler:
         self._cache: dict[Hashable, Any] = {}
         self._storages: set[torch.UntypedStorage] = set()
 
-    def for_any_numbers(self, traceable: bool = False) -> Compiler:
-        """A compiler that shares these weights, and keeps NaNs and infinities where torch does."""
-        other = Compiler(self.root, False, traceable)
+    def for_tracers(self) -> Compiler:
+        """A traceable compiler that shares these weights."""
+        other = Compiler(self.root, traceable=True)
         other._cache, other._storages, other.kernels = self._cache, self._storages, self.kernels
         return other
 
@@ -121,10 +119,8 @@ class _Builder:
             self._key,
             self._once,
             self.kernels,
-            self.compiler.finite,
             self.is_step,
         )
-        self.compiler.assumed_finite |= fuser.assumed_finite
         found = (fuser.calls[n] if n in fuser.calls else self._call(n, places[n]) for n in order)
         chosen = {node: call for node, call in zip(order, found, strict=True) if call}
         in_turn = self.is_step and set(places.values()) == {"cpu"}

@@ -6,9 +6,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ..cost import CostModel
 from ..ir import AbstractTensor, AnfNode, CNode, callee_of
 from ..ops import (
+    Attention,
     BatchNorm,
     Concat,
     ConvBase,
@@ -21,9 +24,11 @@ from ..ops import (
     Slice,
     Upsample,
 )
+from ..ops.conv import is_finite
 from ..ops.pool import PoolBase
 from ..storage import Storage
 from . import onednn, subpixel
+from .mending import mended, mended_attention, reads_past_channels
 from .native import layers
 from .native.convolution import Convolution
 from .native.epilogue import Once, epilogue
@@ -47,8 +52,7 @@ _KEEP_LAYOUT = Pointwise | Normalize | Slice | Concat | PoolBase | Upsample | Pa
 class Fuser:
     """`calls` has the call for the last node of each fused group, and None for its other nodes.
 
-    `places` has the nodes that run, in order. `kernels` is "auto", "direct" or "library". Kernels
-    that are right only for finite numbers are picked if `finite`, and set `assumed_finite`.
+    `places` has the nodes that run, in order. `kernels` is "auto", "direct" or "library".
     """
 
     def __init__(
@@ -58,11 +62,10 @@ class Fuser:
         is_constant: Callable[[AnfNode], object],
         once: Once,
         kernels: str,
-        finite: bool,
         is_step: bool,
     ) -> None:
         self.storage, self.is_constant, self.once = storage, is_constant, once
-        self.kernels, self.finite, self.assumed_finite = kernels, finite, False
+        self.kernels = kernels
         self.position = {node: i for i, node in enumerate(storage.order)}
         self.on_cpu = dict.fromkeys(n for n in storage.order if places.get(n) == "cpu")
         self.calls: dict[CNode, Call | Launch | None] = {}
@@ -72,10 +75,10 @@ class Fuser:
         self._inner_channels: set[AnfNode] = set()
         for node in self.on_cpu:
             op = node.callee
-            if isinstance(op, ConvBase) and all(map(is_constant, node.args[1:])):
-                chain = self._chain(node)
-                if not self._native_convolution(chain) and onednn.supports(node):
-                    self._library_convolution(chain)
+            if isinstance(op, ConvBase):
+                self._convolution(node, op)
+            elif isinstance(op, Attention) and op.hides_keys(node.args[1].tensor.dims[-2]):
+                self.calls[node] = functools.partial(mended_attention, op), node.args
             elif isinstance(op, PoolBase):
                 self._native_pooling(node)
             elif isinstance(op, Moments):
@@ -95,6 +98,31 @@ class Fuser:
                 self._inner_channels.add(node)
         self._read_pieces()
 
+    def _convolution(self, node: CNode, op: ConvBase) -> None:
+        chain, packs = self._chain(node), self._can_pack(node)
+        if packs and self._native_convolution(chain):
+            return
+        packs = packs and onednn.supports(node)
+        if reads_past_channels(node) or (packs and subpixel.adds_taps(node)):
+            bare = self._library_kernel(node, onednn.Epilogue()) if packs else None
+            kernel = op.lower if bare is None else lambda x, *_: bare(x)
+            self.calls[node] = functools.partial(mended, op, kernel), node.args
+        elif packs:
+            after = onednn.epilogue(chain)
+            self.calls.update(dict.fromkeys(chain[: after.length]))
+            operands = [node.args[0], *after.operands]
+            self.calls[chain[after.length]] = self._library_kernel(node, after), operands
+
+    def _can_pack(self, conv: CNode) -> bool:
+        """Weights that are not finite are left to torch: times a zero of padding, which torch
+        may skip, they would make a NaN."""
+        if not all(map(self.is_constant, conv.args[1:])) or conv.tensor.dtype == torch.float64:
+            return False
+        return bool(self.once(is_finite, conv.args[1:2], is_finite, True))
+
+    def _library_kernel(self, conv: CNode, after: onednn.Epilogue) -> Callable[..., Any]:
+        return onednn.convolution(conv, after, lambda k, f: self.once(k, conv.args[1:], f, True))
+
     def _library_for(self, *values: AnfNode) -> Library | None:
         wanted = self.kernels != "library" and all(map(layers.suits, values))
         return library() if wanted else None
@@ -105,11 +133,11 @@ class Fuser:
         found = self._library_for(node, node.args[0])
         if found is None or not subpixel.suits(node):
             return False
-        conv, winograd = Convolution(node, found), self.finite and self.kernels == "auto"
+        conv, winograd = Convolution(node, found), self.kernels == "auto"
         # All steps share one packed weight: the first shape that it meets decides its layout.
         key = op.type_name, op.stride, op.dilation, op.groups, conv.axes, winograd
-        choice = self.once(key, node.args[1:2], lambda: conv.choose(winograd), False)
-        if choice is None or not self._may_assume(conv.needs_finite(choice)):
+        choice = self.once(key, node.args[1:2], lambda w: conv.choose_for(w, winograd), True)
+        if choice is None:
             return False
         after = epilogue(node, chain[1:], self.is_constant)
         make = functools.partial(conv.launch, choice, after=after, once=self.once)
@@ -153,10 +181,8 @@ class Fuser:
         return norm.args[1].abstract == terms
 
     def _native_resampling(self, node: CNode) -> None:
-        op, found = node.callee, self._library_for(node, *node.args)
-        if not found or node.tensor.sizes[1] < found.machine.lanes:
-            return
-        if self._may_assume(isinstance(op, Resize) and op.mode != "nearest"):  # shares may be 0
+        found = self._library_for(node, *node.args)
+        if found and node.tensor.sizes[1] >= found.machine.lanes:
             chain = self._chain(node)
             after = epilogue(node, chain[1:], self.is_constant)
             make = functools.partial(resampling, node, found, after=after, once=self.once)
@@ -166,19 +192,6 @@ class Fuser:
         self.calls.update(dict.fromkeys(chain))
         self._readers.update(dict.fromkeys(chain, self.position[chain[-1]]))
         self._native[chain[-1]] = operands, make
-
-    def _library_convolution(self, chain: list[CNode]) -> None:
-        node, after = chain[0], onednn.epilogue(chain, self.finite)
-        if self._may_assume(after.needs_finite or subpixel.adds_taps(node)):
-            kernel = onednn.convolution(
-                node, after, lambda k, f: self.once(k, node.args[1:], f, True)
-            )
-            self.calls.update(dict.fromkeys(chain[: after.length]))
-            self.calls[chain[after.length]] = kernel, [node.args[0], *after.operands]
-
-    def _may_assume(self, finite: bool) -> bool:
-        self.assumed_finite |= finite and self.finite
-        return self.finite or not finite
 
     def _read_pieces(self) -> None:
         """Native kernels read through slices and concatenations, and make those that must be."""

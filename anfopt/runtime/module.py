@@ -20,35 +20,24 @@ from .compiler import Compiler
 from .devices import torch_device
 from .program import Program
 
-_VAST = 1e17
-"""Past the sum of any real data, and below the values that mark missing data, such as 1e20."""
-
 
 class _Programs:
-    """The fastest program, and, made when needed, one for inputs that hold a NaN or an infinity
-    and one for tracers and their tensors.
+    """The fastest program, and, made when needed, one for tracers and their tensors.
 
     They never change, so copies of a module share them.
     """
 
     def __init__(self, graph: FuncGraph, device: str) -> None:
         self._compiler, self._device, self._lock = Compiler(graph), device, threading.Lock()
-        self._careful = self._compiler.for_any_numbers()
-        self._traceable = self._compiler.for_any_numbers(traceable=True)
+        self._traceable = self._compiler.for_tracers()
         with torch.no_grad():
             self._fastest = self._compiler.program(graph, device, "root")
 
-    def suiting(self, inputs: Sequence[Any], finite: bool | None) -> Program:
-        if is_traced() or any(map(is_opaque, inputs)):
-            compiler = self._traceable
-        elif not self._compiler.assumed_finite or (
-            all(map(is_finite, inputs)) if finite is None else finite
-        ):
+    def suiting(self, inputs: Sequence[Any]) -> Program:
+        if not is_traced() and not any(map(is_opaque, inputs)):
             return self._fastest
-        else:
-            compiler = self._careful
-        with self._lock, unwatched():  # weights are packed only once
-            return compiler.program(compiler.root, self._device, "root")
+        with self._lock, unwatched():  # weights are placed only once
+            return self._traceable.program(self._traceable.root, self._device, "root")
 
     def unshared(self, output: torch.Tensor) -> torch.Tensor:
         """`output`, copied if a write to it would change later answers."""
@@ -62,17 +51,6 @@ class _Programs:
             "a tuned module cannot be pickled: write its graph with anfopt.save, and pass that "
             "to anfopt.to_module once it is loaded"
         )
-
-
-def is_finite(x: Any) -> bool:
-    """It also says no for vast numbers, whose rounding errors Winograd spreads as it does a NaN."""
-    if not isinstance(x, torch.Tensor) or not x.is_floating_point() or not x.numel():
-        return True
-    if x.untyped_storage().device.type == "meta":  # a fake tensor
-        return True
-    x = x.float() if x.itemsize == 1 else x  # torch reduces no 8-bit floats
-    probes = (x.sum(),) if x.itemsize > 2 else (x.amin(), x.amax())
-    return all(abs(probe.item()) < _VAST for probe in probes)
 
 
 class TunedModule(torch.nn.Module):
@@ -102,24 +80,20 @@ class TunedModule(torch.nn.Module):
         return self._signature.unflatten_outputs(outputs)
 
     def run_flat(
-        self,
-        inputs: Sequence[Any],
-        out: Mapping[int, torch.Tensor] | None = None,
-        finite: bool | None = None,
+        self, inputs: Sequence[Any], out: Mapping[int, torch.Tensor] | None = None
     ) -> list[Any]:
         """The flattened outputs for flattened inputs, which may lie on any device.
 
         Output `i` is written into `out[i]` if there is one: strip by strip, where it is streamed.
-        `finite` spares a look through the inputs, if the caller knows whether all of them are.
         """
         if torch.compiler.is_dynamo_compiling():
-            return list(torch.compiler.disable(self.run_flat)(inputs, out, finite))
+            return list(torch.compiler.disable(self.run_flat)(inputs, out))
         if torch.is_autocast_enabled("cpu"):  # each kernel was picked for its operands' types
             with torch.autocast("cpu", enabled=False):
-                return self.run_flat(inputs, out, finite)
+                return self.run_flat(inputs, out)
         given = out or {}
         with torch.no_grad():
-            result = self._programs.suiting(inputs, finite).run(list(inputs), given)
+            result = self._programs.suiting(inputs).run(list(inputs), given)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):
                 if place in given:

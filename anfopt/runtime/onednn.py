@@ -30,22 +30,16 @@ LONGEST_ROW = 2048
 """oneDNN caches tables for each shape that grow with the row: gigabytes, for minutes of audio."""
 
 _NONE: Activation = ("none", [], "")
-_PLAIN = {"relu": "relu", "sigmoid": "sigmoid", "tanh": "tanh", "silu": "swish"}
-_PLAIN |= {"hardswish": "hardswish", "hardsigmoid": "hardsigmoid"}
-_CLAMPS = ("relu", "leaky_relu", "hardtanh", "hardsigmoid")
-"""These turn a NaN into one of their bounds; a leaky_relu is a relu if its slope is 0."""
+_PLAIN = {"sigmoid": "sigmoid", "tanh": "tanh", "silu": "swish", "hardswish": "hardswish"}
+"""ReLU and the other clamps are not fused, since oneDNN's turn a NaN into one of their bounds."""
 
 
 class Epilogue(NamedTuple):
-    """The `length` nodes after a convolution: the addition of `operands`, then an activation."""
+    """The `length` nodes after a convolution: the addition of `operands`, or an activation."""
 
     length: int = 0
     operands: tuple[AnfNode, ...] = ()
     activation: Activation = _NONE
-
-    @property
-    def needs_finite(self) -> bool:
-        return self.activation[0] in _CLAMPS
 
 
 @functools.cache
@@ -64,24 +58,20 @@ def supports(node: CNode) -> bool:
     return bool(fixed) and subpixel.suits(node) and _has_kernels(node.tensor.dtype)
 
 
-def epilogue(chain: Sequence[CNode], finite: bool) -> Epilogue:
-    """How much of a convolution's chain of sole users the kernel can apply.
-
-    Unless the numbers are known to be `finite`, that is no activation.
-    """
+def epilogue(chain: Sequence[CNode]) -> Epilogue:
+    """How much of a convolution's chain of sole users the kernel can apply."""
     conv, *rest = chain
     op = conv.callee
-    operands: tuple[AnfNode, ...] = ()
     if rest and isinstance(op, Conv) and (operands := added_to(conv, rest[0])):
-        if any(before != after or before < 0 for before, after in op.pads):
+        width, kernel = (arg.tensor.sizes[-1] for arg in conv.args[:2])
+        pads = op.for_width(width, kernel, conv.tensor.dtype).pads
+        if any(before != after or before < 0 for before, after in pads):
             return Epilogue()
         if 1 in (conv.tensor.sizes[1], math.prod(conv.tensor.sizes[2:])):
             return Epilogue()  # torch 2.11 fails to add to a result that is dense in both layouts
-        conv, *rest = rest
-    activation = _activation(rest[0], conv) if rest and finite else None
-    if activation is None or (operands and activation[0] != "relu"):
-        return Epilogue(len(operands), operands)
-    return Epilogue(len(operands) + 1, operands, activation)
+        return Epilogue(1, operands)
+    activation = _activation(rest[0], conv) if rest else None
+    return Epilogue(1, (), activation) if activation else Epilogue()
 
 
 def _activation(node: CNode, operand: CNode) -> Activation | None:
@@ -93,12 +83,8 @@ def _activation(node: CNode, operand: CNode) -> Activation | None:
             return _PLAIN[fn], [], ""
         case "gelu", []:
             return "gelu", [], str(dict(op.options).get("approximate", "none"))
-        case "leaky_relu", [] | [_]:
+        case "leaky_relu", [] | [_] if all(scalars):  # with a slope of 0 it is a ReLU
             return "leaky_relu", scalars or [0.01], ""
-        case "relu6", []:
-            return "hardtanh", [0.0, 6.0], ""
-        case "hardtanh" | "clamp", [low, high] if low <= high:
-            return "hardtanh", scalars, ""
     return None
 
 
@@ -108,6 +94,7 @@ def convolution(node: CNode, after: Epilogue, packed: Packed) -> Callable[..., t
     assert isinstance(op, ConvBase)
     sizes, kernel = node.args[0].tensor.sizes, node.args[1].tensor.sizes[2:]
     if isinstance(op, Conv):
+        op = op.for_width(sizes[-1], kernel[-1], node.tensor.dtype)
         return _direct(op, sizes, kernel, after, packed)
 
     def rearranged(key: Hashable, make: Callable[..., Any]) -> Any:
@@ -144,7 +131,7 @@ def _direct(
     options: tuple[Any, ...] = (weight, bias, pads, stride, dilation, op.groups)
     if after.operands:
         call = torch.ops.mkldnn._convolution_pointwise.binary
-        options += ("add", 1.0, None if name == "none" else name, scalars, algorithm or None)
+        options += ("add", 1.0, None, [], None)
     else:
         call = torch.ops.mkldnn._convolution_pointwise.default
         options += (name, scalars, algorithm)
@@ -204,7 +191,9 @@ def _symmetric(
         both = before + skipped * stride
         wanted = (sizes[i] + before + after - reach - 1) // stride + 1
         made = (sizes[i] + 2 * both - reach - 1) // stride + 1
-        if min(before, after) >= 0 and both <= reach and 16 * (made - wanted) <= wanted:
+        # Padding far beyond the input can crash oneDNN's bfloat16 kernels: ask for none of our own.
+        most = reach if before == after else min(reach, sizes[i])
+        if min(before, after) >= 0 and both <= most and 16 * (made - wanted) <= wanted:
             pads.append(both)
             explicit.append((0, 0))
             crops += [(2 + i, skipped, wanted)] * (made != wanted)

@@ -9,6 +9,7 @@ import torch
 
 from anfopt.ir import AnfNode, CNode, FuncGraph, Parameter, toposort, weight_of
 from anfopt.ops import Conv, ConvTranspose, Op, Upsample
+from anfopt.ops.conv import is_finite
 from anfopt.ops.window import padded
 
 from .emit import Made
@@ -66,6 +67,8 @@ def _transposed(node: CNode) -> AnfNode | None:
     if not plain or not fills or max(kernel) == 1 or node.tensor.dtype != torch.float32:
         return None
     weight = stored.load().transpose(0, 1).flip(list(range(2, 2 + len(kernel))))
+    if not is_finite(weight):
+        return None
     for axis, factor in enumerate(up.factors):
         after = [(0, 0)] * (len(kernel) - 1 - axis)
         shifted = [padded(weight, [(i, factor - 1 - i), *after]) for i in range(factor)]

@@ -50,6 +50,7 @@ EPILOGUES = {
     "add": lambda y, x: x + y,
     "relu.add": lambda y, x: F.relu(y + x),
 }
+LOSE_NANS = {"relu", "relu6", "hardtanh", "hardsigmoid"}
 
 
 @needs_onednn
@@ -60,7 +61,8 @@ def test_the_private_kernel_applies_the_epilogue(name, dims):
     conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[dims - 1](8, 8, 3, padding=1)
     names = called(Then(conv, EPILOGUES[name]), 5 * torch.randn(2, 8, *[6] * dims))
     assert "mkldnn::_convolution_pointwise" in names
-    assert not {f"aten::{part}{suffix}" for part in name.split(".") for suffix in ("", "_")} & names
+    fused = set(name.split(".")) - LOSE_NANS
+    assert not {f"aten::{part}{suffix}" for part in fused for suffix in ("", "_")} & names
 
 
 @needs_onednn
@@ -77,6 +79,14 @@ def test_batch_norm_and_padding_are_folded():
 def test_uneven_padding(size, pads, stride):
     module = nn.Sequential(nn.ZeroPad2d((*pads, *pads[::-1])), nn.Conv2d(2, 4, 3, stride))
     called(module, torch.randn(1, 2, size, size))
+
+
+@pytest.mark.parametrize("width", [3, 4])
+def test_a_half_type_with_a_stride_and_one_column(width):
+    conv, x = nn.Conv2d(8, 16, 3, (1, 2), (1, 0)).eval(), torch.randn(1, 8, 7, width)
+    want = conv(x).detach()
+    graph = anfopt.from_torch(conv.bfloat16(), (x.bfloat16(),))
+    assert relative_error(anfopt.to_module(graph)(x.bfloat16()).float(), want) < 2e-2
 
 
 def test_a_value_that_is_still_needed_is_not_overwritten():
@@ -147,7 +157,11 @@ def test_nans_and_infinities_land_where_torch_puts_them(strategy, value):
     graph = anfopt.optimize(anfopt.from_torch(module, (x,)), strategy=strategy).graph
     x[0, 1, 5, 5] = value
     with torch.no_grad():
-        torch.testing.assert_close(anfopt.to_module(graph)(x), module(x), equal_nan=True)
+        got, want = anfopt.to_module(graph)(x), module(x)
+    for name, a, b in zip([*EPILOGUES, "transposed"], got, want, strict=True):
+        if name == "gelu":  # torch's own makes a NaN of an infinity on some processors
+            a, b = (y.masked_fill(y.isinf(), torch.nan) for y in (a, b))
+        torch.testing.assert_close(a, b, equal_nan=True)
 
 
 @needs_onednn

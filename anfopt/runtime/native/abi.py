@@ -39,7 +39,11 @@ class Operand(ctypes.Structure):
 
 
 class Panel(ctypes.Structure):
-    _fields_ = (("input", c_int64), ("channel", c_int64), ("count", c_int64), ("phase", _Pixels))
+    _fields_ = (
+        *((name, c_int64) for name in ("input", "channel", "count")),
+        ("phase", _Pixels),
+        ("lacks", c_int64),
+    )
 
 
 class Slot(ctypes.Structure):
@@ -62,7 +66,7 @@ class Layer(ctypes.Structure):
         ("terms", c_int64),
         ("panels", POINTER(Panel)),
         ("samplings", POINTER(Sampling)),
-        *((name, c_void_p) for name in ("weights", "bias", "slopes")),
+        *((name, c_void_p) for name in ("weights", "bias", "slopes", "gains", "direct_weights")),
         ("activation", c_int64),
         ("low", c_float),
         ("high", c_float),

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from ...ir import CNode
 from ...ops import Conv, ConvBase, ConvTranspose
+from ...ops.conv import is_exact
 from .. import subpixel
 from ..pieces import Pieces
 from . import abi, weights
@@ -72,9 +73,12 @@ class Convolution:
                 cycles[choice] = tasks.cycles * (1.15 if choice.kind is Kind.WINOGRAD else 1)
         return min(cycles, key=cycles.__getitem__, default=None)
 
-    def needs_finite(self, choice: Choice) -> bool:
-        """Whether a NaN or an infinity would reach outputs whose windows do not hold it."""
-        return choice.kind is Kind.WINOGRAD or subpixel.adds_taps(self.node)
+    def choose_for(self, weight: torch.Tensor, winograd: bool) -> Choice | None:
+        """The same, among the algorithms that are right for these values of the weight."""
+        choice = self.choose(winograd)
+        if choice and choice.kind is Kind.WINOGRAD and (is_exact(weight) or _is_sparse(weight)):
+            return self.choose(False)
+        return choice
 
     def geometry(self, choice: Choice) -> Geometry:
         groups = 1 if choice.kind is Kind.DEPTHWISE else self.op.groups
@@ -168,17 +172,20 @@ class Convolution:
         if choice.kind is Kind.DEPTHWISE:
             taps = F.pad(weight.flatten(1).T, (0, -self.outputs % width)).contiguous()
             return {"weights": taps, "bias": lanes}
-        if choice.kind is Kind.WINOGRAD:
-            shaped = weight.reshape(*weight.shape[:2], *choice.axes.along(self.kernel))
-            packed = weights.for_winograd(shaped, choice.rows, width)
-        else:
-            weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
-            packed = weights.for_direct(weight, math.prod(self.phases) * op.groups, width)
+        phases, kernel = map(choice.axes.along, (self.phases, weight.shape[2:]))
         depth = self.inputs // op.groups
-        table = weights.panel_table(
-            choice.axes.along(self.phases), op.groups, depth, self.outputs, width
-        )
-        return {"weights": packed, "bias": lanes, "panels": (abi.Panel * len(table))(*table)}
+        table = weights.panel_table(phases, kernel, op.groups, depth, self.outputs, width)
+        fields = {"bias": lanes, "panels": (abi.Panel * len(table))(*table)}
+        weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
+        direct = weights.for_direct(weight, math.prod(phases) * op.groups, width)
+        if choice.kind is Kind.DIRECT:
+            return fields | {"weights": direct}
+        shaped = weight.reshape(*weight.shape[:2], *kernel)
+        return fields | {
+            "weights": weights.for_winograd(shaped, choice.rows, width),
+            "gains": weights.gains(weight, self.library.machine.lanes),
+            "direct_weights": direct,
+        }
 
     def _by_lane(self, choice: Choice, values: torch.Tensor) -> torch.Tensor:
         """A value for each output channel, laid out as the panels are."""
@@ -186,6 +193,14 @@ class Convolution:
         parts = 1 if choice.kind is Kind.DEPTHWISE else phases * groups
         width = choice.vectors * self.library.machine.lanes
         return weights.in_panels(values.repeat(phases), parts, width)
+
+
+def _is_sparse(weight: torch.Tensor) -> bool:
+    """Whether filters leave out much of their window, as masked and diagonal ones do. Winograd's
+    guard would take an output to be as strong as inputs that it does not read."""
+    used = (weight != 0).flatten(2)
+    filters, channels = (used.any(dim=(axis, 2)).count_nonzero() for axis in (1, 0))
+    return bool(used.count_nonzero() < 0.75 * filters * channels * used.shape[2])
 
 
 def _vectors(needed: int) -> int:

@@ -4,44 +4,78 @@
 #include "gather.h"
 #include "product.h"
 
-// The offset of each pixel of the task's box in a view, the last repeated to fill a `unit` and
-// one more.
-static i64 *offsets(Task &task, const View &view, const i64 *stride, i64 unit) {
-  const i64 *size = task.box.size;
-  i64 count = round_up(size[D] * size[H] * size[W], unit) + unit, i = 0;
-  i64 *table = task.take<i64>(count), step[C];
-  for (int a = D; a < C; a++) step[a] = view.step[a] * (stride ? stride[a] : 1);
-  for (i64 z = 0; z < size[D]; z++)
-    for (i64 y = 0; y < size[H]; y++)
-      for (i64 x = 0; x < size[W]; x++) table[i++] = z * step[D] + y * step[H] + x * step[W];
-  for (; i < count; i++) table[i] = table[i - 1];
-  return table;
+// Some pixels of a task's box: those of the tiles that have their flag set, or all without flags.
+struct Selection {
+  const bool *flags; // as [D][row of tiles][tile]
+  i64 rows, columns; // of a tile
+};
+
+// The offsets of pixels in the input, in what is added and in the result.
+struct Pixels {
+  i64 count, *input_at, *added_at, *result_at;
+};
+
+// The last pixel is repeated to fill a `unit` and one more.
+static Pixels list_pixels(Task &task, const Selection &only, const View &input, const View &added,
+                          const View &result, i64 unit) {
+  const i64 *size = task.box.size, *stride = task.layer.stride;
+  const i64 room = round_up(size[D] * size[H] * size[W], unit) + unit;
+  auto list = [&](const View &view, i64 deep, i64 down, i64 across, i64 &count) {
+    i64 *table = task.take<i64>(room), i = 0;
+    const i64 run = only.flags ? only.columns : size[W], runs = (size[W] + run - 1) / run;
+    const i64 bands = (size[H] + only.rows - 1) / only.rows, step = across * view.step[W];
+    for (i64 z = 0; z < size[D]; z++)
+      for (i64 y = 0; y < size[H]; y++) {
+        const i64 row = z * deep * view.step[D] + y * down * view.step[H];
+        for (i64 r = 0; r < runs; r++)
+          if (!only.flags || only.flags[(z * bands + y / only.rows) * runs + r])
+            for (i64 x = r * run, end = least(x + run, size[W]); x < end; x++)
+              table[i++] = row + x * step;
+      }
+    count = i;
+    for (const i64 end = round_up(i, unit) + unit; i < end; i++) table[i] = table[i - 1];
+    return table;
+  };
+  Pixels pixels;
+  pixels.input_at = list(input, stride[D], stride[H], stride[W], pixels.count);
+  pixels.result_at = list(result, 1, 1, 1, pixels.count);
+  pixels.added_at = added.data ? list(added, 1, 1, 1, pixels.count) : pixels.result_at;
+  return pixels;
 }
 
-// The offset of each tap of a window in a view, for windows of `width` along W.
-static i64 *taps(Task &task, const View &view, i64 width) {
-  const Layer &layer = task.layer;
-  i64 *table = task.take<i64>(layer.kernel[D] * layer.kernel[H] * width), i = 0;
-  for (i64 z = 0; z < layer.kernel[D]; z++)
-    for (i64 y = 0; y < layer.kernel[H]; y++)
-      for (i64 x = 0; x < width; x++)
-        table[i++] = z * layer.dilation[D] * view.step[D] + y * layer.dilation[H] * view.step[H] +
-                     x * layer.dilation[W] * view.step[W];
-  return table;
-}
+// Adjacent floats of a window. `leads` has a bit for each axis along which it has the first tap.
+struct Run {
+  i64 start, leads;
+};
 
 struct Windows {
-  const i64 *runs; // where each run of adjacent floats of a window starts
+  const Run *runs;
   i64 count, length;
 };
 
+static Windows list_runs(Task &task, const View &view) {
+  const Layer &layer = task.layer;
+  const i64 joined = view.step[W] * layer.dilation[W] == layer.depth ? layer.kernel[W] : 1;
+  const i64 width = layer.kernel[W] / joined, count = layer.kernel[D] * layer.kernel[H] * width;
+  Run *runs = task.take<Run>(count), *run = runs;
+  for (i64 z = 0; z < layer.kernel[D]; z++)
+    for (i64 y = 0; y < layer.kernel[H]; y++)
+      for (i64 x = 0; x < width; x++, run++) {
+        run->start = z * layer.dilation[D] * view.step[D] + y * layer.dilation[H] * view.step[H] +
+                     x * layer.dilation[W] * view.step[W];
+        run->leads = !z << D | !y << H | !x << W;
+      }
+  return {runs, count, joined * layer.depth};
+}
+
 template <int VECTORS, int PIXELS = pixels_for(VECTORS)>
 static __attribute__((noinline)) void
-direct_block(const Layer &layer, i64 index, const Windows &windows, const float *input,
-             const i64 *input_at, const float *added, const i64 *added_at, float *result,
-             const i64 *result_at) {
-  const i64 lane = index * VECTORS * LANES;
-  const float *weights = layer.weights + lane * windows.count * windows.length, *pixels[PIXELS];
+direct_block(const Layer &layer, const float *weights, i64 index, const Windows &windows,
+             const float *input, const i64 *input_at, const float *added, const i64 *added_at,
+             float *result, const i64 *result_at) {
+  const i64 width = VECTORS * LANES, lane = index * width, lacks = layer.panels[index].lacks;
+  const float *pixels[PIXELS];
+  weights += lane * windows.count * windows.length;
   vec sums[VECTORS][PIXELS];
   UNROLLED for (int p = 0; p < PIXELS; p++) {
     pixels[p] = input + input_at[p];
@@ -52,8 +86,13 @@ direct_block(const Layer &layer, i64 index, const Windows &windows, const float 
     }
     UNROLLED for (int v = 0; v < VECTORS; v++) sums[v][p] = load(layer.bias + lane + v * LANES);
   }
-  for (i64 run = 0; run < windows.count; run++)
-    multiply(sums, pixels, windows.runs[run], windows.length, weights);
+  for (const Run *run = windows.runs; run < windows.runs + windows.count; run++) {
+    // A tap that the panel lacks is left out: as a weight of zero, it would spread a NaN.
+    const i64 missing = run->leads & lacks;
+    const i64 skip = !missing ? 0 : missing == 1 << W ? layer.depth : windows.length;
+    weights += skip * width;
+    multiply(sums, pixels, run->start + skip, windows.length - skip, weights);
+  }
   UNROLLED for (int v = 0; v < VECTORS; v++) {
     i64 skip = v * LANES, count = layer.panels[index].count - skip;
     if (count > 0)
@@ -62,26 +101,29 @@ direct_block(const Layer &layer, i64 index, const Windows &windows, const float 
   }
 }
 
-template <int VECTORS, int PIXELS = pixels_for(VECTORS)> static void direct(Task &task) {
+// Makes the selected pixels of the task's box, of which there is at least one.
+static void convolve(Task &task, const View &input, const View &added, const float *weights,
+                     const Selection &only) {
   const Layer &layer = task.layer;
-  View input = locate_input(task, task.box, 1), added = locate_residual(task);
-  View result = locate_result(task);
-  const i64 *input_at = offsets(task, input, layer.stride, PIXELS);
-  const i64 *result_at = offsets(task, result, nullptr, PIXELS);
-  const i64 *added_at = added.data ? offsets(task, added, nullptr, PIXELS) : result_at;
-  i64 joined = input.step[W] * layer.dilation[W] == layer.depth ? layer.kernel[W] : 1;
-  i64 width = layer.kernel[W] / joined,
-      pixels = task.box.size[D] * task.box.size[H] * task.box.size[W];
-  Windows windows = {taps(task, input, width), layer.kernel[D] * layer.kernel[H] * width,
-                     joined * layer.depth};
-  const i64 *step = task.tensors[0].step;
+  const View result = locate_result(task);
+  const i64 unit = pixels_for(layer.vectors), *step = task.tensors[0].step;
+  const Pixels pixels = list_pixels(task, only, input, added, result, unit);
+  const Windows windows = list_runs(task, input);
+  auto block = layer.vectors == 1   ? direct_block<1>
+               : layer.vectors == 2 ? direct_block<2>
+                                    : direct_block<3>;
   for (i64 first = task.first; first < task.last; first += layer.cached_panels)
-    for (i64 p = 0; p < pixels; p += PIXELS)
+    for (i64 p = 0; p < pixels.count; p += unit)
       for (i64 i = first; i < least(first + layer.cached_panels, task.last); i++) {
         const Panel &panel = layer.panels[i];
         i64 phase = panel.phase[D] * step[D] + panel.phase[H] * step[H] + panel.phase[W] * step[W];
-        direct_block<VECTORS>(layer, i, windows, input.data + panel.input, input_at + p,
-                              added.data ? added.data + panel.channel : nullptr, added_at + p,
-                              result.data + phase + panel.channel, result_at + p);
+        block(layer, weights, i, windows, input.data + panel.input, pixels.input_at + p,
+              added.data ? added.data + panel.channel : nullptr, pixels.added_at + p,
+              result.data + phase + panel.channel, pixels.result_at + p);
       }
+}
+
+static void direct(Task &task) {
+  const View input = locate_input(task, task.box, 1), added = locate_residual(task);
+  convolve(task, input, added, task.layer.weights, {nullptr, 1, 1});
 }

@@ -52,7 +52,7 @@ static void perform(Task &task) {
   const Layer &layer = task.layer;
   switch (layer.kind) {
   case DIRECT:
-    return (layer.vectors == 1 ? direct<1> : layer.vectors == 2 ? direct<2> : direct<3>)(task);
+    return direct(task);
   case WINOGRAD:
     return (layer.rows == 1 ? winograd<1> : layer.rows == 2 ? winograd<2> : winograd<4>)(task);
   case DEPTHWISE:

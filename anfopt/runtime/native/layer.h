@@ -47,9 +47,10 @@ struct Operand {
 };
 
 // Output channels that are computed together. They read input channels from `input` on, and a
-// transposed convolution writes them `phase` away from the first pixel of a block.
+// transposed convolution writes them `phase` away from the first pixel of a block. Where its
+// stride does not divide its kernel, a phase `lacks` the first tap along the axes with these bits.
 struct Panel {
-  i64 input, channel, count, phase[C];
+  i64 input, channel, count, phase[C], lacks;
 };
 
 // A tensor lies `offset` bytes after the address in a `word` of the call. If it is `given`, its
@@ -81,6 +82,7 @@ struct Layer {
   const Panel *panels;
   const Sampling *samplings; // along D, H and W
   const float *weights, *bias, *slopes;
+  const float *gains, *direct_weights; // for Winograd's guard, and for the tiles that it refuses
   i64 activation;
   float low, high;
 };

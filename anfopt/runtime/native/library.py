@@ -83,12 +83,23 @@ def _built(command: list[str]) -> ctypes.CDLL:
     name = f"kernels-{hashlib.sha256(repr((command, macros, texts)).encode()).hexdigest()[:24]}.so"
     try:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "anfopt", name)
-        if not path.exists():
+        if not _is_whole(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as temporary:
                 build(temporary)
+                code = temporary.read_bytes()
+                temporary.write_bytes(code + hashlib.sha256(code).digest())
         return ctypes.CDLL(str(path))
-    except (OSError, RuntimeError, AnfoptError):  # no home, a read-only one, or a damaged file
+    except (OSError, RuntimeError, AnfoptError):  # no home, or a read-only one
         with tempfile.TemporaryDirectory() as folder:
             build(Path(folder, name))
             return ctypes.CDLL(str(Path(folder, name)))
+
+
+def _is_whole(path: Path) -> bool:
+    """A cached library ends in the digest of the rest. Loading a damaged one kills the process."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]

@@ -113,7 +113,7 @@ def _costed(
         patch
         + count * (_up(layer.outputs, lanes) + lanes)
         + 6 * _up(count + pixels, pixels)
-        + 2 * taps
+        + 4 * taps
     )
     scratch += (columns * (layer.kind is Kind.RESAMPLE) + 3) * channels + 32 * slices * rows
     cycles, reused = _TASK_CYCLES + _ROW_CYCLES * slices * rows + patch / lanes, patch
@@ -122,7 +122,7 @@ def _costed(
         padded = _up(tiles, pixels)
         transformed = slices * layer.points * (padded * channels + 48)
         products = padded * (layer.points * width + 48)
-        scratch += transformed + products
+        scratch += transformed + products + box[0] * tiles + 64
         reused = transformed + products
         cycles += 2.5 * slices * tiles * layer.points * channels / lanes
         cycles += 2 * box[0] * tiles * layer.points * panels * layer.vectors

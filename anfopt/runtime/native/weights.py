@@ -9,19 +9,26 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from .abi import Panel
+from .abi import D, H, Panel, W
 
 _POINTS = {4: (0, 0.625, -0.625, 1.5, -1.5), 2: (0, 1, -1)}
 """Where Winograd's tiles of each size interpolate, besides infinity. See winograd.h."""
 
 
 def panel_table(
-    phases: Sequence[int], groups: int, depth: int, outputs: int, width: int
+    phases: Sequence[int], kernel: Sequence[int], groups: int, depth: int, outputs: int, width: int
 ) -> list[Panel]:
     """No panel reaches into another group, or another phase of a transposed convolution."""
     each = outputs // groups
+
+    def lacks(phase: Sequence[int]) -> int:
+        axes = zip((D, H, W), phase, kernel, phases, strict=True)
+        return sum(1 << axis for axis, p, k, stride in axes if 0 < k % stride <= p)
+
     return [
-        Panel(group * depth, group * each + first, min(width, each - first), (0, *phase))
+        Panel(
+            group * depth, group * each + first, min(width, each - first), (0, *phase), lacks(phase)
+        )
         for phase in itertools.product(*map(range, phases))
         for group in range(groups)
         for first in range(0, each, width)
@@ -48,6 +55,16 @@ def for_winograd(weight: torch.Tensor, rows: int, width: int) -> torch.Tensor:
         points = torch.einsum("xw,yh,oidhw->oxydi", across, down, part.double())
         panel.copy_(in_panels(points, 1, width)[0])
     return packed
+
+
+def gains(weight: torch.Tensor, lanes: int) -> torch.Tensor:
+    """How much energy the weights make of each input channel, beside the one they make most of.
+
+    The least is far from the denormal numbers, on which a processor is slow.
+    """
+    norms = torch.linalg.vector_norm(weight, dim=(0, *range(2, weight.dim())), dtype=torch.float64)
+    shares = (norms / norms.max()).nan_to_num(1).square().clamp(min=1e-12)
+    return F.pad(shares.float(), (0, -len(shares) % lanes))
 
 
 def _transform(outputs: int) -> torch.Tensor:

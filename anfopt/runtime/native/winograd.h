@@ -1,8 +1,11 @@
 // Winograd's minimal filtering for three taps: F(4, 3) along W, and F(4, 3), F(2, 3) or nothing
 // along H. Taps along D are summed as in a direct convolution. Weights are transformed once, and
-// laid out as [panel][point][tap along D][input channel][channel of the panel].
+// laid out as [panel][point][tap along D][input channel][channel of the panel]. The tiles that the
+// guard refuses are made by the direct kernel.
 #pragma once
+#include "direct.h"
 #include "gather.h"
+#include "guard.h"
 #include "prefetch.h"
 #include "product.h"
 
@@ -40,17 +43,27 @@ INLINE void from_points(const vec (&m)[6], vec (&y)[4]) {
   y[3] = m[5] + AA * A * near + BB * B * far;
 }
 
-// All channels of one tile of the input, written to points that lie `apart`.
+// All channels of one tile of the input, written to points that lie `apart`. Returns whether the
+// tile passes the guard's quick test.
 template <int ROWS, int TALL = points_for(ROWS)>
-static __attribute__((noinline)) void transform_input(const float *tile, i64 row, i64 pixel,
-                                                      i64 channels, float *points, i64 apart) {
+static __attribute__((noinline)) bool transform_input(const float *tile, i64 row, i64 pixel,
+                                                      i64 channels, const float *gains,
+                                                      float *points, i64 apart) {
+  Energies energies;
   for (i64 c = 0; c < channels; c += LANES) {
-    vec across[TALL][6];
+    vec across[TALL][6], squares[2] = {};
     const float *from = tile + c;
     _Pragma("GCC unroll 1") for (int y = 0; y < TALL; y++, from += row) {
       vec d[6];
       UNROLLED for (int x = 0; x < 6; x++) d[x] = load(from + x * pixel);
+      UNROLLED for (int x = 0; x < 6; x++) squares[x % 2] += d[x] * d[x];
       to_points(d, across[y]);
+    }
+    const vec gain = load(gains + c);
+    energies.tile += (squares[0] + squares[1]) * gain;
+    UNROLLED for (int i = 0; i < 4; i++) {
+      const vec d = load(tile + c + (TALL - 1 + i / 2) / 2 * row + (2 + i % 2) * pixel);
+      energies.centre[i] += d * d * gain;
     }
     float *to = points + c;
     _Pragma("GCC unroll 1") for (int x = 0; x < 6; x++, to += TALL * apart) {
@@ -60,6 +73,7 @@ static __attribute__((noinline)) void transform_input(const float *tile, i64 row
       UNROLLED for (int y = 0; y < TALL; y++) store(to + y * apart, t[y]);
     }
   }
+  return energies.is_even();
 }
 
 // One panel's products at every point of `tiles` tiles, as [tile][point][channel of the panel].
@@ -131,12 +145,21 @@ template <int ROWS> static void winograd(Task &task) {
   const i64 reach = (layer.kernel[D] - 1) * layer.dilation[D], slices = size[D] + reach;
   float *transformed = task.take<float>(slices * points * apart);
   float *products = task.take<float>(padded * tile_apart);
+  bool *refused = task.take<bool>(size[D] * tiles), any_refused = false; // as [D][tile]
+  memset(refused, 0, size[D] * tiles);
   for (i64 z = 0; z < slices; z++) {
     float *to = transformed + z * points * apart;
-    for (i64 y = 0; y < size[H]; y += ROWS)
-      for (i64 x = 0; x < size[W]; x += 4, to += lanes)
-        transform_input<ROWS>(address(input, {0, z, y, x, 0}), input.step[H], input.step[W], lanes,
-                              to, apart);
+    for (i64 y = 0, tile = 0; y < size[H]; y += ROWS)
+      for (i64 x = 0; x < size[W]; x += 4, to += lanes, tile++) {
+        const float *from = address(input, {0, z, y, x, 0});
+        const i64 row = input.step[H], pixel = input.step[W];
+        if (transform_input<ROWS>(from, row, pixel, lanes, layer.gains, to, apart) ||
+            is_safe(from, row, pixel, points_for(ROWS), lanes, layer.gains,
+                    least(ROWS, size[H] - y), least(4, size[W] - x)))
+          continue;
+        for (i64 reader = z; reader >= most(z - reach, 0); reader -= layer.dilation[D])
+          if (reader < size[D]) any_refused = refused[reader * tiles + tile] = true;
+      }
     for (i64 point = 0; point < points && tiles < padded; point++)
       fill(to + point * apart, (padded - tiles) * lanes, 0);
   }
@@ -160,9 +183,10 @@ template <int ROWS> static void winograd(Task &task) {
                    transformed + z * points * apart, points, apart, tiles, lanes, products,
                    tile_apart, ahead);
       const float *tile = products;
+      const bool *skip = refused + z * tiles;
       for (i64 y = 0; y < size[H]; y += ROWS)
-        for (i64 x = 0; x < size[W]; x += 4, tile += tile_apart)
-          for (i64 c = 0; c < panel.count; c += LANES) {
+        for (i64 x = 0; x < size[W]; x += 4, tile += tile_apart, skip++)
+          for (i64 c = 0; c < panel.count && !*skip; c += LANES) {
             const i64 at[AXES] = {0, z, y, x, panel.channel + c};
             transform_output<ROWS>(layer, tile + c, width, i * width + c,
                                    added.data ? address(added, at) : nullptr, added.step,
@@ -170,4 +194,5 @@ template <int ROWS> static void winograd(Task &task) {
                                    least(4, size[W] - x), panel.count - c);
           }
     }
+  if (any_refused) convolve(task, input, added, layer.direct_weights, {refused, ROWS, 4});
 }

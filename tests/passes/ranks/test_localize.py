@@ -101,8 +101,7 @@ def sharded(graph, count, inputs, gather="first", **settings):
         patch.setattr(inference, "STRIP_BYTES", 1000)
         outputs = list(pool.map(run, range(count)))
     report = plans[0][1].report
-    flags = count - 1  # whether its share of the inputs is finite
-    assert [rank.sent + flags for rank in report.ranks] == wire.sent
+    assert [rank.sent for rank in report.ranks] == wire.sent
     return outputs, [local for local, _ in plans], report
 
 

@@ -106,6 +106,13 @@ class Case:
             y = CNode(Pointwise(name), [y, *rest])
         return y
 
+    def spoil(self):
+        """At times, puts NaNs among the inputs, or leaves them little but zeros."""
+        mark, share = self.draw(st.sampled_from([(0, 0), (torch.nan, 1), (0, 400)]))
+        for x in self.inputs:
+            pixels = torch.rand(len(x), 1, *x.shape[2:]) < share / (share + 40)
+            x.masked_fill_(pixels, mark)
+
     def check(self, output, kind):
         """One kernel of this kind does all the work, however many threads share it."""
         graph = FuncGraph("case", self.parameters, output)
@@ -113,7 +120,7 @@ class Case:
         module = build_module(graph)
         torch.set_num_threads(self.draw(st.sampled_from([1, 1, 1, 3])))
         originals = [x.clone() for x in self.inputs]
-        (got,) = module.run_flat(self.inputs, finite=True)
+        (got,) = module.run_flat(self.inputs)
         want = evaluate(graph, [x.double() for x in originals], load=lambda w: w.load().double())
         torch.testing.assert_close(self.inputs, originals, rtol=0, atol=0, equal_nan=True)
         calls = [each.function for each in module._programs._fastest.instructions]
@@ -140,6 +147,8 @@ def channels_last(x):
 def assert_same(got, want):
     """Errors are those of the sums, whose terms are about 1, whatever an activation leaves."""
     assert got.shape == want.shape
+    assert torch.equal(got.isnan(), want.isnan())
+    got, want = got.nan_to_num(), want.nan_to_num()
     assert (got - want).abs().max() < 2e-5 * max(want.abs().max(), 30)
 
 
@@ -168,6 +177,7 @@ def test_winograd(data, count, inputs, outputs):
     op = Conv((1,) * count, case.pads(count), dilation)
     x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
     y = case.convolution(op, x, (outputs, inputs, *kernel), outputs)
+    case.spoil()
 
     def choose(self, winograd):
         tiles = self._winograd(data.draw(st.integers(1, 3)))
@@ -195,6 +205,7 @@ def test_transposed(data, count, inputs, outputs):
     op = ConvTranspose(case.each(count, st.integers(1, 3)), case.pads(count), (1,) * count)
     x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
     shape = (inputs, outputs, *case.each(count, st.integers(1, 4)))
+    case.spoil()
     assert_same(*case.check(case.convolution(op, x, shape, outputs), Kind.DIRECT))
 
 

@@ -39,10 +39,15 @@ def test_the_library_is_built_once_and_survives_a_damaged_cache(tmp_path, monkey
     library._built(command)
     assert path.stat().st_mtime_ns == made
 
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (tmp_path / "anfopt").mkdir()
-    (tmp_path / "anfopt" / path.name).write_bytes(b"damaged")
-    assert library._built(command).lanes() == lanes
+    whole = path.read_bytes()
+    half = len(whole) // 2
+    for index, damaged in enumerate([whole[:half], whole[:half].ljust(len(whole), b"\0"), b""]):
+        copy = tmp_path / str(index) / "anfopt" / path.name
+        copy.parent.mkdir(parents=True)
+        copy.write_bytes(damaged)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / str(index)))
+        assert library._built(command).lanes() == lanes
+        assert copy.stat().st_size == len(whole) and copy.read_bytes() != damaged
 
 
 def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):
@@ -70,7 +75,5 @@ def test_broadcast_and_lazily_negated_inputs():
 def test_a_trace_of_a_tuned_module_follows_its_input():
     module, x = model()
     fast = anfopt.to_module(anfopt.from_torch(module, (x,)))
-    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: fast.run_flat([x], finite=True))(
-        x
-    )
+    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: fast.run_flat([x]))(x)
     assert relative_error(traced(x + 1)[0], module(x + 1)) < 1e-5
