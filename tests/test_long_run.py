@@ -1,6 +1,7 @@
 """Distinct random graphs through the whole pipeline: `make long-run COUNT=1000 SEED=1`.
 
 Each graph gets a random strategy, at times with a budget, and then a budget or the default plan.
+It runs on noise, and then on noise with missing data, zeros, NaNs and infinities.
 A failure does not end the run. It is written out as a graph and the options that were given.
 """
 
@@ -18,11 +19,11 @@ from hypothesis import strategies as st
 import anfopt
 from anfopt import formats
 from anfopt.errors import BudgetError
-from anfopt.ir import to_text
+from anfopt.ir import CNode, FuncGraphManager, to_text
 from anfopt.memory import peak_memory
-from anfopt.ops import Loop
+from anfopt.ops import Loop, Pointwise
 from anfopt.strategy_file import dump_strategy
-from anfopt.testing import assert_equivalent, graphs, strategies
+from anfopt.testing import assert_equivalent, assert_local, graphs, strategies
 
 SUFFIXES = (".pt2", ".anf", ".onnx")
 SAVED_ONE_IN = 8
@@ -32,6 +33,15 @@ WIDE = graphs(max_layers=8, dtypes=[torch.float32], wide=True)
 def onnx_runtime_has_kernels(graph):
     dtypes = {getattr(node.abstract, "dtype", None) for node in graph.cnodes()}
     return not dtypes & {torch.float64, torch.bfloat16}
+
+
+def with_nans_for_zeros(graph):
+    """The same on noise, but a zero in its first input becomes a NaN inside it."""
+    graph = graph.clone()
+    x = graph.parameters[0]
+    ones = CNode(Pointwise("div"), [x, x], origins=("ones",))
+    FuncGraphManager(graph).replace(x, CNode(Pointwise("mul"), [x, ones], origins=("same",)))
+    return graph
 
 
 def check(graph, options, path):
@@ -46,6 +56,7 @@ def check(graph, options, path):
     module = anfopt.to_module(result.graph)
     for _ in range(2):  # the second call meets whatever the first left in its buffers
         assert_equivalent(graph, lambda *inputs: module.run_flat(inputs))
+    assert_local(graph, lambda *inputs: module.run_flat(inputs), seed=len(to_text(graph)))
     if path:
         anfopt.save(result.graph, path)
         assert_equivalent(graph, lambda *inputs: formats.source_runner(path)(list(inputs)))
@@ -70,6 +81,7 @@ def test_distinct_random_graphs_keep_their_answer(pytestconfig, tmp_path):
     seen, counts, failed = set(ledger.read_text().split()), collections.Counter(), []
 
     def run(graph, data):
+        graph = with_nans_for_zeros(graph) if len(to_text(graph)) % 5 == 0 else graph
         strategy = {"strategy": data.draw(strategies(graph))}
         digest = hashlib.sha256(to_text(graph).encode()).hexdigest()[:16]
         if digest in seen or counts["graphs"] == option.graphs:
