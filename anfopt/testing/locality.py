@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 
 from ..compare import tolerance
 from ..ir import FuncGraph
-from ..ops import ConvBase, evaluate
+from ..ops import Attention, ConvBase, evaluate
 from ..ops.evaluate import lowering
 from ..ops.statistics import accumulator
 from ..signature import example_inputs
@@ -44,7 +45,7 @@ def assert_local(
             for x, at in zip(noise, places, strict=True)
         ]
 
-    reaches = [y.isnan() for y in _reference(a, marked(math.nan))]
+    reaches = [y.isnan() for y in _reference(a, marked(math.nan), keeps_nans=True)]
     for mark in marks:
         inputs = marked(mark)
         outputs = zip(run_flat(b, inputs), _reference(a, inputs), reaches, scales, strict=True)
@@ -68,7 +69,7 @@ def _wrong(
         return torch.where(reached, got.isnan() != want.isnan(), moved | lost_zeros)
     if math.isinf(mark):  # the order of a sum may turn it into a NaN, but not into a number
         return torch.where(reached, want.isinf() & (got != want) & ~got.isnan(), moved)
-    return moved if math.isnan(mark) else moved & ~reached
+    return moved & ~(reached & got.isnan() if math.isnan(mark) else reached)
 
 
 def _places(x: torch.Tensor, dice: random.Random) -> torch.Tensor:
@@ -84,10 +85,21 @@ def _places(x: torch.Tensor, dice: random.Random) -> torch.Tensor:
     return places
 
 
-def _reference(graph: FuncGraph, inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """Convolutions of half types run in float32, as torch's own let a NaN out of its window."""
+def _reference(
+    graph: FuncGraph, inputs: Sequence[Any], keeps_nans: bool = False
+) -> list[torch.Tensor]:
+    """Convolutions of half types run in float32, as torch's own let a NaN out of its window.
+
+    Torch's attention over a few keys may give zeros for scores that are all NaN, unless this
+    `keeps_nans`.
+    """
+
+    def attend(op: Attention, q: torch.Tensor, k: torch.Tensor, *rest: torch.Tensor) -> Any:
+        return op.lower(q, k, *rest) + (0 * q * k[..., :1, :]).sum(-1, keepdim=True)
 
     def lower(op: Any) -> Callable[..., Any]:
+        if isinstance(op, Attention) and keeps_nans:
+            return functools.partial(attend, op)
         if not isinstance(op, ConvBase):
             return lowering(op)
         return lambda *args: op.lower(*(t.to(accumulator(t.dtype)) for t in args)).to(args[0].dtype)
