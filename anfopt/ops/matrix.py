@@ -9,7 +9,7 @@ import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, Dim, as_tensor
+from ..ir import Abstract, AbstractTensor, as_tensor
 from ..ir.abstract import dims_agree
 from .base import Need, Op, Piece, dense, passed_through, require, tensors
 from .pointwise import broadcast, broadcast_needs
@@ -94,16 +94,12 @@ class Attention(Op):
             require(fits and mask.rank >= 2, f"a mask of {mask.shape} does not fit {scores}")
         return AbstractTensor(q.dtype, (*scores[:-1], v.dims[-1]))
 
-    def hides_keys(self, keys: Dim) -> bool:
-        """Whether this is a later piece of causal attention that does not see all of its keys."""
-        return bool(self.causal and not (isinstance(keys, int) and self.causal >= keys - 1))
-
     def lower(self, *args: Any) -> Any:
         # The fused kernels, which never hold all scores, need four axes and dense features.
         q, k, v = (t if t.stride(-1) == 1 else t.contiguous() for t in args[:3])
         mask = args[3] if len(args) > 3 else None
-        if self.hides_keys(k.shape[-2]):
-            mask = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril(self.causal or 0)
+        if self.causal:
+            mask = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril(self.causal)
         rank = max(t.dim() for t in (q, k, v))
         if rank < 4:
             q, k, v = (t[(None,) * (4 - t.dim())] for t in (q, k, v))

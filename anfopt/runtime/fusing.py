@@ -77,7 +77,7 @@ class Fuser:
             op = node.callee
             if isinstance(op, ConvBase):
                 self._convolution(node, op)
-            elif isinstance(op, Attention) and op.hides_keys(node.args[1].tensor.dims[-2]):
+            elif isinstance(op, Attention) and op.causal:
                 self.calls[node] = functools.partial(mended_attention, op), node.args
             elif isinstance(op, PoolBase):
                 self._native_pooling(node)
