@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode, Parameter, ValueNode, Weight, weight_of
-from anfopt.ir.variables import Outdated, Variable, peek
+from anfopt.ir.variables import Outdated, Variable, passes
 from anfopt.ops import BatchNorm, Conv, ConvBase, ConvTranspose, Op, Pad, Pointwise
 from anfopt.ops.conv import is_exact, is_finite
 from anfopt.ops.folding import Folding
@@ -205,7 +205,7 @@ def _pad(m: Match) -> None:
     if next(iter(uses))[0] is not m.node or not all(
         isinstance(user.callee, Conv)
         and index == 1
-        and (not (weight := weight_of(user.args[1])) or is_finite(peek(weight)))
+        and (not (weight := weight_of(user.args[1])) or passes(is_finite, weight))
         and not m.editor.is_frozen(user)
         and m.editor.permits(pad, user)
         for user, index in uses

@@ -83,7 +83,7 @@ class _Plan:
         stamp, values = Stamp(weights), (weight.detach() for weight in weights)
         self._variables.values = dict(zip(self._roots, values, strict=True))
         try:
-            self._variables.check_pins()
+            self._variables.check_conditions()
             module = tuned_module(self._graph, self._device)
         finally:
             self._variables.values = {}

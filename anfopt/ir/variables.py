@@ -1,8 +1,8 @@
 """Weights whose values may change after a graph has been planned.
 
 A pass that makes a weight from others says how, with `derived`, and the result follows its
-sources. A pass that loads a variable instead has based the graph on that value: the variable is
-then *pinned*, and the graph holds only for as long as the value does.
+sources. What else it relies on is a *condition*, without which the graph does not hold: a test that
+it made with `passes`, or the very value if it loaded a variable.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ class Variables:
 
     def __init__(self) -> None:
         self.values: dict[Weight, torch.Tensor] = {}
-        self.pins: dict[Variable, torch.Tensor] = {}
+        self.conditions: list[tuple[Callable[[torch.Tensor], bool], Variable]] = []
 
     def add(self, value: torch.Tensor) -> Variable:
         variable = Variable(AbstractTensor.of(value), self)
         self.values[variable] = value.detach()
         return variable
 
-    def check_pins(self) -> None:
-        if not all(torch.equal(peek(each), value) for each, value in self.pins.items()):
+    def check_conditions(self) -> None:
+        if not all(test(peek(variable)) for test, variable in self.conditions):
             raise Outdated
 
 
@@ -55,9 +55,9 @@ class Variable(Weight):
         self.family, self.recipe, self.sources = family, recipe, tuple(sources)
 
     def _pinned(self) -> torch.Tensor:
-        if self not in self.family.pins:
-            self.family.pins[self] = peek(self).clone()
-        return self.family.pins[self]
+        value = peek(self).clone()
+        self.family.conditions.append((value.equal, self))
+        return value
 
 
 def derived(
@@ -71,6 +71,14 @@ def derived(
         if isinstance(source, Variable):
             return Variable(AbstractTensor.of(value), source.family, recipe, sources)
     return Weight.of(value)
+
+
+def passes(test: Callable[[torch.Tensor], bool], weight: Weight) -> bool:
+    """Whether the value passes `test`, which it must then go on doing."""
+    passed = test(peek(weight))
+    if passed and isinstance(weight, Variable):
+        weight.family.conditions.append((test, weight))
+    return passed
 
 
 def peek(weight: Weight) -> torch.Tensor:

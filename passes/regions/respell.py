@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
 
 from anfopt.ir import AnfNode, CNode, FuncGraph, Parameter, toposort, weight_of
+from anfopt.ir.variables import derived, passes, peek
 from anfopt.ops import Conv, ConvTranspose, Op, Upsample
 from anfopt.ops.conv import is_finite
 from anfopt.ops.window import padded
@@ -66,15 +68,21 @@ def _transposed(node: CNode) -> AnfNode | None:
     fills = all((k - 1) % f == 0 for k, f in zip(kernel, up.factors, strict=True))
     if not plain or not fills or max(kernel) == 1 or node.tensor.dtype != torch.float32:
         return None
-    weight = stored.load().transpose(0, 1).flip(list(range(2, 2 + len(kernel))))
-    if not is_finite(weight):
+    if not passes(is_finite, stored):
         return None
-    for axis, factor in enumerate(up.factors):
-        after = [(0, 0)] * (len(kernel) - 1 - axis)
-        shifted = [padded(weight, [(i, factor - 1 - i), *after]) for i in range(factor)]
-        weight = torch.stack(shifted).sum(0)
+    recipe = functools.partial(_summed_taps, up.factors)
+    weight = derived(recipe(peek(stored)), recipe, [stored])
     pads = tuple((k - 1 - a, k - 1 - b) for k, (a, b) in zip(kernel, conv.pads, strict=True))
     args = [x.args[0], Parameter.weight(f"{node.args[1].name}.upsampled", weight), *node.args[2:]]
     merged = node.like(ConvTranspose(up.factors, pads, conv.dilation), args)
     merged.origins += x.origins
     return merged
+
+
+def _summed_taps(factors: tuple[int, ...], kernel: torch.Tensor) -> torch.Tensor:
+    weight = kernel.transpose(0, 1).flip(list(range(2, kernel.dim())))
+    for axis, factor in enumerate(factors):
+        after = [(0, 0)] * (len(factors) - 1 - axis)
+        shifted = [padded(weight, [(i, factor - 1 - i), *after]) for i in range(factor)]
+        weight = torch.stack(shifted).sum(0)
+    return weight

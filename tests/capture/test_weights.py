@@ -15,7 +15,7 @@ from anfopt.testing import assert_equivalent, graphs
 
 @given(graphs(dtypes=[torch.float64, torch.float32], tall=True))
 def test_a_graph_planned_at_other_values_gives_the_answer_for_these(graph):
-    """Weights of all ones tempt the passes to merge them, and to drop products."""
+    """Weights that are all alike tempt the passes to merge them, and ones to drop products."""
     variables, manager, real = Variables(), FuncGraphManager(graph.clone()), {}
     made = {}
     for node in [node for node in manager.node_users if weight_of(node)]:
@@ -27,7 +27,7 @@ def test_a_graph_planned_at_other_values_gives_the_answer_for_these(graph):
         manager.replace(node, Parameter.weight(node.name, made[weight_of(node)]))
     planned = anfopt.optimize(manager.root).graph
     variables.values = real
-    assert not variables.pins
+    variables.check_conditions()
     assert_equivalent(graph, anfopt.to_module(settled(planned)))
 
 
