@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from .errors import AnfoptError
     from .formats import from_torch, load, save
     from .passbase import Pass, PassContext, register_pass
-    from .report import Decision, Report
-    from .reporting import save_report
-    from .strategy import Strategy
+    from .report.model import Decision, Report
+    from .report.writing import save_report
+    from .strategy.model import Strategy
 else:
     _HOMES = {
         "api": ("Result", "optimize", "plan", "to_module"),
@@ -42,9 +42,9 @@ else:
         "errors": ("AnfoptError",),
         "formats": ("from_torch", "load", "save"),
         "passbase": ("Pass", "PassContext", "register_pass"),
-        "report": ("Decision", "Report"),
-        "reporting": ("save_report",),
-        "strategy": ("Strategy",),
+        "report.model": ("Decision", "Report"),
+        "report.writing": ("save_report",),
+        "strategy.model": ("Strategy",),
     }
 
     def __getattr__(name):

@@ -10,7 +10,12 @@ import attrs
 import torch
 
 from . import formats
-from .arguments import (
+from .analysis.bounds import worst_case
+from .analysis.memory import Prediction, total_flops
+from .errors import BudgetError, InputError, StrategyError
+from .ir import FuncGraph, MakeTuple, TupleGetItem
+from .passbase import Pass, PassContext
+from .pipeline.arguments import (
     Shapes,
     default_device,
     require_fixed,
@@ -18,23 +23,18 @@ from .arguments import (
     unfixed_inputs,
     with_shapes,
 )
-from .bounds import worst_case
-from .cost import ONNX_RUNTIME, CostModel
-from .devices import rank_of
-from .errors import BudgetError, InputError, StrategyError
-from .ir import FuncGraph, MakeTuple, TupleGetItem
-from .memory import Prediction, total_flops
-from .modules import to_module
-from .passbase import Pass, PassContext
-from .pipeline import DEFAULT_PASSES, make_pipeline, require_applied, run_passes
-from .report import Summary
-from .reporting.facts import attach_report, explain
-from .reporting.regions import timeline
-from .result import Result
-from .sizes import Size, parse_size
-from .strategy import Strategy
-from .strategy_file import load_strategy
-from .tuning import tuned
+from .pipeline.modules import to_module
+from .pipeline.result import Result
+from .pipeline.running import DEFAULT_PASSES, make_pipeline, require_applied, run_passes
+from .report.facts import attach_report, explain
+from .report.model import Summary
+from .report.regions import timeline
+from .strategy.file import load_strategy
+from .strategy.model import Strategy
+from .support.sizes import Size, parse_size
+from .target.cost import ONNX_RUNTIME, CostModel
+from .target.devices import rank_of
+from .tune.tuner import tuned
 
 __all__ = ["Result", "optimize", "plan", "to_module"]
 

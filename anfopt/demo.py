@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .measure import Runner
+from .check.measure import Runner
 
 
 class UNet(nn.Module):

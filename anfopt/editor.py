@@ -21,10 +21,10 @@ from .ir import (
     compatible,
     graph_of,
 )
+from .ir.origins import is_split, names_of
 from .ops import Cast, ConvBase, Foreign, Loop, Op, Pad
 from .ops.composite import COMPOSITE_TYPE
 from .ops.foreign_onnx import OnnxOp
-from .origins import is_split, names_of
 
 __all__ = ["Editor", "is_pure"]
 

@@ -1,7 +1,7 @@
 """Every error that anfopt raises on purpose. `exit_status` is what the command exits with."""
 
-from .ir.errors import AnfoptError, IRError, RankError, ShapeError
-from .report import Report
+from .ir.errors import AnfoptError, IRError, ModelError, RankError, ShapeError
+from .report.model import Report
 
 __all__ = [
     "AnfoptError",
@@ -20,10 +20,6 @@ __all__ = [
 
 class InputError(AnfoptError):
     """An argument, flag or input tensor is not what the job needs."""
-
-
-class ModelError(AnfoptError):
-    """A model cannot be read, run or written."""
 
 
 class StrategyError(AnfoptError):

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import attrs
 
-from .bounds import Largest
-from .cost import CostModel
+from .analysis.bounds import Largest
 from .ir import FuncGraphManager
-from .report import Decision, Report
-from .strategy import RegionStrategy, Strategy
+from .report.model import Decision, Report
+from .strategy.model import RegionStrategy, Strategy
+from .target.cost import CostModel
 
 Gather: TypeAlias = Literal["first", "all", "none"]
 

@@ -11,14 +11,14 @@ import attrs
 import torch
 import typer
 
-from anfopt.arguments import default_device
+from anfopt.check.engines import require_present
+from anfopt.check.measure import Job, matmul_rate, measure
 from anfopt.cli import execute
 from anfopt.cli.paths import require_writable
 from anfopt.cli.terminal import complain, flops, say
-from anfopt.engines import require_present
 from anfopt.errors import InputError
-from anfopt.files import replacing
-from anfopt.measure import Job, matmul_rate, measure
+from anfopt.pipeline.arguments import default_device
+from anfopt.support.files import replacing
 
 from .budgets import print_budgets, run_budgets
 from .engines import eager, export

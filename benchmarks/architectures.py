@@ -21,11 +21,11 @@ import typer
 from torch import Tensor, nn
 
 import anfopt
+from anfopt.check.compare import tolerance
+from anfopt.check.engines import tuned_file
+from anfopt.check.measure import Job, Measurement, Runner, measure
 from anfopt.cli.terminal import complain, say, size, table
-from anfopt.compare import tolerance
-from anfopt.engines import tuned_file
 from anfopt.errors import BudgetError
-from anfopt.measure import Job, Measurement, Runner, measure
 
 from .workloads import enliven, ramp_input
 

@@ -10,12 +10,12 @@ import attrs
 import torch
 
 import anfopt
+from anfopt.check.compare import relative_error, tolerance
+from anfopt.check.engines import tuned_file
+from anfopt.check.measure import Job, Measurement, measure
 from anfopt.cli.terminal import complain, say, size, table
-from anfopt.compare import relative_error, tolerance
-from anfopt.engines import tuned_file
 from anfopt.errors import BudgetError
 from anfopt.ir import FuncGraph
-from anfopt.measure import Job, Measurement, measure
 
 from .results import Target
 from .workloads import WORKLOADS, build

@@ -16,9 +16,9 @@ from huggingface_hub import hf_hub_download
 
 import anfopt
 from anfopt import formats
+from anfopt.check.compare import compare_outputs
 from anfopt.cli import execute
 from anfopt.cli.terminal import complain, say
-from anfopt.compare import compare_outputs
 from anfopt.errors import InputError
 
 from .engines import export_onnx

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 import anfopt
-from anfopt.measure import Runner
+from anfopt.check.measure import Runner
 
 from .workloads import build
 

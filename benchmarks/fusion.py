@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 
 import anfopt
-from anfopt.arguments import default_device
+from anfopt.check.compare import tolerance
+from anfopt.check.engines import require_present
+from anfopt.check.measure import Job, Runner, measure
 from anfopt.cli.terminal import complain, say, size, table
-from anfopt.compare import tolerance
-from anfopt.engines import require_present
 from anfopt.errors import AnfoptError
-from anfopt.measure import Job, Runner, measure
+from anfopt.pipeline.arguments import default_device
 
 from .results import Target
 

@@ -11,12 +11,12 @@ import torch
 import typer
 
 import anfopt
+from anfopt.check.compare import tolerance
+from anfopt.check.engines import plain_file
+from anfopt.check.measure import Job, measure
 from anfopt.cli import execute
 from anfopt.cli.terminal import complain, size, table
-from anfopt.compare import tolerance
-from anfopt.engines import plain_file
 from anfopt.errors import InputError
-from anfopt.measure import Job, measure
 
 from .engines import export_onnx
 from .results import Target, print_targets

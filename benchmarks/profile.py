@@ -14,13 +14,14 @@ import torch
 import typer
 
 import anfopt
+from anfopt.check.measure import matmul_rate
 from anfopt.cli import execute
 from anfopt.cli.terminal import complain, flops, say, table
 from anfopt.errors import InputError
-from anfopt.measure import matmul_rate
-from anfopt.runtime import heap, staging
-from anfopt.runtime.native.abi import Kind
-from anfopt.runtime.native.batch import Batch
+from anfopt.runtime.cpu import heap
+from anfopt.runtime.cpu.native.abi import Kind
+from anfopt.runtime.cpu.native.batch import Batch
+from anfopt.runtime.cuda import staging
 from anfopt.runtime.program import Instruction, Program
 
 from .workloads import WORKLOADS, build

@@ -16,15 +16,15 @@ import torch.distributed as dist
 import typer
 
 import anfopt
+from anfopt.check.compare import relative_error, tolerance
 from anfopt.cli import execute
 from anfopt.cli.terminal import complain, say, size, table
-from anfopt.compare import relative_error, tolerance
 from anfopt.distributed import shard_inference
 from anfopt.distributed.inference import plan_rank
-from anfopt.files import replacing
-from anfopt.host import ResidentMeter
 from anfopt.ops import Collective
 from anfopt.passbase import Ranks
+from anfopt.support.files import replacing
+from anfopt.support.host import ResidentMeter
 
 from .results import Target
 from .workloads import WORKLOADS, build

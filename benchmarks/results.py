@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import attrs
 import torch
 
+from anfopt.check.compare import tolerance
+from anfopt.check.measure import Measurement
 from anfopt.cli.terminal import flops, say, size, table
-from anfopt.compare import tolerance
-from anfopt.measure import Measurement
 
 ENGINES = {
     "eager": "eager torch",

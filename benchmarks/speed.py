@@ -13,10 +13,10 @@ import attrs
 import torch
 
 import anfopt
+from anfopt.check.engines import plain_file, tuned_file
+from anfopt.check.measure import Job
 from anfopt.cli.terminal import complain, size
-from anfopt.engines import plain_file, tuned_file
 from anfopt.errors import ModelError
-from anfopt.measure import Job
 
 from .budgets import MIB
 from .engines import compiled, eager, export_onnx, onnx_runtime, tuned

@@ -22,7 +22,7 @@ from torch import nn
 from anfopt.cli import execute
 from anfopt.cli.terminal import say, size, table
 from anfopt.distributed import ShardedOptimizer, shard_gradients
-from anfopt.host import ResidentMeter
+from anfopt.support.host import ResidentMeter
 
 from .results import Target, print_targets
 

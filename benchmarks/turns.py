@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import attrs
 
+from anfopt.check.measure import Job, Measurement, Session
 from anfopt.errors import ModelError
-from anfopt.measure import Job, Measurement, Session
 
 _SETTLE = 0.1
 """Seconds before a turn, in which the threads of the engine before it stop spinning."""

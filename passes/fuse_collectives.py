@@ -22,7 +22,7 @@ from anfopt.ops import Collective, Effects, InitialState, UpdateState
 from anfopt.ops.collectives import Bucketed
 from anfopt.ops.gradients import communicating_nodes
 from anfopt.passbase import Pass, PassContext, register_pass
-from anfopt.sizes import parse_size
+from anfopt.support.sizes import parse_size
 
 __all__ = ["FuseCollectives"]
 

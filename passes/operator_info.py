@@ -25,7 +25,7 @@ from anfopt.ops import (
     is_depthwise,
     piece_of,
 )
-from anfopt.strategy import CONV_TYPES, SplitStrategy
+from anfopt.strategy.model import CONV_TYPES, SplitStrategy
 
 from .selection import SPLIT_MARK, names_of
 

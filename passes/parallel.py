@@ -13,7 +13,7 @@ from anfopt.ir import AnfNode, CNode, FuncGraph, FuncGraphManager, compatible
 from anfopt.ir.limits import MAX_PLAN_PARTS
 from anfopt.ops import ConvBase, Refusal, node_type
 from anfopt.passbase import Pass, PassContext, register_pass
-from anfopt.strategy import SplitStrategy, Strategy
+from anfopt.strategy.model import SplitStrategy, Strategy
 
 from .operator_info import ConvInfo, OperatorInfoFactory, SplitOpKey, UnfixedExtent
 from .selection import (

@@ -10,7 +10,7 @@ from anfopt.ir import CNode, FuncGraphManager
 from anfopt.ops import ConvBase
 from anfopt.passbase import Pass, PassContext
 from anfopt.pattern import Rule, rewrite
-from anfopt.strategy import Strategy
+from anfopt.strategy.model import Strategy
 
 from .selection import governing_keys, matching, names_of, region_owners
 

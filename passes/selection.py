@@ -9,12 +9,12 @@ from collections.abc import Container, Iterable
 from anfopt.editor import called_by
 from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple
+from anfopt.ir.origins import SPLIT_MARK as SPLIT_MARK
+from anfopt.ir.origins import is_split as is_split
+from anfopt.ir.origins import names_of as names_of
 from anfopt.ops import ConvBase, Loop, node_type
-from anfopt.origins import SPLIT_MARK as SPLIT_MARK
-from anfopt.origins import is_split as is_split
-from anfopt.origins import names_of as names_of
-from anfopt.strategy import RegionStrategy, Strategy
-from anfopt.suggest import did_you_mean
+from anfopt.strategy.model import RegionStrategy, Strategy
+from anfopt.support.suggest import did_you_mean
 
 
 def open_cnodes(graph: FuncGraph, closed: Container[CNode] = ()) -> list[CNode]:

@@ -20,7 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture
 def measure_in_process(monkeypatch):
     """Spares the modules given a fresh process, and its import of torch, for each measurement."""
-    from anfopt.measure import _measure_here
+    from anfopt.check.measure import _measure_here
 
     def patch(*modules):
         for module in modules:

@@ -9,7 +9,7 @@ import pytest
 
 import anfopt
 from anfopt import cli
-from anfopt.measure import Measurement
+from anfopt.check.measure import Measurement
 
 ROOT = Path(__file__).parent.parent
 

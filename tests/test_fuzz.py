@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from anfopt import ops  # noqa: F401
 from anfopt.errors import StrategyError
 from anfopt.ir import ParseError, Record, parse, to_text, verify, weight_names
-from anfopt.strategy_file import dump_strategy, load_strategy
+from anfopt.strategy.file import dump_strategy, load_strategy
 from anfopt.testing import graphs
 
 ROOT = Path(__file__).parent.parent

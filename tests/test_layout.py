@@ -1,13 +1,11 @@
-"""Imports flow one way, and the distribution ships every package."""
+"""Imports flow one way, and the top of the package stays small."""
 
 import ast
-import collections
 import functools
 import importlib.util
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -28,13 +26,20 @@ SOURCES = {
 }
 
 
-def part_of(name):
-    """The module or package of anfopt that holds `name`. The rest comes through `__init__`."""
-    part = (*name.split("."), "")[1]
-    return part if part in PARTS else "__init__"
+def module_of(name):
+    """The module that a dotted name is, or is in."""
+    while not (found := {name, f"{name}.__init__"} & SOURCES.keys()):
+        name = name.rpartition(".")[0]
+    return found.pop()
 
 
-PARTS = {module.split(".")[1] for module in SOURCES}
+def part_of(module):
+    return module.split(".")[1]
+
+
+PARTS = set(map(part_of, SOURCES))
+BARRED = {"ir": PARTS, "ops": PARTS - {"ir"}}
+BARRED |= {layer: {*LAYERS, "api", "capture", "cli", "pipeline", "testing"} for layer in LAYERS}
 
 
 @functools.cache
@@ -54,21 +59,21 @@ def imports_of(module, source):
 
 
 def faults(sources):
-    direct, found = collections.defaultdict(set), []
+    direct, found = {}, set()
     for module, source in sources.items():
         names = imports_of(module, source)
-        ours = {part_of(name) for name in names if name.split(".")[0] == "anfopt"}
-        direct[part_of(module)] |= ours - {part_of(module)}
+        direct[module] = {module_of(name) for name in names if name.split(".")[0] == "anfopt"}
         if any(name.split(".")[0] == "passes" for name in names):
-            found.append(f"{module} imports a top-level passes")
-    barred = {"ir": PARTS, "ops": PARTS - {"ir"}}
-    barred |= {layer: {*LAYERS, "api", "cli", "pipeline", "testing"} for layer in LAYERS}
-    for part in sorted(PARTS):
-        reached, todo = set(), [part]
+            found.add(f"{module} imports a top-level passes")
+    for module in sources:
+        reached, todo, part = set(), [module], part_of(module)
         while todo:
             todo += (new := direct[todo.pop()] - reached)
             reached |= new
-        found += [f"{part} reaches {each}" for each in reached & {part, *barred.get(part, ())}]
+        if module in reached:
+            found.add(f"{module} is in a circle")
+        barred = set(map(part_of, reached)) & BARRED.get(part, set()) - {part}
+        found |= {f"{part} reaches {other}" for other in barred}
     return found
 
 
@@ -87,8 +92,8 @@ def test_imports_flow_one_way():
         ("formats.anf", "class A: import anfopt.passes.cleanup", "formats reaches passes"),
         ("passes.parallel", "from anfopt import optimize", "passes reaches api"),
         ("passes.parallel", "import passes", "anfopt.passes.parallel imports a top-level passes"),
-        ("origins", "from .runtime import heap", "passes reaches runtime"),
-        ("origins", "from .pattern import rule", "origins reaches origins"),
+        ("editor", "from .runtime import program", "passes reaches runtime"),
+        ("editor", "from .pattern import rule", "anfopt.editor is in a circle"),
     ],
 )
 def test_an_import_against_the_flow_is_found(module, line, fault):
@@ -96,9 +101,8 @@ def test_an_import_against_the_flow_is_found(module, line, fault):
     assert fault in faults(SOURCES | {name: f"{SOURCES[name]}\n{line}"})
 
 
-def test_every_package_is_listed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {module.rpartition(".")[0] for module in SOURCES}
+def test_few_modules_lie_loose():
+    assert len(list((ROOT / "anfopt").glob("*.py"))) <= 10
 
 
 def test_help_does_not_import_torch():

@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 
 import anfopt
 from anfopt import formats
+from anfopt.analysis.memory import peak_memory
 from anfopt.errors import BudgetError
 from anfopt.ir import CNode, FuncGraphManager, to_text
-from anfopt.memory import peak_memory
 from anfopt.ops import Loop, Pointwise
-from anfopt.strategy_file import dump_strategy
+from anfopt.strategy.file import dump_strategy
 from anfopt.testing import assert_equivalent, assert_local, graphs, strategies
 
 SUFFIXES = (".pt2", ".anf", ".onnx")

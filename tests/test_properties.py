@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 import anfopt
 from anfopt import formats, passes
+from anfopt.analysis.memory import peak_memory
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, FuncGraphManager, to_text
-from anfopt.memory import peak_memory
 from anfopt.passbase import PassContext, registry
 from anfopt.runtime import build_module
-from anfopt.strategy_file import dump_strategy
+from anfopt.strategy.file import dump_strategy
 from anfopt.testing import assert_equivalent, graphs, strategies
 
 BUILT_IN = [name for name, cls in registry.items() if cls.__module__.startswith(passes.__name__)]

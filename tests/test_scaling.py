@@ -11,8 +11,8 @@ import pytest
 
 import anfopt
 from anfopt import ops  # noqa: F401
+from anfopt.analysis.memory import peak_memory
 from anfopt.ir import parse
-from anfopt.memory import peak_memory
 
 CHAINS = {
     "pointwise": ['Pointwise{"tanh"}(X)', 'Pointwise{"add"}(X, 0.5)'],

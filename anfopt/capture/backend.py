@@ -17,7 +17,7 @@ from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._guards import CompileContext, Source
 
 from ..errors import InputError
-from ..suggest import did_you_mean
+from ..support.suggest import did_you_mean
 from .captured import Captured, Job
 from .gradients import require_no_gradient
 from .ledger import Ledger

@@ -12,10 +12,10 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from ..arguments import default_device
 from ..errors import BudgetError, InputError, ModelError
 from ..ir import FuncGraph, Parameter, Weight
 from ..ops.tracers import is_traced
+from ..pipeline.arguments import default_device
 from ..runtime import TunedModule
 from ..runtime.buffers import is_opaque
 from .gradients import bar_backward

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from ..api import StrategyLike
 from ..errors import InputError
-from ..sizes import Size
+from ..support.sizes import Size
 from .calling import Caller
 from .settings import Settings
 

@@ -14,7 +14,7 @@ from torch._dynamo.convert_frame import compile_lock
 from ..api import optimize
 from ..ir import FuncGraph, Weight
 from ..ir.variables import Outdated, Variables
-from ..modules import tuned_module
+from ..pipeline.modules import tuned_module
 from ..runtime import TunedModule
 from .settings import Settings
 from .stamps import Stamp

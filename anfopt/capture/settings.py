@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import attrs
 
-from ..arguments import default_device
 from ..errors import InputError
-from ..sizes import parse_size
-from ..strategy import Strategy
-from ..strategy_file import load_strategy
+from ..pipeline.arguments import default_device
+from ..strategy.file import load_strategy
+from ..strategy.model import Strategy
+from ..support.sizes import parse_size
 
 
 def _require_count(_: object, field: attrs.Attribute[int], value: object) -> None:

@@ -3,8 +3,3 @@
 A `Source` is run on inputs, which gives a `Reference`, and that judges what a result gives for
 them. `optimize`, `verify`, `bench` and `--tune` all go this way.
 """
-
-from .reference import Reference, compared, references
-from .running import NotComparedError, Source
-
-__all__ = ["NotComparedError", "Reference", "Source", "compared", "references"]

@@ -8,8 +8,8 @@ from typing import Any
 import attrs
 import torch
 
-from ..compare import chunks, differences, tolerance
-from ..reporting.differences import spatial_axes
+from ..report.differences import spatial_axes
+from .compare import chunks, differences, tolerance
 
 FEW = 16
 """An output of up to this many elements is a few figures, and has no rows."""

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from .. import structure
 from ..ir import (
     AbstractTensor,
     AbstractTuple,
@@ -25,7 +24,8 @@ from ..ir import (
     toposort,
 )
 from ..ops import Attention, Cast, ConvBase, Linear, MatMul, Pointwise
-from ..signature import Signature
+from ..signature import structure
+from ..signature.model import Signature
 from .unrolling import items_of, unrolled
 
 _ROUNDINGS = frozenset({"ceil", "floor", "floordivide", "hardmax", "round", "sign", "trunc"})

@@ -12,15 +12,15 @@ import attrs
 import torch
 
 from .. import formats
-from ..compare import relative_error, tolerance
-from ..engines import graph_runner
 from ..errors import AnfoptError, ModelError
-from ..measure import Runner, moved
-from ..report import Check, OutputCheck
-from ..reporting.differences import checked
-from ..signature import Signature
+from ..report.differences import checked
+from ..report.model import Check, OutputCheck
+from ..signature.model import Signature
+from .compare import relative_error, tolerance
 from .contrast import FEW, contrast_of
 from .decisions import Cut, cut_at_scores
+from .engines import graph_runner
+from .measure import Runner, moved
 from .running import NotComparedError, Source, onnx_file, outputs_of
 from .samples import Sample, samples, sized_for
 from .spread import TIMES, with_spreads

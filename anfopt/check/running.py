@@ -12,13 +12,13 @@ import attrs
 import torch
 
 from .. import formats
-from ..engines import graph_runner, own_runtime, torch_obstacle
+from ..analysis.memory import peak_memory
 from ..errors import AnfoptError
-from ..host import available_memory
 from ..ir import FuncGraph
-from ..measure import Runner, moved
-from ..memory import peak_memory
+from ..support.host import available_memory
 from .banding import in_bands
+from .engines import graph_runner, own_runtime, torch_obstacle
+from .measure import Runner, moved
 
 _BAND_COUNTS = (4, 16, 64)
 _MARGIN = 1.5

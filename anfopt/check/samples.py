@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arguments import shapes_of, with_shapes
 from ..ir import AbstractTensor, FuncGraph
-from ..reporting.differences import spatial_axes
-from ..signature import example_inputs
+from ..pipeline.arguments import shapes_of, with_shapes
+from ..report.differences import spatial_axes
+from ..signature.model import example_inputs
 
 _SETTING = 4
 """A vector of up to this many floats is a setting, such as a scale, and is the same in all."""

@@ -8,13 +8,13 @@ from pathlib import Path
 import attrs
 
 from .. import formats
-from ..engines import own_runtime, present_devices, torch_obstacle, tuned_runner
 from ..errors import MismatchError, ModelError
 from ..ir import FuncGraph, FuncGraphManager, ValueNode
-from ..measure import Runner
 from ..ops import Loop
-from ..report import Report
-from ..reporting.differences import failure_of
+from ..report.differences import failure_of
+from ..report.model import Report
+from .engines import own_runtime, present_devices, torch_obstacle, tuned_runner
+from .measure import Runner
 from .reference import compared
 from .running import NotComparedError, Source, fits
 from .samples import Sample, sized_for

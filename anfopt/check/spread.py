@@ -15,12 +15,12 @@ import torch
 from torch.utils._pytree import tree_map
 
 from .. import formats
-from ..compare import chunks, differences
-from ..engines import graph_runner, torch_obstacle
 from ..ir import AbstractTensor, FuncGraph, Primitive
 from ..ops import Cast, ConvBase, Foreign, Resize, evaluate
 from ..ops.evaluate import lowering
 from ..ops.foreign import mapped
+from .compare import chunks, differences
+from .engines import graph_runner, torch_obstacle
 from .running import NotComparedError, fitting, memory_to_check, onnx_file, outputs_of
 
 TIMES = 4

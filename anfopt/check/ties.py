@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..compare import tolerance
-from ..measure import Runner
+from .compare import tolerance
+from .measure import Runner
 from .running import outputs_of
 
 _ROUNDS = 24

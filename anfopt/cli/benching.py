@@ -12,18 +12,19 @@ import torch
 
 from .. import demo, formats
 from ..api import optimize, summarize
-from ..arguments import Shapes, default_device, require_fixed, with_shapes
-from ..check import NotComparedError, Reference, Source, references
+from ..check.compare import tolerance
+from ..check.engines import own_runtime, plain_file, require_present, torch_obstacle, tuned_file
+from ..check.measure import Job, Measurement, matmul_rate, measure, moved
+from ..check.reference import Reference, references
+from ..check.running import NotComparedError, Source
 from ..check.samples import samples
-from ..compare import tolerance
-from ..engines import own_runtime, plain_file, require_present, torch_obstacle, tuned_file
 from ..errors import InputError, MismatchError
-from ..host import available_memory
 from ..ir import FuncGraph
-from ..measure import Job, Measurement, matmul_rate, measure, moved
-from ..report import Check
-from ..reporting.differences import failure_of
-from ..signature import example_inputs
+from ..pipeline.arguments import Shapes, default_device, require_fixed, with_shapes
+from ..report.differences import failure_of
+from ..report.model import Check
+from ..signature.model import example_inputs
+from ..support.host import available_memory
 from .optimizing import print_report
 from .options import Plan
 from .terminal import flops, progress, say, size, table

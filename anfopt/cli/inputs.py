@@ -13,8 +13,8 @@ from ..check.samples import Sample
 from ..errors import InputError
 from ..ir import AbstractScalar, AbstractTensor, AnfNode, CNode, Depend, FuncGraph, Parameter
 from ..ops import Foreign
-from ..signature import Signature
-from ..suggest import did_you_mean
+from ..signature.model import Signature
+from ..support.suggest import did_you_mean
 from .arrays import as_tensor, opened
 
 

@@ -21,13 +21,13 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from .. import formats
-from ..arguments import default_device, shapes_of, with_shapes
+from ..check.engines import require_present
 from ..distributed.agreement import agreeing
 from ..distributed.inference import shard_inference
-from ..engines import require_present
 from ..errors import AnfoptError, InputError, RankError
-from ..files import replacing
-from ..host import available_memory
+from ..pipeline.arguments import default_device, shapes_of, with_shapes
+from ..support.files import replacing
+from ..support.host import available_memory
 from . import _explained
 from .inputs import read_inputs
 from .optimizing import print_refusals

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from .. import formats
 from ..api import optimize
-from ..arguments import default_device, with_shapes
-from ..check import NotComparedError
+from ..check.running import NotComparedError
 from ..check.saved import check_saved
 from ..errors import BudgetError, InputError, MismatchError
 from ..ir import FuncGraph
 from ..ops import Collective
 from ..ops.gradients import communicating_nodes
 from ..passbase import registry
-from ..plugins import source
-from ..report import Check, Decision, Report
-from ..reporting.writing import REPORT_SUFFIXES, save_report
+from ..pipeline.arguments import default_device, with_shapes
+from ..pipeline.plugins import source
+from ..report.model import Check, Decision, Report
+from ..report.writing import REPORT_SUFFIXES, save_report
 from .inputs import given_sample
 from .options import Plan
 from .paths import require_writable, restored_on_failure

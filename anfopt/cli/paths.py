@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError
-from ..files import writing
+from ..support.files import writing
 
 
 def require_writable(path: Path, suffixes: Sequence[str]) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from .. import formats
 from ..api import optimize
-from ..arguments import default_device, require_fixed
-from ..files import replacing
 from ..ir import AbstractTensor
-from ..result import Result
-from ..strategy_file import dump_strategy
+from ..pipeline.arguments import default_device, require_fixed
+from ..pipeline.result import Result
+from ..strategy.file import dump_strategy
+from ..support.files import replacing
 from .optimizing import print_report
 from .options import Plan
 from .paths import require_writable

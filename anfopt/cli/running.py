@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from .. import formats
+from ..analysis.bounds import worst_case
 from ..api import optimize
-from ..arguments import default_device, shapes_of, with_shapes
-from ..bounds import worst_case
-from ..engines import require_present
+from ..check.engines import require_present
 from ..errors import InputError, ModelError
-from ..files import replacing
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph
-from ..modules import tuned_module
-from ..signature import Signature
+from ..pipeline.arguments import default_device, shapes_of, with_shapes
+from ..pipeline.modules import tuned_module
+from ..signature.model import Signature
+from ..support.files import replacing
 from .arrays import Array, Output
 from .inputs import read_inputs
 from .optimizing import print_refusals

@@ -9,8 +9,8 @@ from pathlib import Path
 import attrs
 
 from .. import formats
+from ..analysis.memory import node_flops
 from ..api import summarize
-from ..arguments import Shapes, unfixed_inputs, with_shapes
 from ..ir import (
     CNode,
     Depend,
@@ -21,10 +21,10 @@ from ..ir import (
     to_text,
 )
 from ..ir.abstract import described
-from ..memory import node_flops
 from ..ops import node_type
-from ..pipeline import DEFAULT_PASSES, available_passes, options_of, passes_in
-from ..suggest import shape_flags
+from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
+from ..pipeline.running import DEFAULT_PASSES, available_passes, options_of, passes_in
+from ..support.suggest import shape_flags
 from .terminal import flops, say, size, table
 
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import formats
-from ..arguments import Shapes, unfixed_inputs, with_shapes
-from ..check import NotComparedError, Source, compared
-from ..check.running import fits
+from ..check.engines import tuned_runner
+from ..check.reference import compared
+from ..check.running import NotComparedError, Source, fits
 from ..check.samples import sized_for
-from ..engines import tuned_runner
 from ..errors import InputError, MismatchError
 from ..ir import FuncGraph, compatible
 from ..ir.abstract import described
-from ..reporting.differences import failure_of
+from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
+from ..report.differences import failure_of
 from .inputs import given_sample
 from .optimizing import print_check
 from .terminal import progress, say

@@ -18,7 +18,7 @@ from ..ops import Group, ReduceGradient
 from ..ops.collectives import Pending
 from ..ops.groups import world
 from ..runtime.buffers import allocate
-from ..sizes import Size, parse_size
+from ..support.sizes import Size, parse_size
 from .owners import balanced, broadcast_data, broadcast_tensors
 
 M = TypeVar("M", bound=torch.nn.Module)

@@ -11,22 +11,22 @@ import torch
 
 from .. import formats
 from ..api import StrategyLike, summarize
-from ..arguments import Shapes, default_device, require_fixed, require_graph, with_shapes
-from ..devices import rank_of
 from ..errors import DeviceError, InputError, StrategyError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph, as_tensor
-from ..modules import tuned_module
 from ..ops import Loop, Receive, Send
 from ..ops.gradients import communicating_nodes
 from ..ops.groups import world
 from ..passbase import Gather, PassContext, Ranks
-from ..pipeline import DEFAULT_PASSES, make_pass, run_passes
-from ..runtime import heap
+from ..pipeline.arguments import Shapes, default_device, require_fixed, require_graph, with_shapes
+from ..pipeline.modules import tuned_module
+from ..pipeline.running import DEFAULT_PASSES, make_pass, run_passes
 from ..runtime.buffers import allocate
-from ..signature import Signature
-from ..sizes import Size, parse_size
-from ..strategy import Strategy
-from ..strategy_file import load_strategy
+from ..runtime.cpu import heap
+from ..signature.model import Signature
+from ..strategy.file import load_strategy
+from ..strategy.model import Strategy
+from ..support.sizes import Size, parse_size
+from ..target.devices import rank_of
 from .agreement import agreeing, fingerprint
 
 STRIP_BYTES = 2 << 20

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..errors import InputError, IRError, ModelError
-from ..files import Check
 from ..ir import Abstract, AbstractTuple, AnfNode, FuncGraph
 from ..ir.limits import require_within_limits
 from ..ops import Foreign, OnnxOp, Op, evaluate
 from ..ops.gradients import communicating_nodes
+from ..support.files import Check
 from . import anf, pt2
 from .pt2 import from_torch
 

@@ -24,10 +24,10 @@ from safetensors.torch import save_file
 
 from .. import ops  # noqa: F401  (the parser finds operators once they are imported)
 from ..errors import InputError, ModelError
-from ..files import Check, keep_beside, read_at_most, replacing
 from ..ir import AbstractTensor, FuncGraph, ParseError, Weight, parse, to_text, weight_names
 from ..ir.limits import MAX_TEXT
 from ..ir.syntax import DTYPES, dtype_name
+from ..support.files import Check, keep_beside, read_at_most, replacing
 
 __all__ = ["read", "write"]
 

@@ -15,6 +15,10 @@ class ShapeError(IRError):
     """An operator cannot take operands of these types or shapes."""
 
 
+class ModelError(AnfoptError):
+    """A model cannot be read, run or written."""
+
+
 class RankError(AnfoptError):
     """There is no process group, it does not suit the job, or another rank did not answer."""
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from ..analysis.storage import Storage
 from ..ir import AbstractState, AnfNode, CNode, callee_of
 from ..ops.collectives import Collective, Pending
 from ..ops.state import UpdateState
-from ..storage import Storage
 
 
 def orders_only(user: CNode, arg: AnfNode) -> bool:

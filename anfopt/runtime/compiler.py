@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import torch
 
+from ..analysis.memory import Prediction, own_bytes
+from ..analysis.storage import Storage, strip_rows
 from ..errors import InputError
 from ..ir import (
     AnfNode,
@@ -21,19 +23,18 @@ from ..ir import (
     graph_of,
     weight_of,
 )
-from ..memory import Prediction, own_bytes
 from ..ops import Cast, Concat, Foreign, Loop, Op, Permute, Reshape, Slice
 from ..ops.collectives import Collective
 from ..ops.composite import Kernel
 from ..ops.loop import holds_loop
 from ..ops.state import UpdateState
-from ..storage import Storage, strip_rows
-from . import collectives, devices, heap, kernels
+from . import collectives, devices, kernels
+from .cpu import heap
+from .cpu.fusing import Call, Fuser
+from .cpu.native.launch import Launch
+from .cpu.placing import batched
 from .fused import kernel_runner
-from .fusing import Call, Fuser
 from .loop import Body, LoopRunner
-from .native.launch import Launch
-from .placing import batched
 from .program import Instruction, Program
 from .steady import with_steady_step
 

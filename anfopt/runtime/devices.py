@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ..devices import parse_device
 from ..errors import DeviceError
+from ..target.devices import parse_device
 
 
 def torch_device(name: str) -> torch.device:

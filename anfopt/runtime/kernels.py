@@ -15,8 +15,8 @@ from ..ops.atomic import ZeroFill
 from ..ops.evaluate import lowering
 from ..ops.statistics import accumulator
 from ..ops.window import Pads
-from .arena import lasting_copy
 from .buffers import channels_last, concat, is_channels_last
+from .cpu.arena import lasting_copy
 
 
 def select(node: CNode, device: torch.device, overwritten: int | None) -> Callable[..., Any]:

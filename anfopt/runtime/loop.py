@@ -9,8 +9,9 @@ import attrs
 import torch
 
 from ..ops import Loop
-from . import arena, heap, staging
 from .buffers import allocate, is_channels_last
+from .cpu import arena, heap
+from .cuda import staging
 from .program import Program
 
 _HOST = torch.device("cpu")

@@ -8,15 +8,15 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from ..analysis.storage import Storage
 from ..errors import DeviceError, ModelError
 from ..ir import FuncGraph
 from ..ops import Loop
 from ..ops.tracers import is_traced, unwatched
-from ..signature import Signature
-from ..storage import Storage
-from . import heap
+from ..signature.model import Signature
 from .buffers import is_opaque
 from .compiler import Compiler
+from .cpu import heap
 from .devices import torch_device
 from .program import Program
 

@@ -6,7 +6,7 @@ import torch
 
 from ..ir import CNode, graph_of
 from ..ops import Loop
-from .cuda_graph import ReplayedStep
+from .cuda.graphs import ReplayedStep
 from .inductor import CompiledStep
 from .loop import Body
 

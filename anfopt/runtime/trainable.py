@@ -12,7 +12,7 @@ from ..errors import DeviceError, ModelError
 from ..ir import AnfNode, FuncGraph, Primitive, Weight, weight_names, weight_of
 from ..ops import BatchNorm, Collective, Foreign, ReduceGradient, evaluate
 from ..ops.evaluate import lowering
-from ..signature import Signature
+from ..signature.model import Signature
 from .devices import torch_device
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..compare import compare_outputs, tolerance
+from ..check.compare import compare_outputs, tolerance
 from ..ir import Abstract, AbstractTensor, FuncGraph, ValueNode, verify
 from ..ops import Op, Refusal, evaluate
-from ..signature import example_inputs
+from ..signature.model import example_inputs
 
 
 def assert_equivalent(

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..compare import tolerance
+from ..check.compare import tolerance
 from ..ir import FuncGraph
 from ..ops import Attention, ConvBase, evaluate
 from ..ops.evaluate import lowering
 from ..ops.statistics import accumulator
-from ..signature import example_inputs
+from ..signature.model import example_inputs
 from .assertions import leaves, run_flat
 
 MARKS = (math.nan, math.inf, -math.inf, -9999.0, -1e20, 0.0)

@@ -8,12 +8,12 @@ import torch
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from ..compare import relative_error, tolerance
+from ..check.compare import relative_error, tolerance
 from ..errors import InputError
 from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, MakeTuple, Parameter, to_text, toposort
 from ..ops import Cast, evaluate
 from ..ops.evaluate import lowering
-from ..signature import example_inputs
+from ..signature.model import example_inputs
 from .builder import Builder
 from .layers import LAYERS
 

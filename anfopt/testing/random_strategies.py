@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ..ir import AbstractTensor, CNode, FuncGraph
 from ..ops import ConvBase, Op, node_type
-from ..strategy import RegionStrategy, SplitStrategy, Strategy
+from ..strategy.model import RegionStrategy, SplitStrategy, Strategy
 from .builder import Builder
 
 

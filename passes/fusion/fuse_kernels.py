@@ -19,10 +19,10 @@ from anfopt.ir import (
     ValueNode,
     callee_of,
 )
+from anfopt.ir.origins import names_of
 from anfopt.ops import Cast, ConvBase, Expand, Moments, Pointwise
 from anfopt.ops.composite import COMPOSITE_TYPE, FUSED, is_sum, space_of
 from anfopt.ops.formulas import is_storable
-from anfopt.origins import names_of
 from anfopt.passbase import Pass, PassContext, register_pass
 
 from .grouping import groups

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from anfopt.editor import called_by
 from anfopt.ir import CNode, FuncGraph
+from anfopt.ir.origins import is_split
 from anfopt.ops import Loop, Pointwise
 from anfopt.ops.composite import COMPOSITE_TYPE
-from anfopt.origins import is_split
 
 CPU_LEAST_BYTES = 32 << 20
 """From this size of an intermediate on, summing block by block measures faster on the CPU."""

@@ -12,6 +12,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from anfopt.analysis.storage import is_parked
 from anfopt.ir import (
     AbstractTuple,
     AnfNode,
@@ -39,7 +40,6 @@ from anfopt.ops import (
     Slice,
 )
 from anfopt.passbase import Ranks
-from anfopt.storage import is_parked
 
 from .placement import Box, Join, Leaf, Placement, Tree, leaves, sizes_of, whole
 from .windows import Parts, loop_over

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from anfopt.devices import rank_of
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import Concat, Foreign, Loop, Pointwise, Slice
 from anfopt.ops.base import put
 from anfopt.ops.collectives import REDUCIBLE
+from anfopt.target.devices import rank_of
 
 MAX_NESTING = 8
 """Deeper concats of slices of concats are computed, like any other node."""

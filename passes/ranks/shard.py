@@ -7,7 +7,7 @@ import math
 
 import attrs
 
-from anfopt.devices import rank_of
+from anfopt.analysis.memory import Peak, Prediction, total_flops
 from anfopt.ir import (
     Abstract,
     AbstractTensor,
@@ -18,10 +18,10 @@ from anfopt.ir import (
     as_tensor,
     to_text,
 )
-from anfopt.memory import Peak, Prediction, total_flops
 from anfopt.ops import AllGather, CollectiveReduce, Send
 from anfopt.passbase import Pass, PassContext, register_pass
-from anfopt.report import RankSummary
+from anfopt.report.model import RankSummary
+from anfopt.target.devices import rank_of
 
 from .localize import Localized, localize
 

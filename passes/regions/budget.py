@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from anfopt.bounds import worst_case
+from anfopt.analysis.bounds import worst_case
+from anfopt.analysis.memory import Peak, Prediction, own_bytes
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, TupleGetItem
-from anfopt.memory import Peak, Prediction, own_bytes
 from anfopt.ops import Loop
 from anfopt.passbase import PassContext
 

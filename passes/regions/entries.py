@@ -9,7 +9,7 @@ from anfopt.errors import StrategyError
 from anfopt.ir import AnfNode, CNode
 from anfopt.ir.limits import MAX_NODES
 from anfopt.ops import Refusal
-from anfopt.strategy import RegionStrategy
+from anfopt.strategy.model import RegionStrategy
 
 from .axes import SPATIAL, Flows
 from .emit import Share, Tiling

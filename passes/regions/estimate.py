@@ -8,11 +8,11 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from anfopt.cost import CostModel
+from anfopt.analysis.memory import node_flops, own_bytes
+from anfopt.analysis.scratch import scratch_bytes
 from anfopt.ir import AnfNode, CNode, weight_of
-from anfopt.memory import node_flops, own_bytes
 from anfopt.ops import Normalize, Pointwise
-from anfopt.scratch import scratch_bytes
+from anfopt.target.cost import CostModel
 
 from .axes import SPATIAL
 from .schedule import MAX_UNEQUAL_STEPS, RAMP

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import attrs
 
+from anfopt.analysis.memory import reordered
+from anfopt.analysis.storage import Storage
 from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
-from anfopt.memory import reordered
 from anfopt.ops import ConvBase, Op, Refusal
 from anfopt.passbase import PassContext
-from anfopt.storage import Storage
-from anfopt.strategy import RegionStrategy
+from anfopt.strategy.model import RegionStrategy
 
 from ..selection import matching_names, names_of, unfixed_shape_hint
 from . import entries

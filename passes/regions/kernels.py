@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from anfopt.devices import rank_of
 from anfopt.errors import StrategyError
 from anfopt.ir import CNode, FuncGraph, graph_of
 from anfopt.ops import Loop
 from anfopt.ops.loop import STEP_KERNELS
 from anfopt.passbase import PassContext
-from anfopt.strategy import RegionStrategy, Strategy
+from anfopt.strategy.model import RegionStrategy, Strategy
+from anfopt.target.devices import rank_of
 
 _NEEDS = {"direct": "cpu", "graph": "cuda"}
 """The kind of device that a choice is tied to."""

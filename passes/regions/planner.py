@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
-from anfopt.cost import CostModel
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import Op, Pointwise
+from anfopt.target.cost import CostModel
 
 from .estimate import Estimator, Option, SweepEstimate
 from .partition import Partition, Task, inputs_of, results_of

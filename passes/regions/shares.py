@@ -15,7 +15,7 @@ import attrs
 
 from anfopt.ir import AnfNode, CNode, FuncGraph
 from anfopt.passbase import PassContext
-from anfopt.strategy import RegionStrategy
+from anfopt.strategy.model import RegionStrategy
 
 from . import entries
 from .emit import Share, Tiling

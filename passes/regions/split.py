@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import attrs
 
-from anfopt.bounds import worst_case
+from anfopt.analysis.bounds import worst_case
+from anfopt.analysis.memory import total_flops
 from anfopt.errors import InputError, StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, FuncGraphManager
-from anfopt.memory import total_flops
 from anfopt.ops import ConvBase, Loop, node_type
 from anfopt.ops.loop import holds_loop
 from anfopt.passbase import Pass, PassContext, register_pass
-from anfopt.strategy import RegionStrategy, Strategy
+from anfopt.strategy.model import RegionStrategy, Strategy
 
 from ..selection import (
     check_strategy,

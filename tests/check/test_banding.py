@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 import anfopt
+from anfopt.analysis.memory import peak_memory
 from anfopt.check.banding import in_bands
+from anfopt.check.engines import graph_runner
 from anfopt.demo import demo_model
-from anfopt.engines import graph_runner
 from anfopt.ir import verify
-from anfopt.memory import peak_memory
 
 
 class Gated(nn.Module):

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 import anfopt
-from anfopt.check import Reference, Source, references, running
+from anfopt.check import running
+from anfopt.check.engines import graph_runner
+from anfopt.check.reference import Reference, references
+from anfopt.check.running import Source
 from anfopt.check.samples import Sample
-from anfopt.engines import graph_runner
 
 
 class Function(nn.Module):

@@ -6,7 +6,7 @@ import torch
 
 from anfopt import load, save
 from anfopt.cli import benching, terminal
-from anfopt.pipeline import DEFAULT_PASSES
+from anfopt.pipeline.running import DEFAULT_PASSES
 
 
 def test_show_lists_names_types_shapes_and_figures(anfopt, model):

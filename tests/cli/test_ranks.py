@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import anfopt as library
-from anfopt.compare import relative_error
+from anfopt.check.compare import relative_error
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 import yaml
 
-from anfopt import timing
+from anfopt.check.compare import relative_error
 from anfopt.cli import benching
-from anfopt.compare import relative_error
+from anfopt.tune import timing
 
 STREAMED = "regions: [{tile: {H: 4}}]"
 

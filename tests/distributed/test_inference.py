@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import nn
 
 import anfopt
+from anfopt.check.compare import relative_error, tolerance
 from anfopt.cli.launching import Run, _run_rank
 from anfopt.cli.options import Plan
-from anfopt.compare import relative_error, tolerance
 from anfopt.distributed import shard_inference
 from anfopt.errors import BudgetError, InputError, RankError
 

@@ -19,7 +19,7 @@ from torch import nn
 import anfopt
 from anfopt import formats, ops
 from anfopt.formats.onnx.header import RECORD, deflated, graphs_in, inflated
-from anfopt.signature import example_inputs
+from anfopt.signature.model import example_inputs
 from anfopt.testing import assert_equivalent
 
 SAMPLES = Path(__file__).parent / "samples"

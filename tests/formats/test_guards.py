@@ -29,10 +29,10 @@ from anfopt.ir import (
     Parameter,
     parse,
 )
+from anfopt.ir.symbolic import value_of
 from anfopt.ops import Foreign, Pointwise
 from anfopt.ops.foreign import Operand
-from anfopt.signature import Signature
-from anfopt.symbolic import value_of
+from anfopt.signature.model import Signature
 
 Pair = collections.namedtuple("Pair", "a b")
 pytree._register_namedtuple(Pair, serialized_type_name="test_guards.Pair")

@@ -17,11 +17,12 @@ from typer.testing import CliRunner
 
 import anfopt
 from anfopt import formats, ops
+from anfopt.check.compare import compare_outputs
 from anfopt.cli.commands import app
 from anfopt.errors import ModelError
 from anfopt.formats.onnx import writing
 from anfopt.formats.onnx.header import graphs_in
-from anfopt.signature import Signature, example_inputs
+from anfopt.signature.model import Signature, example_inputs
 from anfopt.testing import assert_equivalent
 
 STREAMED = {"version": 1, "regions": [{"tile": {"H": 2}}]}
@@ -55,7 +56,7 @@ def written(path):
 
 def require_same(source, saved, inputs):
     want, got = (formats.source_runner(path)(inputs) for path in (source, saved))
-    assert all(each.ok for each in anfopt.compare.compare_outputs(got, want)), (got, want)
+    assert all(each.ok for each in compare_outputs(got, want)), (got, want)
 
 
 def optimized(source, inputs=None, on_torch=True, **options):

@@ -15,7 +15,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import anfopt
 from anfopt import formats
-from anfopt.compare import compare_outputs
+from anfopt.check.compare import compare_outputs
 from anfopt.errors import ModelError
 from anfopt.formats.onnx.header import graphs_in
 from anfopt.formats.onnx.values import DTYPES, from_bytes

@@ -33,7 +33,7 @@ from anfopt.ir import (
 )
 from anfopt.ops import Concat, Conv, Foreign, Loop, Pointwise, Slice, Stage, Window, evaluate
 from anfopt.ops.evaluate import lowering
-from anfopt.signature import Signature
+from anfopt.signature.model import Signature
 
 torch.manual_seed(0)
 X = torch.randn(2, 4, 6, 8)

@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import anfopt
 from anfopt import formats
-from anfopt.compare import compare_outputs
+from anfopt.check.compare import compare_outputs
 from anfopt.ops import Attention, Foreign, GroupNorm, Loop, MatMul, Pad, Softmax, evaluate
 
 generator = torch.Generator().manual_seed(0)

@@ -46,8 +46,8 @@ from anfopt import cli, passbase
 from anfopt.cli import benching
 from anfopt.distributed.inference import plan_rank
 from anfopt.ir import parse, verify
-from anfopt.pipeline import available_passes, make_pass
-from anfopt.strategy_source import read_yaml
+from anfopt.pipeline.running import available_passes, make_pass
+from anfopt.strategy.source import read_yaml
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(

@@ -7,7 +7,7 @@ from torch import nn
 
 import anfopt
 from anfopt import formats
-from anfopt.compare import relative_error, tolerance
+from anfopt.check.compare import relative_error, tolerance
 from anfopt.ops import Loop
 from anfopt.ops.lanes import RMSNorm
 from anfopt.testing import assert_equivalent, assert_region_rule

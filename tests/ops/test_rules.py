@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from anfopt import ops
 from anfopt.ir import AbstractTensor, FuncGraph
-from anfopt.signature import example_inputs
+from anfopt.signature.model import example_inputs
 from anfopt.testing import assert_region_rule, graphs
 from anfopt.testing.layers import LAYERS
 

@@ -7,7 +7,7 @@ from anfopt.cli import main
 from anfopt.errors import AnfoptError
 from anfopt.ir import FuncGraphManager, parse, to_text
 from anfopt.passes import AddReduceOp
-from anfopt.signature import example_inputs
+from anfopt.signature.model import example_inputs
 from anfopt.testing import assert_equivalent
 
 TEXT = """

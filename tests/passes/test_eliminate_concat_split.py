@@ -14,7 +14,7 @@ from anfopt.ir import (
 from anfopt.ops import Concat, Conv, Pointwise, Slice, evaluate
 from anfopt.passbase import PassContext
 from anfopt.passes import EliminateConcatSplit, ParallelPass
-from anfopt.strategy_file import load_strategy
+from anfopt.strategy.file import load_strategy
 
 
 def eliminate(graph):

@@ -14,7 +14,7 @@ from anfopt.ir import (
 from anfopt.ops import BatchNorm, Conv, ConvTranspose, Pad, evaluate
 from anfopt.passbase import PassContext
 from anfopt.passes import FoldConv
-from anfopt.strategy_file import load_strategy
+from anfopt.strategy.file import load_strategy
 
 SHAPE = (2, 4, 7, 6)
 PLAIN = Conv((1, 1), ((1, 1), (1, 1)), (1, 1))

@@ -20,7 +20,7 @@ from anfopt.ir import (
 from anfopt.ops import Concat, Conv, ConvBase, ConvTranspose, Pointwise, Refusal, evaluate
 from anfopt.passbase import PassContext
 from anfopt.passes import OperatorInfo, OperatorInfoFactory, ParallelPass, SplitOpKey
-from anfopt.strategy_file import load_strategy
+from anfopt.strategy.file import load_strategy
 
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-10, torch.float16: 2e-2, torch.bfloat16: 2e-2}
 LAYERS = {

@@ -5,8 +5,8 @@ from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter
 from anfopt.ops import Conv, Pointwise
 from anfopt.passes.selection import check_strategy, matching, origin_names, region_nodes
-from anfopt.strategy import RegionStrategy
-from anfopt.strategy_file import load_strategy
+from anfopt.strategy.file import load_strategy
+from anfopt.strategy.model import RegionStrategy
 
 TENSOR = AbstractTensor(torch.float32, (1, 2, 8))
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import anfopt
-from anfopt.compare import relative_error
+from anfopt.check.compare import relative_error
 from anfopt.ops.tracers import is_traced, unwatched
 
 pytestmark = pytest.mark.filterwarnings("ignore")

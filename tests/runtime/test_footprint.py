@@ -6,8 +6,8 @@ from torch import nn
 
 import anfopt
 from anfopt.ops import Loop
+from anfopt.runtime.cpu.native.batch import Batch
 from anfopt.runtime.loop import LoopRunner
-from anfopt.runtime.native.batch import Batch
 
 MIB = 1 << 20
 

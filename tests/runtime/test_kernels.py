@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import anfopt
-from anfopt.compare import relative_error
-from anfopt.runtime import onednn
+from anfopt.check.compare import relative_error
+from anfopt.runtime.cpu import onednn
 
 needs_onednn = pytest.mark.skipif(
     not onednn.has_convolution_kernels(torch.float32), reason="no oneDNN"

@@ -9,7 +9,7 @@ import anfopt
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter
 from anfopt.ops import Attention
 from anfopt.runtime import build_module
-from anfopt.runtime.native import convolution
+from anfopt.runtime.cpu.native import convolution
 from anfopt.testing import assert_local
 
 

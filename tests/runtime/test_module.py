@@ -10,11 +10,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anfopt
-from anfopt.compare import relative_error, tolerance
+from anfopt.check.compare import relative_error, tolerance
 from anfopt.errors import DeviceError, ModelError
 from anfopt.ir import CNode, FuncGraph, MakeTuple, Parameter, Weight
 from anfopt.ops import Concat, Pointwise
-from anfopt.runtime import devices, program, staging
+from anfopt.runtime import devices, program
+from anfopt.runtime.cuda import staging
 from anfopt.runtime.program import Instruction, Program
 
 SHAPE = (1, 3, 48, 20)

@@ -11,9 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import anfopt
-from anfopt.compare import relative_error
+from anfopt.check.compare import relative_error
 from anfopt.errors import DeviceError, ModelError, StrategyError
-from anfopt.runtime import cuda_graph, staging
+from anfopt.runtime.cuda import graphs as cuda_graph
+from anfopt.runtime.cuda import staging
 
 TILES = [{"H": 1}, {"H": 8}, {"H": 8, "W": 8}]
 

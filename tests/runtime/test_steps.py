@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import anfopt
-from anfopt.compare import relative_error
-from anfopt.runtime.native.abi import Kind
-from anfopt.runtime.native.batch import Batch
+from anfopt.check.compare import relative_error
+from anfopt.runtime.cpu.native.abi import Kind
+from anfopt.runtime.cpu.native.batch import Batch
 from anfopt.testing import assert_equivalent, graphs, strategies
 
 WIDTH = 16

@@ -16,8 +16,8 @@ import torch
 
 from ...errors import ModelError
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, ShapeError, weight_of
-from ...signature import Signature
-from ...symbolic import FUNCTIONS, linear_form, parsed, symbols_in
+from ...ir.symbolic import FUNCTIONS, linear_form, parsed, symbols_in
+from ...signature.model import Signature
 from .emitter import Scope, Value
 
 _ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul"}

@@ -16,7 +16,7 @@ import onnx_ir
 from google.protobuf.message import Message
 
 from ...errors import ModelError
-from ...files import keep_beside
+from ...support.files import keep_beside
 from .values import raw_bytes
 
 Bytes: TypeAlias = Callable[[], np.ndarray[Any, Any]]

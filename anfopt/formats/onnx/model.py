@@ -10,7 +10,7 @@ import torch
 from ...errors import ModelError
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter
 from ...ops.atomic import without_buffers
-from ...signature import Signature
+from ...signature.model import Signature
 from .assertions import after, of_signature
 from .emitter import Initializer, Scope, Shared, Value
 from .encode import inline, require_convertible

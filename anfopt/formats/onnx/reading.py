@@ -15,13 +15,13 @@ import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
 
-from ... import structure
 from ...errors import InputError, IRError, ModelError, ShapeError
-from ...files import read_at_most
 from ...ir import AbstractTensor, FuncGraph, verify
 from ...ir.limits import MAX_DEPTH, MAX_NODES, MAX_ONNX_BYTES, require_few_nodes
-from ...signature import Signature
-from ...symbolic import symbols_in
+from ...ir.symbolic import symbols_in
+from ...signature import structure
+from ...signature.model import Signature
+from ...support.files import read_at_most
 from . import embedded, session
 from .assertions import require_none_failed
 from .decode import RANDOM, declare_types, decode

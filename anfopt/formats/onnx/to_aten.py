@@ -27,7 +27,7 @@ from ...ir import (
     verify,
 )
 from ...ops import Foreign, OnnxOp
-from ...suggest import shape_flags
+from ...support.suggest import shape_flags
 from .decode import OWN
 from .inference import OPEN_ENDS
 from .rules import Call, Found, Rule, reduced_axes, rule

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ...files import Check, replacing
 from ...ir import FuncGraph
 from ...ir.limits import MAX_ONNX_BYTES
+from ...support.files import Check, replacing
 from . import embedded
 from .external import byte_count, write_beside
 from .model import model_of

@@ -24,9 +24,9 @@ from ...ir import (
     TupleGetItem,
     ValueNode,
 )
+from ...ir.symbolic import solve
 from ...ops import Foreign, Permute, inline
 from ...ops.foreign import SNAPSHOT, Literal, Operand
-from ...symbolic import solve
 from .expressions import from_sympy, substituted
 from .inplace import twin
 from .schema import (

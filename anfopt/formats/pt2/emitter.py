@@ -13,8 +13,8 @@ import torch
 
 from ...errors import ModelError
 from ...ir import Abstract, AbstractScalar, AbstractTensor, AbstractTuple, Dim, as_tensor
+from ...ir.symbolic import symbols_in, value_of
 from ...ops.foreign import Literal, resolve
-from ...symbolic import symbols_in, value_of
 from .archive import tensor_meta
 from .expressions import to_sympy
 from .schema import CPU, DTYPE_CODES, ENUMS, KEYWORD, POSITIONAL, Json, target_of, variant

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ... import structure
 from ...errors import AnfoptError, ModelError
+from ...signature import structure
 from .archive import on_cpu, plain_tensor
 from .schema import Json, Program, graphs, value_name, variant, write_tree
 

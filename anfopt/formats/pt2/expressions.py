@@ -1,4 +1,4 @@
-"""Torch's size expressions and guards, to and from those of `anfopt.symbolic`."""
+"""Torch's size expressions and guards, to and from those of `anfopt.ir.symbolic`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from ...errors import ModelError
-from ...symbolic import FUNCTIONS, parsed, value_of
+from ...ir.symbolic import FUNCTIONS, parsed, value_of
 
 _INFIX: dict[str, type[ast.operator]] = {
     "Add": ast.Add,

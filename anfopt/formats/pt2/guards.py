@@ -7,12 +7,12 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ... import structure
 from ...errors import ModelError
 from ...ir import AbstractTensor, Parameter
-from ...signature import Signature
-from ...structure import Tree
-from ...symbolic import is_computable, parsed, value_of
+from ...ir.symbolic import is_computable, parsed, value_of
+from ...signature import structure
+from ...signature.model import Signature
+from ...signature.structure import Tree
 from .expressions import replaced
 
 _LAYOUT = ("._base", ".stride(", ".storage_offset(")

@@ -11,8 +11,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...ir import FuncGraph, verify
-from ...signature import Signature
-from ...structure import Tree
+from ...signature.model import Signature
+from ...signature.structure import Tree
 from . import embedded
 from .archive import opened
 from .decode import decode

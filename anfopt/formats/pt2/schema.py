@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ...errors import ModelError
-from ...structure import NAMEDTUPLE, Tree, tuple_of
+from ...signature.structure import NAMEDTUPLE, Tree, tuple_of
 
 Json: TypeAlias = dict[str, Any]
 

@@ -10,9 +10,9 @@ import attrs
 from ...errors import InputError, IRError
 from ...ir import Abstract, AbstractTensor, FuncGraph
 from ...ir.limits import require_small_tensor
-from ...signature import Signature
-from ...suggest import did_you_mean
-from ...symbolic import is_computable, symbols_in, value_of
+from ...ir.symbolic import is_computable, symbols_in, value_of
+from ...signature.model import Signature
+from ...support.suggest import did_you_mean
 from .expressions import replaced
 from .origins import name_additions
 from .simplify import simplify

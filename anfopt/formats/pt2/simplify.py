@@ -29,9 +29,9 @@ from ...ir import (
     graph_of,
     weight_of,
 )
+from ...ir.symbolic import value_of
 from ...ops import Expand, Foreign, Loop, Op, Permute, Reshape, Slice, inline
 from ...ops.folding import Folding
-from ...symbolic import value_of
 from . import rules_geometry, rules_matrix, rules_statistics  # noqa: F401  (they register rules)
 from .call import Call
 from .decode import snapshot

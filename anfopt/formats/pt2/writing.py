@@ -12,12 +12,12 @@ from pathlib import Path
 import attrs
 import torch
 
-from ... import structure
-from ...files import Check, replacing
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter, Weight
+from ...ir.symbolic import symbols_in
 from ...ops.atomic import without_buffers
-from ...signature import Signature, example_shapes
-from ...symbolic import symbols_in
+from ...signature import structure
+from ...signature.model import Signature, example_shapes
+from ...support.files import Check, replacing
 from . import archive, embedded
 from .emitter import Names, argument
 from .encode import Encoder

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...analysis.storage import Storage
 from ...ir import AbstractTensor, AnfNode, CNode, ValueNode
 from ...ops import Expand
 from ...ops.composite import BLOCK, Kernel, as_sum, is_sum
 from ...ops.statistics import accumulator
-from ...storage import Storage
 from .. import kernels
 from ..buffers import allocate
 from .space import memory_order

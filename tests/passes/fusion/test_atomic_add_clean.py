@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import anfopt
+from anfopt.analysis.memory import peak_memory
 from anfopt.errors import PassError
 from anfopt.formats import source_runner
 from anfopt.ir import (
@@ -17,11 +18,10 @@ from anfopt.ir import (
     TupleGetItem,
     to_text,
 )
-from anfopt.memory import peak_memory
 from anfopt.ops import Pointwise, Reduce
 from anfopt.ops.composite import Kernel
 from anfopt.ops.state import UpdateState
-from anfopt.pipeline import available_passes
+from anfopt.pipeline.running import available_passes
 from anfopt.runtime.fused.blocks import BlockRunner
 from anfopt.testing import assert_equivalent
 

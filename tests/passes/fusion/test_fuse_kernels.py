@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anfopt
-from anfopt.compare import relative_error
+from anfopt.check.compare import relative_error
 from anfopt.formats import for_torch, source_runner
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter, to_text
 from anfopt.ops import Flip, Moments, Pointwise, Reduce

@@ -18,14 +18,14 @@ from torch import nn
 
 import anfopt
 from anfopt import ops
-from anfopt.compare import compare_outputs
+from anfopt.analysis.storage import Storage
+from anfopt.check.compare import compare_outputs
 from anfopt.distributed import inference
 from anfopt.distributed.inference import ShardedModule, plan_rank
 from anfopt.errors import BudgetError, InputError, StrategyError
 from anfopt.ops import collectives, groups
 from anfopt.passbase import Ranks
-from anfopt.signature import example_inputs
-from anfopt.storage import Storage
+from anfopt.signature.model import example_inputs
 from anfopt.testing import graphs, strategies
 from anfopt.testing.assertions import run_flat
 

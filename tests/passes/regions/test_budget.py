@@ -10,15 +10,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import anfopt
-from anfopt.compare import relative_error
+from anfopt.analysis.memory import Prediction, peak_memory, total_flops
+from anfopt.analysis.storage import Storage
+from anfopt.check.compare import relative_error
 from anfopt.errors import BudgetError, InputError, StrategyError
 from anfopt.ir import CNode, FuncGraph, Parameter, TupleGetItem, to_text
-from anfopt.memory import Prediction, peak_memory, total_flops
 from anfopt.ops import Conv, Loop
 from anfopt.passes.regions import budget as fitting
-from anfopt.runtime import arena
-from anfopt.signature import example_inputs
-from anfopt.storage import Storage
+from anfopt.runtime.cpu import arena
+from anfopt.signature.model import example_inputs
 from anfopt.testing import assert_equivalent, graphs
 
 

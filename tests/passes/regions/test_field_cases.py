@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import anfopt
-from anfopt.compare import compare_outputs
+from anfopt.check.compare import compare_outputs
 from anfopt.ops import ConvBase, Loop
-from anfopt.signature import example_inputs
+from anfopt.signature.model import example_inputs
 
 
 class Residual(nn.Sequential):

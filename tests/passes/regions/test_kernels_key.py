@@ -6,7 +6,7 @@ import anfopt
 from anfopt.errors import AnfoptError, StrategyError
 from anfopt.ir import parse, to_text
 from anfopt.ops import Loop
-from anfopt.strategy_file import dump_strategy, load_strategy
+from anfopt.strategy.file import dump_strategy, load_strategy
 
 
 @pytest.fixture(scope="module")

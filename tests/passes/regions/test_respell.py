@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import anfopt
-from anfopt.compare import relative_error
+from anfopt.check.compare import relative_error
 from anfopt.passes.selection import origin_names
 
 

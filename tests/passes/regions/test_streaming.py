@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anfopt
+from anfopt.analysis.memory import peak_memory, total_flops
 from anfopt.errors import StrategyError
 from anfopt.ir import parse, to_text
-from anfopt.memory import peak_memory, total_flops
 from anfopt.ops import Loop
 from anfopt.testing import assert_equivalent, graphs
 

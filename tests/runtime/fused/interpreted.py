@@ -11,7 +11,7 @@ from hypothesis import given
 from triton.runtime import interpreter
 
 import anfopt
-from anfopt.compare import compare_outputs
+from anfopt.check.compare import compare_outputs
 from anfopt.ops.formulas import FLOATS
 from anfopt.runtime import compiler
 from anfopt.runtime.fused import codegen, launch

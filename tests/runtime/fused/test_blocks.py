@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import anfopt
-from anfopt.compare import compare_outputs
-from anfopt.memory import peak_memory
+from anfopt.analysis.memory import peak_memory
+from anfopt.check.compare import compare_outputs
 from anfopt.ops.composite import BLOCK
 from anfopt.ops.formulas import FLOATS
 from anfopt.runtime import buffers

@@ -12,16 +12,16 @@ import torch
 from hypothesis import given, settings
 
 import anfopt
-from anfopt.compare import compare_outputs
+from anfopt.analysis.memory import peak_memory
+from anfopt.check.compare import compare_outputs
 from anfopt.errors import DeviceError
-from anfopt.host import CudaMeter
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ValueNode
-from anfopt.memory import peak_memory
 from anfopt.ops import Pointwise, Reduce
 from anfopt.ops.composite import Kernel
 from anfopt.ops.formulas import FLOATS
 from anfopt.runtime.fused import kernel_runner
 from anfopt.runtime.fused.launch import TritonRunner, jit_function
+from anfopt.support.host import CudaMeter
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
 from anfopt.testing.random_composites import fusible_graphs

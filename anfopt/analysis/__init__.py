@@ -1,0 +1,1 @@
+"""What a graph will cost, from its shapes alone: storage, memory and work."""

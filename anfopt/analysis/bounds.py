@@ -1,0 +1,232 @@
+"""Bounds on sizes that depend on the data.
+
+Memory is predicted from fixed shapes. So a graph with such sizes is predicted through its worst
+case: a copy in which each of them is as large as any input can make it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+
+from ..errors import BudgetError
+from ..ir import (
+    Abstract,
+    AbstractOpaque,
+    AbstractScalar,
+    AbstractTensor,
+    AbstractTuple,
+    AnfNode,
+    CNode,
+    Dim,
+    FuncGraph,
+    Parameter,
+    ShapeError,
+    ValueNode,
+    graph_of,
+)
+from ..ir.symbolic import symbols_in, value_of
+from ..ops import Foreign, OnnxOp
+from ..ops.pointwise import broadcast
+
+Largest: TypeAlias = Callable[[OnnxOp, Sequence[AnfNode]], Abstract]
+"""The largest result of an ONNX operator on operands of these fixed shapes, as far as known."""
+
+_SELECTING = ("nonzero", "argwhere", "where.default", "masked_select", "unique", "_unique")
+"""ATen operators that give at most one entry for each element of their broadcast operands."""
+_CUTTING = ("slice.", "slice_copy", "narrow", "split", "tensor_split", "topk")
+_RESHAPING = ("onnx.Reshape", "onnx.Flatten", "onnx.Squeeze", "onnx.Unsqueeze")
+_BRANCHING = ("onnx.If", "higher_order.cond")
+
+
+def worst_case(root: FuncGraph, largest: Largest | None = None) -> FuncGraph:
+    """`root`, whose inputs are fixed, with every size at its bound. It is for predictions only.
+
+    Raises BudgetError, naming the first node that has no bound.
+    """
+    if all(is_fixed(node.abstract) for node in root.all_cnodes()):
+        return root
+    ranges = root.attrs.get("signature", {}).get("ranges", {})
+    limits = {text: high for text, (_, high) in ranges.items() if high is not None}
+    return _Bounder(limits, largest).graph(root, [p.abstract for p in root.parameters])
+
+
+def is_fixed(abstract: Abstract) -> bool:
+    """Whether the bytes of a value are known."""
+    if isinstance(abstract, AbstractTuple):
+        return all(map(is_fixed, abstract.items))
+    if isinstance(abstract, AbstractOpaque):  # an ONNX sequence, say
+        return abstract.name in ("none", "str", "function")
+    return not isinstance(abstract, AbstractTensor) or abstract.is_static
+
+
+class _Bounder:
+    """`limits` has the bound of each symbol, and grows as the nodes that define them are met."""
+
+    def __init__(self, limits: dict[str, int], largest: Largest | None) -> None:
+        self.limits, self.largest = limits, largest
+        self.regrouped: dict[tuple[Dim, ...] | None, tuple[int, ...]] = {}
+        """Shapes of which only the product has a bound, and a stand-in with that product."""
+
+    def graph(self, graph: FuncGraph, inputs: Sequence[Abstract]) -> FuncGraph:
+        parameters = [Parameter(p.name, a) for p, a in zip(graph.parameters, inputs, strict=True)]
+        new: dict[AnfNode, AnfNode] = dict(zip(graph.parameters, parameters, strict=True))
+        for node in graph.cnodes():
+            callee, args = node.callee, [new.get(arg, arg) for arg in node.args]
+            for index, arg in enumerate(args):
+                if body := graph_of(arg):
+                    args[index] = ValueNode(self._body(body, node))
+            if isinstance(callee, FuncGraph):
+                callee = self.graph(callee, [arg.abstract for arg in args])
+            new[node] = twin = node.like(callee, args, node.abstract)
+            twin.abstract = self._result(node, twin)
+        return FuncGraph(graph.name, parameters, new.get(graph.output, graph.output), graph.attrs)
+
+    def _body(self, body: FuncGraph, caller: CNode) -> FuncGraph:
+        inputs = [self._limited(p.abstract) for p in body.parameters]
+        if not all(map(is_fixed, inputs)):  # a loop that carries a growing value
+            raise _unbounded(caller)
+        return self.graph(body, inputs)
+
+    def _result(self, node: CNode, twin: CNode) -> Abstract:
+        result = self._limited(node.abstract)
+        # The limit that torch gave a selection may be for larger inputs than these.
+        is_open = not is_fixed(node.abstract if isinstance(node.callee, Foreign) else result)
+        if is_open and node.type_name in _RESHAPING:
+            result = self._reshaped(node.abstract, result, twin.args[0].abstract)
+        elif is_open and not any(self._is_regrouped(arg) for arg in node.args):
+            result = self._learnt(node.abstract, result, self._by_rule(twin))
+        if not is_fixed(result):
+            raise _unbounded(node)
+        return result
+
+    def _is_regrouped(self, node: AnfNode) -> bool:
+        return isinstance(node.abstract, AbstractTensor) and node.abstract.shape in self.regrouped
+
+    def _limited(self, abstract: Abstract) -> Abstract:
+        """With the extents whose symbols have limits at those limits."""
+        match abstract:
+            case AbstractTuple(items):
+                return AbstractTuple(tuple(map(self._limited, items)))
+            case AbstractTensor(dtype, shape) if shape in self.regrouped:
+                return AbstractTensor(dtype, self.regrouped[shape])
+            case AbstractTensor(dtype, tuple() as shape):
+                return AbstractTensor(dtype, tuple(map(self._most, shape)))
+            case AbstractScalar("int", str() as symbol):
+                most = self._most(symbol)
+                return AbstractScalar("int", None if most is None else str(most))
+        return abstract
+
+    def _most(self, dim: Dim) -> int | None:
+        """The largest value of an expression that only rises or falls with each of its symbols."""
+        if not isinstance(dim, str):
+            return dim
+        if dim in self.limits:
+            return self.limits[dim]
+        symbols = symbols_in(dim)
+        may_turn = "-" in dim and any(dim.count(symbol) > 1 for symbol in symbols)
+        if may_turn or "Mod" in dim or "%" in dim or not self.limits.keys() >= set(symbols):
+            return None
+        corners = itertools.product(*((0, self.limits[symbol]) for symbol in symbols))
+        values = [value_of(dim, dict(zip(symbols, corner, strict=True))) for corner in corners]
+        return max(values) if all(isinstance(value, int) for value in values) else None
+
+    def _learnt(self, declared: Abstract, limited: Abstract, bound: Abstract) -> Abstract:
+        """`limited`, with its open extents taken from `bound` and noted for their symbols."""
+        match declared, limited, bound:
+            case AbstractTuple(a), AbstractTuple(b), AbstractTuple(c) if len(a) == len(c):
+                return AbstractTuple(tuple(map(self._learnt, a, b, c)))
+            case AbstractTensor(dtype, None), _, AbstractTensor(_, shape):
+                return AbstractTensor(dtype, shape)
+            case AbstractTensor(dtype, tuple() as names), _, AbstractTensor(_, tuple() as sizes):
+                if len(names) == len(sizes):
+                    for name, size in zip(names, sizes, strict=True):
+                        if isinstance(name, str) and isinstance(size, int):
+                            self.limits[name] = min(size, self.limits.get(name, size))
+                    pairs = zip(map(self._most, names), sizes, strict=True)
+                    return AbstractTensor(dtype, tuple(m if n is None else n for n, m in pairs))
+        return limited
+
+    def _reshaped(self, declared: Abstract, limited: Abstract, source: Abstract) -> Abstract:
+        """A result that has the elements of `source`, in a shape that is computed."""
+        if not isinstance(declared, AbstractTensor) or not isinstance(source, AbstractTensor):
+            return limited
+        dims = declared.shape or (None,)
+        fixed = math.prod(n for n in dims if isinstance(n, int))
+        free = iter([source.numel // max(fixed, 1)])
+        sizes = tuple(n if isinstance(n, int) else next(free, 1) for n in dims)
+        bound = AbstractTensor(declared.dtype, sizes)
+        if declared.shape and sum(not isinstance(n, int) for n in dims) == 1:
+            return self._learnt(declared, limited, bound)
+        if None in dims:  # without symbols, other tensors could be taken for this one
+            return limited
+        self.regrouped[dims] = sizes
+        return bound
+
+    def _by_rule(self, twin: CNode) -> Abstract:
+        """The largest result of a call whose operands are at their bounds, as far as known."""
+        op = twin.callee
+        try:
+            if twin.type_name in _BRANCHING:
+                branches = [body.output.abstract for body in map(graph_of, twin.args) if body]
+                either = _larger(*branches)
+                return either if isinstance(twin.abstract, AbstractTuple) else _items(either)[0]
+            if isinstance(op, OnnxOp):
+                return self.largest(op, twin.args) if self.largest else twin.abstract
+            if isinstance(op, Foreign):
+                return _selected(op, twin)
+            return twin.infer()
+        except ShapeError:
+            return twin.abstract
+
+
+def _selected(op: Foreign, call: CNode) -> Abstract:
+    """The largest result of a torch operator that picks some of its operand."""
+    tensors = [a.abstract for a in call.args if isinstance(a.abstract, AbstractTensor)]
+    masks = [t for t in tensors[1:] if t.dtype in (torch.bool, torch.uint8)]
+    items = _items(call.abstract)
+    if op.domain != "aten" or not all(isinstance(item, AbstractTensor) for item in items):
+        return call.abstract
+
+    def bound(item: Abstract) -> Abstract:
+        assert isinstance(item, AbstractTensor)
+        if op.name.startswith(_CUTTING):
+            return tensors[0]
+        if op.name.startswith(_SELECTING):
+            count = AbstractTensor(item.dtype, broadcast([t.dims for t in tensors])).numel
+            if "unique" in op.name:  # along an axis, each entry is a slice
+                count //= max(math.prod(n for n in item.dims if isinstance(n, int)), 1)
+        elif op.base_name == "index" and masks:
+            count = max(mask.numel for mask in masks)
+        else:
+            return item
+        return AbstractTensor(item.dtype, (count,) * item.rank)
+
+    bounds = tuple(map(bound, items))
+    return AbstractTuple(bounds) if isinstance(call.abstract, AbstractTuple) else bounds[0]
+
+
+def _items(abstract: Abstract) -> tuple[Abstract, ...]:
+    return abstract.items if isinstance(abstract, AbstractTuple) else (abstract,)
+
+
+def _larger(a: Abstract, b: Abstract) -> Abstract:
+    """What holds the result of either branch."""
+    if isinstance(a, AbstractTuple) and isinstance(b, AbstractTuple):
+        return AbstractTuple(tuple(map(_larger, a.items, b.items)))
+    if isinstance(a, AbstractTensor) and isinstance(b, AbstractTensor):
+        if a.rank != b.rank:
+            raise ShapeError("the branches differ in rank")
+        return AbstractTensor(a.dtype, tuple(map(max, a.sizes, b.sizes)))
+    return a
+
+
+def _unbounded(node: CNode) -> BudgetError:
+    is_custom = isinstance(node.callee, OnnxOp) and node.callee.domain
+    culprit = f"{node.type_name} {node.name!r}"
+    cause = "is not known" if is_custom else "depends on the data"
+    return BudgetError(f"no budget can hold: the size of {culprit} {cause}", 0, node.name)

@@ -1,0 +1,208 @@
+"""Which values share memory, and which buffers may be overwritten.
+
+The runtime acts on these answers and the memory prediction counts on them.
+"""
+
+from __future__ import annotations
+
+from ..ir import (
+    AnfNode,
+    CNode,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    TupleGetItem,
+    ValueNode,
+    callee_of,
+    graph_of,
+    weight_of,
+)
+from ..ops import (
+    Cast,
+    Concat,
+    ConvBase,
+    GroupNorm,
+    LayerNorm,
+    Linear,
+    Loop,
+    MatMul,
+    Normalize,
+    Op,
+    Pad,
+    Pointwise,
+    Softmax,
+    Window,
+)
+from ..ops.composite import Kernel
+from ..ops.loop import holds_loop
+
+_ROW_MAJOR = Linear | MatMul | Softmax | LayerNorm | GroupNorm
+_KEEP_LAYOUT = Pointwise | Normalize | Cast | Concat
+"""These give a contiguous result if their operands are contiguous."""
+_FARTHEST = 64
+"""How many nodes are searched for the origin of a layout."""
+
+
+def allocates(node: AnfNode) -> bool:
+    """Whether the node's result is certainly a new buffer that nothing else points into."""
+    op = callee_of(node)
+    if isinstance(node, CNode) and isinstance(op, TupleGetItem):
+        source = callee_of(node.args[0])
+        return isinstance(source, Loop) or Kernel.of(source) is not None
+    if isinstance(op, Pad):
+        return any(max(pair) > 0 for pair in op.pads) and min(map(min, op.pads)) >= 0
+    return not op.is_view if isinstance(op, Op) else Kernel.of(op) is not None
+
+
+def is_contiguous(value: AnfNode) -> bool:
+    """Whether a tensor certainly lies in row-major order, so that no kernel has to copy it."""
+    seen, stack = {value}, [value]
+    while stack:
+        node = stack.pop()
+        op, shape = callee_of(node), getattr(node.abstract, "shape", ())
+        if weight_of(node) or isinstance(node, ValueNode) or isinstance(op, _ROW_MAJOR):
+            continue
+        extents = [axis for axis, extent in enumerate(shape or ()) if extent != 1]
+        if len(extents) < 2 and (node is not value or allocates(node)):
+            continue  # a vector has one layout, and passes none on
+        if isinstance(op, ConvBase) and 1 not in extents:
+            continue  # with one channel, channels-last is the same
+        if not isinstance(node, CNode) or not isinstance(op, _KEEP_LAYOUT) or len(seen) > _FARTHEST:
+            return False
+        stack += (arg for arg in node.args if arg not in seen)
+        seen.update(node.args)
+    return True
+
+
+def roots(value: AnfNode) -> set[AnfNode]:
+    """`value`, and every value that it may point into."""
+    found, stack = {value}, [value]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, CNode) and not allocates(node):
+            stack += (arg for arg in node.args if arg not in found)
+            found.update(node.args)
+    return found
+
+
+class Storage:
+    """The sharing and the lifetimes of the values in one graph."""
+
+    def __init__(self, graph: FuncGraph) -> None:
+        self.order = graph.cnodes()
+        output = graph.output
+        flat = (
+            output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
+        )
+        self.outputs = {node: place for place, node in enumerate(flat)}
+        self.users: dict[AnfNode, list[CNode]] = {}
+        self._items: dict[tuple[AnfNode, int], int] = {}
+        calls = (*self.order, graph.return_node)
+        for node in calls:
+            for arg in node.args:
+                self.users.setdefault(arg, []).append(node)
+            if isinstance(op := node.callee, TupleGetItem):
+                key = node.args[0], op.index
+                self._items[key] = self._items.get(key, 0) + 1
+        ends: dict[AnfNode, int] = {}
+        for place, node in reversed(list(enumerate(calls))):
+            end = place if allocates(node) else ends.get(node, place)
+            for arg in node.args:
+                ends[arg] = max(end, ends.get(arg, 0))
+        self.last: dict[AnfNode, CNode] = {
+            node: calls[ends[node]] for node in (*graph.parameters, *self.order) if node in ends
+        }
+        """For a buffer, the last call that reads it, directly or through a view."""
+
+    def is_spent(self, arg: AnfNode, node: CNode) -> bool:
+        """Whether `node` may overwrite `arg`: it owns the buffer, and nothing else will read it."""
+        if not isinstance(arg, CNode) or not allocates(arg) or self.last[arg] is not node:
+            return False
+        if isinstance(op := arg.callee, TupleGetItem) and (
+            self._items[arg.args[0], op.index] > 1
+            or not all(isinstance(user.callee, TupleGetItem) for user in self.users[arg.args[0]])
+        ):
+            return False
+        # Devices run concurrently, so only a reader on the same one is sure to have finished.
+        return all(
+            user.device == node.device and (user is node or allocates(user))
+            for user in self.users[arg]
+        )
+
+    def overwritten(self, node: CNode) -> int | None:
+        """The operand whose buffer a pointwise call can put its result in."""
+        if isinstance(op := node.callee, Pointwise | Normalize) and node.tensor.is_static:
+            for index, arg in enumerate(node.args):
+                fits = arg.abstract == node.abstract and self.is_spent(arg, node)
+                if fits and (isinstance(op, Normalize) or op.can_overwrite(index)):
+                    return index
+        return None
+
+    def returned(self, loop: CNode) -> dict[int, int]:
+        """For the results of a Loop that the graph returns, their places among its outputs."""
+        return {
+            user.callee.index: self.outputs[user]
+            for user in self.users[loop]
+            if user in self.outputs and isinstance(user.callee, TupleGetItem)
+        }
+
+    def recycled(self, node: CNode) -> dict[int, int]:
+        """For results of a Loop, a source whose rows they can replace as it is consumed."""
+        loop = node.callee
+        assert isinstance(loop, Loop)
+        sources = node.args[loop.body_count :]
+        found: dict[int, int] = {}
+        for index, result in enumerate(loop.results):
+            for number, source in enumerate(sources):
+                if (
+                    source.abstract == result
+                    and index not in found
+                    and number not in found.values()
+                    and sources.count(source) == 1
+                    and index not in (*self.returned(node), *loop.host)
+                    and not is_parked(source)
+                    and self.is_spent(source, node)
+                    and _reads_ahead(node, loop, number, index)
+                ):
+                    found[index] = number
+        return found
+
+
+def is_parked(node: AnfNode) -> bool:
+    """Whether the node is a result that its Loop leaves in host memory."""
+    item = callee_of(node)
+    if not isinstance(node, CNode) or not isinstance(item, TupleGetItem):
+        return False
+    loop = callee_of(node.args[0])
+    return isinstance(loop, Loop) and item.index in loop.host
+
+
+def _reads_ahead(node: CNode, loop: Loop, source: int, result: int) -> bool:
+    """Whether no step reads, or holds a view of, rows of the source that the result has reached."""
+    axis, written = loop.axes[result], 0
+    for stage in loop.stages:
+        body = graph_of(node.args[stage.body])
+        assert body is not None
+        if holds_loop(body):
+            return False  # it writes while the step still reads
+        rows = 0
+        if result in stage.writes:
+            rows = strip_rows(body, stage.writes.index(result), axis)
+        parameters = body.parameters[len(body.parameters) - len(stage.windows) :]
+        pairs: list[tuple[Window, Parameter]] = list(zip(stage.windows, parameters, strict=True))
+        viewed = roots(body.output)
+        for window, parameter in pairs:
+            if window.source == source and (
+                window.axis != axis
+                or parameter in viewed
+                or window.start < written
+                or window.start + (stage.count - 1) * (window.stride - rows) < written
+            ):
+                return False
+        written += stage.count * rows
+    return True
+
+
+def strip_rows(body: FuncGraph, index: int, axis: int) -> int:
+    """How many rows strip `index` of a step has."""
+    return int(body.output.abstract.items[index].sizes[axis])  # type: ignore[attr-defined]

@@ -1,0 +1,73 @@
+"""The ways to run a model, each as a function from flat inputs to flat outputs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import formats
+from ..errors import DeviceError, ModelError
+from ..ir import AbstractTuple, FuncGraph
+from ..ops import evaluate
+from ..pipeline.arguments import Shapes, with_shapes
+from ..pipeline.modules import tuned_module
+from .measure import Runner
+
+
+def own_runtime(path: Path, device: str = "cpu") -> str:
+    """What runs a file without the tuned runtime."""
+    runtimes = {".anf": "the reference evaluator"}
+    if device == "cpu":
+        runtimes[".onnx"] = "ONNX Runtime"
+    return runtimes.get(path.suffix.lower(), "plain torch")
+
+
+def torch_obstacle(graph: FuncGraph) -> str | None:
+    """Why torch cannot run `graph`, if it cannot."""
+    try:
+        formats.for_torch(graph)
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+def present_devices() -> list[str]:
+    return ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+
+
+def require_present(device: str) -> None:
+    if device not in (present := present_devices()):
+        raise DeviceError(f"this machine has no {device}; its devices are: {', '.join(present)}")
+
+
+def plain_file(path: Path, device: str, *, trust: bool = False) -> Runner:
+    """The engine that runs a file in its own runtime."""
+    if device == "cpu":
+        return formats.source_runner(path, trust=trust)
+    return graph_runner(formats.load(path, trust=trust), device)
+
+
+def tuned_file(
+    path: Path, device: str, *, shape: Shapes | None = None, trust: bool = False
+) -> Runner:
+    """The engine that runs a file, as it is, on the tuned runtime."""
+    return tuned_runner(with_shapes(formats.load(path, trust=trust), shape), device)
+
+
+def tuned_runner(graph: FuncGraph, device: str) -> Runner:
+    return tuned_module(graph, device).run_flat
+
+
+def graph_runner(graph: FuncGraph, device: str = "cpu") -> Runner:
+    """Plain torch operators, one after the other."""
+    graph = formats.for_torch(graph)
+    weights = {weight: weight.load().to(device) for weight in graph.weights()}
+
+    def run(inputs: list[Any]) -> list[Any]:
+        with torch.device(device):
+            output = evaluate(graph, inputs, load=weights.__getitem__)
+        return list(output) if isinstance(graph.output.abstract, AbstractTuple) else [output]
+
+    return run

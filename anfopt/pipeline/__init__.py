@@ -1,0 +1,1 @@
+"""Finding passes and plugins, running them, and building a module from the result."""

@@ -1,0 +1,35 @@
+"""A graph as a torch module."""
+
+from __future__ import annotations
+
+import torch
+
+from .. import formats
+from ..ir import FuncGraph, verify
+from ..ir.variables import settled
+from ..ops.gradients import is_trained
+from ..passbase import PassContext
+from ..runtime import TunedModule, build_module
+from ..runtime.trainable import TrainableModule
+from .arguments import default_device, require_graph
+from .running import make_pass, run_passes
+
+
+def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.Module:
+    """`graph` as a module that is called like the original. `device` is the default one.
+
+    It runs on the tuned runtime, unless it reduces gradients: then it is differentiable.
+    """
+    require_graph(graph)
+    if not is_trained(graph):
+        return tuned_module(graph, device)
+    verify(graph)
+    return TrainableModule(formats.for_torch(graph).clone(), default_device(device))
+
+
+def tuned_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModule:
+    """`graph` on the tuned runtime, called like the original. `device` is the default one."""
+    require_graph(graph)
+    context = PassContext(device=default_device(device))
+    graph = settled(formats.for_torch(graph))
+    return build_module(run_passes(graph, [make_pass("fold_conv")], context), context.device)

@@ -1,0 +1,208 @@
+"""Which algorithm a convolution gets, and its weights for that."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ....ir import CNode
+from ....ops import Conv, ConvBase, ConvTranspose
+from ....ops.conv import is_exact
+from .. import subpixel
+from ..pieces import Pieces
+from . import abi, weights
+from .abi import Kind
+from .axes import Axes
+from .epilogue import Epilogue, Once
+from .launch import Launch
+from .library import Library
+from .tasks import Geometry, most_scratch, tasks_for
+
+MOST_TRANSFORMED = 16 << 20
+"""Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
+
+
+class Choice(NamedTuple):
+    """`rows` are those of a Winograd tile, and `vectors` those of a panel."""
+
+    kind: Kind
+    axes: Axes
+    rows: int = 1
+    vectors: int = 1
+
+
+class Convolution:
+    """A convolution node. A transposed one is an ordinary one for each phase of its stride."""
+
+    def __init__(self, node: CNode, library: Library) -> None:
+        op = node.callee
+        assert isinstance(op, ConvBase)
+        self.node, self.op, self.library = node, op, library
+        self.inputs, self.outputs = op.channels(node.args[1].tensor)
+        self.kernel: Sequence[int] = node.args[1].tensor.sizes[2:]
+        self.size: Sequence[int] = node.tensor.sizes[2:]
+        self.phases: Sequence[int] = (1,) * len(self.kernel)
+        self.conv, self.crops = op, list[tuple[int, int, int]]()
+        if isinstance(op, ConvTranspose):
+            sizes = node.args[0].tensor.sizes, self.kernel, node.tensor.sizes
+            self.conv, self.kernel, self.size, self.crops = subpixel.blocks(op, *sizes)
+            self.phases = op.stride
+        extents = zip(
+            node.args[0].tensor.sizes[2:],
+            self.kernel,
+            node.tensor.sizes[2:],
+            self.conv.pads,
+            self.phases,
+            strict=True,
+        )
+        self.axes = Axes.of(i for i, each in enumerate(extents) if each != (1, 1, 1, (0, 0), 1))
+        """Those along which anything happens."""
+
+    def choose(self, winograd: bool) -> Choice | None:
+        """The algorithm that is estimated to be fastest, or None if torch's should be."""
+        threads, cycles = torch.get_num_threads(), dict[Choice, float]()
+        for choice in self._choices(winograd):
+            tasks = tasks_for(self.geometry(choice), self.library.machine, threads)
+            if tasks.scratch <= most_scratch(threads):
+                # Winograd must gain clearly, for its larger weights and rounding errors.
+                cycles[choice] = tasks.cycles * (1.15 if choice.kind is Kind.WINOGRAD else 1)
+        return min(cycles, key=cycles.__getitem__, default=None)
+
+    def choose_for(self, weight: torch.Tensor, winograd: bool) -> Choice | None:
+        """The same, among the algorithms that are right for these values of the weight."""
+        choice = self.choose(winograd)
+        if choice and choice.kind is Kind.WINOGRAD and (is_exact(weight) or _is_sparse(weight)):
+            return self.choose(False)
+        return choice
+
+    def geometry(self, choice: Choice) -> Geometry:
+        groups = 1 if choice.kind is Kind.DEPTHWISE else self.op.groups
+        width = choice.vectors * self.library.machine.lanes
+        panels = math.prod(self.phases) * groups * math.ceil(self.outputs / groups / width)
+        batch, size = self.node.tensor.sizes[0], choice.axes.along(self.size)
+        if self._stacks_samples(choice):
+            batch, size = 1, (batch, *size[1:])
+        return Geometry(
+            choice.kind,
+            batch,
+            size,
+            self.inputs,
+            self.outputs,
+            choice.axes.along(self.kernel),
+            choice.axes.along(self.conv.stride),
+            choice.axes.along(self.conv.dilation),
+            depth=self.inputs // groups,
+            vectors=choice.vectors,
+            panels=1 if choice.kind is Kind.DEPTHWISE else panels,
+            rows=choice.rows,
+        )
+
+    def launch(
+        self, choice: Choice, operands: Sequence[Pieces], after: Epilogue, once: Once
+    ) -> Launch:
+        geometry, phases = self.geometry(choice), choice.axes.along(self.phases)
+        key = choice, self.op.groups, self.op.type_name, phases
+        fields = once(key, self.node.args[1:], functools.partial(self._packed, choice), True)
+        fields = fields | after.fields(
+            once, key, self.outputs, functools.partial(self._by_lane, choice)
+        )
+        dims = choice.axes.dims
+        grown = (n * phase for n, phase in zip(self.size, self.phases, strict=True))
+        return Launch(
+            self.library,
+            geometry,
+            [-1, 0, *dims[2:]] if self._stacks_samples(choice) else dims,
+            operands,
+            (self.node.tensor.sizes[0], self.outputs, *grown),
+            self.crops,
+            pad=(0, *choice.axes.along([before for before, _ in self.conv.pads], 0)),
+            spread=(1, *phases),
+            **fields,
+        )
+
+    def _choices(self, winograd: bool) -> list[Choice]:
+        op, machine = self.op, self.library.machine
+        if op.groups > 1 and op.groups == self.inputs == self.outputs:
+            return [Choice(Kind.DEPTHWISE, self.axes)]
+        each = self.outputs // op.groups
+        if op.groups * math.prod(self.phases) > 1 and 2 * each < machine.lanes:
+            return []  # most lanes would be idle
+        widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 8)
+        if max(op.dilation) > 1 and self._window_bytes() > widest:
+            return []  # at the borders, far more would be copied than is used
+        vectors = _vectors(math.ceil(each / machine.lanes))
+        direct = Choice(Kind.DIRECT, self.axes, 1, vectors)
+        return [direct, *self._winograd(vectors)] if winograd else [direct]
+
+    def _winograd(self, vectors: int) -> list[Choice]:
+        op, axes = self.op, self.axes
+        if not isinstance(op, Conv) or max(*op.stride, op.groups) > 1:
+            return []
+        taps = zip(axes.along(self.kernel), axes.along(op.dilation), strict=True)
+        _, down, across = (each == (3, 1) for each in taps)
+        choices = []
+        if across and axes.d < 0:  # the other axis is summed over, as D is
+            choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, vectors))
+        if across and down:
+            choices += [Choice(Kind.WINOGRAD, axes, rows, vectors) for rows in (2, 4)]
+        size = self.node.args[1].abstract.nbytes
+        return [
+            c for c in choices if c.rows == 1 or size * (c.rows + 2) * 2 / 3 <= MOST_TRANSFORMED
+        ]
+
+    def _window_bytes(self) -> int:
+        """Of the input that one window spans."""
+        spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.conv.dilation, strict=True)]
+        return 4 * self.inputs * math.prod(spans)
+
+    def _stacks_samples(self, choice: Choice) -> bool:
+        """Whether the batch stands for D, so that one task can take several small samples."""
+        return choice.axes.d < 0
+
+    def _packed(
+        self, choice: Choice, weight: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> dict[str, Any]:
+        op, width = self.op, choice.vectors * self.library.machine.lanes
+        lanes = self._by_lane(choice, weight.new_zeros(self.outputs) if bias is None else bias)
+        if choice.kind is Kind.DEPTHWISE:
+            taps = F.pad(weight.flatten(1).T, (0, -self.outputs % width)).contiguous()
+            return {"weights": taps, "bias": lanes}
+        phases, kernel = map(choice.axes.along, (self.phases, weight.shape[2:]))
+        depth = self.inputs // op.groups
+        table = weights.panel_table(phases, kernel, op.groups, depth, self.outputs, width)
+        fields = {"bias": lanes, "panels": (abi.Panel * len(table))(*table)}
+        weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
+        direct = weights.for_direct(weight, math.prod(phases) * op.groups, width)
+        if choice.kind is Kind.DIRECT:
+            return fields | {"weights": direct}
+        shaped = weight.reshape(*weight.shape[:2], *kernel)
+        return fields | {
+            "weights": weights.for_winograd(shaped, choice.rows, width),
+            "gains": weights.gains(weight, self.library.machine.lanes),
+            "direct_weights": direct,
+        }
+
+    def _by_lane(self, choice: Choice, values: torch.Tensor) -> torch.Tensor:
+        """A value for each output channel, laid out as the panels are."""
+        phases, groups = math.prod(self.phases), self.op.groups
+        parts = 1 if choice.kind is Kind.DEPTHWISE else phases * groups
+        width = choice.vectors * self.library.machine.lanes
+        return weights.in_panels(values.repeat(phases), parts, width)
+
+
+def _is_sparse(weight: torch.Tensor) -> bool:
+    """Whether filters leave out much of their window, as masked and diagonal ones do. Winograd's
+    guard would take an output to be as strong as inputs that it does not read."""
+    used = (weight != 0).flatten(2)
+    filters, channels = (used.any(dim=(axis, 2)).count_nonzero() for axis in (1, 0))
+    return bool(used.count_nonzero() < 0.75 * filters * channels * used.shape[2])
+
+
+def _vectors(needed: int) -> int:
+    """The vectors in a panel that waste the least. A single one leaves the multipliers waiting."""
+    return min((2, 3, 1), key=lambda n: math.ceil(needed / n) * (n if n > 1 else 1.2))

@@ -1,0 +1,111 @@
+"""Slices and concatenations that are never run, because their readers take the pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from typing import NamedTuple
+
+from ...analysis.storage import Storage
+from ...ir import AnfNode, CNode
+from ...ops import Collective, Concat, Loop, Slice
+from ...ops.base import put
+
+MOST_PIECES = 64
+"""Each task of a kernel looks through all pieces of its operands."""
+
+
+class Piece(NamedTuple):
+    """The box of `size` that starts `at` in an operand lies in `source`, from `start` on."""
+
+    source: AnfNode
+    at: tuple[int, ...]
+    start: tuple[int, ...]
+    size: tuple[int, ...]
+
+
+class Pieces(NamedTuple):
+    sizes: tuple[int, ...]
+    pieces: list[Piece]
+
+
+def is_move(node: CNode) -> bool:
+    op = node.callee
+    return isinstance(op, Concat) or (isinstance(op, Slice) and op.step == 1)
+
+
+def dissolved(
+    storage: Storage, moves: Set[CNode], readers: Mapping[CNode, int], joins: Set[CNode]
+) -> set[CNode]:
+    """Those of `moves` that only kernels use which take pieces: `readers`, each at the position
+    in the order given for it, and the moves in `joins` that remain."""
+    spoilt = _overwritten_at(storage, readers)
+    until = {node: i for i, node in enumerate(storage.order) if node in joins} | dict(readers)
+    found = set[CNode]()
+    for node in reversed(storage.order):
+        users = storage.users[node]
+        if node in moves and all(user in until for user in users):
+            last = max(until[user] for user in users)
+            held = {_buffer(arg) for arg in node.args}
+            # Pieces keep their buffers alive, so those may not be much larger than the copy.
+            lean = sum(buffer.abstract.nbytes for buffer in held) <= 2 * node.abstract.nbytes
+            intact = all(spoilt.get(arg, last) >= last for arg in node.args)
+            if isinstance(node.callee, Slice) or (lean and intact):
+                until[node] = last
+                found.add(node)
+    counts: dict[AnfNode, int] = {}
+    for node in storage.order:
+        if node in found:
+            counts[node] = sum(counts.get(arg, 1) for arg in node.args)
+            if counts[node] > MOST_PIECES:
+                found.remove(node)
+                del counts[node]
+    return found
+
+
+def pieces_of(node: AnfNode, through: Set[AnfNode], opened: bool = False) -> Pieces:
+    """Where the value of `node` lies, if the nodes in `through` are not run, nor, if `opened`,
+    the node itself."""
+    sizes = node.tensor.sizes
+    origin = (0,) * len(sizes)
+    pending, pieces = [Piece(node, origin, origin, sizes)], []
+    while pending:
+        source, at, start, size = piece = pending.pop()
+        if not isinstance(source, CNode) or not (source in through or (opened and source is node)):
+            pieces.append(piece)
+        elif isinstance(op := source.callee, Slice):
+            moved = put(start, op.axis, start[op.axis] + op.start)
+            pending.append(Piece(source.args[0], at, moved, size))
+        else:
+            assert isinstance(op, Concat)
+            axis, first = op.axis, 0
+            for part in source.args:
+                end = first + part.tensor.sizes[axis]
+                lo, hi = max(first, start[axis]), min(end, start[axis] + size[axis])
+                if lo < hi:
+                    place = put(at, axis, at[axis] + lo - start[axis])
+                    inside = put(start, axis, lo - first)
+                    pending.append(Piece(part, place, inside, put(size, axis, hi - lo)))
+                first = end
+    return Pieces(sizes, pieces)
+
+
+def overwrites(storage: Storage, node: CNode) -> list[AnfNode]:
+    """The operands that a call may write its results into."""
+    if isinstance(op := node.callee, Loop):
+        return [node.args[op.body_count + i] for i in storage.recycled(node).values()]
+    if isinstance(op, Collective):
+        return [arg for arg in node.args[:-1] if storage.is_spent(arg, node)]
+    index = storage.overwritten(node)
+    return [] if index is None else [node.args[index]]
+
+
+def _buffer(node: AnfNode) -> AnfNode:
+    while isinstance(node, CNode) and isinstance(node.callee, Slice):
+        node = node.args[0]
+    return node
+
+
+def _overwritten_at(storage: Storage, fused: Mapping[CNode, int]) -> dict[AnfNode, int]:
+    """For each buffer that a call writes its own result into, the position of that call."""
+    calls = ((i, node) for i, node in enumerate(storage.order) if node not in fused)
+    return {arg: position for position, node in calls for arg in overwrites(storage, node)}

@@ -1,0 +1,1 @@
+"""Strategies: the model, and its YAML."""

@@ -1,0 +1,1 @@
+"""What passes may know of where a graph will run."""

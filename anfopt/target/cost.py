@@ -1,0 +1,99 @@
+"""What passes know of the machine that will run the graph."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import attrs
+import torch
+
+from ..ir import CNode
+from ..ops import Conv
+
+
+@functools.cache
+def has_convolution_kernels(dtype: torch.dtype) -> bool:
+    """Whether oneDNN convolves this type on this CPU. If not, torch unfolds it into columns."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32
+
+
+@attrs.frozen
+class CostModel:
+    """Round figures for a kind of device. Rates are per second, sizes in bytes."""
+
+    flops: float
+    cache: int
+    cache_bandwidth: float
+    memory_bandwidth: float
+    fresh_bandwidth: float
+    """The rate at which newly allocated memory can be filled, page faults included."""
+    call_seconds: float
+    """The fixed cost of one operator."""
+    host_bandwidth: float | None = None
+    """The rate of copies to and from host memory, for a device that has its own."""
+    heap_limit: float = 0
+    """Buffers below this size come from a heap, where the gaps between them stay resident."""
+    heap_slack: float = 1
+    """Resident over live bytes in that heap."""
+    in_place: bool = True
+    """Whether loops write strips straight into their results, and attention is one kernel."""
+
+    winograd: bool = False
+    """Whether 3x3 convolutions run in Winograd's tiles of four rows, or less well of two or one."""
+
+    def is_tiled(self, node: CNode) -> bool:
+        """Whether the node is a convolution that gains from Winograd's tiles."""
+        op = node.callee
+        if not self.winograd or not isinstance(op, Conv) or node.tensor.dtype != torch.float32:
+            return False
+        _, inputs, *kernel = node.args[1].tensor.sizes
+        return kernel[-2:] == [3, 3] and max(*op.stride, *op.dilation, op.groups) == 1 < inputs // 8
+
+    @staticmethod
+    def tiled_share(rows: float = math.inf) -> float:
+        """The time of such a convolution on strips of this many rows, over a direct one's."""
+        rows = max(round(min(rows, 1024)), 1)
+        return min(
+            share * -(-rows // n) * n / rows for n, share in ((4, 0.36), (2, 0.46), (1, 0.62))
+        )
+
+    def stored(self, size: int, returned: bool = False) -> int:
+        """The resident memory that a loop's result takes, while it is made and after."""
+        return size if self.in_place else size * (2 if returned else 3)
+
+    def footprint(self, size: float, buffer: float | None = None) -> int:
+        """The resident memory that `size` bytes take, in buffers of `buffer` (or `size`) bytes."""
+        return int(size * self.heap_slack if (buffer or size) < self.heap_limit else size)
+
+    def byte_seconds(self, size: float, fresh: bool = True) -> float:
+        """The time per byte to write a buffer of this size and read it back.
+
+        A `fresh` buffer is newly allocated; if it is too big for the allocator to recycle, its
+        pages are faulted in as well.
+        """
+        missed = min(1, max(0, (4 * size / self.cache - 1) / 3))
+        seconds = 2 * (missed / self.memory_bandwidth + (1 - missed) / self.cache_bandwidth)
+        return seconds + (1 / self.fresh_bandwidth if fresh and size > self.cache else 0)
+
+    @classmethod
+    def of(cls, device: str) -> CostModel:
+        return _CUDA if device.startswith("cuda") else _CPU
+
+
+_CPU = CostModel(
+    120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2, winograd=True
+)
+_CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)
+
+ONNX_RUNTIME = attrs.evolve(
+    _CPU, heap_limit=math.inf, heap_slack=4.5, in_place=False, winograd=False
+)
+"""With default options its arena grows by doubling and never shrinks, and a second call adds a
+block for its planned layout. A loop's strips are held until they are joined."""

@@ -1,0 +1,34 @@
+"""Device names."""
+
+from __future__ import annotations
+
+import re
+
+from ..errors import DeviceError
+from ..support.suggest import did_you_mean
+
+__all__ = ["parse_device"]
+
+_NUMBERED = re.compile(r"(cuda|rank)\s*:\s*([0-9]{1,6})")
+
+
+def rank_of(device: str | None) -> int | None:
+    """The N of a canonical "rank:N"; None for any other device."""
+    return int(device[5:]) if device and device.startswith("rank:") else None
+
+
+def parse_device(text: str) -> str:
+    """The canonical name of a device: "cpu", "cuda:N" or "rank:N". Plain "cuda" is "cuda:0".
+
+    Only the spelling is checked, not whether this machine has the device.
+    """
+    name = text.strip().lower()
+    if name in ("cpu", "cpu:0"):
+        return "cpu"
+    if name == "cuda":
+        return "cuda:0"
+    if match := _NUMBERED.fullmatch(name):
+        return f"{match[1]}:{int(match[2])}"
+    cuda = "cuda:" + (re.sub(r"[^0-9]", "", name)[:6] or "0")
+    hint = did_you_mean(name.replace("gpu", "cuda"), ["cpu", cuda])
+    raise DeviceError(f"unknown device {text[:80]!r}: a device is cpu or cuda:N{hint}")

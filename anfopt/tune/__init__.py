@@ -1,0 +1,1 @@
+"""`--tune`: timing rival plans and kernels on this machine."""
