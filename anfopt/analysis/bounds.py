@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -121,14 +122,15 @@ class _Bounder:
                 return AbstractScalar("int", None if most is None else str(most))
         return abstract
 
-    def _most(self, dim: Dim) -> int | None:
+    def _most(self, dim: int | str | None) -> int | None:
         """The largest value of an expression that only rises or falls with each of its symbols."""
         if not isinstance(dim, str):
             return dim
         if dim in self.limits:
             return self.limits[dim]
         symbols = symbols_in(dim)
-        may_turn = "-" in dim and any(dim.count(symbol) > 1 for symbol in symbols)
+        falls = re.search(r"-|// ?[^ \d]", dim)  # it subtracts, or divides by a symbol
+        may_turn = falls and any(dim.count(symbol) > 1 for symbol in symbols)
         if may_turn or "Mod" in dim or "%" in dim or not self.limits.keys() >= set(symbols):
             return None
         corners = itertools.product(*((0, self.limits[symbol]) for symbol in symbols))

@@ -7,7 +7,6 @@ from .abstract import (
     AbstractState,
     AbstractTensor,
     AbstractTuple,
-    Dim,
     as_tensor,
     compatible,
 )
@@ -28,6 +27,7 @@ from .parser import parse
 from .primitive import Depend, MakeTuple, Primitive, Return, TupleGetItem
 from .printer import to_text, weight_names
 from .record import Record
+from .size import Dim, Extent, Size
 from .verify import verify
 from .weight import Weight
 
@@ -42,6 +42,7 @@ __all__ = [
     "CNode",
     "Depend",
     "Dim",
+    "Extent",
     "FuncGraph",
     "FuncGraphManager",
     "IRError",
@@ -52,6 +53,7 @@ __all__ = [
     "Record",
     "Return",
     "ShapeError",
+    "Size",
     "TupleGetItem",
     "ValueNode",
     "Weight",

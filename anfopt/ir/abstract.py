@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TypeAlias, cast
+from typing import cast
 
 import attrs
 import torch
 
 from .errors import ShapeError
 from .record import Record
-
-Dim: TypeAlias = int | str | None
-"""An extent: known, a symbolic expression such as "2*s0", or unknown."""
+from .size import Dim, Size
 
 
 class Abstract(Record):
@@ -27,12 +25,18 @@ class Abstract(Record):
         return 0
 
 
+def _with_sizes(shape: tuple[int | str | None, ...] | None) -> tuple[Dim, ...] | None:
+    if shape and str in map(type, shape):
+        return tuple(Size(n) if isinstance(n, str) else n for n in shape)
+    return shape  # type: ignore[return-value]
+
+
 @attrs.frozen
 class AbstractTensor(Abstract):
-    """A tensor. `shape` is None when even the rank is unknown."""
+    """A tensor. `shape` is None when even the rank is unknown. Text in it becomes a `Size`."""
 
     dtype: torch.dtype
-    shape: tuple[Dim, ...] | None
+    shape: tuple[Dim, ...] | None = attrs.field(converter=_with_sizes)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> AbstractTensor:

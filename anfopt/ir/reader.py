@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import attrs
 
-from .abstract import Abstract, AbstractTensor, AbstractTuple, Dim
+from .abstract import Abstract, AbstractTensor, AbstractTuple
 from .errors import ParseError
 from .limits import MAX_DEPTH, MAX_NODES, MAX_TEXT
 from .record import Record
@@ -152,13 +152,13 @@ class Reader:
 
         return convert(self.value())
 
-    def _shape(self) -> tuple[Dim, ...] | None:
+    def _shape(self) -> tuple[int | str | None, ...] | None:
         if self.accept("*"):
             self.expect("]")
             return None
         return tuple([self._dim() for _ in self.items("]")])
 
-    def _dim(self) -> Dim:
+    def _dim(self) -> int | str | None:
         token = self.token
         if token.isdecimal() and len(token) < 19:
             return int(self.take())

@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from ..errors import InputError, ModelError
-from ..ir import AbstractScalar, AbstractTensor, AbstractTuple, Dim, FuncGraph, Parameter
+from ..ir import AbstractScalar, AbstractTensor, AbstractTuple, Dim, FuncGraph, Parameter, Size
 from ..ir.symbolic import is_computable, solve, symbols_in, value_of
 from . import structure
 from .structure import Tree
@@ -202,7 +202,7 @@ def _dims(parameter: Parameter) -> tuple[Dim, ...] | None:
     """The shape of a tensor input. A symbolic integer counts as one extent."""
     abstract = parameter.abstract
     if isinstance(abstract, AbstractScalar) and abstract.symbol:
-        return (abstract.symbol,)
+        return (Size(abstract.symbol),)
     return abstract.shape if isinstance(abstract, AbstractTensor) else None
 
 

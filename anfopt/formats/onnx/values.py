@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from onnx import TensorProto
 
 from ...errors import ModelError
-from ...ir import Abstract, AbstractOpaque, AbstractTensor, AbstractTuple, Dim
+from ...ir import Abstract, AbstractOpaque, AbstractTensor, AbstractTuple
 from ...ops.foreign_onnx import Attribute
 
 UNKNOWN, ABSENT = AbstractOpaque("unknown"), AbstractOpaque("none")
@@ -87,7 +87,7 @@ def abstract_of(proto: onnx.TypeProto) -> Abstract:
     return AbstractTensor(DTYPES[tensor.elem_type], dims)
 
 
-def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
+def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return (
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
     )

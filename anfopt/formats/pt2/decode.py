@@ -17,7 +17,6 @@ from ...ir import (
     AnfNode,
     CNode,
     Depend,
-    Dim,
     FuncGraph,
     MakeTuple,
     Parameter,
@@ -298,7 +297,7 @@ class _Reader:
         return order
 
 
-def _dim(size: Json) -> Dim:
+def _dim(size: Json) -> int | str | None:
     tag, value = variant(size)
     if tag != "as_expr":
         return value if isinstance(value, int) else None
