@@ -31,7 +31,7 @@ from .report.model import Summary
 from .report.regions import timeline
 from .strategy.file import load_strategy
 from .strategy.model import Strategy
-from .support.sizes import Size, parse_size
+from .support.sizes import Size, budget_for, parse_size
 from .target.cost import ONNX_RUNTIME, CostModel
 from .target.devices import rank_of
 from .tune.tuner import tuned
@@ -177,8 +177,8 @@ def _require_within_budget(graph: FuncGraph, context: PassContext) -> None:
     for device, (size, node) in sorted(peaks.items(), key=lambda item: -item[1].size):
         if size > (context.max_memory or size):
             raise BudgetError(
-                f"the result needs {size} bytes on {device} at {node.name!r}, over the budget of "
-                f"{context.max_memory}: run {_PLANNER!r} after the passes that add to the memory",
+                f"the result needs {budget_for(size)} on {device} at {node.name!r}, over the "
+                f"budget: run {_PLANNER!r} after the passes that add to the memory",
                 size,
                 node.name,
             )

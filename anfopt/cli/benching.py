@@ -25,9 +25,10 @@ from ..report.differences import failure_of
 from ..report.model import Check
 from ..signature.model import example_inputs
 from ..support.host import available_memory
+from ..support.sizes import format_flops, format_size
 from .optimizing import print_report
 from .options import Plan
-from .terminal import flops, progress, say, size, table
+from .terminal import progress, say, table
 from .verifying import same_inputs
 
 _DEMO_PIXEL_BYTES = 256
@@ -94,7 +95,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                 share = f"{work / got.seconds / rate:.0%}"
                 rows.append([str(path), name.removeprefix("the "), *cells, share])
     table(["model", "engine", *_HEADER, "of matmul rate"], rows, left=2)
-    say(f"Best of three calls on {device}; its matmul rate is {flops(rate)}FLOP/s.")
+    say(f"Best of three calls on {device}; its matmul rate is {format_flops(rate)}FLOP/s.")
     for note in notes:
         say(note, "yellow")
 
@@ -103,7 +104,9 @@ def run_demo(extent: int) -> None:
     if extent % demo.UNet.MULTIPLE:
         raise InputError(f"--size must be a multiple of {demo.UNet.MULTIPLE}, not {extent}")
     if extent**2 * _DEMO_PIXEL_BYTES > (room := available_memory()):
-        raise InputError(f"--size {extent} needs more memory than the {size(room)} available")
+        raise InputError(
+            f"--size {extent} needs more memory than the {format_size(room)} available"
+        )
     with progress() as step, tempfile.TemporaryDirectory() as folder:
         saved, inputs, outputs = (Path(folder, name) for name in ("unet.pt2", "inputs", "outputs"))
         step("Exporting the U-Net")
@@ -172,6 +175,6 @@ def _cells(got: Measurement, baseline: Measurement) -> list[str]:
     return [
         f"{got.seconds:.3f} s",
         f"{baseline.seconds / got.seconds:.2f}x",
-        size(got.memory),
+        format_size(got.memory),
         error,
     ]

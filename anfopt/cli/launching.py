@@ -28,13 +28,14 @@ from ..errors import AnfoptError, InputError, RankError
 from ..pipeline.arguments import default_device, shapes_of, with_shapes
 from ..support.files import replacing
 from ..support.host import available_memory
+from ..support.sizes import format_flops, format_size
 from . import _explained
 from .inputs import read_inputs
 from .optimizing import print_refusals
 from .options import Plan
 from .paths import require_writable
 from .running import print_arrays, require_room, write_outputs
-from .terminal import complain, flops, progress, say, size, table
+from .terminal import complain, progress, say, table
 
 _RANK_BYTES = 128 << 20
 """Less than a process takes just to import torch."""
@@ -77,8 +78,8 @@ def launch(run: Run, count: int) -> None:
     require_writable(run.output, (".npz", ".npy"))
     if count * _RANK_BYTES > (room := available_memory()):
         raise InputError(
-            f"{count} ranks need over {size(count * _RANK_BYTES)} just to start, "
-            f"and this machine has {size(room)} available"
+            f"{count} ranks need over {format_size(count * _RANK_BYTES)} just to start, "
+            f"and this machine has {format_size(room)} available"
         )
     threads = torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // count)
@@ -200,7 +201,10 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
             pass
     if first:
         rows = enumerate(module.report.ranks)
-        cells = [[str(rank), flops(r.flops), size(r.memory), size(r.sent)] for rank, r in rows]
+        cells = [
+            [str(rank), format_flops(r.flops), format_size(r.memory), format_size(r.sent)]
+            for rank, r in rows
+        ]
         table(["rank", "FLOPs", "memory", "sent"], cells)
         print_arrays(arrays)
 

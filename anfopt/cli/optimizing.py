@@ -20,10 +20,11 @@ from ..pipeline.arguments import default_device, with_shapes
 from ..pipeline.plugins import source
 from ..report.model import Check, Decision, Report
 from ..report.writing import REPORT_SUFFIXES, save_report
+from ..support.sizes import format_flops, format_size
 from .inputs import given_sample
 from .options import Plan
 from .paths import require_writable, restored_on_failure
-from .terminal import flops, progress, say, size, table
+from .terminal import progress, say, table
 
 _LISTED = 6
 """How many decisions of one kind are printed. Refusals and timings are all printed."""
@@ -34,10 +35,10 @@ _RUNTIMES = {".onnx": "onnxruntime"}
 
 _FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
     "nodes": ("nodes", str),
-    "flops": ("FLOPs", flops),
-    "memory_tuned": ("predicted working memory, tuned runtime", size),
-    "memory_plain": ("predicted working memory, the file's own runtime", size),
-    "weights": ("weights", size),
+    "flops": ("FLOPs", format_flops),
+    "memory_tuned": ("predicted working memory, tuned runtime", format_size),
+    "memory_plain": ("predicted working memory, the file's own runtime", format_size),
+    "weights": ("weights", format_size),
 }
 
 
@@ -150,10 +151,11 @@ def print_report(report: Report) -> None:
     before, after = report.before.peaks, report.after.peaks
     if len(devices := sorted({*before, *after})) > 1 or report.budget:
         rows += (
-            [f"predicted peak on {d}", size(before.get(d)), size(after.get(d))] for d in devices
+            [f"predicted peak on {d}", format_size(before.get(d)), format_size(after.get(d))]
+            for d in devices
         )
     if report.budget:
-        rows.append(["budget", "", size(report.budget)])
+        rows.append(["budget", "", format_size(report.budget)])
     if (extra := report.recomputed_flops) is not None and report.before.flops:
         rows.append(["recomputed work", "", f"{extra / report.before.flops:.1%}"])
     table(["", "before", "after"], rows)

@@ -12,10 +12,11 @@ from ..pipeline.arguments import default_device, require_fixed
 from ..pipeline.result import Result
 from ..strategy.file import dump_strategy
 from ..support.files import replacing
+from ..support.sizes import format_size
 from .optimizing import print_report
 from .options import Plan
 from .paths import require_writable
-from .terminal import progress, say, size
+from .terminal import progress, say
 
 
 def plan_file(model: Path, output: Path, plan: Plan, *, trust: bool) -> None:
@@ -38,7 +39,7 @@ def _header(model: Path, result: Result, plan: Plan) -> str:
     """Names are quoted and escaped, so that none can end its comment."""
     report, device = result.report, default_device(plan.device)
     assert report.after is not None
-    budget = f"a budget of {size(report.budget)}" if report.budget else "no budget"
+    budget = f"a budget of {format_size(report.budget)}" if report.budget else "no budget"
     lines = [
         f"The {'tuned ' * plan.tune}plan for {json.dumps(model.name)} on {device}, with {budget}.",
         *(
@@ -46,7 +47,7 @@ def _header(model: Path, result: Result, plan: Plan) -> str:
             for p in result.source.parameters
             if isinstance(p.abstract, AbstractTensor)
         ),
-        f"Predicted working memory: {size(report.after.memory_tuned)}.",
+        f"Predicted working memory: {format_size(report.after.memory_tuned)}.",
         "Apply it with --strategy, and the same --device and --shape.",
     ]
     return "".join(f"# {line}\n" for line in lines)

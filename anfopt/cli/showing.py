@@ -24,8 +24,9 @@ from ..ir.abstract import described
 from ..ops import node_type
 from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
 from ..pipeline.running import DEFAULT_PASSES, available_passes, options_of, passes_in
+from ..support.sizes import format_flops, format_size
 from ..support.suggest import shape_flags
-from .terminal import flops, say, size, table
+from .terminal import say, table
 
 
 def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
@@ -39,16 +40,16 @@ def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
         _print_nodes(graph)
         say()
     summary = summarize(root)
-    say(f"{summary.nodes} nodes, {size(summary.weights)} of weights")
+    say(f"{summary.nodes} nodes, {format_size(summary.weights)} of weights")
     if unfixed := unfixed_inputs(root):
         say(f"For FLOPs and memory, pass {shape_flags(unfixed)}")
     elif summary.unbounded:
         say(f"No FLOPs or memory: the size of {summary.unbounded!r} depends on the data")
     else:
-        say(f"{flops(summary.flops)} FLOPs")
+        say(f"{format_flops(summary.flops)} FLOPs")
         say(
-            f"Predicted working memory: {size(summary.memory_tuned)} on the tuned runtime, "
-            f"{size(summary.memory_plain)} in the file's own runtime"
+            f"Predicted working memory: {format_size(summary.memory_tuned)} on the tuned runtime, "
+            f"{format_size(summary.memory_plain)} in the file's own runtime"
         )
 
 
@@ -60,7 +61,7 @@ def _print_nodes(graph: FuncGraph) -> None:
     for node in nodes:
         count = node_flops(node)
         cells = [node.name, node_type(node), described(node.abstract), node.device or ""]
-        rows.append([*cells, flops(count) if count else "", _bytes(node)])
+        rows.append([*cells, format_flops(count) if count else "", _bytes(node)])
     lines = [["name", "type", "output", "device", "FLOPs", "memory"], *rows]
     placed = any(node.device for node in nodes)
     header, *body = (line if placed else line[:3] + line[4:] for line in lines)
@@ -68,7 +69,7 @@ def _print_nodes(graph: FuncGraph) -> None:
 
 
 def _bytes(node: CNode | Parameter) -> str:
-    return size(node.abstract.nbytes) if node.abstract.nbytes else ""
+    return format_size(node.abstract.nbytes) if node.abstract.nbytes else ""
 
 
 def show_passes(plugins: Sequence[Path]) -> None:

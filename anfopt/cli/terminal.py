@@ -59,22 +59,6 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda step: display.update(task, description=_printable(step), refresh=True)
 
 
-def size(count: float | None) -> str:
-    """Bytes, in binary units."""
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
-
-
-def flops(count: float | None) -> str:
-    return _scaled(count, 1000, ("", "k", "M", "G", "T", "P"))
-
-
-def _scaled(count: float | None, base: int, units: Sequence[str]) -> str:
-    if count is None:
-        return "-"
-    power = max(i for i in range(len(units)) if i == 0 or count >= base**i)
-    return f"{count / base**power:.{min(power, 1)}f} {units[power]}".rstrip()
-
-
 def _printable(text: str) -> str:
     """Names come from files: a control character in one is shown, not obeyed."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

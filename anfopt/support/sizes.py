@@ -1,10 +1,11 @@
-"""Memory budgets as people write them."""
+"""Sizes as people write and read them. Every figure that anfopt shows is rounded here."""
 
 from __future__ import annotations
 
 import math
 import numbers
 import re
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from ..errors import InputError
@@ -16,10 +17,11 @@ _LEAST_WITHOUT_UNIT = 1 << 20
 """Text such as "512" more likely means mebibytes than bytes."""
 
 _SIZE = re.compile(
-    r"[0-9.]+\s*(?:[kmgtpe]i?|(?:kilo|mega|giga|tera|[kmgt][ie]bi)(?=byte))?(?:bs?|bytes?)?",
-    re.IGNORECASE,
+    r"""(?P<number> [0-9]+ (\.[0-9]+)? ) \s*
+    (?P<prefix> [kmgtpe]i? | (kilo|mega|giga|tera|[kmgt][ie]bi)(?=byte) )?
+    (bs?|bytes?)?""",
+    re.IGNORECASE | re.VERBOSE,
 )
-"""The library reads only a unit's first letter, and would take "5 minutes" for megabytes."""
 
 
 def parse_size(size: Size, what: str = "the memory budget") -> int:
@@ -32,15 +34,34 @@ def parse_size(size: Size, what: str = "the memory budget") -> int:
     return int(count)
 
 
-def _from_text(text: str, what: str) -> int | None:
-    import humanfriendly
-
-    if not _SIZE.fullmatch(text):
+def _from_text(text: str, what: str) -> float | None:
+    if not (match := _SIZE.fullmatch(text)):
         return None
-    try:
-        count = humanfriendly.parse_size(f"{text}B" if text[-1] in "iI" else text)
-    except (humanfriendly.InvalidSize, ValueError, OverflowError):
-        return None
-    if text[-1].isdigit() and 0 < count < _LEAST_WITHOUT_UNIT:
+    count = float(match["number"])
+    if prefix := (match["prefix"] or "").lower():
+        count *= (1024 if prefix.endswith("i") else 1000) ** ("kmgtpe".index(prefix[0]) + 1)
+    if text[-1].isdigit() and 1 <= count < _LEAST_WITHOUT_UNIT:
         raise InputError(f"{what} {text!r} needs a unit: {text}MiB, {text}GiB or {text}B")
     return count
+
+
+def format_size(count: float | None) -> str:
+    """Bytes, in binary units."""
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def format_flops(count: float | None, unit: str = "") -> str:
+    return _scaled(count, 1000, [prefix + unit for prefix in ("", *"kMGTP")])
+
+
+def budget_for(count: int) -> str:
+    """A budget that holds `count` bytes, to be pasted after --max-memory: so it is rounded up."""
+    unit, scale = ("MiB", 1 << 20) if count >= 1 << 20 else ("KiB", 1 << 10)
+    return f"{math.ceil(count / scale)}{unit}"
+
+
+def _scaled(count: float | None, base: int, units: Sequence[str]) -> str:
+    if count is None:
+        return "-"
+    power = max(i for i in range(len(units)) if i == 0 or count >= base**i)
+    return f"{count / base**power:.{min(power, 1)}f} {units[power]}".rstrip()

@@ -26,6 +26,7 @@ from ..pipeline.result import Result
 from ..report.differences import failure_of
 from ..report.model import Decision
 from ..support.host import available_memory
+from ..support.sizes import format_size
 from . import candidates, timing
 
 NAME = "tune"
@@ -170,7 +171,7 @@ class _Tuner:
                 trial.label,
                 "timed",
                 f"{entrant.best * 1000:,.2f} ms, the best of {len(entrant.times)}; "
-                f"{self._memory(trial.result) / 2**20:,.1f} MiB predicted",
+                f"{format_size(self._memory(trial.result))} predicted",
             )
         self.pace = winner.best
         return field[entrants.index(winner)], True
@@ -204,7 +205,7 @@ class _Tuner:
             needed += self._memory(result)
         free = [available_memory(), *map(_free_on_gpu, self.gpus)]
         if needed > min(free):
-            raise _Unfit(f"it needs {needed / 2**20:,.0f} MiB, and {min(free) >> 20:,} are free")
+            raise _Unfit(f"it needs {format_size(needed)}, and {format_size(min(free))} are free")
 
     def _memory(self, result: Result) -> int:
         after = result.report.after

@@ -11,6 +11,7 @@ from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, TupleGetItem
 from anfopt.ops import Loop
 from anfopt.passbase import PassContext
+from anfopt.support.sizes import budget_for, format_size
 
 from ..ranks.localize import localize
 from ..ranks.placement import Placement
@@ -171,10 +172,9 @@ def _no_fit(budget: float, smallest: Peak, caveat: str) -> BudgetError:
     culprit = f"{node.type_name} {node.name!r}"
     if isinstance(node.callee, Loop):
         culprit = f"the strips that end at {_lead_of(node)!r}"
-    unit, scale = ("MiB", 2**20) if smallest.size >= 2**20 else ("KiB", 2**10)
     return BudgetError(
-        f"no plan fits {budget / scale:.4g} {unit}: the smallest budget that would is "
-        f"{math.ceil(smallest.size / scale)}{unit}, set by {culprit}{caveat}",
+        f"no plan fits {format_size(budget)}: the smallest budget that would is "
+        f"{budget_for(smallest.size)}, set by {culprit}{caveat}",
         smallest.size,
         node.name,
     )

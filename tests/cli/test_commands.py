@@ -5,7 +5,7 @@ import sys
 import torch
 
 from anfopt import load, save
-from anfopt.cli import benching, terminal
+from anfopt.cli import benching
 from anfopt.pipeline.running import DEFAULT_PASSES
 
 
@@ -55,11 +55,6 @@ def test_a_closed_pipe_is_not_an_error():
     done = subprocess.run([sys.executable, "-c", code], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
-
-
-def test_units():
-    assert list(map(terminal.size, (0, 1023, 3 << 19, None))) == ["0 B", "1023 B", "1.5 MiB", "-"]
-    assert terminal.flops(384e9) == "384.0 G"
 
 
 def test_bench_measures_each_engine(anfopt, model, dynamic_model, measure_in_process, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from anfopt.errors import InputError
-from anfopt.support.sizes import parse_size
+from anfopt.support.sizes import budget_for, format_flops, format_size, parse_size
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,10 @@ from anfopt.support.sizes import parse_size
         ("512Mi", 512 << 20),
         ("2 gibibytes", 2 << 30),
         ("3 Megabytes", 3_000_000),
+        ("2 MiBytes", 2 << 20),
+        ("7kbs", 7000),
+        ("1EiB", 1 << 60),
+        ("1.5 bytes", 1),
         ("2g", 2_000_000_000),
         ("512B", 512),
         ("268435456", 1 << 28),
@@ -34,6 +38,13 @@ def test_sizes(size, count):
         "0",
         "0MiB",
         "1,5GiB",
+        ".5GiB",
+        "5.GiB",
+        "1.2.3MB",
+        "1e9",
+        "2 mega",
+        "2 petabytes",
+        "0.5",
         "50%",
         "5 minutes",
         "8 Mbit",
@@ -53,3 +64,17 @@ def test_what_is_no_size_is_refused(size):
 def test_a_small_bare_number_is_ambiguous(size):
     with pytest.raises(InputError, match=f"needs a unit: {size}MiB"):
         parse_size(size)
+
+
+def test_figures_are_rounded_to_one_decimal():
+    sizes = (0, 1023, 3 << 19, 9.25 * 2**20, None)
+    assert list(map(format_size, sizes)) == ["0 B", "1023 B", "1.5 MiB", "9.2 MiB", "-"]
+    assert (format_flops(384e9), format_flops(12, "FLOP")) == ("384.0 G", "12 FLOP")
+
+
+@pytest.mark.parametrize(
+    ("count", "text"), [(1, "1KiB"), (1025, "2KiB"), (1 << 20, "1MiB"), ((2 << 20) + 1, "3MiB")]
+)
+def test_a_budget_to_ask_for_is_rounded_up_and_reads_back(count, text):
+    assert budget_for(count) == text
+    assert parse_size(text) >= count
