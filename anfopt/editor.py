@@ -6,25 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from .analysis.storage import shared
 from .ir import (
     Abstract,
     AbstractTensor,
     AnfNode,
     CNode,
-    Depend,
     FuncGraph,
     FuncGraphManager,
-    MakeTuple,
     Parameter,
     Return,
-    TupleGetItem,
     compatible,
     graph_of,
 )
 from .ir.origins import is_split, names_of
-from .ops import Cast, ConvBase, Foreign, Loop, Op, Pad
+from .ops import ConvBase, Loop
 from .ops.composite import COMPOSITE_TYPE
-from .ops.foreign_onnx import OnnxOp
 
 __all__ = ["Editor", "is_pure"]
 
@@ -48,23 +45,6 @@ def is_pure(node: CNode) -> bool:
 def _with_insides(nodes: Sequence[CNode]) -> list[CNode]:
     graphs = {g: None for node in nodes for called in called_by(node) for g in called.graphs()}
     return [*nodes, *(node for graph in graphs for node in graph.cnodes())]
-
-
-def _aliased(node: AnfNode) -> Sequence[AnfNode]:
-    """The operands whose memory the value may share."""
-    if not isinstance(node, CNode):
-        return ()
-    op = node.callee
-    if isinstance(op, Cast):
-        return node.args if node.args[0].tensor.dtype == op.dtype else ()
-    if isinstance(op, Pad):
-        return () if any(max(pair) > 0 for pair in op.pads) else node.args
-    if isinstance(op, Foreign):
-        return node.args if op.is_view else ()
-    if isinstance(op, MakeTuple | FuncGraph) or (isinstance(op, OnnxOp) and op.subgraphs):
-        return node.args
-    is_view = isinstance(op, TupleGetItem | Depend) or (isinstance(op, Op) and op.is_view)
-    return node.args[:1] if is_view else ()
 
 
 def _reached(start: AnfNode, step: Callable[[AnfNode], Iterable[AnfNode]]) -> dict[AnfNode, None]:
@@ -124,7 +104,7 @@ class Editor:
         """Told of each new call, and of the old one whose place it takes."""
 
     def enter(self, graph: FuncGraph) -> None:
-        self._exposed = _reached(graph.output, _aliased)
+        self._exposed = _reached(graph.output, shared)
 
     def leave(self) -> None:
         """Write the inherited names. They wait in nested lists, so a long chain stays linear."""
@@ -218,13 +198,13 @@ class Editor:
         a weight or another output, which a caller who writes to it would notice."""
         if old not in self._exposed:
             return {}
-        shared = _reached(new, lambda node: () if node in self._exposed else _aliased(node))
-        taken = {n for n in shared if n in self._exposed or isinstance(n, Parameter)}
+        reached = _reached(new, lambda node: () if node in self._exposed else shared(node))
+        taken = {n for n in reached if n in self._exposed or isinstance(n, Parameter)}
         if called_by(old):  # the weights that its graphs return are exposed already
             taken = {n for n in taken if not isinstance(n, Parameter) or n.default is None}
-        if taken and not taken <= _reached(old, lambda n: () if n in taken else _aliased(n)).keys():
+        if taken and not taken <= _reached(old, lambda n: () if n in taken else shared(n)).keys():
             return None
-        return shared
+        return reached
 
 
 def _effects(nodes: Iterable[CNode]) -> int:

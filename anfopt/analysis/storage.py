@@ -5,12 +5,16 @@ The runtime acts on these answers and the memory prediction counts on them.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..ir import (
+    AbstractTensor,
     AnfNode,
     CNode,
     FuncGraph,
     MakeTuple,
     Parameter,
+    Shares,
     TupleGetItem,
     ValueNode,
     callee_of,
@@ -27,9 +31,10 @@ from ..ops import (
     Loop,
     MatMul,
     Normalize,
-    Op,
-    Pad,
+    Permute,
     Pointwise,
+    Reshape,
+    Slice,
     Softmax,
     Window,
 )
@@ -39,19 +44,55 @@ from ..ops.loop import holds_loop
 _ROW_MAJOR = Linear | MatMul | Softmax | LayerNorm | GroupNorm
 _KEEP_LAYOUT = Pointwise | Normalize | Cast | Concat
 """These give a contiguous result if their operands are contiguous."""
+_REARRANGE = Slice | Permute | Reshape | Cast | Concat
 _FARTHEST = 64
 """How many nodes are searched for the origin of a layout."""
 
 
+def shared(node: AnfNode) -> Sequence[AnfNode]:
+    """The operands whose memory the value may lie in."""
+    if not isinstance(node, CNode):
+        return ()
+    return {Shares.NONE: (), Shares.FIRST: node.args[:1], Shares.ANY: node.args}[_shares(node)]
+
+
 def allocates(node: AnfNode) -> bool:
     """Whether the node's result is certainly a new buffer that nothing else points into."""
-    op = callee_of(node)
-    if isinstance(node, CNode) and isinstance(op, TupleGetItem):
+    if not isinstance(node, CNode):
+        return False
+    if isinstance(node.callee, TupleGetItem):  # these two make a buffer for each item
         source = callee_of(node.args[0])
         return isinstance(source, Loop) or Kernel.of(source) is not None
-    if isinstance(op, Pad):
-        return any(max(pair) > 0 for pair in op.pads) and min(map(min, op.pads)) >= 0
-    return not op.is_view if isinstance(op, Op) else Kernel.of(op) is not None
+    return _shares(node) is Shares.NONE
+
+
+def _shares(node: CNode) -> Shares:
+    op = node.callee
+    if isinstance(op, FuncGraph):
+        return Shares.NONE if Kernel.of(op) else Shares.ANY
+    if op.shares is Shares.FIRST and isinstance(source := node.args[0].abstract, AbstractTensor):
+        return Shares.FIRST if source.dtype == node.tensor.dtype else Shares.NONE
+    return op.shares
+
+
+def overwritable(node: CNode) -> list[int]:
+    """The operands that the node could put its result in, were nothing else to read them."""
+    op, result = node.callee, node.abstract
+    if isinstance(op, FuncGraph) or not isinstance(result, AbstractTensor) or not result.is_static:
+        return []
+    return [i for i, arg in enumerate(node.args) if arg.abstract == result and op.can_overwrite(i)]
+
+
+def is_constant(value: AnfNode) -> bool:
+    """Whether it is a weight, or only rearranges weights: the runtime computes that once."""
+    stack = [value]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, CNode) and isinstance(node.callee, _REARRANGE):
+            stack += node.args
+        elif not weight_of(node):
+            return False
+    return True
 
 
 def is_contiguous(value: AnfNode) -> bool:
@@ -79,9 +120,8 @@ def roots(value: AnfNode) -> set[AnfNode]:
     found, stack = {value}, [value]
     while stack:
         node = stack.pop()
-        if isinstance(node, CNode) and not allocates(node):
-            stack += (arg for arg in node.args if arg not in found)
-            found.update(node.args)
+        stack += (arg for arg in shared(node) if arg not in found)
+        found.update(shared(node))
     return found
 
 
@@ -106,9 +146,10 @@ class Storage:
                 self._items[key] = self._items.get(key, 0) + 1
         ends: dict[AnfNode, int] = {}
         for place, node in reversed(list(enumerate(calls))):
-            end = place if allocates(node) else ends.get(node, place)
             for arg in node.args:
-                ends[arg] = max(end, ends.get(arg, 0))
+                ends.setdefault(arg, place)
+            for arg in () if allocates(node) else shared(node):
+                ends[arg] = max(ends[arg], ends.get(node, place))
         self.last: dict[AnfNode, CNode] = {
             node: calls[ends[node]] for node in (*graph.parameters, *self.order) if node in ends
         }
@@ -117,6 +158,8 @@ class Storage:
     def is_spent(self, arg: AnfNode, node: CNode) -> bool:
         """Whether `node` may overwrite `arg`: it owns the buffer, and nothing else will read it."""
         if not isinstance(arg, CNode) or not allocates(arg) or self.last[arg] is not node:
+            return False
+        if is_constant(arg):  # it serves every call
             return False
         if isinstance(op := arg.callee, TupleGetItem) and (
             self._items[arg.args[0], op.index] > 1
@@ -130,13 +173,8 @@ class Storage:
         )
 
     def overwritten(self, node: CNode) -> int | None:
-        """The operand whose buffer a pointwise call can put its result in."""
-        if isinstance(op := node.callee, Pointwise | Normalize) and node.tensor.is_static:
-            for index, arg in enumerate(node.args):
-                fits = arg.abstract == node.abstract and self.is_spent(arg, node)
-                if fits and (isinstance(op, Normalize) or op.can_overwrite(index)):
-                    return index
-        return None
+        """The operand whose buffer the node puts its result in."""
+        return next((i for i in overwritable(node) if self.is_spent(node.args[i], node)), None)
 
     def returned(self, loop: CNode) -> dict[int, int]:
         """For the results of a Loop that the graph returns, their places among its outputs."""

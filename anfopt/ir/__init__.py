@@ -24,7 +24,7 @@ from .node import (
     weight_of,
 )
 from .parser import parse
-from .primitive import Depend, MakeTuple, Primitive, Return, TupleGetItem
+from .primitive import Depend, MakeTuple, Primitive, Return, Shares, TupleGetItem
 from .printer import to_text, weight_names
 from .record import Record
 from .size import Dim, Extent, Size
@@ -53,6 +53,7 @@ __all__ = [
     "Record",
     "Return",
     "ShapeError",
+    "Shares",
     "Size",
     "TupleGetItem",
     "ValueNode",

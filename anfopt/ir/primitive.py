@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
     from .node import AnfNode
 
 
+class Shares(enum.Enum):
+    """Whose memory a result may lie in."""
+
+    NONE = enum.auto()
+    """It is a new buffer."""
+    FIRST = enum.auto()
+    """It may be a view of the first operand, unless the two differ in dtype."""
+    ANY = enum.auto()
+    """It may be a view of any operand, or of something that outlives the call."""
+
+
 class Primitive(Record):
     """An operator and its attributes, which are the fields of a frozen attrs subclass."""
 
@@ -24,6 +36,14 @@ class Primitive(Record):
     def type_name(self) -> str:
         """The type that `show` prints and that strategies select by."""
         return type(self).__name__
+
+    @property
+    def shares(self) -> Shares:
+        return Shares.ANY
+
+    def can_overwrite(self, index: int) -> bool:
+        """Whether a kernel can put the result in this operand, given that it has the same type."""
+        return False
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         """The shape rule. Raises ShapeError for operands that the operator cannot take."""
@@ -51,6 +71,8 @@ class MakeTuple(Primitive):
 class TupleGetItem(Primitive):
     index: int
 
+    shares = Shares.FIRST
+
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         if len(inputs) != 1 or not isinstance(inputs[0], AbstractTuple):
             raise ShapeError("TupleGetItem takes one tuple")
@@ -62,6 +84,8 @@ class TupleGetItem(Primitive):
 @attrs.frozen
 class Depend(Primitive):
     """The first operand, once the others have been computed. It keeps checks and effects alive."""
+
+    shares = Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         if not inputs:

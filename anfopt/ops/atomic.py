@@ -18,6 +18,7 @@ from ..ir import (
     FuncGraph,
     IRError,
     Parameter,
+    Shares,
     ValueNode,
     graph_of,
 )
@@ -58,7 +59,7 @@ class InplaceAssign(StateOp):
 class Load(StateOp):
     """A buffer, once the effects that a state stands for have happened."""
 
-    is_view = True
+    shares = Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         require(list(inputs[1:]) == [AbstractState()], "takes a buffer and a state")

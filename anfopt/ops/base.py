@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Primitive, ShapeError, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Primitive, ShapeError, Shares, as_tensor
 from ..ir.abstract import dims_agree
 from ..ir.errors import AnfoptError
 
@@ -44,8 +44,10 @@ class Op(Primitive):
 
     __slots__ = ()
 
-    is_view: ClassVar[bool] = False
-    """Whether the result may share memory with the first operand."""
+    @property
+    def shares(self) -> Shares:
+        """An operator whose `lower` may return a view must say so, or the view is overwritten."""
+        return Shares.NONE
 
     @property
     def has_effect(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from ..ir import Abstract, AbstractTensor
+from ..ir import Abstract, AbstractTensor, Shares
 from .base import Op, Piece, put, require, tensors
 from .pointwise import broadcast, broadcast_needs
 
@@ -18,7 +18,7 @@ class Expand(Op):
 
     shape: tuple[int, ...]
 
-    is_view = True
+    shares = Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         (x,) = tensors(inputs, 1)

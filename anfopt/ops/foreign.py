@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, IRError, Record
+from ..ir import Abstract, IRError, Record, Shares
 from .base import Op, require
 
 _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
@@ -173,11 +173,11 @@ class Foreign(Op):
         return function._schema if isinstance(function, torch._ops.OpOverload) else None
 
     @property
-    def is_view(self) -> bool:  # type: ignore[override]
-        """Whether the result may share memory with any operand."""
+    def shares(self) -> Shares:
         if self.domain != "aten":
-            return self.domain not in _FUNCTIONS
-        return self.base_name in _HIDDEN_VIEWS or any(r.alias_info for r in self.schema.returns)
+            return Shares.NONE if self.domain in _FUNCTIONS else Shares.ANY
+        is_view = self.base_name in _HIDDEN_VIEWS or any(r.alias_info for r in self.schema.returns)
+        return Shares.ANY if is_view else Shares.NONE
 
     @property
     def has_effect(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from ..ir import Abstract, AnfNode, IRError, Record, graph_of
+from ..ir import Abstract, AnfNode, IRError, Record, Shares, graph_of
 from .base import Op, require
 
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -52,8 +52,10 @@ class OnnxOp(Op):
         return f"{self.domain or 'onnx'}.{self.op_type}"
 
     @property
-    def is_view(self) -> bool:  # type: ignore[override]
-        return not self.domain and self.op_type in _VIEWS
+    def shares(self) -> Shares:
+        if self.subgraphs:
+            return Shares.ANY
+        return Shares.FIRST if not self.domain and self.op_type in _VIEWS else Shares.NONE
 
     @property
     def subgraphs(self) -> range:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractState, CNode, FuncGraph
+from ..ir import Abstract, AbstractState, CNode, FuncGraph, Shares
 from .base import Op, require, tensors
 from .collectives import Collective, CollectiveReduce, Pending
 from .groups import WORLD, Group, world
@@ -24,7 +24,7 @@ class ReduceGradient(Op):
     ring_id: int = 0
     average: bool = False
 
-    is_view = True
+    shares = Shares.FIRST
 
     @property
     def has_effect(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, as_tensor, compatible
+from ..ir import Abstract, AbstractTensor, Shares, as_tensor, compatible
 from .base import Need, Op, Piece, Refusal, extent, passed_through, put, require, tensors
 
 
@@ -23,7 +23,7 @@ class Slice(Op):
     stop: int
     step: int = 1
 
-    is_view = True
+    shares = Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         (x,) = tensors(inputs, 1)
@@ -81,7 +81,7 @@ class Permute(Op):
 
     order: tuple[int, ...]
 
-    is_view = True
+    shares = Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         (x,) = tensors(inputs, 1)
@@ -103,7 +103,7 @@ class Reshape(Op):
 
     shape: tuple[int, ...]
 
-    is_view = True
+    shares = Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         (x,) = tensors(inputs, 1)

@@ -107,3 +107,6 @@ class Normalize(Op):
 
     def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
         return 3 * as_tensor(output).numel
+
+    def can_overwrite(self, index: int) -> bool:
+        return index == 0

@@ -9,7 +9,7 @@ import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares
 from .base import Need, Op, Piece, Refusal, extent, passed_through, put, require, tensors
 from .layout import Concat, Slice
 from .window import Pads, clipped, flat_pads, padded, slid
@@ -26,7 +26,11 @@ class Pad(Op):
     value: float = 0.0
     mode: str = "constant"
 
-    is_view = True
+    @property
+    def shares(self) -> Shares:
+        """A crop is a view. So is padding by nothing."""
+        amounts = flat_pads(self.pads)
+        return Shares.NONE if any(amounts) and min(amounts) >= 0 else Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         (x,) = tensors(inputs, 1)

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractScalar, AbstractTensor, Dim, ShapeError, as_tensor
+from ..ir import Abstract, AbstractScalar, AbstractTensor, Dim, ShapeError, Shares, as_tensor
 from .base import Need, Op, Piece, extent, passed_through, per_channel, require, tensors
 from .tracers import unwatched
 
@@ -139,7 +139,7 @@ class Cast(Op):
 
     dtype: torch.dtype
 
-    is_view = True
+    shares = Shares.FIRST
 
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         return AbstractTensor(self.dtype, tensors(inputs, 1)[0].shape)

@@ -25,6 +25,7 @@ from anfopt.ir import (
     FuncGraph,
     MakeTuple,
     Parameter,
+    Shares,
     TupleGetItem,
     ValueNode,
     to_text,
@@ -301,7 +302,7 @@ def test_foreign_operators_follow_a_device():
     graph = formats.from_torch(function(lambda x: x + torch.rand(8)), X)
     (op,) = [node.callee for node in graph.cnodes() if isinstance(node.callee, Foreign)]
     assert op.on_device("meta").lower().is_meta and op.lower().is_cpu
-    assert not op.is_pure and not op.is_view
+    assert not op.is_pure and op.shares is Shares.NONE
 
 
 Point = collections.namedtuple("Point", "u v")

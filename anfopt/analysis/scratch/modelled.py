@@ -12,9 +12,7 @@ from ...ir import AnfNode, CNode, weight_of
 from ...ops import (
     Attention,
     AvgPool,
-    Cast,
     Collective,
-    Concat,
     Conv,
     ConvBase,
     ConvTranspose,
@@ -28,18 +26,15 @@ from ...ops import (
     OnnxOp,
     Op,
     Pad,
-    Permute,
     PixelShuffle,
     PixelUnshuffle,
     Reduce,
-    Reshape,
     Resize,
-    Slice,
     Softmax,
 )
 from ...ops.statistics import accumulator
 from ...target.cost import has_convolution_kernels
-from ..storage import allocates, is_contiguous
+from ..storage import allocates, is_constant, is_contiguous
 from .kernel import convolution_scratch, widened
 from .opaque import opaque_scratch
 
@@ -145,21 +140,12 @@ def _convolution_scratch(node: CNode, op: ConvBase, copy: int) -> int:
     even = all(before == after for before, after in op.pads)
     ordinary = isinstance(op, Conv) or (op.groups == 1 and max(op.dilation) == 1)
     unfolded = not has_convolution_kernels(y.dtype)
-    if unfolded or not (ordinary and all(map(_is_constant, node.args[1:]))):
+    if unfolded or not (ordinary and all(map(is_constant, node.args[1:]))):
         padded = 0 if even else x.nbytes if isinstance(op, Conv) else y.nbytes
         return padded + convolution_scratch(x, weight, y, not isinstance(op, Conv), unfolded)
     plain = isinstance(op, Conv) and even
     tiles = x.nbytes if x.dtype.itemsize == 2 else 0  # for the processor's matrix unit
     return (x.nbytes if len(op.stride) == 1 else copy) + (0 if plain else y.nbytes) + tiles
-
-
-def _is_constant(node: AnfNode) -> bool:
-    """Whether the runtime computes it once, and so can pack it."""
-    if isinstance(node, CNode) and isinstance(
-        node.callee, Slice | Permute | Reshape | Cast | Concat
-    ):
-        return all(map(_is_constant, node.args))
-    return weight_of(node) is not None
 
 
 def _max_pool_scratch(node: CNode, op: MaxPool, packed: bool) -> int:

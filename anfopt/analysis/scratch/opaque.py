@@ -12,6 +12,7 @@ from ...ir import (
     AbstractTuple,
     AnfNode,
     CNode,
+    Shares,
     ValueNode,
     weight_of,
 )
@@ -69,7 +70,7 @@ def _is_one_kernel(op: Foreign, call: KernelCall) -> bool:
 
 def _of_onnx(node: CNode, op: OnnxOp, call: KernelCall) -> int:
     tensors = _tensors(arg.abstract for arg in node.args)
-    if op.is_view:
+    if op.shares is Shares.FIRST:
         return 0
     if op.op_type == "Einsum":  # both runtimes multiply from left to right
         args = [op.get("equation"), node.args]

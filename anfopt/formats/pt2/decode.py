@@ -20,6 +20,7 @@ from ...ir import (
     FuncGraph,
     MakeTuple,
     Parameter,
+    Shares,
     TupleGetItem,
     ValueNode,
 )
@@ -246,7 +247,8 @@ class _Reader:
             assert isinstance(made.callee, Foreign)
             if ordered or made.callee.has_effect:
                 self.effects.append(made)
-            if made.callee.is_view and inputs and (source := tensor_names(inputs[0]["arg"])):
+            is_view = made.callee.shares is not Shares.NONE
+            if is_view and inputs and (source := tensor_names(inputs[0]["arg"])):
                 self._view_of |= dict.fromkeys(tensor_names(outputs), source[0])
         self._bind(outputs[0] if single else outputs, made)
 

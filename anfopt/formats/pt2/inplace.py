@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...ir import AbstractOpaque
+from ...ir import AbstractOpaque, Shares
 from ...ops import Foreign
 from ...ops.pointwise import POINTWISE_FUNCTIONS
 from .schema import Json, graphs, operator_of, subgraphs, tensor_names, variant
@@ -80,7 +80,7 @@ def _has_visible_write(graph: Json) -> bool:
         ):
             return True
         shared = [i]
-        if reads and op.is_view:
+        if reads and op.shares is not Shares.NONE:
             aliased = reads[:1] if op.schema and op.schema.arguments[0].alias_info else reads
             one_source = len(aliased) == 1 and not subgraphs(node)
             shared = needed[aliased[0]] if one_source else [len(nodes)]

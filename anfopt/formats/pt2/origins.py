@@ -6,8 +6,8 @@ import collections
 import re
 from collections.abc import Iterable
 
-from ...ir import CNode, FuncGraph
-from ...ops import ConvBase, Foreign, Op, Pointwise
+from ...ir import CNode, FuncGraph, Shares
+from ...ops import ConvBase, Foreign, Op, Pad, Pointwise
 
 _LABELS = {"BatchNorm": "batch_norm", "MakeTuple": "tuple", "TupleGetItem": "getitem"}
 
@@ -39,7 +39,8 @@ def module_paths(root: FuncGraph) -> set[str]:
 def _rank(node: CNode) -> tuple[bool, bool, int]:
     """The main operator of a module is its convolution, else the last of those that compute."""
     op = node.callee
-    return isinstance(op, ConvBase), isinstance(op, Op) and not op.is_view, node.serial
+    computes = isinstance(op, Op) and op.shares is Shares.NONE and not isinstance(op, Pad)
+    return isinstance(op, ConvBase), computes, node.serial
 
 
 def name_origins(root: FuncGraph, containers: set[str]) -> None:

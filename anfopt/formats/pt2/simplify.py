@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...analysis.storage import shared
 from ...errors import InputError
 from ...ir import (
     Abstract,
@@ -30,7 +31,7 @@ from ...ir import (
     weight_of,
 )
 from ...ir.symbolic import value_of
-from ...ops import Expand, Foreign, Loop, Op, Permute, Reshape, Slice, inline
+from ...ops import Foreign, Loop, Op, inline
 from ...ops.folding import Folding
 from . import rules_geometry, rules_matrix, rules_statistics  # noqa: F401  (they register rules)
 from .call import Call
@@ -216,15 +217,8 @@ def _tensors(op: Op, operands: list[Any]) -> list[torch.Tensor]:
 
 def _owner(node: AnfNode) -> AnfNode:
     """The node whose memory a value may be a view of."""
-    while isinstance(node, CNode) and node.args:
-        op = node.callee
-        is_view = isinstance(op, Foreign) and op.domain == "aten" and op.is_view
-        if isinstance(op, TupleGetItem):
-            inner = callee_of(node.args[0])
-            is_view = isinstance(inner, Foreign) and inner.domain == "aten" and inner.is_view
-        if not (is_view or isinstance(op, Slice | Permute | Reshape | Expand | Depend)):
-            break
-        node = node.args[0]
+    while operands := shared(node):
+        node = operands[0]
     return node
 
 
