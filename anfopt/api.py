@@ -11,7 +11,7 @@ import torch
 
 from . import formats
 from .analysis.bounds import worst_case
-from .analysis.memory import Prediction, total_flops
+from .analysis.memory import peaks, total_flops
 from .errors import BudgetError, InputError, StrategyError
 from .ir import FuncGraph, MakeTuple, TupleGetItem
 from .passbase import Pass, PassContext
@@ -32,7 +32,7 @@ from .report.regions import timeline
 from .strategy.file import load_strategy
 from .strategy.model import Strategy
 from .support.sizes import Size, budget_for, parse_size
-from .target.cost import ONNX_RUNTIME, CostModel
+from .target import Target
 from .target.devices import rank_of
 from .tune.tuner import tuned
 
@@ -76,7 +76,7 @@ def optimize(
     context = PassContext(
         None if strategy is None else load_strategy(strategy),
         default_device(device),
-        cost=_cost_model(graph, runtime, default_device(device)),
+        target=Target.of(graph, default_device(device), runtime),
         max_memory=None if max_memory is None else parse_size(max_memory),
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,
@@ -102,12 +102,12 @@ def _optimized(source: FuncGraph, pipeline: Sequence[Pass], context: PassContext
     try:
         optimized = run_passes(source, pipeline, context)
     except BudgetError as error:
-        report.before = summarize(source, context.device, cost=context.cost)
+        report.before = summarize(source, context.target)
         explain(source, None, context)
         attach_report(error, report)
         raise
-    report.before = summarize(source, context.device, cost=context.cost)
-    report.after = summarize(optimized, context.device, context.mapped_outputs, context.cost)
+    report.before = summarize(source, context.target)
+    report.after = summarize(optimized, context.target, context.mapped_outputs)
     explain(source, optimized, context)
     if context.max_memory:
         try:
@@ -140,10 +140,7 @@ def plan(
 
 
 def summarize(
-    graph: FuncGraph,
-    device: str = "cpu",
-    mapped_outputs: bool = False,
-    cost: CostModel | None = None,
+    graph: FuncGraph, target: Target | None = None, mapped_outputs: bool = False
 ) -> Summary:
     """Nodes are counted once each, also in a step that loops; tuples are not counted."""
     nodes = sum(not isinstance(n.callee, MakeTuple | TupleGetItem) for n in graph.all_cnodes())
@@ -154,27 +151,19 @@ def summarize(
         graph = worst_case(graph, formats.largest_result)
     except BudgetError as error:
         return Summary(nodes, weights, None, None, None, unbounded=error.node)
-    onnx = not (cost or _cost_model(graph, None, device)).in_place
-    plain = timeline(graph, Prediction(cost=ONNX_RUNTIME) if onnx else Prediction(False), device)
-    fast = timeline(graph, Prediction(), device, mapped_outputs)
-    peaks = dict(sorted((step.device, step.memory) for step in fast))  # the largest comes last
+    target = target or Target.of(graph)
+    plain = timeline(graph, Target(target.device, "plain") if target.is_tuned else target)
+    fast = timeline(graph, Target(target.device), mapped_outputs)
+    each = dict(sorted((step.device, step.memory) for step in fast))  # the largest comes last
     most = [max((step.memory for step in steps), default=0) for steps in (fast, plain)]
-    return Summary(nodes, weights, total_flops(graph), most[0], most[1], peaks, fast, plain)
-
-
-def _cost_model(graph: FuncGraph, runtime: str | None, device: str) -> CostModel:
-    if runtime not in (None, "torch", "onnxruntime"):
-        raise InputError(f"runtime must be 'torch' or 'onnxruntime', not {runtime!r}")
-    if runtime == "onnxruntime" or (runtime is None and "onnx" in graph.attrs and device == "cpu"):
-        return ONNX_RUNTIME
-    return CostModel.of(device)
+    return Summary(nodes, weights, total_flops(graph), most[0], most[1], each, fast, plain)
 
 
 def _require_within_budget(graph: FuncGraph, context: PassContext) -> None:
     """The planner has seen to it, unless other passes ran after that."""
     graph = worst_case(graph, context.largest_result)
-    peaks = Prediction().peaks(graph, context.device, outputs_given=context.mapped_outputs)
-    for device, (size, node) in sorted(peaks.items(), key=lambda item: -item[1].size):
+    found = peaks(graph, Target(context.device), context.mapped_outputs)
+    for device, (size, node) in sorted(found.items(), key=lambda item: -item[1].size):
         if size > (context.max_memory or size):
             raise BudgetError(
                 f"the result needs {budget_for(size)} on {device} at {node.name!r}, over the "

@@ -11,7 +11,7 @@ from .analysis.bounds import Largest
 from .ir import FuncGraphManager
 from .report.model import Decision, Report
 from .strategy.model import RegionStrategy, Strategy
-from .target.cost import CostModel
+from .target import Target
 
 Gather: TypeAlias = Literal["first", "all", "none"]
 
@@ -35,7 +35,7 @@ class PassContext:
     strategy: Strategy | None = None
     device: str = "cpu"
     report: Report = attrs.field(factory=Report)
-    cost: CostModel = attrs.Factory(lambda self: CostModel.of(self.device), takes_self=True)
+    target: Target = attrs.Factory(lambda self: Target(self.device), takes_self=True)
     max_memory: int | None = None
     """The most working memory, in bytes, on each device that computes."""
     mapped_outputs: bool = False

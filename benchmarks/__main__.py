@@ -11,7 +11,6 @@ import attrs
 import torch
 import typer
 
-from anfopt.check.engines import require_present
 from anfopt.check.measure import Job, matmul_rate, measure
 from anfopt.cli import execute
 from anfopt.cli.paths import require_writable
@@ -19,6 +18,7 @@ from anfopt.cli.terminal import complain, flops, say
 from anfopt.errors import InputError
 from anfopt.pipeline.arguments import default_device
 from anfopt.support.files import replacing
+from anfopt.target.machine import require_present
 
 from .budgets import print_budgets, run_budgets
 from .engines import eager, export

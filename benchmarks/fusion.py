@@ -17,11 +17,11 @@ import torch
 
 import anfopt
 from anfopt.check.compare import tolerance
-from anfopt.check.engines import require_present
 from anfopt.check.measure import Job, Runner, measure
 from anfopt.cli.terminal import complain, say, size, table
 from anfopt.errors import AnfoptError
 from anfopt.pipeline.arguments import default_device
+from anfopt.target.machine import require_present
 
 from .results import Target
 

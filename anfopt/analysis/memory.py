@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
-
-import attrs
 
 from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, TupleGetItem, callee_of, graph_of
 from ..ops import Load, Loop, Op, Permute, Reshape, Slice
 from ..ops.composite import Kernel
 from ..ops.loop import holds_loop
-from ..target.cost import CostModel
+from ..target import CPU, Target
 from .scratch import scratch_bytes
 from .storage import Storage, is_contiguous
 
@@ -28,8 +26,8 @@ def own_bytes(node: CNode) -> int:
     return node.abstract.nbytes
 
 
-def reordered(storage: Storage) -> list[CNode]:
-    """The outputs that the tuned CPU runtime may have to copy, to return them contiguous.
+def reordered(storage: Storage, target: Target) -> list[CNode]:
+    """The outputs that may lie channels-last, and are then copied to be returned contiguous.
 
     Left out are those from the heap, which are counted twice already, and a loop's results,
     whose strips are written to their places.
@@ -37,14 +35,24 @@ def reordered(storage: Storage) -> list[CNode]:
     return [
         node
         for node in storage.outputs
-        if isinstance(node, CNode)
+        if target.has_own_convolutions
+        and isinstance(node, CNode)
         and isinstance(node.abstract, AbstractTensor)
-        and not 0 < own_bytes(node) < CostModel.of("cpu").heap_limit
+        and not 0 < own_bytes(node) < target.cost.heap_limit
         and not (
             isinstance(node.callee, TupleGetItem) and isinstance(callee_of(node.args[0]), Loop)
         )
         and not is_contiguous(node)
     ]
+
+
+class Moment(NamedTuple):
+    """While `node` runs, `size` bytes are in use on its device; `held` of them by whole tensors."""
+
+    node: CNode
+    device: str
+    size: int
+    held: int
 
 
 class Peak(NamedTuple):
@@ -54,145 +62,139 @@ class Peak(NamedTuple):
     node: CNode
 
 
-@attrs.frozen
-class Prediction:
-    """Follows the buffers of a graph as the tuned runtime, or else plain torch, allocates them.
+def peaks(graph: FuncGraph, target: Target, outputs_given: bool = False) -> dict[str, Peak]:
+    """The peak of the `timeline` on each device that computes."""
+    return _highest(timeline(graph, target, outputs_given))
 
-    `cost` describes another runtime, on whatever device.
-    """
 
-    tuned: bool = True
-    cost: CostModel | None = None
+def peak_memory(graph: FuncGraph, target: Target = CPU) -> int:
+    """Working memory in bytes on the fullest device."""
+    return max((peak.size for peak in peaks(graph, target).values()), default=0)
 
-    def peaks(
-        self,
-        graph: FuncGraph,
-        default: str,
-        owned: int = 0,
-        outputs_given: bool = False,
-        called: bool = False,
-    ) -> dict[str, Peak]:
-        """The peak of the `timeline` on each device that computes."""
-        peaks: dict[str, Peak] = {}
-        for node, device, size, _ in self.timeline(graph, default, owned, outputs_given, called):
-            if size > peaks.get(device, (-1,))[0]:
-                peaks[device] = Peak(size, node)
-        return peaks
 
-    def timeline(
-        self,
-        graph: FuncGraph,
-        default: str,
-        owned: int = 0,
-        outputs_given: bool = False,
-        called: bool = False,
-    ) -> Iterator[tuple[CNode, str, int, int]]:
-        """Each call, its device, the most bytes in use there, and how many are whole tensors.
+def timeline(graph: FuncGraph, target: Target, outputs_given: bool = False) -> Iterator[Moment]:
+    """The memory at each node. With `outputs_given`, loops write the graph's outputs into memory
+    that the caller provides."""
+    buffers = _Buffers(graph, target, outputs_given)
+    yield from buffers.moments()
+    if not outputs_given and (copied := reordered(buffers.storage, target)):
+        live = buffers.live[target.device]
+        yield Moment(copied[0], target.device, live + sum(n.abstract.nbytes for n in copied), live)
 
-        The first `owned` parameters count until their last use. With `outputs_given`, loops
-        write the graph's outputs into memory that the caller provides. A graph that is `called` by
-        another returns its outputs in any layout.
-        """
-        storage = Storage(graph)
-        held: dict[AnfNode, tuple[str, int]] = {
-            p: (default, self._cost(default).footprint(p.abstract.nbytes))
-            for p in graph.parameters[:owned]
-        }
-        live = collections.Counter({default: sum(size for _, size in held.values())})
+
+def step_bytes(node: CNode, loop: Loop, target: Target) -> int:
+    """The most that any step of a loop takes, beside the loop's sources and results."""
+    most = 0
+    for number, windows in {stage.body: len(stage.windows) for stage in loop.stages}.items():
+        body = graph_of(node.args[number])
+        assert body is not None
+        kept = len(body.parameters) - windows
+        buffers = _Buffers(body, target, outputs_given=True)
+        for rows in body.parameters[:kept]:
+            buffers.hold(rows, target.device, target.cost.footprint(rows.abstract.nbytes))
+        peak = _highest(buffers.moments()).get(target.device, (0,))[0]
+        if target.has_own_memory and not holds_loop(body):
+            # Windows may come from the host, and strips wait for their copy to it.
+            staged = sum(p.abstract.nbytes for p in body.parameters[kept:])
+            peak += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
+        most = max(most, peak)
+    return most
+
+
+def _highest(moments: Iterable[Moment]) -> dict[str, Peak]:
+    found: dict[str, Peak] = {}
+    for node, device, size, _ in moments:
+        if device not in found or size > found[device].size:
+            found[device] = Peak(size, node)
+    return found
+
+
+def _called_bytes(graph: FuncGraph, target: Target) -> int:
+    """A graph that another calls returns its outputs in any layout, so none is copied."""
+    return max((moment.size for moment in _Buffers(graph, target).moments()), default=0)
+
+
+class _Buffers:
+    """Follows the buffers of one graph as the target's runtime allocates and frees them."""
+
+    def __init__(self, graph: FuncGraph, target: Target, outputs_given: bool = False) -> None:
+        self.storage, self.target, self.outputs_given = Storage(graph), target, outputs_given
+        self.held: dict[AnfNode, tuple[str, int]] = {}
+        self.live = collections.Counter[str]()
+        self.tuples: set[AnfNode] = set()
+
+    def hold(self, node: AnfNode, device: str, size: int) -> None:
+        self.held[node] = device, size
+        self.live[device] += size
+
+    def free(self, node: AnfNode) -> None:
+        device, size = self.held.pop(node, ("", 0))
+        self.live[device] -= size
+
+    def moments(self) -> Iterator[Moment]:
+        storage, done = self.storage, set[CNode]()
         dying: dict[CNode, list[AnfNode]] = collections.defaultdict(list)
         for root, last in storage.last.items():
             dying[last].append(root)
-        tuples: dict[AnfNode, list[CNode]] = {}
-        done: set[CNode] = set()
-
-        def hold(node: AnfNode, device: str, size: int) -> None:
-            held[node] = device, size
-            live[device] += size
-
-        def free(node: AnfNode) -> None:
-            device, size = held.pop(node, ("", 0))
-            live[device] -= size
-
         for node in storage.order:
-            op, device = node.callee, (node.device if self.tuned else None) or default
-            cost = self._cost(device)
-            in_place, footprint = self.tuned and cost.in_place, cost.footprint
-            extra = footprint(scratch_bytes(node, self.tuned and device == "cpu", cost.in_place))
-            if isinstance(op, Loop):
-                for source in storage.recycled(node).values() if in_place else ():
-                    free(node.args[op.body_count + source])
-                for item in storage.users[node]:
-                    index = item.callee.index if isinstance(item.callee, TupleGetItem) else None
-                    returned = index in storage.returned(node)
-                    if not (in_place and outputs_given and returned):
-                        where = "cpu" if self.tuned and index in op.host else device
-                        hold(item, where, cost.stored(item.abstract.nbytes, returned))
-                extra = self.step_bytes(node, op, device)
-                # Plain torch stacks the strips, reorders the stack, and then joins the stages.
-                extra = extra if self.tuned else max(extra, 2 * node.abstract.nbytes)
-            elif kernel := Kernel.of(op):
-                sizes = [footprint(output.abstract.nbytes) for output in kernel.outputs]
-                # A tuple holds all of its items until its last use; then each lives on alone.
-                hold(node, device, sum(sizes))
-                tuples[node] = storage.users[node] if kernel.is_tuple else []
-                if not in_place:  # its operators run one by one
-                    extra = self.peaks(kernel.graph, device)[device].size - sum(sizes)
-                elif device == "cpu":
-                    extra = footprint(kernel.block_bytes)
-                fetched = (a for a in node.args if a in held and held[a][0] != device)
-                extra += sum(arg.abstract.nbytes for arg in fetched)
-            elif isinstance(op, FuncGraph):
-                hold(node, device, node.abstract.nbytes)
-                extra = max(0, self._called_bytes(op, device) - node.abstract.nbytes)
-            elif isinstance(op, Op):
-                if self.tuned and (index := storage.overwritten(node)) is not None:
-                    free(node.args[index])
-                hold(node, device, footprint(own_bytes(node)))
-                bodies = filter(None, map(graph_of, node.args))
-                extra += max((self._called_bytes(body, device) for body in bodies), default=0)
-                fetched = (a for a in node.args if a in held and held[a][0] != device)
-                extra += sum(arg.abstract.nbytes for arg in fetched if not isinstance(op, Slice))
-            if isinstance(op, Op | FuncGraph):
-                yield node, device, live[device] + extra, live[device]
+            if isinstance(node.callee, Op | FuncGraph):
+                target = self.target.on(node.device)
+                extra = self._run(node, target)
+                live = self.live[target.device]
+                yield Moment(node, target.device, live + extra, live)
             done.add(node)
             for root in dying.get(node, ()):
-                for item in tuples.pop(root, ()):
+                # A tuple holds all of its items until its last use; then each lives on alone.
+                for item in storage.users[root] if root in self.tuples else ():
                     if isinstance(item.callee, TupleGetItem) and storage.last[item] not in done:
-                        home = held[root][0]
-                        hold(item, home, self._cost(home).footprint(item.abstract.nbytes))
-                free(root)
-        if self.tuned and default == "cpu" and not (called or outputs_given or self.cost):
-            copied = reordered(storage)
-            size = live[default] + sum(node.abstract.nbytes for node in copied)
-            if copied:
-                yield copied[0], default, size, live[default]
+                        home = self.target.on(self.held[root][0])
+                        self.hold(item, home.device, home.cost.footprint(item.abstract.nbytes))
+                self.free(root)
 
-    def _called_bytes(self, graph: FuncGraph, device: str) -> int:
-        peaks = self.peaks(graph, device, called=True).values()
-        return max((peak.size for peak in peaks), default=0)
+    def _run(self, node: CNode, target: Target) -> int:
+        """Hold the node's result. Returns the bytes that it takes beside that while it runs."""
+        op, device, footprint = node.callee, target.device, target.cost.footprint
+        if isinstance(op, Loop):
+            return self._loop(node, op, target)
+        if kernel := Kernel.of(op):
+            return self._composite(node, kernel, target) + self._fetched(node, device)
+        if isinstance(op, FuncGraph):
+            self.hold(node, device, node.abstract.nbytes)
+            return max(0, _called_bytes(op, target) - node.abstract.nbytes)
+        if not target.is_plain and (index := self.storage.overwritten(node)) is not None:
+            self.free(node.args[index])
+        self.hold(node, device, footprint(own_bytes(node)))
+        bodies = filter(None, map(graph_of, node.args))
+        inner = max((_called_bytes(body, target) for body in bodies), default=0)
+        fetched = 0 if isinstance(op, Slice) else self._fetched(node, device)
+        return footprint(scratch_bytes(node, target)) + inner + fetched
 
-    def _cost(self, device: str) -> CostModel:
-        return self.cost or CostModel.of(device)
+    def _loop(self, node: CNode, loop: Loop, target: Target) -> int:
+        for source in self.storage.recycled(node).values() if target.is_tuned else ():
+            self.free(node.args[loop.body_count + source])
+        for item in self.storage.users[node]:
+            index = item.callee.index if isinstance(item.callee, TupleGetItem) else None
+            returned = index in self.storage.returned(node)
+            if not (target.is_tuned and self.outputs_given and returned):
+                home = target.on(CPU.device if index in loop.host else None)
+                self.hold(item, home.device, target.stored(item.abstract.nbytes, returned))
+        step = step_bytes(node, loop, target)
+        # Plain torch stacks the strips, reorders the stack, and then joins the stages.
+        return max(step, 2 * node.abstract.nbytes) if target.is_plain else step
 
-    def step_bytes(self, node: CNode, loop: Loop, device: str) -> int:
-        """The most that any step of a loop takes, beside the loop's sources and results."""
-        most = 0
-        for number, windows in {stage.body: len(stage.windows) for stage in loop.stages}.items():
-            body = graph_of(node.args[number])
-            assert body is not None
-            kept = len(body.parameters) - windows
-            peak = self.peaks(body, device, kept, self.tuned, called=True).get(device, (0,))[0]
-            if device != "cpu" and not holds_loop(body):
-                # Windows may come from the host, and strips wait for their copy to it.
-                staged = sum(p.abstract.nbytes for p in body.parameters[kept:])
-                peak += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
-            most = max(most, peak)
-        return most
+    def _composite(self, node: CNode, kernel: Kernel, target: Target) -> int:
+        size = sum(target.cost.footprint(output.abstract.nbytes) for output in kernel.outputs)
+        self.hold(node, target.device, size)
+        if kernel.is_tuple:
+            self.tuples.add(node)
+        if not target.is_tuned:  # its operators run one by one
+            return _called_bytes(kernel.graph, target) - size
+        return target.cost.footprint(kernel.block_bytes) if target.fuses_in_blocks else 0
 
-
-def peak_memory(graph: FuncGraph, *, tuned: bool = True, device: str = "cpu") -> int:
-    """Working memory in bytes on the fullest device, tuned or else under plain torch."""
-    return max((peak.size for peak in Prediction(tuned).peaks(graph, device).values()), default=0)
+    def _fetched(self, node: CNode, device: str) -> int:
+        """The bytes of the operands that are copied from other devices."""
+        away = (arg for arg in node.args if arg in self.held and self.held[arg][0] != device)
+        return sum(arg.abstract.nbytes for arg in away)
 
 
 def node_flops(node: CNode) -> int:

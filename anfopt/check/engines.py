@@ -8,18 +8,19 @@ from typing import Any
 import torch
 
 from .. import formats
-from ..errors import DeviceError, ModelError
+from ..errors import ModelError
 from ..ir import AbstractTuple, FuncGraph
 from ..ops import evaluate
 from ..pipeline.arguments import Shapes, with_shapes
 from ..pipeline.modules import tuned_module
+from ..target import Target
 from .measure import Runner
 
 
 def own_runtime(path: Path, device: str = "cpu") -> str:
     """What runs a file without the tuned runtime."""
     runtimes = {".anf": "the reference evaluator"}
-    if device == "cpu":
+    if not Target(device).has_own_memory:
         runtimes[".onnx"] = "ONNX Runtime"
     return runtimes.get(path.suffix.lower(), "plain torch")
 
@@ -33,18 +34,9 @@ def torch_obstacle(graph: FuncGraph) -> str | None:
     return None
 
 
-def present_devices() -> list[str]:
-    return ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-
-
-def require_present(device: str) -> None:
-    if device not in (present := present_devices()):
-        raise DeviceError(f"this machine has no {device}; its devices are: {', '.join(present)}")
-
-
 def plain_file(path: Path, device: str, *, trust: bool = False) -> Runner:
-    """The engine that runs a file in its own runtime."""
-    if device == "cpu":
+    """The engine that runs a file in its own runtime, which loads it into host memory."""
+    if not Target(device).has_own_memory:
         return formats.source_runner(path, trust=trust)
     return graph_runner(formats.load(path, trust=trust), device)
 

@@ -17,7 +17,7 @@ import attrs
 import torch
 
 from ..errors import ModelError
-from ..support.host import CudaMeter, ResidentMeter
+from ..target import machine
 from .compare import relative_error
 
 Runner: TypeAlias = Callable[[list[Any]], Sequence[Any]]
@@ -84,8 +84,7 @@ def moved(values: Sequence[Any], device: str) -> list[Any]:
 
 def _timed(call: Callable[[], Any], device: str) -> tuple[float, Any]:
     def settled() -> float:
-        for index in range(0 if device == "cpu" else torch.cuda.device_count()):
-            torch.cuda.synchronize(index)
+        machine.synchronize(machine.within_reach([device]))
         return time.perf_counter()
 
     start = settled()
@@ -103,11 +102,7 @@ class Session:
         self._inputs = moved(torch.load(job.inputs, weights_only=True), job.device)
         if job.compiles:
             self._run(self._inputs)
-        self._meter: CudaMeter | ResidentMeter | None = None
-        if job.device != "cpu":
-            self._meter = CudaMeter()
-        elif sys.platform == "linux":
-            self._meter = ResidentMeter()
+        self._meter = machine.meter(job.device)
         self._times: list[float] = []
         self._peaks: list[int] = []
         self._outputs: Sequence[Any] = ()

@@ -16,6 +16,7 @@ from ..analysis.memory import peak_memory
 from ..errors import AnfoptError
 from ..ir import FuncGraph
 from ..support.host import available_memory
+from ..target import PLAIN_TORCH, Target
 from .banding import in_bands
 from .engines import graph_runner, own_runtime, torch_obstacle
 from .measure import Runner, moved
@@ -52,16 +53,16 @@ class Source:
         return cls(graph, f"{path.name} under {name}", run, path.suffix.lower() == ".onnx")
 
 
-def memory_to_check(graph: FuncGraph, *, tuned: bool = False) -> float:
+def memory_to_check(graph: FuncGraph, target: Target = PLAIN_TORCH) -> float:
     """The bytes that it takes to run `graph` and compare its outputs with a reference."""
     inputs = sum(parameter.abstract.nbytes for parameter in graph.parameters)
     weights = sum(weight.abstract.nbytes for weight in graph.weights())
     held = 2 * (inputs + weights + graph.output.abstract.nbytes)
-    return held + _MARGIN * peak_memory(graph, tuned=tuned)
+    return held + _MARGIN * peak_memory(graph, target)
 
 
-def fits(graph: FuncGraph, *, tuned: bool) -> bool:
-    return memory_to_check(graph, tuned=tuned) <= available_memory()
+def fits(graph: FuncGraph, target: Target) -> bool:
+    return memory_to_check(graph, target) <= available_memory()
 
 
 def fitting(

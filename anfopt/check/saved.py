@@ -13,7 +13,9 @@ from ..ir import FuncGraph, FuncGraphManager, ValueNode
 from ..ops import Loop
 from ..report.differences import failure_of
 from ..report.model import Report
-from .engines import own_runtime, present_devices, torch_obstacle, tuned_runner
+from ..target import CPU, PLAIN_TORCH
+from ..target.machine import present_devices
+from .engines import own_runtime, torch_obstacle, tuned_runner
 from .measure import Runner
 from .reference import compared
 from .running import NotComparedError, Source, fits
@@ -44,8 +46,8 @@ def check_saved(
     tuned = f"{saved_path.name} on the tuned runtime"
     sized = sized_for(saved, given)
     for name, room, load in (
-        (plain, fits(sized, tuned=False), lambda: formats.source_runner(saved_path, trust=trust)),
-        (tuned, fits(sized, tuned=True), lambda: tuned_runner(saved, device)),
+        (plain, fits(sized, PLAIN_TORCH), lambda: formats.source_runner(saved_path, trust=trust)),
+        (tuned, fits(sized, CPU), lambda: tuned_runner(saved, device)),
     ):
         if name == tuned and (obstacle := torch_obstacle(saved)):
             report.notes.append(f"Not checked: {name}, since {obstacle}.")

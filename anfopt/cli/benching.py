@@ -13,7 +13,7 @@ import torch
 from .. import demo, formats
 from ..api import optimize, summarize
 from ..check.compare import tolerance
-from ..check.engines import own_runtime, plain_file, require_present, torch_obstacle, tuned_file
+from ..check.engines import own_runtime, plain_file, torch_obstacle, tuned_file
 from ..check.measure import Job, Measurement, matmul_rate, measure, moved
 from ..check.reference import Reference, references
 from ..check.running import NotComparedError, Source
@@ -26,6 +26,7 @@ from ..report.model import Check
 from ..signature.model import example_inputs
 from ..support.host import available_memory
 from ..support.sizes import format_flops, format_size
+from ..target.machine import require_present
 from .optimizing import print_report
 from .options import Plan
 from .terminal import progress, say, table
@@ -141,7 +142,7 @@ def _fixed(path: Path, shape: Shapes, trust: bool) -> FuncGraph:
 def _reference(graph: FuncGraph, path: Path, device: str, trust: bool) -> Reference:
     """The file in its own runtime. It can be timed even on an input that shows no error."""
     run, runtime = plain_file(path, device, trust=trust), own_runtime(path, device)
-    in_onnx_runtime = device == "cpu" and path.suffix.lower() == ".onnx"
+    in_onnx_runtime = runtime == "ONNX Runtime"
     source = Source(
         graph, f"{path} under {runtime}", lambda flat: run(moved(flat, device)), in_onnx_runtime
     )

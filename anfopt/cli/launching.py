@@ -21,7 +21,6 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from .. import formats
-from ..check.engines import require_present
 from ..distributed.agreement import agreeing
 from ..distributed.inference import shard_inference
 from ..errors import AnfoptError, InputError, RankError
@@ -29,6 +28,7 @@ from ..pipeline.arguments import default_device, shapes_of, with_shapes
 from ..support.files import replacing
 from ..support.host import available_memory
 from ..support.sizes import format_flops, format_size
+from ..target.machine import device_of_rank, enter_rank, require_present
 from . import _explained
 from .inputs import read_inputs
 from .optimizing import print_refusals
@@ -58,9 +58,7 @@ class Run:
     timeout: int
 
     def device(self, local_rank: int) -> str:
-        """The ranks of a host take its GPUs in turn, from the one named."""
-        kind, _, first = (name := default_device(self.plan.device)).partition(":")
-        return f"cuda:{int(first) + local_rank}" if kind == "cuda" else name
+        return device_of_rank(default_device(self.plan.device), local_rank)
 
 
 def join_job(run: Run) -> None:
@@ -153,13 +151,10 @@ def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder:
 def _serve(run: Run, local_rank: int, target: Path | None, **meeting: Any) -> None:
     device = run.device(local_rank)
     require_present(device)
-    if device != "cpu":
-        torch.cuda.set_device(device)
+    backends = enter_rank(device)
     timeout = datetime.timedelta(seconds=run.timeout)
     try:
-        dist.init_process_group(
-            "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=timeout, **meeting
-        )
+        dist.init_process_group(backends, timeout=timeout, **meeting)
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         raise RankError(f"the ranks did not meet within {run.timeout} s: {cause}") from error

@@ -14,13 +14,13 @@ import torch
 from .. import formats
 from ..analysis.bounds import worst_case
 from ..api import optimize
-from ..check.engines import require_present
 from ..errors import InputError, ModelError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph
 from ..pipeline.arguments import default_device, shapes_of, with_shapes
 from ..pipeline.modules import tuned_module
 from ..signature.model import Signature
 from ..support.files import replacing
+from ..target.machine import require_present
 from .arrays import Array, Output
 from .inputs import read_inputs
 from .optimizing import print_refusals

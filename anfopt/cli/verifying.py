@@ -15,6 +15,7 @@ from ..ir import FuncGraph, compatible
 from ..ir.abstract import described
 from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
 from ..report.differences import failure_of
+from ..target import CPU
 from .inputs import given_sample
 from .optimizing import print_check
 from .terminal import progress, say
@@ -54,7 +55,7 @@ def _runnable(graph: FuncGraph, path: Path, trust: bool) -> Source:
     try:
         return Source.of_file(graph, path, trust=trust)
     except NotComparedError:
-        if not fits(graph, tuned=True):
+        if not fits(graph, CPU):
             raise
     name = f"{path.name} on the tuned runtime (it would not fit in memory otherwise)"
     return Source(graph, name, tuned_runner(graph, "cpu"))

@@ -26,6 +26,7 @@ from ..signature.model import Signature
 from ..strategy.file import load_strategy
 from ..strategy.model import Strategy
 from ..support.sizes import Size, parse_size
+from ..target import Target
 from ..target.devices import rank_of
 from .agreement import agreeing, fingerprint
 
@@ -100,7 +101,8 @@ def plan_rank(
         largest_result=formats.largest_result,
     )
     local = run_passes(source, map(make_pass, (*DEFAULT_PASSES, "shard_ranks")), context)
-    context.report.budget, context.report.before = context.max_memory, summarize(source, name)
+    context.report.budget = context.max_memory
+    context.report.before = summarize(source, Target.of(source, name))
     return local, context
 
 
@@ -108,7 +110,7 @@ def _on_ranks(strategy: Strategy, count: int, own_device: str) -> Strategy:
     """`strategy`, with all the ranks where it names no device or just the ranks' own."""
 
     def checked(devices: tuple[str, ...], place: str) -> tuple[str, ...]:
-        if devices == (own_device,) == ("cpu",):
+        if devices == (own_device,) and not Target(own_device).has_own_memory:
             return ()
         for device in devices:
             if (rank := rank_of(device)) is None:

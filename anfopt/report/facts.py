@@ -16,7 +16,7 @@ def explain(source: FuncGraph, result: FuncGraph | None, context: PassContext) -
     """Add the nodes, regions and outputs to the context's report. None is for no result."""
     report = context.report
     report.model, report.budget = source.name, context.max_memory
-    report.runtime = "torch" if context.cost.in_place else "onnxruntime"
+    report.runtime = "torch" if context.target.is_tuned else "onnxruntime"
     report.nodes = nodes_of(source, result, context)
     if result is not None:
         report.regions = regions_of(result, context.device, report.decisions)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from ..analysis.memory import Prediction, node_flops
+from ..analysis import memory
+from ..analysis.memory import node_flops
 from ..ir import (
     AbstractTensor,
     AnfNode,
@@ -18,6 +19,7 @@ from ..ir import (
 )
 from ..ir.origins import SPLIT_MARK, is_split
 from ..ops import Concat, Loop
+from ..target import Target
 from .model import Decision, Output, Region, Step
 
 MAX_BORDERS = 4096
@@ -63,13 +65,11 @@ def regions_of(graph: FuncGraph, device: str, decisions: Iterable[Decision]) -> 
     return regions
 
 
-def timeline(
-    graph: FuncGraph, prediction: Prediction, device: str, outputs_given: bool = False
-) -> tuple[Step, ...]:
+def timeline(graph: FuncGraph, target: Target, outputs_given: bool = False) -> tuple[Step, ...]:
     regions = region_numbers(graph)
     steps: list[Step] = []
     counted: set[CNode] = set()  # an output comes again if it is reordered at the end
-    for node, where, size, held in prediction.timeline(graph, device, outputs_given=outputs_given):
+    for node, where, size, held in memory.timeline(graph, target, outputs_given):
         flops = 0 if node in counted else node_flops(node)
         steps.append(Step(node.name, where, size, held, flops, regions.get(node)))
         counted.add(node)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..analysis.memory import Prediction, own_bytes
+from ..analysis.memory import own_bytes, step_bytes
 from ..analysis.storage import Storage, strip_rows
 from ..errors import InputError
 from ..ir import (
@@ -28,6 +28,7 @@ from ..ops.collectives import Collective
 from ..ops.composite import Kernel
 from ..ops.loop import holds_loop
 from ..ops.state import UpdateState
+from ..target import CPU
 from . import collectives, devices, kernels
 from .cpu import heap
 from .cpu.fusing import Call, Fuser
@@ -212,7 +213,7 @@ class _Builder:
         spent = self.storage.recycled(node).items()
         recycled = {result: i for result, i in spent if sources[i] not in self.keys}
         outermost = self.graph is self.compiler.root and device == "cpu"
-        step = Prediction().step_bytes(node, loop, device) if outermost else None
+        step = step_bytes(node, loop, CPU) if outermost else None
         return LoopRunner(loop, bodies, target, recycled, returned, step)
 
     def _add(

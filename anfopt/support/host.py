@@ -7,7 +7,6 @@ import gc
 from pathlib import Path
 
 import psutil
-import torch
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -46,21 +45,6 @@ class ResidentMeter:
     def peak(self) -> int:
         status = _status()
         return max(status["VmHWM"] - status["RssFile"] - self._base, 0)
-
-
-class CudaMeter:
-    """Peak allocation above what is held now, on the CUDA device where it is largest."""
-
-    def __init__(self) -> None:
-        gc.collect()
-        self._base = [torch.cuda.memory_allocated(i) for i in range(torch.cuda.device_count())]
-
-    def start(self) -> None:
-        for index, _ in enumerate(self._base):
-            torch.cuda.reset_peak_memory_stats(index)
-
-    def peak(self) -> int:
-        return max(torch.cuda.max_memory_allocated(i) - base for i, base in enumerate(self._base))
 
 
 def _status() -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""What passes know of the machine that will run the graph."""
+"""How fast a kind of device is, and how much memory its allocator wastes."""
 
 from __future__ import annotations
 
@@ -42,9 +42,6 @@ class CostModel:
     """Buffers below this size come from a heap, where the gaps between them stay resident."""
     heap_slack: float = 1
     """Resident over live bytes in that heap."""
-    in_place: bool = True
-    """Whether loops write strips straight into their results, and attention is one kernel."""
-
     winograd: bool = False
     """Whether 3x3 convolutions run in Winograd's tiles of four rows, or less well of two or one."""
 
@@ -64,10 +61,6 @@ class CostModel:
             share * -(-rows // n) * n / rows for n, share in ((4, 0.36), (2, 0.46), (1, 0.62))
         )
 
-    def stored(self, size: int, returned: bool = False) -> int:
-        """The resident memory that a loop's result takes, while it is made and after."""
-        return size if self.in_place else size * (2 if returned else 3)
-
     def footprint(self, size: float, buffer: float | None = None) -> int:
         """The resident memory that `size` bytes take, in buffers of `buffer` (or `size`) bytes."""
         return int(size * self.heap_slack if (buffer or size) < self.heap_limit else size)
@@ -82,18 +75,12 @@ class CostModel:
         seconds = 2 * (missed / self.memory_bandwidth + (1 - missed) / self.cache_bandwidth)
         return seconds + (1 / self.fresh_bandwidth if fresh and size > self.cache else 0)
 
-    @classmethod
-    def of(cls, device: str) -> CostModel:
-        return _CUDA if device.startswith("cuda") else _CPU
 
-
-_CPU = CostModel(
+CPU = CostModel(
     120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2, winograd=True
 )
-_CUDA = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)
+GPU = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)
 
-ONNX_RUNTIME = attrs.evolve(
-    _CPU, heap_limit=math.inf, heap_slack=4.5, in_place=False, winograd=False
-)
+ONNX_RUNTIME = attrs.evolve(CPU, heap_limit=math.inf, heap_slack=4.5, winograd=False)
 """With default options its arena grows by doubling and never shrinks, and a second call adds a
-block for its planned layout. A loop's strips are held until they are joined."""
+block for its planned layout."""

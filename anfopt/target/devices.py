@@ -17,6 +17,11 @@ def rank_of(device: str | None) -> int | None:
     return int(device[5:]) if device and device.startswith("rank:") else None
 
 
+def is_gpu(device: str) -> bool:
+    """For this package alone. Others ask a Target for the fact that they depend on."""
+    return device.startswith("cuda")
+
+
 def parse_device(text: str) -> str:
     """The canonical name of a device: "cpu", "cuda:N" or "rank:N". Plain "cuda" is "cuda:0".
 

@@ -14,7 +14,7 @@ import attrs
 import torch
 
 from .. import formats
-from ..check.engines import require_present, tuned_runner
+from ..check.engines import tuned_runner
 from ..check.measure import Runner, matmul_rate, moved
 from ..check.reference import Reference, references
 from ..check.running import NotComparedError, Source, full_float32, memory_to_check, outputs_of
@@ -27,6 +27,7 @@ from ..report.differences import failure_of
 from ..report.model import Decision
 from ..support.host import available_memory
 from ..support.sizes import format_size
+from ..target import CPU, machine
 from . import candidates, timing
 
 NAME = "tune"
@@ -54,8 +55,8 @@ class _Trial(NamedTuple):
 
 def tuned(planner: Planner, context: PassContext) -> Result:
     """The fastest result of `planner` on `context` and on variations of it."""
-    require_present(context.device)
-    if context.device != "cpu" and not context.cost.in_place:
+    machine.require_present(context.device)
+    if context.target.has_own_memory and not context.target.is_tuned:
         raise InputError(f"--tune times ONNX Runtime on the CPU only, not on {context.device}")
     default = planner(context)
     if found := communicating_nodes(default.graph):
@@ -70,10 +71,9 @@ class _Tuner:
     ) -> None:
         self.planner, self.context, self.default, self.folder = planner, context, default, folder
         placed = {node.device for node in default.graph.all_cnodes()}
-        devices = sorted({context.device, *filter(None, placed)})
-        for device in devices:
-            require_present(device)
-        self.gpus = [device for device in devices if device != "cpu"]
+        self.devices = sorted({context.device, *filter(None, placed)})
+        for device in self.devices:
+            machine.require_present(device)
         self.decisions: list[Decision] = []
         self.seen = {to_text(default.graph)}
         self.inputs: list[Any] = []
@@ -84,10 +84,10 @@ class _Tuner:
     def run(self) -> Result:
         start, context = timing.clock(), self.context
         with contextlib.ExitStack() as stack:
-            seeded = range(torch.cuda.device_count() if self.gpus else 0)
-            stack.enter_context(torch.random.fork_rng(seeded))
+            gpus = machine.within_reach(self.devices)
+            stack.enter_context(torch.random.fork_rng(gpus))
             stack.enter_context(torch.no_grad())
-            if self.gpus:
+            if gpus:
                 stack.enter_context(full_float32())
             try:
                 best = self._first()
@@ -119,7 +119,9 @@ class _Tuner:
         """Run the default, whose answer every rival must give."""
         after, longest = self.default.report.after, ALLOWANCE / (2 * timing.ROUNDS + 2)
         work = (after.flops or 0) if after else 0
-        if work / self.context.cost.flops > longest:  # perhaps this machine is faster than that
+        if (
+            work / self.context.target.cost.flops > longest
+        ):  # perhaps this machine is faster than that
             seconds = work / matmul_rate(self.context.device)
             if seconds > longest:
                 raise _Unfit(f"a call would take over {seconds:.0f} s")
@@ -134,11 +136,11 @@ class _Tuner:
                 raise _Unfit(f"a call takes {self.pace:.0f} s")
             return outputs
 
-        source = Source(self.default.source, _DEFAULT, paced, not self.context.cost.in_place)
+        source = Source(self.default.source, _DEFAULT, paced, not self.context.target.is_tuned)
         self.reference = next(references(source))
         self.inputs = self._placed(self.reference.sample.inputs)
         return _Trial(
-            _DEFAULT, self.default, functools.partial(_finished, run, self.inputs, self.gpus)
+            _DEFAULT, self.default, functools.partial(_finished, run, self.inputs, self.devices)
         )
 
     def _placed(self, inputs: Sequence[Any]) -> list[Any]:
@@ -178,14 +180,14 @@ class _Tuner:
 
     def _trial(self, label: str, result: Result) -> _Trial:
         """Load a result and call it once, which also warms it up."""
-        run, inputs, gpus = self._runner(result), self.inputs, self.gpus
+        run, inputs = self._runner(result), self.inputs
         check = self.reference.judge(outputs_of(run, inputs), "it")
         if failure := failure_of(check):
             raise _Unfit(failure.message)
-        return _Trial(label, result, functools.partial(_finished, run, inputs, gpus))
+        return _Trial(label, result, functools.partial(_finished, run, inputs, self.devices))
 
     def _runner(self, result: Result) -> Runner:
-        if self.context.cost.in_place:
+        if self.context.target.is_tuned:
             return tuned_runner(result.graph, self.context.device)
         path = self.folder / f"{len(self.seen)}.onnx"
         formats.save(result.graph, path)
@@ -200,17 +202,17 @@ class _Tuner:
 
     def _require_room(self, result: Result) -> None:
         """Beside the candidates that are loaded already."""
-        needed = memory_to_check(result.graph, tuned=True)
-        if not self.context.cost.in_place:
+        needed = memory_to_check(result.graph, CPU)
+        if not self.context.target.is_tuned:
             needed += self._memory(result)
-        free = [available_memory(), *map(_free_on_gpu, self.gpus)]
+        free = [available_memory(), *machine.free_device_memory(self.devices)]
         if needed > min(free):
             raise _Unfit(f"it needs {format_size(needed)}, and {format_size(min(free))} are free")
 
     def _memory(self, result: Result) -> int:
         after = result.report.after
         assert after is not None
-        return (after.memory_tuned if self.context.cost.in_place else after.memory_plain) or 0
+        return (after.memory_tuned if self.context.target.is_tuned else after.memory_plain) or 0
 
     def _note(self, label: str, outcome: str, detail: str) -> None:
         self.decisions.append(Decision(NAME, label, outcome, detail))
@@ -220,12 +222,6 @@ class _Tuner:
         return result
 
 
-def _finished(run: Runner, inputs: list[Any], gpus: list[str]) -> None:
+def _finished(run: Runner, inputs: list[Any], devices: list[str]) -> None:
     run(inputs)
-    for gpu in gpus:
-        torch.cuda.synchronize(gpu)
-
-
-def _free_on_gpu(device: str) -> int:
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    machine.synchronize(devices)

@@ -12,6 +12,7 @@ from anfopt.ops.atomic import assignments
 from anfopt.ops.composite import COMPOSITE_TYPE, FUSED, is_sum
 from anfopt.ops.formulas import is_storable
 from anfopt.passbase import Pass, PassContext, register_pass
+from anfopt.target import Target
 
 from .checkers import AtomicAddChecker
 from .inserter import insert_for_parts, insert_for_sums
@@ -40,13 +41,13 @@ class AtomicAddClean(Pass):
 
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
         changed = False
-        for graph, device in open_graphs(manager.root, context.device).items():
+        for graph, target in open_graphs(manager.root, context.target).items():
             chains: dict[AnfNode, list[CNode]] = {}
             for node in graph.cnodes():
                 callee = node.callee
                 if isinstance(callee, FuncGraph) and callee.attrs.get(COMPOSITE_TYPE) == FUSED:
                     if any(map(is_sum, callee.cnodes())) and not assignments(callee):
-                        changed |= self._sums(manager, context, node, graph, device)
+                        changed |= self._sums(manager, context, node, graph, target)
                 elif is_sum(node):
                     reason = "the sum is in no kernel: run fuse_kernels first, with fixed shapes"
                     self.note(context, node.name, "refused", reason)
@@ -64,18 +65,18 @@ class AtomicAddClean(Pass):
         context: PassContext,
         call: CNode,
         caller: FuncGraph,
-        device: str,
+        target: Target,
     ) -> bool:
-        target = self.target or ("gpu" if (call.device or device).startswith("cuda") else "cpu")
+        rule = self.target or target.on(call.device).processor
         try:
-            sums = AtomicAddChecker.of(target).check(manager, call, caller)
+            sums = AtomicAddChecker.of(rule).check(manager, call, caller)
             if self.single_sum_only and len(sums) > 1:
                 raise Refusal(f"it has {len(sums)} sums, and single_sum_only is set")
         except Refusal as refusal:
             self.note(context, call.name, "refused", str(refusal))
             return False
         insert_for_sums(manager, call, sums)
-        self.note(context, call.name, "atomic", f"sums: {len(sums)}, by the rule for {target}")
+        self.note(context, call.name, "atomic", f"sums: {len(sums)}, by the rule for {rule}")
         return True
 
     def _parts(self, manager: FuncGraphManager, context: PassContext, adds: list[CNode]) -> bool:

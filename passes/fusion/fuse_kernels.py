@@ -24,6 +24,7 @@ from anfopt.ops import Cast, ConvBase, Expand, Moments, Pointwise
 from anfopt.ops.composite import COMPOSITE_TYPE, FUSED, is_sum, space_of
 from anfopt.ops.formulas import is_storable
 from anfopt.passbase import Pass, PassContext, register_pass
+from anfopt.target import Target
 
 from .grouping import groups
 from .moments import moments_as_sums
@@ -42,16 +43,16 @@ class FuseKernels(Pass):
 
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
         changed = False
-        for graph, device in open_graphs(manager.root, context.device).items():
+        for graph, target in open_graphs(manager.root, context.target).items():
             for node in graph.cnodes():
-                if isinstance(node.callee, Moments) and self._gathers(node, device, context):
+                if isinstance(node.callee, Moments) and self._gathers(node, target, context):
                     changed |= manager.replace(node, moments_as_sums(node))
-        for graph, device in open_graphs(manager.root, context.device).items():
+        for graph, target in open_graphs(manager.root, context.target).items():
             for node in graph.cnodes():
                 if reason := _obstacle(node):
                     self.note(context, node.name, "refused", reason)
             # Nodes that one round leaves alone may find each other in the next.
-            while found := _worthwhile(graph.cnodes(), device):
+            while found := _worthwhile(graph.cnodes(), target):
                 for group in found:
                     _fuse(manager, group)
                     detail = ", ".join(node.type_name for node in group)
@@ -59,13 +60,13 @@ class FuseKernels(Pass):
                     changed = True
         return changed
 
-    def _gathers(self, node: CNode, device: str, context: PassContext) -> bool:
+    def _gathers(self, node: CNode, target: Target, context: PassContext) -> bool:
         x = node.args[0]
         if not is_storable(x):
             reason = "its shape is not fixed, or is empty"
         elif self.norms is not None:
             reason = "" if self.norms else "norms is false"
-        elif (node.device or device) != "cpu":
+        elif not target.on(node.device).fuses_in_blocks:
             reason = "fused statistics have not been measured on this device; set norms=true"
         elif x.tensor.numel * node.tensor.dtype.itemsize < CPU_LEAST_BYTES:
             reason = f"fused statistics are slower below {CPU_LEAST_BYTES} bytes"
@@ -87,7 +88,7 @@ def _obstacle(node: CNode) -> str | None:
     return f"no kernel computes {node.type_name} with these types and arguments"
 
 
-def _worthwhile(order: Sequence[CNode], device: str) -> list[list[CNode]]:
+def _worthwhile(order: Sequence[CNode], target: Target) -> list[list[CNode]]:
     """Only nodes of one shape and device share a kernel, and none moves past an effect."""
     kinds: dict[CNode, tuple[Hashable, ...]] = {}
     effects = 0
@@ -96,18 +97,18 @@ def _worthwhile(order: Sequence[CNode], device: str) -> list[list[CNode]]:
         is_idle = isinstance(node.callee, Expand) and node.abstract == node.args[0].abstract
         # One kernel for the additions of a CIN split would hold all of its parts at once.
         if (shape := space_of(node)) and not is_idle and not adds_parts(node):
-            kinds[node] = shape, node.device or device, effects
-    return [group for group in groups(order, kinds) if _gains(group, group[-1].device or device)]
+            kinds[node] = shape, node.device or target.device, effects
+    return [group for group in groups(order, kinds) if _gains(group, target.on(group[-1].device))]
 
 
-def _gains(group: Sequence[CNode], device: str) -> bool:
+def _gains(group: Sequence[CNode], target: Target) -> bool:
     """A lone sum is a kernel too, so that it can be made atomic."""
     if any(map(is_sum, group)):
         return True
     count = sum(not isinstance(node.callee, Expand) for node in group)
-    # On the CPU a convolution applies an addition and an activation itself.
+    # A convolution may apply an addition and an activation itself.
     follows = any(isinstance(callee_of(arg), ConvBase) for arg in group[0].args)
-    return count > (2 if follows and device == "cpu" else 1)
+    return count > (2 if follows and target.has_own_convolutions else 1)
 
 
 def _fuse(manager: FuncGraphManager, group: Sequence[CNode]) -> None:

@@ -7,18 +7,19 @@ from anfopt.ir import CNode, FuncGraph
 from anfopt.ir.origins import is_split
 from anfopt.ops import Loop, Pointwise
 from anfopt.ops.composite import COMPOSITE_TYPE
+from anfopt.target import Target
 
 CPU_LEAST_BYTES = 32 << 20
 """From this size of an intermediate on, summing block by block measures faster on the CPU."""
 
 
-def open_graphs(root: FuncGraph, device: str) -> dict[FuncGraph, str]:
-    """The root, the steps of its loops and its ordinary callees, with the default device of each.
+def open_graphs(root: FuncGraph, target: Target) -> dict[FuncGraph, Target]:
+    """The root, the steps of its loops and its ordinary callees, with the target of each.
 
     Their calls are numbered in execution order, so that a new call that takes the serial of an
     old one takes its place in that order, and nothing lives longer than it did.
     """
-    found, stack = {root: device}, [root]
+    found, stack = {root: target}, [root]
     while stack:
         graph = stack.pop()
         order = graph.cnodes()
@@ -26,7 +27,7 @@ def open_graphs(root: FuncGraph, device: str) -> dict[FuncGraph, str]:
             node.serial = serial
             for called in called_by(node) if isinstance(node.callee, Loop | FuncGraph) else ():
                 if called not in found and COMPOSITE_TYPE not in called.attrs:
-                    found[called] = node.device or found[graph]
+                    found[called] = found[graph].on(node.device)
                     stack.append(called)
     return found
 

@@ -7,7 +7,7 @@ import math
 
 import attrs
 
-from anfopt.analysis.memory import Peak, Prediction, total_flops
+from anfopt.analysis.memory import Peak, peaks, total_flops
 from anfopt.ir import (
     Abstract,
     AbstractTensor,
@@ -67,13 +67,13 @@ def rank_peaks(graph: FuncGraph, local: Localized, context: PassContext) -> list
         if not pieces and isinstance(output, AbstractTensor) and output.is_static
     ]
     collected = 0 if context.mapped_outputs else sum(split) + sum(unsplit)
-    peaks = []
+    highest = []
     for number, each in enumerate(local.graphs):
         collects = context.ranks.collects(number) and (context.mapped_outputs or bool(split))
-        found = Prediction().peaks(each, context.device, outputs_given=collects)
+        found = peaks(each, context.target, outputs_given=collects)
         size, node = found.get(context.device, (0, each.return_node))
-        peaks.append(Peak(size + collected * collects, node))
-    return peaks
+        highest.append(Peak(size + collected * collects, node))
+    return highest
 
 
 def _outputs(graph: FuncGraph) -> tuple[Abstract, ...]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from anfopt.analysis.bounds import worst_case
-from anfopt.analysis.memory import Peak, Prediction, own_bytes
+from anfopt.analysis.memory import Peak, own_bytes, peaks
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, TupleGetItem
 from anfopt.ops import Loop
@@ -38,9 +38,8 @@ def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
     if context.ranks:
         each = rank_peaks(graph, localize(graph, context.ranks), context)
         return max(each, key=lambda peak: peak.size)
-    prediction = Prediction(cost=None if context.cost.in_place else context.cost)
-    peaks = prediction.peaks(graph, context.device, outputs_given=context.mapped_outputs)
-    return max(peaks.values(), key=lambda peak: peak.size, default=Peak(0, graph.return_node))
+    found = peaks(graph, context.target, context.mapped_outputs)
+    return max(found.values(), key=lambda peak: peak.size, default=Peak(0, graph.return_node))
 
 
 def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
@@ -133,7 +132,7 @@ class Fitter:
 
     def _outputs(self) -> int:
         """The bytes of the computed outputs, if they must lie within the budget."""
-        if self.context.mapped_outputs or self.context.device != "cpu":
+        if self.context.mapped_outputs or self.context.target.has_own_memory:
             return 0
         returned = self.job.partition.returned
         return sum(own_bytes(node) for node in self.job.free if node in returned)
@@ -141,7 +140,7 @@ class Fitter:
     def _search(self, kept: frozenset[CNode], limits: Limits) -> Plan:
         planner, host = self.job.planner, self.job.host
         best = planner.search(kept, self.candidates, host, limits)
-        if self.context.cost.host_bandwidth and limits.memory < math.inf:
+        if self.context.target.cost.host_bandwidth and limits.memory < math.inf:
             large = {node for node in self.job.free if node.abstract.nbytes > limits.memory / 8}
             parked = planner.search(self.job.start, self.candidates, host | large, limits)
             if planner.is_better(parked, best):

@@ -12,7 +12,7 @@ from anfopt.analysis.memory import node_flops, own_bytes
 from anfopt.analysis.scratch import scratch_bytes
 from anfopt.ir import AnfNode, CNode, weight_of
 from anfopt.ops import Normalize, Pointwise
-from anfopt.target.cost import CostModel
+from anfopt.target import Target
 
 from .axes import SPATIAL
 from .schedule import MAX_UNEQUAL_STEPS, RAMP
@@ -54,8 +54,8 @@ class _Along(NamedTuple):
 class Estimator:
     """Estimates for the nodes of one graph on one kind of device."""
 
-    def __init__(self, cost: CostModel) -> None:
-        self.cost = cost
+    def __init__(self, target: Target) -> None:
+        self.target, self.cost = target, target.cost
         self._nodes: dict[CNode, tuple[float, int, int, int]] = {}
 
     def facts(self, node: CNode) -> tuple[float, int, int, int]:
@@ -64,7 +64,7 @@ class Estimator:
             weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
             seconds = node_flops(node) / self.cost.flops
             seconds *= self.cost.tiled_share() if self.cost.is_tiled(node) else 1
-            scratch = scratch_bytes(node, not self.cost.host_bandwidth, self.cost.in_place)
+            scratch = scratch_bytes(node, self.target)
             self._nodes[node] = seconds, own_bytes(node), scratch, weights
         return self._nodes[node]
 
@@ -76,7 +76,8 @@ class Estimator:
 
 class SweepEstimate:
     def __init__(self, sweep: Sweep, estimator: Estimator) -> None:
-        self.sweep, self.estimator, self.cost = sweep, estimator, estimator.cost
+        self.sweep, self.estimator = sweep, estimator
+        self.target, self.cost = estimator.target, estimator.cost
         facts = [estimator.facts(node) for node in sweep.nodes]
         gathered = [output.node for output in sweep.outputs if output.reduction]
         self.arithmetic = sum(fact[0] for fact in facts)
@@ -99,7 +100,7 @@ class SweepEstimate:
             seconds = sum(map(self.estimator.whole_seconds, self.sweep.nodes))
             seconds += sum(self.estimator.whole_seconds(r) for _, r in self.sweep.outputs if r)
             memory = self.cost.footprint(self.live, max(self.sizes))
-            memory -= self.cost.stored(self.results)
+            memory -= self.target.stored(self.results)
             return Option(tile, seconds, max(0, memory), self.elements)
         *bands, streamed = nesting(tile)
         if not keep:
@@ -125,7 +126,7 @@ class SweepEstimate:
             tallest = min(1, height * math.ceil(depth / RAMP))
             steps *= math.ceil(1 / height)
             kept, joined = along.kept, along.halos
-            consumed = along.consumed if self.cost.in_place and not bands else consumed
+            consumed = along.consumed if self.target.is_tuned and not bands else consumed
         piece = width * height
         moved = sum(
             n * size * self.cost.byte_seconds(size * piece) for size, n in self.sizes.items()
@@ -138,8 +139,8 @@ class SweepEstimate:
             working += 2 * self.crossing * tallest
         memory = self.cost.footprint(working * width, max(self.sizes) * width * tallest)
         memory += self.cost.footprint(self.along(streamed).whole)
-        if len(tile) > 1 and not self.cost.in_place:
-            memory += self.cost.stored(int(self.results * width))
+        if len(tile) > 1 and not self.target.is_tuned:
+            memory += self.target.stored(int(self.results * width))
         return Option(tile, seconds, memory, self.elements * width * tallest, consumed)
 
     def tiles(self, label: str, banded: bool) -> list[Tile]:

@@ -51,9 +51,9 @@ class Job:
     ) -> None:
         entries.require_few_parts(regions)
         self.source, self.rest = source, rest
-        tuned_cpu = context.device == "cpu" and context.cost.in_place
+        merges = context.target.has_own_convolutions
         self.graph, self.regions = respelt(
-            source, regions, lambda node: tuned_cpu and bool(rest) and regions.get(node) is rest
+            source, regions, lambda node: merges and bool(rest) and regions.get(node) is rest
         )
         order = self.graph.cnodes()
         self.names = _unique_names(order)
@@ -66,8 +66,8 @@ class Job:
         }
         self.partition = Partition(self.graph, flows, self.home)
         given = self.partition.returned if context.mapped_outputs else set()
-        copied = set(reordered(Storage(self.graph)) if tuned_cpu and not given else ())
-        self.planner = Planner(self.partition, context.cost, self._pin, given, copied)
+        copied = set(() if given else reordered(Storage(self.graph), context.target))
+        self.planner = Planner(self.partition, context.target, self._pin, given, copied)
 
         self.members: dict[int, list[CNode]] = collections.defaultdict(list)
         for node, (number, _) in self.home.items():

@@ -10,10 +10,6 @@ from anfopt.ops import Loop
 from anfopt.ops.loop import STEP_KERNELS
 from anfopt.passbase import PassContext
 from anfopt.strategy.model import RegionStrategy, Strategy
-from anfopt.target.devices import rank_of
-
-_NEEDS = {"direct": "cpu", "graph": "cuda"}
-"""The kind of device that a choice is tied to."""
 
 _UNPREDICTED = "takes memory that anfopt cannot predict, so it cannot be used with a budget"
 
@@ -22,13 +18,11 @@ def check_kernels(region: RegionStrategy, context: PassContext) -> None:
     """Raise StrategyError if the region's kernels do not suit its devices or the budget."""
     if context.max_memory and region.kernels in STEP_KERNELS:
         raise StrategyError(f"{region.place}: `kernels: {region.kernels}` {_UNPREDICTED}")
-    kind, default = _NEEDS.get(region.kernels or "", ""), context.device
-    for named in region.devices or (default,):
-        device = named if rank_of(named) is None else default
-        if not device.startswith(kind):
+    for target in map(context.target.on, region.devices or (None,)):
+        if kind := target.lacks(region.kernels or "auto"):
             raise StrategyError(
                 f"{region.place}: `kernels: {region.kernels}` needs a {kind} device, but the "
-                f"region runs on {device}; change `kernels`, `devices` or --device"
+                f"region runs on {target.device}; change `kernels`, `devices` or --device"
             )
 
 
@@ -70,7 +64,7 @@ def unmet_kernels(
             yield region.place, f"{subject} applies to strips, and the region is not streamed"
         elif region.kernels in STEP_KERNELS and id(region) not in steady:
             yield region.place, f"{subject} needs a step that repeats and reads only tensors"
-        elif region.kernels != "auto" and not context.cost.in_place:
+        elif region.kernels != "auto" and not context.target.is_tuned:
             yield region.place, f"{subject} is stored for the tuned runtime, not ONNX Runtime"
 
 

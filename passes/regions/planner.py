@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import Op, Pointwise
-from anfopt.target.cost import CostModel
+from anfopt.target import Target
 
 from .estimate import Estimator, Option, SweepEstimate
 from .partition import Partition, Task, inputs_of, results_of
@@ -68,20 +68,20 @@ class Planner:
     def __init__(
         self,
         partition: Partition,
-        cost: CostModel,
+        target: Target,
         pins: Callable[[Sweep], Pin],
         given: Set[AnfNode],
         copied: Set[AnfNode],
     ) -> None:
         self.partition, self.pins, self.given, self.copied = partition, pins, given, copied
-        self.estimator = Estimator(cost)
+        self.estimator = Estimator(target)
         self._estimates: dict[Sweep, SweepEstimate] = {}
         self._options: dict[tuple[Sweep, bool], list[Option]] = {}
         self._tasks: dict[frozenset[CNode], list[Task]] = {}
         self.byte_price = 0.0
         free = Limits(math.inf, math.inf)
         unsplit = self._costed(frozenset(), list(partition.order), frozenset(), free)
-        self.byte_price = MEMORY_PRICE * unsplit.seconds / max(8 * cost.cache, unsplit.peak)
+        self.byte_price = MEMORY_PRICE * unsplit.seconds / max(8 * target.cost.cache, unsplit.peak)
 
     def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
         """The best tiles, if these tensors are kept and streamed results in `host` are parked."""
@@ -174,7 +174,7 @@ class Planner:
                 moved += sum(node.abstract.nbytes for node in outside if node in host)
             else:
                 _, size, scratch, _ = self.estimator.facts(task)
-                size, scratch = map(self.estimator.cost.stored, (size, scratch))
+                size, scratch = map(self.estimator.target.stored, (size, scratch))
                 reuses = not size or isinstance(task.callee, Pointwise)
                 freed = sum(held[arg] for arg in spent) if reuses else 0
                 moved = fetched = fetched * isinstance(task.callee, Op | FuncGraph)
@@ -196,7 +196,7 @@ class Planner:
         return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
 
     def _stored(self, node: CNode) -> int:
-        return self.estimator.cost.stored(node.abstract.nbytes, node in self.partition.returned)
+        return self.estimator.target.stored(node.abstract.nbytes, node in self.partition.returned)
 
     def _choose(
         self,

@@ -67,10 +67,11 @@ class _Planner(Planner):
     """Takes limits, and gives plans, in figures for one rank."""
 
     def __init__(self, alone: Planner, count: int) -> None:
-        self.one_rank, self.count, cost = alone.estimator, count, alone.estimator.cost
+        self.one_rank, self.count, target = alone.estimator, count, alone.estimator.target
         # No output is given: only a rank that gathers can write straight into a file.
-        super().__init__(alone.partition, cost, alone.pins, frozenset(), frozenset())
-        self.estimator = Estimator(attrs.evolve(cost, cache=cost.cache * count))
+        super().__init__(alone.partition, target, alone.pins, frozenset(), frozenset())
+        together = attrs.evolve(target.cost, cache=target.cost.cache * count)
+        self.estimator = Estimator(attrs.evolve(target, cost=together))
 
     def _costed(
         self, kept: frozenset[CNode], tasks: list[Task], host: Set[AnfNode], limits: Limits

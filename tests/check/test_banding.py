@@ -8,6 +8,7 @@ from anfopt.check.banding import in_bands
 from anfopt.check.engines import graph_runner
 from anfopt.demo import demo_model
 from anfopt.ir import verify
+from anfopt.target import PLAIN_TORCH
 
 
 class Gated(nn.Module):
@@ -48,4 +49,4 @@ def test_bands_give_the_same_answer_in_less_memory(build):
     torch.testing.assert_close(
         got, list(want) if isinstance(want, tuple) else [want], rtol=1e-4, atol=1e-4
     )
-    assert peak_memory(banded, tuned=False) < peak_memory(graph, tuned=False) / 2
+    assert peak_memory(banded, PLAIN_TORCH) < peak_memory(graph, PLAIN_TORCH) / 2

@@ -99,7 +99,7 @@ def test_a_wrong_tuned_runtime_is_a_mismatch(anfopt, model, monkeypatch):
 def test_a_source_too_large_to_run_is_computed_in_bands(anfopt, net, export, strategy, monkeypatch):
     large = export(net, torch.randn(1, 3, 256, 64))
     graph = load(large)
-    room = running.memory_to_check(graph, tuned=False) - 1
+    room = running.memory_to_check(graph) - 1
     monkeypatch.setattr(running, "available_memory", lambda: room)
     flags = ["-o", "out.pt2", "--strategy", strategy("regions: [{axis: H, parts: 16}]")]
     ran = anfopt("optimize", large, *flags)

@@ -12,6 +12,7 @@ from anfopt.errors import BudgetError, InputError
 from anfopt.ir import CNode, FuncGraph, Parameter
 from anfopt.ir.abstract import AbstractTensor
 from anfopt.ops import Conv, Loop
+from anfopt.target import CPU, PLAIN_TORCH
 from anfopt.testing import graphs, strategies
 
 
@@ -158,8 +159,8 @@ def test_the_facts_agree_with_the_graphs(graph, data):
     result = anfopt.optimize(graph, strategy=data.draw(strategies(graph)))
     report = result.report
     for summary, each in ((report.before, graph), (report.after, result.graph)):
-        for steps, tuned in ((summary.timeline_tuned, True), (summary.timeline_plain, False)):
-            assert max((s.memory for s in steps), default=0) == peak_memory(each, tuned=tuned)
+        for steps, target in ((summary.timeline_tuned, CPU), (summary.timeline_plain, PLAIN_TORCH)):
+            assert max((s.memory for s in steps), default=0) == peak_memory(each, target)
             assert sum(step.flops for step in steps) == total_flops(each)
     looped = {o for n in result.graph.cnodes() if isinstance(n.callee, Loop) for o in n.origins}
     convolutions = {n.name for n in graph.cnodes() if isinstance(n.callee, Conv)}

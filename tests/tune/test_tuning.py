@@ -12,7 +12,7 @@ from anfopt.errors import DeviceError, InputError
 from anfopt.ir import to_text
 from anfopt.ops import Loop
 from anfopt.passbase import PassContext
-from anfopt.target.cost import CostModel
+from anfopt.target import cost
 from anfopt.tune import candidates, timing
 from anfopt.tune import tuner as tuning
 
@@ -55,7 +55,7 @@ class Machine:
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
-    state, real, cpu = Machine(), tuning.tuned_runner, attrs.evolve(CostModel.of("cpu"), **SMALL)
+    state, real, cpu = Machine(), tuning.tuned_runner, attrs.evolve(cost.CPU, **SMALL)
 
     def runner(graph, device):
         outputs = []
@@ -70,7 +70,7 @@ def machine(monkeypatch):
 
     monkeypatch.setattr(tuning, "tuned_runner", runner)
     monkeypatch.setattr(timing, "clock", lambda: state.now)
-    monkeypatch.setattr(CostModel, "of", lambda device: cpu)
+    monkeypatch.setattr(cost, "CPU", cpu)
     monkeypatch.setattr(candidates, "cache_size", lambda device: 1 << 21)
     return state
 
@@ -170,7 +170,7 @@ def test_what_is_too_large_never_runs(graph, machine, monkeypatch):
 
 def test_a_plan_for_onnx_runtime_is_timed_there(graph, machine, monkeypatch):
     opened, real = [], formats.source_runner
-    monkeypatch.setattr(api, "ONNX_RUNTIME", attrs.evolve(api.ONNX_RUNTIME, **SMALL))
+    monkeypatch.setattr(cost, "ONNX_RUNTIME", attrs.evolve(cost.ONNX_RUNTIME, **SMALL))
     monkeypatch.setattr(formats, "source_runner", lambda path: opened.append(path) or real(path))
     monkeypatch.setattr(timing, "_MOST_CALLS", 1)
     result = anfopt.optimize(graph, runtime="onnxruntime", tune=True)

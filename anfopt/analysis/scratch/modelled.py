@@ -33,33 +33,31 @@ from ...ops import (
     Softmax,
 )
 from ...ops.statistics import accumulator
+from ...target import CPU, Target
 from ...target.cost import has_convolution_kernels
 from ..storage import allocates, is_constant, is_contiguous
 from .kernel import convolution_scratch, widened
 from .opaque import opaque_scratch
 
 
-def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
-    """What a call's kernel allocates and frees again.
-
-    `packed` is for the tuned CPU convolutions; without `fused`, it runs on ONNX Runtime.
-    """
+def scratch_bytes(node: CNode, target: Target = CPU) -> int:
+    """What a node's kernel allocates and frees again."""
     op, result = node.callee, node.abstract.nbytes
     operand = node.args[0].abstract.nbytes if node.args else 0
     copy = 0 if not node.args or allocates(node.args[0]) else operand  # a view is made dense
     match op:
-        case ConvTranspose() if packed and not fused:
+        case ConvTranspose() if target.packs_weights and not target.is_tuned:
             # ONNX Runtime unfolds it. Its arena takes that once, but scratch is counted thrice.
             columns = convolution_scratch(
                 node.args[0].tensor, node.args[1].tensor, node.tensor, True, True
             )
             return max(_convolution_scratch(node, op, copy), (columns - operand - result) // 3)
-        case ConvBase() if packed or node.tensor.dtype == torch.float64:
+        case ConvBase() if target.packs_weights or node.tensor.dtype == torch.float64:
             return _convolution_scratch(node, op, copy)
         case ConvBase():  # reordered to a blocked layout and back
             return operand + result
         case MaxPool():
-            return _max_pool_scratch(node, op, packed)
+            return _max_pool_scratch(node, op, target.packs_weights)
         case Moments():
             x = node.args[0].tensor  # its deviations, and before them a wider copy of a half type
             return widened([x]) * (1 if accumulator(x.dtype) == x.dtype else 2)
@@ -72,7 +70,7 @@ def scratch_bytes(node: CNode, packed: bool = True, fused: bool = True) -> int:
         case Resize():
             return max(op.working_bytes(node.args[0].tensor) - result, 0)
         case Attention():
-            return _attention_scratch(node, op, fused)
+            return _attention_scratch(node, op, target.fuses_attention)
         case MatMul():  # each operand is copied if it is broadcast or not dense
             batch = node.tensor.sizes[:-2]
             copied = (a.tensor for a in node.args if a.tensor.rank > 2 and not _suits(a, batch))

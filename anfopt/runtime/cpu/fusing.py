@@ -26,7 +26,7 @@ from ...ops import (
 )
 from ...ops.conv import is_finite
 from ...ops.pool import PoolBase
-from ...target.cost import CostModel
+from ...target import CPU
 from . import onednn, subpixel
 from .mending import mended, mended_attention, reads_past_channels
 from .native import layers
@@ -227,7 +227,7 @@ class Fuser:
         if end - first > _LONGEST_WAIT:
             return False
         held = sum(a.abstract.nbytes for a in read - {*chain} if not self.is_constant(a))
-        lean = held <= CostModel.of("cpu").footprint(chain[-1].abstract.nbytes) + _SLIGHT
+        lean = held <= CPU.cost.footprint(chain[-1].abstract.nbytes) + _SLIGHT
         return all(
             (lean or is_move(node))
             and not isinstance(node.callee, Loop)

@@ -11,7 +11,7 @@ from ...analysis.storage import Storage, allocates
 from ...ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, graph_of
 from ...ops import Collective
 from ...ops.composite import Kernel
-from ...target.cost import CostModel
+from ...target import CPU
 from . import arena
 from .fusing import Call
 from .native.batch import Batch, on_heap
@@ -65,7 +65,7 @@ def _suits_block(node: CNode) -> bool:
 
 
 def _is_large(node: CNode) -> bool:
-    return own_bytes(node) >= CostModel.of("cpu").heap_limit
+    return own_bytes(node) >= CPU.cost.heap_limit
 
 
 def _reads(call: Call | Launch) -> Sequence[AnfNode]:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import anfopt
-from anfopt.analysis.memory import Prediction, peak_memory, total_flops
+from anfopt.analysis.memory import peak_memory, peaks, total_flops
 from anfopt.analysis.storage import Storage
 from anfopt.check.compare import relative_error
 from anfopt.errors import BudgetError, InputError, StrategyError
@@ -19,6 +19,7 @@ from anfopt.ops import Conv, Loop
 from anfopt.passes.regions import budget as fitting
 from anfopt.runtime.cpu import arena
 from anfopt.signature.model import example_inputs
+from anfopt.target import Target
 from anfopt.testing import assert_equivalent, graphs
 
 
@@ -214,7 +215,7 @@ def test_a_gpu_parks_on_the_host_what_it_has_no_room_for():
         anfopt.optimize(graph, device="cuda", max_memory="12MiB").graph,
     ):
         assert any(node.callee.host for node in loops(result))
-        assert Prediction().peaks(result, "cuda:0")["cuda:0"].size < 64 << 20
+        assert peaks(result, Target("cuda:0"))["cuda:0"].size < 64 << 20
 
 
 def test_a_kept_tensor_is_overwritten_as_it_is_consumed():

@@ -21,7 +21,8 @@ from anfopt.ops.composite import Kernel
 from anfopt.ops.formulas import FLOATS
 from anfopt.runtime.fused import kernel_runner
 from anfopt.runtime.fused.launch import TritonRunner, jit_function
-from anfopt.support.host import CudaMeter
+from anfopt.target import Target
+from anfopt.target.machine import CudaMeter
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
 from anfopt.testing.random_composites import fusible_graphs
@@ -171,7 +172,7 @@ def test_threads_memory_and_determinism_on_a_gpu(fused):
     meter = CudaMeter()
     meter.start()
     module(inputs[0])
-    assert meter.peak() <= peak_memory(graph, device="cuda:0") + 4096  # the allocator rounds up
+    assert meter.peak() <= peak_memory(graph, Target("cuda:0")) + 4096  # the allocator rounds up
     try:
         torch.use_deterministic_algorithms(True)
         assert all(torch.equal(module(inputs[0]), module(inputs[0])) for _ in range(5))

@@ -13,7 +13,7 @@ import torch
 
 from ....errors import InputError
 from ....ir import AnfNode
-from ....target.cost import CostModel
+from ....target import CPU
 from ...buffers import mapped
 from .. import arena
 from ..subpixel import cropped
@@ -26,7 +26,7 @@ Allocator = Callable[[Sequence[int], Sequence[int]], torch.Tensor]
 
 def on_heap(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
     """Or on huge pages, from the size at which the heap would map and fault it in afresh."""
-    if (size := 4 * math.prod(sizes)) >= CostModel.of("cpu").heap_limit:
+    if (size := 4 * math.prod(sizes)) >= CPU.cost.heap_limit:
         return mapped(size, torch.float32).as_strided(sizes, strides)
     return torch.empty_strided(sizes, strides, dtype=torch.float32, device="cpu")
 

@@ -1,0 +1,87 @@
+"""The devices of this machine, for the code that times, measures or launches on them."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from ..errors import DeviceError
+from ..support.host import ResidentMeter
+from .devices import is_gpu
+
+_L3 = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
+
+
+def present_devices() -> list[str]:
+    return ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+
+
+def require_present(device: str) -> None:
+    if device not in (present := present_devices()):
+        raise DeviceError(f"this machine has no {device}; its devices are: {', '.join(present)}")
+
+
+def within_reach(devices: Iterable[str]) -> list[str]:
+    """The GPUs that work on `devices` may touch: all of them, or none."""
+    return present_devices()[1:] if any(map(is_gpu, devices)) else []
+
+
+def synchronize(devices: Iterable[str]) -> None:
+    """Wait for the work that has been launched on them."""
+    for device in filter(is_gpu, devices):
+        torch.cuda.synchronize(device)
+
+
+def free_device_memory(devices: Iterable[str]) -> list[int]:
+    """For each that has memory of its own, the bytes that this process can still take."""
+    cuda = torch.cuda
+    return [
+        cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu)
+        for gpu in filter(is_gpu, devices)
+    ]
+
+
+def cache_size(device: str) -> int | None:
+    """The bytes in the last level of cache, if the machine says."""
+    if is_gpu(device):
+        return int(torch.cuda.get_device_properties(device).L2_cache_size)
+    return int(_L3.read_text().strip().removesuffix("K")) << 10 if _L3.exists() else None
+
+
+def device_of_rank(first: str, local_rank: int) -> str:
+    """The ranks of a host take its GPUs in turn from the `first`, and share its CPU."""
+    return f"cuda:{int(first.partition(':')[2]) + local_rank}" if is_gpu(first) else first
+
+
+def enter_rank(device: str) -> str:
+    """Make `device` this process's own. Returns the backends of a process group that uses it."""
+    if not is_gpu(device):
+        return "gloo"
+    torch.cuda.set_device(device)
+    return "cpu:gloo,cuda:nccl"
+
+
+def meter(device: str) -> CudaMeter | ResidentMeter | None:
+    """What measures the peak memory of calls on the device, if this system can."""
+    if is_gpu(device):
+        return CudaMeter()
+    return ResidentMeter() if sys.platform == "linux" else None
+
+
+class CudaMeter:
+    """Peak allocation above what is held now, on the CUDA device where it is largest."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        self._base = [torch.cuda.memory_allocated(i) for i in range(torch.cuda.device_count())]
+
+    def start(self) -> None:
+        for index, _ in enumerate(self._base):
+            torch.cuda.reset_peak_memory_stats(index)
+
+    def peak(self) -> int:
+        return max(torch.cuda.max_memory_allocated(i) - base for i, base in enumerate(self._base))

@@ -1,0 +1,102 @@
+"""A device and the runtime on it, as the facts that passes and analyses may rely on."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+import attrs
+
+from ..errors import InputError
+from ..ir import FuncGraph
+from . import cost as costs
+from .devices import is_gpu, rank_of
+
+Runtime: TypeAlias = Literal["torch", "onnxruntime", "plain"]
+"""The tuned runtime, ONNX Runtime, or torch's own operators one after the other."""
+
+
+@attrs.frozen
+class Target:
+    """Where a graph will run. `device` is the default one, and need not be present."""
+
+    device: str = "cpu"
+    runtime: Runtime = "torch"
+    cost: costs.CostModel = attrs.field()
+
+    @cost.default
+    def _cost(self) -> costs.CostModel:
+        if self.runtime == "onnxruntime":
+            return costs.ONNX_RUNTIME
+        return costs.GPU if is_gpu(self.device) else costs.CPU
+
+    @classmethod
+    def of(cls, graph: FuncGraph, device: str = "cpu", runtime: str | None = None) -> Target:
+        """By default, a graph from an ONNX file is meant for ONNX Runtime, on the CPU."""
+        if runtime is None:
+            runtime = "onnxruntime" if "onnx" in graph.attrs and device == "cpu" else "torch"
+        if runtime not in ("torch", "onnxruntime"):
+            raise InputError(f"runtime must be 'torch' or 'onnxruntime', not {runtime!r}")
+        return cls(device, "torch" if runtime == "torch" else "onnxruntime")
+
+    def on(self, device: str | None) -> Target:
+        """Where a node runs that is placed on `device`. Ranks compute on the default device, and
+        plain torch knows of no placement."""
+        if device in (None, self.device) or rank_of(device) is not None or self.is_plain:
+            return self
+        return Target(str(device), self.runtime)
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether loops write strips straight into their results, and composites are kernels."""
+        return self.runtime == "torch"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no buffer is ever overwritten, and the strips of a loop are stacked."""
+        return self.runtime == "plain"
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether tensors are copied between the host and the device, and can be parked there."""
+        return is_gpu(self.device)
+
+    @property
+    def fuses_attention(self) -> bool:
+        return self.runtime != "onnxruntime"
+
+    @property
+    def packs_weights(self) -> bool:
+        """Whether convolutions lay their filters out once, and then copy no operand."""
+        return not (self.is_plain or is_gpu(self.device))
+
+    @property
+    def has_own_convolutions(self) -> bool:
+        """Whether anfopt's kernels convolve. They work channels-last, apply an addition and an
+        activation as they write, and run a transposed convolution as fast as any other."""
+        return self.is_tuned and not is_gpu(self.device)
+
+    @property
+    def fuses_in_blocks(self) -> bool:
+        """Whether a composite runs one operator at a time on blocks, not as generated code."""
+        return not is_gpu(self.device)
+
+    @property
+    def processor(self) -> Literal["cpu", "gpu"]:
+        """MindSpore's word for the kind of device, under which its rules are filed."""
+        return "gpu" if is_gpu(self.device) else "cpu"
+
+    def lacks(self, kernels: str) -> str | None:
+        """The kind of device that a region's choice of `kernels` needs, unless this is one."""
+        kind = {"direct": "cpu", "graph": "cuda"}.get(kernels, "")
+        return None if self.device.startswith(kind) else kind
+
+    def stored(self, size: int, returned: bool = False) -> int:
+        """The resident memory that a loop's result takes, while it is made and after.
+
+        ONNX Runtime holds the strips until they are joined, and copies a result that it keeps.
+        """
+        return size * (2 if returned else 3) if self.runtime == "onnxruntime" else size
+
+
+CPU = Target()
+PLAIN_TORCH = Target(runtime="plain")
