@@ -19,7 +19,7 @@ from .ir import (
     compatible,
     graph_of,
 )
-from .ir.origins import is_split, names_of
+from .ir.origins import names_of
 from .ops import ConvBase, Loop
 from .ops.composite import COMPOSITE_TYPE
 
@@ -78,14 +78,14 @@ class Editor:
         graphs, reached = self.manager.root.graphs(), {self.manager.root}
         for graph in reversed(graphs):
             for node in graph.cnodes() if graph in reached and len(graphs) > 1 else ():
-                if not isinstance(node.callee, Loop) and not is_split(node):
+                if not isinstance(node.callee, Loop) and not node.is_split:
                     reached.update(called_by(node))
         return [graph for graph in graphs if graph in reached and COMPOSITE_TYPE not in graph.attrs]
 
     def is_frozen(self, node: CNode) -> bool:
         """Whether a split made this node or one of its operands."""
         return any(
-            isinstance(each, CNode) and (is_split(each) or isinstance(each.callee, Loop))
+            isinstance(each, CNode) and (each.is_split or isinstance(each.callee, Loop))
             for each in (node, *node.args)
         )
 
@@ -95,7 +95,7 @@ class Editor:
 
     def permits(self, gone: CNode, heir: CNode) -> bool:
         """Whether `heir` may stand for `gone` from now on."""
-        return gone.device in (None, heir.device) and not is_split(gone)
+        return gone.device in (None, heir.device) and not gone.is_split
 
     def succeed(self, gone: CNode, heir: CNode) -> None:
         """Told of each call that has gone, and of the one that stands for it."""

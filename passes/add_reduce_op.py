@@ -13,12 +13,11 @@ import torch.distributed as dist
 
 from anfopt.errors import PassError, ShapeError, StrategyError
 from anfopt.ir import AnfNode, CNode, FuncGraph, FuncGraphManager, TupleGetItem, weight_of
+from anfopt.ir.origins import names_of
 from anfopt.ops import BatchNorm, CollectiveReduce, Effects, ReduceGradient
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy.source import Item, from_data, read_yaml
 from anfopt.support.suggest import did_you_mean
-
-from .selection import names_of
 
 __all__ = ["AddReduceOp"]
 

@@ -11,11 +11,12 @@ import attrs
 
 from anfopt.editor import Editor
 from anfopt.ir import AnfNode, CNode, FuncGraphManager
+from anfopt.ir.origins import names_of
 from anfopt.ops import Concat, Slice
 from anfopt.passbase import Pass, PassContext, register_pass
 
 from .operator_info import sliced
-from .selection import is_split, names_of, open_cnodes, region_owners
+from .selection import open_cnodes, region_owners
 
 __all__ = ["EliminateConcatSplit"]
 
@@ -31,7 +32,7 @@ class EliminateConcatSplit(Pass):
         changed = False
         # A region may be bounded by the name of a source's concat, which must then stay.
         owned = region_owners(manager.root, context.strategy)
-        kept = {node for node in owned if not is_split(node)}
+        kept = {node for node in owned if not node.is_split}
         pending: list[AnfNode] = list(open_cnodes(manager.root))
         editor = Editor(manager)
         editor.enter(manager.root)
@@ -80,7 +81,9 @@ def _bypass(
                 lo, hi = max(cut.start, starts[i]), min(cut.stop, starts[i + 1])
                 if lo < hi:
                     lo, hi = lo - starts[i], hi - starts[i]
-                    rows.append(sliced(operands[i], axis, lo, hi, user.name, user.origins))
+                    rows.append(
+                        sliced(operands[i], axis, lo, hi, user.name, user.origins, user.is_split)
+                    )
             if len(rows) > 1 or is_exposed(user):
                 joined = user.like(Concat(axis), rows, user.abstract)
                 joined.device = device
@@ -93,7 +96,7 @@ def _bypass(
 
 def _bequeath(manager: FuncGraphManager, cut: CNode, gone: list[CNode], new: AnfNode) -> None:
     """Keep the names of the source's nodes that go: a strategy may use them."""
-    names = [name for node in gone if not is_split(node) for name in names_of(node)]
+    names = [name for node in gone if not node.is_split for name in names_of(node)]
     fresh = isinstance(new, CNode) and new not in manager.node_users
     heir = cast(CNode, new) if fresh else manager.users(cut)[0]
     if names:

@@ -13,6 +13,7 @@ import torch
 from anfopt.errors import PassError
 from anfopt.ir import AnfNode, CNode, callee_of
 from anfopt.ir.limits import MAX_PARTS
+from anfopt.ir.origins import SPLIT_MARK, names_of
 from anfopt.ops import (
     Cast,
     Concat,
@@ -26,8 +27,6 @@ from anfopt.ops import (
     piece_of,
 )
 from anfopt.strategy.model import CONV_TYPES, SplitStrategy
-
-from .selection import SPLIT_MARK, names_of
 
 __all__ = ["ConvInfo", "OperatorInfo", "OperatorInfoFactory", "SplitOpKey", "UnfixedExtent"]
 
@@ -215,7 +214,13 @@ class ConvInfo(OperatorInfo):
 
 
 def sliced(
-    node: AnfNode, axis: int, lo: int, hi: int, name: str, origins: tuple[str, ...]
+    node: AnfNode,
+    axis: int,
+    lo: int,
+    hi: int,
+    name: str,
+    origins: tuple[str, ...],
+    is_split: bool = True,
 ) -> AnfNode:
     """Rows `[lo, hi)` of `node`, cut on its own device so that only those rows travel."""
     if (lo, hi) == (0, node.tensor.dims[axis]):
@@ -226,7 +231,9 @@ def sliced(
         source = cast(CNode, node)
         if source.origins == origins:
             node, lo, hi = source.args[0], lo + inner.start, hi + inner.start
-    return CNode(Slice(axis, lo, hi), [node], name=name, origins=origins, device=device)
+    return CNode(
+        Slice(axis, lo, hi), [node], name=name, origins=origins, device=device, is_split=is_split
+    )
 
 
 class OperatorInfoFactory:

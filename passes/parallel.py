@@ -11,18 +11,16 @@ import attrs
 from anfopt.errors import PassError, StrategyError
 from anfopt.ir import AnfNode, CNode, FuncGraph, FuncGraphManager, compatible
 from anfopt.ir.limits import MAX_PLAN_PARTS
+from anfopt.ir.origins import SPLIT_MARK, names_of
 from anfopt.ops import ConvBase, Refusal, node_type
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy.model import SplitStrategy, Strategy
 
 from .operator_info import ConvInfo, OperatorInfoFactory, SplitOpKey, UnfixedExtent
 from .selection import (
-    SPLIT_MARK,
     check_strategy,
     governing_keys,
-    is_split,
     matching_names,
-    names_of,
     open_cnodes,
     origin_names,
     region_owners,
@@ -56,7 +54,7 @@ class ParallelPass(Pass):
             name = _own_name(node)
             key = keys.get(name)
             entry = strategy.ops.get(node_type(node)) if key is None else strategy.nodes[key]
-            if entry is not None and is_split(node):
+            if entry is not None and node.is_split:
                 done.add(name)
             elif entry is not None:
                 entry = attrs.evolve(entry, devices=entry.devices or strategy.devices)
@@ -155,7 +153,8 @@ def _mark(nodes: Iterable[CNode], source: CNode) -> None:
     """Give the nodes of any OperatorInfo the origins and the mark that make a rerun a no-op."""
     for node in nodes:
         node.origins = node.origins or names_of(source)
-        if not is_split(node):
+        node.is_split = True
+        if SPLIT_MARK not in node.name:
             node.name += SPLIT_MARK
 
 

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from anfopt.editor import Editor
 from anfopt.ir import CNode, FuncGraphManager
+from anfopt.ir.origins import names_of
 from anfopt.ops import ConvBase
 from anfopt.passbase import Pass, PassContext
 from anfopt.pattern import Rule, rewrite
 from anfopt.strategy.model import Strategy
 
-from .selection import governing_keys, matching, names_of, region_owners
+from .selection import governing_keys, matching, region_owners
 
 __all__ = ["RewritePass"]
 

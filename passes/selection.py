@@ -9,9 +9,7 @@ from collections.abc import Container, Iterable
 from anfopt.editor import called_by
 from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple
-from anfopt.ir.origins import SPLIT_MARK as SPLIT_MARK
-from anfopt.ir.origins import is_split as is_split
-from anfopt.ir.origins import names_of as names_of
+from anfopt.ir.origins import names_of
 from anfopt.ops import ConvBase, Loop, node_type
 from anfopt.strategy.model import RegionStrategy, Strategy
 from anfopt.support.suggest import did_you_mean

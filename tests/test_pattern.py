@@ -111,7 +111,7 @@ def test_an_output_does_not_become_an_input_or_another_output(x):
 
 
 def test_placed_and_split_nodes_stay(x):
-    for options in ({"device": "cuda:0"}, {"name": "neg_parallel"}):
+    for options in ({"device": "cuda:0"}, {"is_split": True}):
         y = fn("relu", fn("neg", fn("neg", x, **options)))
         assert not applied(graph_of(x, y), double_negation)
 

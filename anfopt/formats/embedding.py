@@ -12,7 +12,8 @@ import attrs
 from ..ir import FuncGraph, Weight, parse, to_text, verify, weight_names
 from ..ir.limits import MAX_TEXT
 
-VERSION = 2
+VERSION = 3
+"""It rises with that of the text, so that an earlier release passes over what it cannot parse."""
 
 
 @attrs.frozen
@@ -39,7 +40,7 @@ class Record:
             self = cls(**json.loads(data))
         except (TypeError, ValueError):
             return None
-        return self if self.version in (1, VERSION) else None
+        return self if self.version in range(1, VERSION + 1) else None
 
     def encoded(self, outline: bytes) -> bytes | None:
         """None if the record would be too long to read back."""

@@ -87,10 +87,11 @@ class CNode(AnfNode):
 
     `origins` are the names in the source model that the node stands for, its own first; they
     survive folding, splitting and saving. `device` is where it runs, None for the default.
+    `is_split` says that a split made it, so that no pass splits or simplifies it again.
     Only a FuncGraphManager changes the inputs.
     """
 
-    __slots__ = ("_inputs", "device", "origins", "serial")
+    __slots__ = ("_inputs", "device", "is_split", "origins", "serial")
 
     def __init__(
         self,
@@ -101,10 +102,12 @@ class CNode(AnfNode):
         origins: tuple[str, ...] = (),
         device: str | None = None,
         abstract: Abstract | None = None,
+        is_split: bool = False,
     ) -> None:
         self._inputs: tuple[AnfNode, ...] = (ValueNode(callee), *args)
         self.origins = origins
         self.device = device
+        self.is_split = is_split
         self.serial = next(_serials)
         self.name = name or (origins[0] if origins else self.type_name)
         self.abstract = self.infer() if abstract is None else abstract
@@ -146,7 +149,7 @@ class CNode(AnfNode):
         args: Iterable[AnfNode],
         abstract: Abstract | None = None,
     ) -> CNode:
-        """A new call with this one's name, origins and device."""
+        """A new call with this one's name, origins and device, and split if this one is."""
         return CNode(
             callee,
             args,
@@ -154,6 +157,7 @@ class CNode(AnfNode):
             origins=self.origins,
             device=self.device,
             abstract=abstract,
+            is_split=self.is_split,
         )
 
 

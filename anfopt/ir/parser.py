@@ -16,6 +16,7 @@ from .abstract import Abstract, AbstractTensor, AbstractTuple, compatible
 from .errors import AnfoptError
 from .limits import MAX_DEPTH, MAX_TUPLE_ITEMS, require_small_tensor
 from .node import AnfNode, CNode, FuncGraph, Parameter, ValueNode
+from .origins import SPLIT_MARK
 from .primitive import MakeTuple, Primitive, Return
 from .printer import type_text
 from .reader import Reader, hint, shown
@@ -52,10 +53,16 @@ def _random_weight(key: str, abstract: AbstractTensor) -> Weight:
     return Weight(abstract, load)
 
 
+def _has_split_name(node: CNode) -> bool:
+    """Whether the name has the mark more often than the source's own name, which may have it."""
+    own = node.origins[0] if node.origins else ""
+    return node.name.count(SPLIT_MARK) > (own.count(SPLIT_MARK) if own in node.name else 0)
+
+
 class _Parser(Reader):
     def __init__(self, text: str, stored: Mapping[str, Weight] | None) -> None:
         super().__init__(text)
-        self._stored = stored
+        self._stored, self._version = stored, VERSION
         self._weights: dict[_Label, Parameter] = {}
         self._graphs: dict[_Label, FuncGraph] = {}
         self._nodes: dict[_Label, AnfNode] = {}
@@ -64,10 +71,13 @@ class _Parser(Reader):
         self._tuples: dict[int, tuple[Abstract, int, int]] = {}
 
     def module(self) -> FuncGraph:
-        if self.accept("anf") and not self.accept(str(VERSION)):
-            if self.token.isdecimal():
-                self.fail(f"this is version {self.token[:9]}; anfopt reads version {VERSION}")
-            self.expected("a version number")
+        if self.accept("anf"):
+            if not self.token.isdecimal():
+                self.expected("a version number")
+            if self.token not in map(str, range(1, VERSION + 1)):
+                self.fail(f"this is version {self.token[:9]}; anfopt reads 1 to {VERSION}")
+            self._version = int(self.token)
+            self.take()
         while self.token or not self._graphs:
             if self.accept("weight"):
                 self._weight()
@@ -174,6 +184,7 @@ class _Parser(Reader):
             node.origins = tuple([self.string() for _ in listed])
         if self.accept("on"):
             node.device = self.string()
+        node.is_split = _has_split_name(node) if self._version == 1 else self.accept("split")
         self._nodes[label] = node
 
     def _operands(self) -> list[AnfNode]:

@@ -146,7 +146,9 @@ def _graph_lines(graph: FuncGraph, shared: dict[AnfNode | FuncGraph, str]) -> li
         text += f" : {type_text(node.abstract)}"
         if node.origins != (node.name,):
             text += f" from ({', '.join(map(value_text, node.origins))})"
-        return text if node.device is None else f"{text} on {value_text(node.device)}"
+        if node.device is not None:
+            text += f" on {value_text(node.device)}"
+        return f"{text} split" if node.is_split else text
 
     parameters = ", ".join(f"{define(p)}: {type_text(p.abstract)}" for p in graph.parameters)
     lines = [f"graph {shared[graph]}({parameters}) {{"]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no keyword `split`: there, a node's name says that a split made it."""
 
 BARE_NAME = r"[A-Za-z0-9_.][A-Za-z0-9_.@/]*"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..errors import BudgetError
 from ..ir import FuncGraph
-from ..ir.origins import SPLIT_MARK
+from ..ir.origins import unmarked
 from ..passbase import PassContext
 from ..signature.model import Signature
 from .model import Failure, Report
@@ -26,6 +26,6 @@ def explain(source: FuncGraph, result: FuncGraph | None, context: PassContext) -
 def attach_report(error: BudgetError, report: Report) -> BudgetError:
     """Make `error` carry `report`, which then says why there is no result."""
     error.report = report
-    node = error.node.removeprefix("Loop_").removesuffix(SPLIT_MARK)
+    node = unmarked(error.node)
     report.failure = Failure("over_budget", str(error), error.smallest or None, node)
     return error

@@ -20,7 +20,6 @@ from ..ir import (
     weight_of,
 )
 from ..ir.abstract import described
-from ..ir.origins import is_split
 from ..ops import Concat, Loop, Op, Reduction, Refusal, Slice, node_type, piece_of
 from ..ops.composite import Kernel
 from ..passbase import PassContext
@@ -100,7 +99,7 @@ class _Fates:
                 names = self._enter(node)
                 names.update(*(carried[g] for arg in node.inputs if (g := graph_of(arg))))
                 inside |= names
-                only_moves = isinstance(node.callee, Concat | Slice) and is_split(node)
+                only_moves = isinstance(node.callee, Concat | Slice) and node.is_split
                 for name in names if graph is result and not only_moves else ():
                     self.devices[name][node.device or context.device] = None
                     if node in numbers:
@@ -111,7 +110,7 @@ class _Fates:
         for node in order:
             if isinstance(node.callee, Reduction) and not node.origins:
                 key = _resolved(plain_name(node), keys)
-                if key is not None and (is_split(node) or key in self.regions):
+                if key is not None and (node.is_split or key in self.regions):
                     self.barriers.add(key)
         variable = {arg for node in calls for arg in node.args if _is_input(arg)}
         for node in calls:
@@ -123,7 +122,7 @@ class _Fates:
             return set()
         key = _key(node)
         if not isinstance(node.callee, Loop) and not Kernel.of(node.callee):
-            if key not in self.own or is_split(node):
+            if key not in self.own or node.is_split:
                 self.own[key] = node
             self.heirs.update(dict.fromkeys(node.origins[1:], key))
         return {key, *node.origins}
@@ -147,7 +146,7 @@ class _Fates:
             return "removed", "Nothing in the result stands for it: a pass found it unnecessary."
         if "refused" in said:
             return "refused", f"Refused: {said['refused']}."
-        if key in self.own and is_split(self.own[key]):
+        if key in self.own and self.own[key].is_split:
             return "split", "It is computed in parts."
         return "whole", self._why_whole(node)
 

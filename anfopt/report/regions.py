@@ -17,7 +17,7 @@ from ..ir import (
     callee_of,
     graph_of,
 )
-from ..ir.origins import SPLIT_MARK, is_split
+from ..ir.origins import unmarked
 from ..ops import Concat, Loop
 from ..target import Target
 from .model import Decision, Output, Region, Step
@@ -31,8 +31,7 @@ SPAN = " .. "
 
 def plain_name(node: CNode) -> str:
     """The name of the node that a loop ends at, or that a split made this one of."""
-    name = node.name.removeprefix("Loop_") if isinstance(node.callee, Loop) else node.name
-    return name.removesuffix(SPLIT_MARK)
+    return unmarked(node.name) if node.is_split else node.name
 
 
 def region_numbers(graph: FuncGraph) -> dict[CNode, int]:
@@ -97,7 +96,7 @@ def _borders(node: CNode, known: dict[AnfNode, list[set[int]]]) -> list[set[int]
     if not isinstance(node.abstract, AbstractTensor) or not node.abstract.is_static:
         return None
     op = node.callee
-    if isinstance(op, Concat) and is_split(node) and all(a.tensor.is_static for a in node.args):
+    if isinstance(op, Concat) and node.is_split and all(a.tensor.is_static for a in node.args):
         return _joined([(arg, 1) for arg in node.args], op.axis, known)
     if isinstance(op, TupleGetItem) and isinstance(loop := callee_of(node.args[0]), Loop):
         call, strips = node.args[0], []

@@ -27,7 +27,6 @@ from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, rule
 
 from ..rewriting import RewritePass, StrategyEditor
-from ..selection import is_split
 from .spellings import FEW
 
 
@@ -119,7 +118,7 @@ def merge_weights(editor: Editor) -> list[Weight]:
     for graph in editor.open_graphs():
         editor.enter(graph)
         for node in graph.cnodes():
-            if not is_split(node):
+            if not node.is_split:
                 open_nodes.add(node)
             for arg in node.args:
                 if weight := weight_of(arg):

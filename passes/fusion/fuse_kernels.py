@@ -129,12 +129,13 @@ def _fuse(manager: FuncGraphManager, group: Sequence[CNode]) -> None:
             if arg not in inner and not isinstance(arg, ValueNode):
                 inner[arg] = parameters[arg] = Parameter(f"x{len(parameters)}", arg.abstract)
         args = [inner.get(arg, arg) for arg in node.args]
-        inner[node] = CNode(node.callee, args, name=node.name, origins=node.origins)
+        inner[node] = copy = node.like(node.callee, args)
+        copy.device = None
     results = [inner[node] for node in outputs]
     output = results[0] if len(results) == 1 else CNode(MakeTuple(), results)
     graph = FuncGraph("fused", parameters.values(), output, {COMPOSITE_TYPE: FUSED})
     origins = tuple(dict.fromkeys(name for node in (last, *group) for name in names_of(node)))
     call = CNode(graph, parameters, name=f"Fused_{last.name}", origins=origins, device=last.device)
-    call.serial = last.serial
+    call.serial, call.is_split = last.serial, last.is_split
     for index, node in enumerate(outputs):
         manager.replace(node, call if len(outputs) == 1 else node.like(TupleGetItem(index), [call]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from anfopt.editor import called_by
 from anfopt.ir import CNode, FuncGraph
-from anfopt.ir.origins import is_split
 from anfopt.ops import Loop, Pointwise
 from anfopt.ops.composite import COMPOSITE_TYPE
 from anfopt.target import Target
@@ -34,4 +33,4 @@ def open_graphs(root: FuncGraph, target: Target) -> dict[FuncGraph, Target]:
 
 def adds_parts(node: CNode) -> bool:
     """Whether it is one of the additions that join the parts of a CIN split."""
-    return node.callee == Pointwise("add") and is_split(node) and node.name.startswith("AddN_")
+    return node.callee == Pointwise("add") and node.is_split and node.name.startswith("AddN_")

@@ -26,7 +26,7 @@ class Parts(NamedTuple):
         if len(self.nodes) == 1:
             return self.nodes[0]
         assert self.axis is not None
-        return CNode(Concat(self.axis), self.nodes, name="halo_parallel")
+        return CNode(Concat(self.axis), self.nodes, name="halo_parallel", is_split=True)
 
 
 _Read = tuple[AnfNode, Window]

@@ -9,6 +9,7 @@ from anfopt.analysis.bounds import worst_case
 from anfopt.analysis.memory import Peak, own_bytes, peaks
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, TupleGetItem
+from anfopt.ir.origins import unmarked
 from anfopt.ops import Loop
 from anfopt.passbase import PassContext
 from anfopt.support.sizes import budget_for, format_size
@@ -121,7 +122,7 @@ class Fitter:
             leaner = {
                 sweep: tile
                 for sweep, old in plan.tiles.items()
-                if sweep.lead.name == _lead_of(peak.node)
+                if sweep.lead.name == unmarked(peak.node.name)
                 and len(old) == 1
                 and (tile := self.job.planner.leanest(sweep))
                 and tile != old
@@ -162,15 +163,11 @@ class Fitter:
                     break
 
 
-def _lead_of(loop: CNode) -> str:
-    return loop.name.removeprefix("Loop_").removesuffix("_parallel")
-
-
 def _no_fit(budget: float, smallest: Peak, caveat: str) -> BudgetError:
     node = smallest.node
     culprit = f"{node.type_name} {node.name!r}"
     if isinstance(node.callee, Loop):
-        culprit = f"the strips that end at {_lead_of(node)!r}"
+        culprit = f"the strips that end at {unmarked(node.name)!r}"
     return BudgetError(
         f"no plan fits {format_size(budget)}: the smallest budget that would is "
         f"{budget_for(smallest.size)}, set by {culprit}{caveat}",

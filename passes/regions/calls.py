@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from anfopt.ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, callee_of
-
-from ..selection import names_of
+from anfopt.ir.origins import names_of
 
 
 def opened(graph: FuncGraph) -> FuncGraph:
@@ -35,6 +34,7 @@ def _copy(node: CNode, made: dict[AnfNode, AnfNode], call: CNode) -> AnfNode:
     if isinstance(op, TupleGetItem) and isinstance(callee_of(items := args[0]), MakeTuple):
         assert isinstance(items, CNode)
         return items.args[op.index]
-    origins = tuple(dict.fromkeys((*names_of(node), *names_of(call))))
-    device = node.device or call.device
-    return CNode(op, args, name=node.name, origins=origins, device=device, abstract=node.abstract)
+    copy = node.like(op, args, node.abstract)
+    copy.origins = tuple(dict.fromkeys((*names_of(node), *names_of(call))))
+    copy.device = node.device or call.device
+    return copy

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -13,9 +13,11 @@ from anfopt.ir import (
     FuncGraph,
     MakeTuple,
     Parameter,
+    Primitive,
     TupleGetItem,
     ValueNode,
 )
+from anfopt.ir.origins import SPLIT_MARK
 from anfopt.ops import Concat, Loop, Stage, Window
 
 from .axes import Flows, probe
@@ -68,18 +70,22 @@ def emit(sweep: Sweep, tiling: Tiling, made: Mapping[AnfNode, AnfNode]) -> Made:
             parts[index].append(strip)
     results: Made = {}
     for (node, reduction), strips in zip(sweep.outputs, parts, strict=True):
-        axis, name = sweep.flows[tiling.label][node].axis, _marked((reduction or node).name)
+        axis, name = sweep.flows[tiling.label][node].axis, (reduction or node).name
         result, device = strips[0], "cpu" if (reduction or node) in tiling.host else None
         if len(strips) > 1:
-            result = CNode(Concat(axis), strips, name=name, device=device)
+            result = _node(Concat(axis), strips, name, device=device)
         if reduction and (combine := partial(reduction, axis)[1]):
-            result = CNode(combine, [result], name=name)
+            result = _node(combine, [result], name)
         results[reduction or node] = result
     return results
 
 
 def _marked(name: str) -> str:
-    return name if "_parallel" in name else f"{name}_parallel"
+    return name if SPLIT_MARK in name else name + SPLIT_MARK
+
+
+def _node(op: Primitive, args: Iterable[AnfNode], name: str, **keywords: Any) -> CNode:
+    return CNode(op, args, name=_marked(name), is_split=True, **keywords)
 
 
 def _loop(
@@ -121,17 +127,15 @@ def _loop(
     results = tuple(strips[index].tensor.resized(axes[index], rows[index]) for index in written)
     host = tuple(i for i, at in enumerate(written) if sweep.outputs[at].result in tiling.host)
     absorbed = (*sweep.nodes, *(output.result for output in sweep.outputs))
-    loop = CNode(
+    loop = _node(
         Loop(tuple(stages), results, tuple(axes[index] for index in written), host, tiling.kernels),
         [*(ValueNode(body) for _, body in bodies.values()), *(made.get(s, s) for s in sources)],
-        name=f"Loop_{name}",
+        f"Loop_{name}",
         origins=tuple(dict.fromkeys(origin for node in absorbed for origin in node.origins)),
         device=device,
     )
     return {
-        index: CNode(
-            TupleGetItem(i), [loop], name=_marked(sweep.outputs[index].result.name), device=device
-        )
+        index: _node(TupleGetItem(i), [loop], sweep.outputs[index].result.name, device=device)
         for i, index in enumerate(written)
     }
 
@@ -150,7 +154,7 @@ def _body(name: str, program: Program, sweep: Sweep, tiling: Tiling) -> FuncGrap
 
     for node, op, args, moves in program.calls:
         label, origins = (op.type_name, ()) if moves else (node.name, node.origins)
-        calls.append(CNode(op, map(value, args), name=_marked(label), origins=origins))
+        calls.append(_node(op, map(value, args), label, origins=origins))
     strips = [value(ref) for _, ref in program.writes]
     if tiling.inner:
         stands_for = {new: call.node for new, call in zip(calls, program.calls, strict=True)}

@@ -13,11 +13,12 @@ from anfopt.analysis.memory import reordered
 from anfopt.analysis.storage import Storage
 from anfopt.errors import StrategyError
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
+from anfopt.ir.origins import names_of
 from anfopt.ops import ConvBase, Op, Refusal
 from anfopt.passbase import PassContext
 from anfopt.strategy.model import RegionStrategy
 
-from ..selection import matching_names, names_of, unfixed_shape_hint
+from ..selection import matching_names, unfixed_shape_hint
 from . import entries
 from .axes import all_flows, obstacle
 from .emit import Made, Tiling, emit

@@ -8,19 +8,13 @@ from anfopt.analysis.bounds import worst_case
 from anfopt.analysis.memory import total_flops
 from anfopt.errors import InputError, StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, FuncGraphManager
+from anfopt.ir.origins import names_of
 from anfopt.ops import ConvBase, Loop, node_type
 from anfopt.ops.loop import holds_loop
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy.model import RegionStrategy, Strategy
 
-from ..selection import (
-    check_strategy,
-    governing_keys,
-    is_split,
-    names_of,
-    region_owners,
-    unfixed_shape_hint,
-)
+from ..selection import check_strategy, governing_keys, region_owners, unfixed_shape_hint
 from .budget import Fitter, largest_intermediate, peak_of
 from .calls import opened
 from .job import Job
@@ -76,7 +70,7 @@ class SplitRegions(Pass):
         rest = _rest(graph, list(placed.values()), context)
         if rest is not None:
             regions = dict.fromkeys(_unclaimed(graph, strategy), rest) | regions
-        regions = {n: r for n, r in regions.items() if id(r) not in done and not is_split(n)}
+        regions = {n: r for n, r in regions.items() if id(r) not in done and not n.is_split}
         if not regions and not context.max_memory:
             return False
 

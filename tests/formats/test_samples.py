@@ -12,6 +12,7 @@ import torch
 
 import anfopt
 from anfopt import formats, ops
+from anfopt.ir import to_text
 from anfopt.testing import assert_equivalent
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -73,3 +74,18 @@ def test_roots_mean_the_same(monkeypatch):
     reduced = [node for node in graph.cnodes() if node.type_name == "ReduceGradient"]
     roots = {node.args[0].name: node.callee.root_id for node in reduced}
     assert roots == {"head.weight": 0, "up.weight": 1}
+
+
+@pytest.mark.parametrize("name", [*PLANNED, "version2.anf"])
+def test_split_nodes_are_known_as_such_and_stay_so(name, tmp_path):
+    source = anfopt.load(SAMPLES / "source.anf")
+    fresh = anfopt.optimize(source, strategy=SAMPLES / "strategy.yaml").graph
+    stored = anfopt.load(SAMPLES / name)
+    anfopt.save(stored, tmp_path / name)
+    for graph in (stored, anfopt.load(tmp_path / name), fresh):
+        split = [node for node in graph.all_cnodes() if node.is_split]
+        assert split == [node for node in graph.all_cnodes() if "_parallel" in node.name]
+        assert set(loops(graph)) < set(split)
+    again = anfopt.optimize(stored, strategy=SAMPLES / "strategy.yaml")
+    assert to_text(again.graph) == to_text(stored)
+    require_the_answer(tuned(stored))

@@ -135,7 +135,7 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(end):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("weight @w", "anf 2 weight @w", "line 1, column 5: this is version 2"),
+        ("weight @w", "anf 3 weight @w", "line 1, column 5: this is version 3"),
         ("Conv{", "Cnov{", "line 3, column 35: unknown .* did you mean Conv"),
         ("dilation=", "dilaton=", "line 3, column 57: .* did you mean dilation"),
         ("dilation=(1,)", "dilation=(1.0,)", r"must be tuple\[int, ...\]"),
@@ -191,3 +191,22 @@ def test_stored_weights_must_match_their_declarations():
 def test_damaged_text_is_a_parse_error_or_a_valid_graph(at, dropped, added):
     with contextlib.suppress(ParseError):
         ir.verify(parse(TEXT[:at] + added + TEXT[at + dropped :]))
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "clauses", "is_split"),
+    [
+        ("anf 1", "conv_parallel0", 'from ("conv")', True),
+        ("anf 1", "Loop_conv_parallel", "from ()", True),
+        ("anf 1", "in_parallel", "", False),
+        ("anf 1", "in_parallel_parallel0", 'from ("in_parallel")', True),
+        ("anf 2", "conv_parallel0", 'from ("conv")', False),
+        ("anf 2", "part", 'on "cpu" split', True),
+        ("", "part", "split", True),
+    ],
+)
+def test_only_version_1_reads_a_split_from_the_name(version, name, clauses, is_split):
+    call = f'%{name} = Pointwise{{"neg"}}(%x) {clauses}'
+    graph = parse(f"{version}\ngraph $main(%x: f32[1]) {{\n{call}\nreturn %{name}\n}}")
+    for each in (graph, graph.clone(), parse(to_text(graph))):
+        assert each.output.is_split is is_split
