@@ -6,14 +6,17 @@ import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import typer
+from PIL import Image
 
 import anfopt
 from anfopt import cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES)
 
 
@@ -25,11 +28,45 @@ def prose_of(page):
     return re.sub(r"(?ms)^ *```.*?^ *```", "", text_of(page))
 
 
+def decoded_as_eager(scope):
+    vae = scope["vae"]
+    assert_close(scope["image"], vae.decode(scope["latents"] / vae.config.scaling_factor).sample)
+
+
+def upscaled_as_eager(scope):
+    assert_close(scope["y"], scope["net"](scope["x"]))
+    assert [Image.open(f"large/{n}.png").size for n in (40, 57)] == [(96, 80), (96, 114)]
+
+
+def segmented_as_eager(scope):
+    scores, labels = scope["net"](scope["x"]), torch.from_numpy(np.load("labels.npy"))
+    assert_close(scores.gather(1, labels[None].long()), scores.amax(1, keepdim=True))
+
+
+def shipped_as_eager(scope):
+    want = torch.export.load("model.pt2").module()(torch.from_numpy(np.load("x.npy")))
+    assert_close(torch.from_numpy(scope["y"]), want)
+
+
+def assert_close(got, want):
+    assert got.shape == want.shape and (got - want).abs().max() <= 1e-4 * want.abs().max()
+
+
+RESULTS = {
+    "docs/guides/vae.md": decoded_as_eager,
+    "docs/guides/upscale.md": upscaled_as_eager,
+    "docs/guides/volume.md": segmented_as_eager,
+    "docs/guides/onnx.md": shipped_as_eager,
+}
+
+
 @each_page
 def test_the_examples_work(page, reader, samples):
     if page != "README.md":
         shutil.copytree(samples[0], ".", dirs_exist_ok=True)
     reader.follow(text_of(page), page)
+    if page in RESULTS:
+        RESULTS[page](reader.scope)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +96,7 @@ def test_a_wrong_example_is_found(reader, language, code, mark):
     assert caught.value.__notes__[-1] == f"In the block at the page:{1 + bool(mark)}"
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_and_commands_in_the_text(page, mention):
     for text in re.findall(r"`(anfopt [^`]+)`", prose_of(page)):
         mention(text)
@@ -72,7 +109,8 @@ def test_links_and_commands_in_the_text(page, mention):
 
 
 def test_the_readme_lists_every_page():
-    assert [page for page in PAGES[1:] if f"]({page})" not in text_of("README.md")] == []
+    pages = [*PAGES[1:], "CHANGELOG.md"]
+    assert [page for page in pages if f"]({page})" not in text_of("README.md")] == []
 
 
 def test_the_reference_has_every_command_and_flag():
@@ -83,9 +121,9 @@ def test_the_reference_has_every_command_and_flag():
             assert any(re.search(rf"{flag}\b", text) for flag in flags), flags
 
 
-@pytest.mark.parametrize("package", [anfopt, anfopt.distributed])
-def test_the_reference_has_every_public_name_and_parameter(package):
-    text = text_of("docs/api.md")
+@pytest.mark.parametrize(("package", "page"), [(anfopt, "api"), (anfopt.distributed, "ranks")])
+def test_the_reference_has_every_public_name_and_parameter(package, page):
+    text = text_of(f"docs/{page}.md")
     for name in package.__all__:
         if inspect.isfunction(function := getattr(package, name)):
             (call,) = re.findall(rf"`{name}(\(.*?\))`", text)

@@ -1,4 +1,4 @@
-"""Plugins, starting with the one that docs/plugins.md builds."""
+"""Plugins, starting with the one that docs/guides/pass.md builds."""
 
 import re
 import runpy
@@ -17,7 +17,7 @@ from anfopt.ir import parse
 from anfopt.passbase import registry
 from anfopt.pipeline.running import available_passes
 
-PAGE = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "pass.md").read_text()
 PLUGIN, PROPERTY = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 GRAPH = 'graph $g(%x: f32[4]) {\n %y = Pointwise{fn="div"}(%x, 4)\n return %y\n}'
 REPLACE = 'manager.replace(node, node.like(Pointwise("mul"), [x, ValueNode(1 / c)]))'
