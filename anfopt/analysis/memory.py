@@ -83,8 +83,12 @@ def timeline(graph: FuncGraph, target: Target, outputs_given: bool = False) -> I
 
 
 def step_bytes(node: CNode, loop: Loop, target: Target) -> int:
+    return step_peak(node, loop, target).size
+
+
+def step_peak(node: CNode, loop: Loop, target: Target) -> Peak:
     """The most that any step of a loop takes, beside the loop's sources and results."""
-    most = 0
+    most = Peak(0, node)
     for number, windows in {stage.body: len(stage.windows) for stage in loop.stages}.items():
         body = graph_of(node.args[number])
         assert body is not None
@@ -92,12 +96,12 @@ def step_bytes(node: CNode, loop: Loop, target: Target) -> int:
         buffers = _Buffers(body, target, outputs_given=True)
         for rows in body.parameters[:kept]:
             buffers.hold(rows, target.device, target.cost.footprint(rows.abstract.nbytes))
-        peak = _highest(buffers.moments()).get(target.device, (0,))[0]
+        size, inner = _highest(buffers.moments()).get(target.device, (0, node))
         if target.has_own_memory and not holds_loop(body):
             # Windows may come from the host, and strips wait for their copy to it.
             staged = sum(p.abstract.nbytes for p in body.parameters[kept:])
-            peak += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
-        most = max(most, peak)
+            size += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
+        most = max(most, Peak(size, inner), key=lambda peak: peak.size)
     return most
 
 

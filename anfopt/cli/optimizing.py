@@ -148,8 +148,9 @@ def print_report(report: Report) -> None:
         values = (getattr(summary, field) for summary in (report.before, report.after))
         rows.append([label, *("-" if value is None else show(value) for value in values)])
     assert report.before is not None and report.after is not None
+    tuned = report.runtime == "torch"
     before, after = report.before.peaks, report.after.peaks
-    if len(devices := sorted({*before, *after})) > 1 or report.budget:
+    if len(devices := sorted({*before, *after})) > 1 or (report.budget and tuned):
         rows += (
             [f"predicted peak on {d}", format_size(before.get(d)), format_size(after.get(d))]
             for d in devices
@@ -159,6 +160,7 @@ def print_report(report: Report) -> None:
     if (extra := report.recomputed_flops) is not None and report.before.flops:
         rows.append(["recomputed work", "", f"{extra / report.before.flops:.1%}"])
     table(["", "before", "after"], rows)
+    _print_peaks(report, "on the tuned runtime" if tuned else "under ONNX Runtime")
     say()
     _print_decisions([d for d in report.decisions if d.outcome != "refused"])
     if not report.decisions:
@@ -168,6 +170,14 @@ def print_report(report: Report) -> None:
         print_check(check)
     for note in report.notes:
         say(note, "yellow")
+
+
+def _print_peaks(report: Report, runtime: str) -> None:
+    for who, summary in (("source", report.before), ("result", report.after)):
+        if peak := report.peak_of(summary):
+            region = "" if peak.region is None else f" in region {peak.region + 1}"
+            place = f"{peak.layer or peak.node}{region}"
+            say(f"The {who} peaks at {format_size(peak.memory)} {runtime}, at {place}")
 
 
 def print_check(check: Check) -> None:

@@ -39,6 +39,7 @@ def _header(model: Path, result: Result, plan: Plan) -> str:
     """Names are quoted and escaped, so that none can end its comment."""
     report, device = result.report, default_device(plan.device)
     assert report.after is not None
+    memory = report.after.memory_tuned if report.runtime == "torch" else report.after.memory_plain
     budget = f"a budget of {format_size(report.budget)}" if report.budget else "no budget"
     lines = [
         f"The {'tuned ' * plan.tune}plan for {json.dumps(model.name)} on {device}, with {budget}.",
@@ -47,7 +48,7 @@ def _header(model: Path, result: Result, plan: Plan) -> str:
             for p in result.source.parameters
             if isinstance(p.abstract, AbstractTensor)
         ),
-        f"Predicted working memory: {format_size(report.after.memory_tuned)}.",
+        f"Predicted working memory: {format_size(memory)}.",
         "Apply it with --strategy, and the same --device and --shape.",
     ]
     return "".join(f"# {line}\n" for line in lines)

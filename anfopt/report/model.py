@@ -45,7 +45,8 @@ class Decision:
 class Step:
     """One call of the root graph: `memory` bytes are in use on `device`, `held` as whole tensors.
 
-    A whole loop is one step, and `region` is then its place in `Report.regions`.
+    A whole loop is one step, and `region` is then its place in `Report.regions`. `layer` names
+    the node of the source that is being computed when the step is fullest, also inside a loop.
     """
 
     node: str
@@ -54,6 +55,7 @@ class Step:
     held: int
     flops: int
     region: int | None = None
+    layer: str | None = None
 
 
 @attrs.frozen
@@ -235,6 +237,13 @@ class Report:
     @property
     def refusals(self) -> list[Decision]:
         return [decision for decision in self.decisions if decision.outcome == "refused"]
+
+    def peak_of(self, summary: Summary | None) -> Step | None:
+        """The fullest step on the runtime that the plan and the budget are for."""
+        if summary is None:
+            return None
+        steps = summary.timeline_tuned if self.runtime == "torch" else summary.timeline_plain
+        return max(steps, key=lambda step: step.memory, default=None)
 
     def to_json(self) -> str:
         return json.dumps(as_data(self), indent=2) + "\n"

@@ -70,9 +70,26 @@ def timeline(graph: FuncGraph, target: Target, outputs_given: bool = False) -> t
     counted: set[CNode] = set()  # an output comes again if it is reordered at the end
     for node, where, size, held in memory.timeline(graph, target, outputs_given):
         flops = 0 if node in counted else node_flops(node)
-        steps.append(Step(node.name, where, size, held, flops, regions.get(node)))
+        layer = _layer(node, target.on(where), size - held)
+        steps.append(Step(node.name, where, size, held, flops, regions.get(node), layer))
         counted.add(node)
     return tuple(steps)
+
+
+def _layer(node: CNode, target: Target, extra: int) -> str:
+    """What `node` computes when it takes `extra` bytes beside whole tensors, by its source name."""
+    if not isinstance(node.callee, Loop):
+        return node.origins[0] if node.origins else plain_name(node)
+    size, fullest = memory.step_peak(node, node.callee, target)
+    if size >= extra:  # else the peak comes after the steps, when the strips are joined
+        # Cutting and joining rows is counted as part of the first layer that reads them.
+        rows: set[AnfNode] = set()
+        for inner in (n for body in filter(None, map(graph_of, node.args)) for n in body.cnodes()):
+            if inner is fullest or not rows.isdisjoint(inner.args):
+                if inner.origins or plain_name(inner) != inner.type_name:
+                    return _layer(inner, target, 0)
+                rows.add(inner)
+    return plain_name(node)
 
 
 def outputs_of(graph: FuncGraph, names: Sequence[str]) -> list[Output]:

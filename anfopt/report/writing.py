@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import hashlib
 import importlib.resources
+import itertools
 import math
+import operator
 import os
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import InputError
 from ..support.files import replacing
+from ..support.sizes import budget_for, format_flops, format_size, parse_size
 from .differences import checked, failure_of
 from .model import Report, as_data
 
@@ -60,11 +63,12 @@ def _page(report: Report) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters.update(error=_error, flops=_flops)
+    environment.filters.update(error=_error, flops=format_flops, size=format_size)
     script = "".join(map(_asset, _SCRIPTS))
     return environment.from_string(_asset("page.html")).render(
         report=report,
         data=as_data(report),
+        figures=_figures(report),
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -75,9 +79,29 @@ def _asset(name: str) -> str:
     return importlib.resources.files(__package__).joinpath("assets", name).read_text("utf-8")
 
 
-def _flops(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 5)
-    return f"{count / 1000**power:.4g} {' kMGTP'[power].strip()}FLOP"
+def _figures(report: Report) -> dict[str, Any]:
+    """The text of each figure that the scripts show, so that they round nothing themselves."""
+    smallest = report.failure and report.failure.smallest and budget_for(report.failure.smallest)
+    sizes = {report.budget or 0, *(node.bytes for node in report.nodes)}
+    for summary in filter(None, (report.before, report.after)):
+        for step in summary.timeline_tuned + summary.timeline_plain:
+            sizes |= {step.memory, step.held}
+    outputs = [output for check in report.checks for output in check.outputs]
+    errors = {error for output in outputs for error in (output.error, output.tolerance)}
+    # A row of the graph is a node, or a run of neighbours in one module: "first-last".
+    paths = [(*node.module, place) for place, node in enumerate(report.nodes)]
+    work = {}
+    for depth in range(1, max(map(len, paths), default=0) + 1):
+        for _, run in itertools.groupby(paths, key=operator.itemgetter(slice(depth))):
+            places = [path[-1] for path in run]
+            if count := sum(report.nodes[place].flops for place in places):
+                work[f"{places[0]}-{places[-1]}"] = format_flops(count, "FLOP")
+    return {
+        "sizes": {size: format_size(size) for size in sizes},
+        "errors": [[None if error == math.inf else error, _error(error)] for error in errors],
+        "work": work,
+        "smallest": smallest and {"text": smallest, "size": parse_size(smallest)},
+    }
 
 
 def _error(error: float) -> str:

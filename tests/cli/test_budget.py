@@ -14,9 +14,11 @@ import torch
 from torch import nn
 
 import anfopt as api
+from anfopt.cli.optimizing import print_report
 from anfopt.errors import BudgetError
 from anfopt.ir import to_text
 from anfopt.ops import Slice
+from anfopt.support.sizes import format_size
 
 MIB = 1 << 20
 
@@ -38,6 +40,20 @@ def test_the_budget_is_met_checked_and_reported(anfopt, normed):
     assert report["recomputed_flops"] == report["after"]["flops"] - report["before"]["flops"] > 0
     for row in (r"budget +1.0 MiB", "predicted peak on cpu", r"recomputed work +\d", "Same answer"):
         assert re.search(row, ran.out)
+    for who, summary in (("source", report["before"]), ("result", report["after"])):
+        peak = max(summary["timeline_tuned"], key=lambda step: step["memory"])
+        line = (
+            f"{who} peaks at {format_size(peak['memory'])} on the tuned runtime, at {peak['layer']}"
+        )
+        assert line in ran.out
+
+
+def test_under_onnx_runtime_the_peak_beside_the_budget_is_that_runtimes(normed, capsys):
+    report = api.optimize(api.load(normed), max_memory="8MiB", runtime="onnxruntime").report
+    print_report(report)
+    printed = capsys.readouterr().out
+    assert f"result peaks at {format_size(report.after.memory_plain)} under ONNX Runtime" in printed
+    assert "predicted peak on cpu" not in printed
 
 
 def test_a_budget_too_small_exits_1_with_one_that_fits(anfopt, normed):

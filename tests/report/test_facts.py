@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -146,6 +147,30 @@ def test_a_source_that_is_already_streamed_lists_its_loops(streamed):
     report = anfopt.optimize(streamed.graph).report
     loops = [node.regions for node in report.nodes if node.type == "Loop"]
     assert loops == [(0,), (1,), (2,), (3,)]
+
+
+@pytest.mark.parametrize("widest", [0, 1, 2])
+@pytest.mark.parametrize("cut", [{"axis": "H", "parts": 8}, {"tile": {"H": 16, "W": 16}}])
+def test_the_peak_of_a_region_is_at_the_layers_around_its_widest_tensor(widest, cut):
+    widths = [2, *(256 if place == widest else 2 for place in range(4)), 2]
+    layers = (nn.Conv2d(a, b, 3, padding=1) for a, b in itertools.pairwise(widths))
+    net = nn.Sequential(*(nn.Sequential(layer, nn.Tanh()) for layer in layers)).eval()
+    report = optimized(anfopt.from_torch(net, (torch.randn(1, 2, 64, 32),)), regions=[cut]).report
+    around = {f"{widest}.0", f"{widest}.1", f"{widest + 1}.0"}
+    assert report.peak_of(report.before).layer in around
+    assert report.peak_of(report.after).layer in around
+    assert report.peak_of(report.after).region == 0
+
+
+def test_every_step_names_a_node_of_the_source(graph, streamed):
+    convolutions = optimized(graph, nodes={"head": {"axis": "W", "parts": 2}})
+    fused = anfopt.optimize(graph, passes=["fuse_kernels"])
+    for report in (
+        r.report for r in (streamed, convolutions, fused, anfopt.optimize(streamed.graph))
+    ):
+        for summary in (report.before, report.after):
+            steps = summary.timeline_tuned + summary.timeline_plain
+            assert {step.layer for step in steps} <= by_name(report).keys()
 
 
 def test_borders_are_where_the_strips_and_bands_meet(graph, streamed):

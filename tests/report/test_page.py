@@ -1,6 +1,7 @@
 """The page, in a real browser."""
 
 import json
+import re
 
 import attrs
 import pytest
@@ -11,6 +12,7 @@ from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter
 from anfopt.ops import Conv, Pointwise
 from anfopt.report.model import RankSummary
+from anfopt.support.sizes import format_flops, format_size, parse_size
 
 BRIGHT_ROWS = """async (image) => {
     const loaded = Object.assign(new Image(), { src: image.getAttribute("href") });
@@ -36,6 +38,11 @@ def press(page, *keys):
         page.keyboard.press(key)
 
 
+def in_view(page, selector):
+    box = page.locator(selector).first.bounding_box()
+    return 0 <= box["y"] <= page.viewport_size["height"] - box["height"] + 1
+
+
 def chain(names):
     """Convolutions and residual additions in turn."""
     values = [Parameter("x", AbstractTensor(torch.float32, (1, 1, 32, 8)))]
@@ -59,14 +66,14 @@ def test_the_chart_draws_both_timelines_to_the_scale_of_the_budget(visit, stream
     floor = float(page.locator("#charts .grid").first.get_attribute("y1"))
     scale = report.budget / (floor - float(page.get_attribute("#charts .limit", "y1")))
     tops = page.eval_on_selector_all("#charts .trace", "all => all.map(p => p.getBBox().y)")
-    peaks = [report.before.memory_plain, report.after.memory_tuned]
+    peaks = [report.before.memory_tuned, report.after.memory_tuned]
     assert [(floor - top) * scale for top in tops] == pytest.approx(peaks, rel=0.01)
     page.get_by_label("Result under plain torch").check()
     assert page.locator("#charts .trace").count() == 3
     page.focus("#charts svg")
     press(page, "Home")
     assert "at stem.0" in page.inner_text("#readout")
-    assert "at region 1" in page.inner_text("#readout")
+    assert "in region 1" in page.inner_text("#readout")
 
 
 def test_the_graph_is_folded_and_read_with_the_keyboard(visit, streamed):
@@ -156,7 +163,7 @@ def test_names_stay_text(visit):
     for name in names:
         press(page, "ArrowDown")
         assert selected(page) == name
-    assert (page.locator("#markup").count(), page.locator("script").count()) == (0, 2)
+    assert (page.locator("#markup").count(), page.locator("script").count()) == (0, 3)
 
 
 def test_5000_nodes_are_all_within_reach_but_few_are_drawn(visit):
@@ -193,6 +200,96 @@ def test_a_budget_that_cannot_be_met_points_at_its_node(visit, graph):
     assert str(raised.value) in page.inner_text("#verdict")
     assert page.locator("#charts .limit").count() == 2
     assert selected(page) == raised.value.report.failure.node
+
+
+def test_the_banner_and_the_chart_give_one_smallest_budget(visit, graph):
+    with pytest.raises(BudgetError) as raised:
+        anfopt.optimize(graph, max_memory=1000)
+    page = visit(raised.value.report)
+    (smallest,) = re.findall(r"\d+[KM]iB", page.inner_text("#verdict"))
+    assert f"Smallest budget: {smallest}" in page.locator("#charts .tag").all_text_contents()
+    assert parse_size(smallest) >= raised.value.smallest
+
+
+def test_the_layer_at_the_peak_leads_to_its_row_also_from_inside_a_region(visit):
+    strategy = {"version": 1, "regions": [{"axis": "H", "parts": 2}]}
+    report = anfopt.optimize(
+        chain(["a.conv", "a.add", "b.conv", "b.add"]), strategy=strategy
+    ).report
+    before, after = map(report.peak_of, (report.before, report.after))
+    page = visit(report)
+    assert f"result peaks at {after.layer} in region {after.region + 1}." in page.inner_text(
+        "#headline"
+    )
+    for place in ("#headline", "#readout"):
+        for link, peak in zip(page.locator(f"{place} .link").all(), (before, after), strict=True):
+            page.fill("#search", "input")
+            link.click()
+            assert selected(page) == peak.layer
+            assert in_view(page, "#tree [aria-selected=true]")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "words", "fields"),
+    [
+        ("torch", "on the tuned runtime", ("memory_tuned", "memory_plain")),
+        ("onnxruntime", "under ONNX Runtime", ("memory_plain", "memory_tuned")),
+    ],
+)
+def test_the_headline_compares_on_one_runtime(visit, streamed, runtime, words, fields):
+    report = attrs.evolve(streamed.report, runtime=runtime)
+    page = visit(report)
+    title, *lines = page.inner_text("#headline").splitlines()
+    assert title.endswith(words)
+    for line, field in zip(lines[:2], fields, strict=True):
+        before, after = (getattr(each, field) for each in (report.before, report.after))
+        assert line.endswith(f"{format_size(before)} → {format_size(after)}")
+    drawn = page.locator("#series label:has(:checked)").all_text_contents()
+    assert [words in name for name in drawn] == [True, True]
+
+
+def test_a_figure_is_rounded_alike_wherever_it_stands(visit, streamed):
+    size, report = (
+        int(9.25 * 2**20),
+        streamed.report,
+    )  # JavaScript would round it up, and Python down
+    step = attrs.evolve(report.after.timeline_tuned[0], memory=size)
+    after = attrs.evolve(report.after, memory_tuned=size, timeline_tuned=(step,))
+    nodes = [attrs.evolve(node, bytes=size, flops=1250) for node in report.nodes]
+    outputs = torch.full((1, 2, 64, 48), 1.125), torch.ones(1, 2, 64, 48)
+    page = visit(attrs.evolve(report, after=after, nodes=nodes), outputs=outputs)
+    for place in ("#headline", "#series", "#charts", "#readout", "#tree", "#details"):
+        assert format_size(size) in page.text_content(place)
+    assert format_flops(1250, "FLOP") in page.inner_text("#details")
+    page.click("#tree .name >> text=block")
+    assert format_flops(4 * 1250, "FLOP") in page.inner_text("#details")
+    assert "1.2e-01" in page.inner_text("figcaption")
+    assert not re.search(r"9\.3 MiB|1\.3e-01|undefined", page.inner_text("main"))
+
+
+def test_after_back_the_chart_and_the_rows_follow_the_controls(visit, streamed):
+    page = visit(streamed.report)
+    page.get_by_label("Result under plain torch").check()
+    page.select_option("#by-region", "2")
+    page.fill("#search", "relu")
+    page.goto("about:blank")
+    page.go_back()
+    assert page.locator("#series :checked").count() == page.locator("#charts .trace").count() == 3
+    assert (page.input_value("#by-region"), page.input_value("#search")) == ("2", "relu")
+    assert rows(page) == ["block", "relu"]
+
+
+def test_search_results_and_the_readout_stay_in_view(visit, graph):
+    region = {"axis": "H", "parts": 2, "barriers": "keep", "devices": ["cuda:0", "cuda:1"]}
+    report = anfopt.optimize(graph, strategy={"version": 1, "regions": [region]}).report
+    page = visit(report, viewport={"width": 1280, "height": 720})
+    page.locator("#charts svg").first.hover()
+    assert in_view(page, "#readout")
+    press(page, "/")
+    assert in_view(page, "#search") and in_view(page, "#tree")
+    page.eval_on_selector("#search", "box => box.scrollIntoView({ block: 'end' })")
+    page.keyboard.type("head")
+    assert in_view(page, "#search") and in_view(page, "#tree [aria-selected=true]")
 
 
 def test_reports_with_parts_missing(visit, net, streamed):

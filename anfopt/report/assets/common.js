@@ -3,6 +3,8 @@
 
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
+const figures = JSON.parse(byId("figures").textContent); // as text: no script rounds a figure
+const bytes = (count) => figures.sizes[count];
 
 function filled(element, attributes, children) {
   for (const [key, value] of Object.entries(attributes)) {
@@ -29,14 +31,11 @@ const largest = (values) => values.reduce((a, b) => Math.max(a, b), 0);
 const grouped = (count) => count.toLocaleString("en");
 const plural = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-function scaled(count, base, units) {
-  let power = 0;
-  while (power < units.length - 1 && count >= base ** (power + 1)) power++;
-  return `${Number((count / base ** power).toFixed(1))} ${units[power]}`;
-}
+/** Asks the graph to show the node of this name. */
+const showLayer = (name) => dispatchEvent(new CustomEvent("layer", { detail: name }));
 
-const bytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
-const flops = (count) => scaled(count, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
+/** Calls `draw` once the page has loaded, by when Back has put the old values into the controls. */
+const whenRestored = (draw) => addEventListener("pageshow", (event) => event.persisted || draw());
 
 /** Calls `draw` with the element's width, now and whenever that changes. */
 function whenResized(element, draw) {

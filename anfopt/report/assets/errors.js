@@ -4,11 +4,10 @@
   const DECADES = 4; // of error on each side of the tolerance
   const WITHIN = [[11, 17, 38], [26, 58, 110], [48, 128, 160]];
   const OVER = [[240, 60, 50], [255, 160, 40], [255, 248, 190]];
-  const [LEFT, TOP, TICK, PROFILE] = [50, 22, 7, 64];
+  const [LEFT, TOP, TICK, PROFILE] = [56, 22, 7, 64];
 
   const errorAt = (level) => (level === 255 ? Infinity : level && 10 ** ((level - 200) / 10));
-  const shown = (error) =>
-    error === null ? "infinite" : error.toExponential(1).replace(/([-+])(\d)$/, (_, sign, digit) => `${sign}0${digit}`);
+  const shown = (error) => figures.errors.find(([value]) => value === error)[1];
 
   /** From -1 to 1, and over 0 just where the error is over the tolerance. */
   const severity = (error, tolerance) =>
@@ -76,7 +75,7 @@
       label(axisName(across, shape), LEFT + width / 2, TOP - 6, "middle"),
       label(grouped(shape[across]), right, TOP - 6, "end"),
       profile(byColumn, width, depth, `matrix(1 0 0 -1 ${LEFT} ${bottom + TICK + 5 + depth})`),
-      label(tolerance ? tolerance.toExponential(0) : "0", LEFT - 6, bottom + TICK + 9 + depth / 2, "end"),
+      label(shown(tolerance), LEFT - 6, bottom + TICK + 9 + depth / 2, "end"),
     ];
     if (!flat) {
       ticks.push(...(borders[down] ?? []).map((at) => `M${right + 1},${y(at)}h${TICK}`));
@@ -98,14 +97,13 @@
   function scale(tolerance) {
     const [width, count] = [300, 60];
     const values = Array.from({ length: count }, (_, i) => (2 * (i + 0.5)) / count - 1);
-    const bound = (decades) => (tolerance * 10 ** decades).toExponential(0);
     return svg(
       "svg",
       { width: LEFT + width, height: 34, viewBox: `0 0 ${LEFT + width} 34`, "aria-hidden": true },
       image(values, count, { x: LEFT, y: 4, width, height: 10 }),
-      label(tolerance ? `≤ ${bound(-DECADES)}` : "equal", LEFT, 29),
-      tolerance && label(`tolerance ${bound(0)}`, LEFT + width / 2, 29, "middle"),
-      label(tolerance ? `≥ ${bound(DECADES)}` : "different", LEFT + width, 29, "end"),
+      label(tolerance ? `÷ ${grouped(10 ** DECADES)}` : "equal", LEFT, 29),
+      tolerance && label(`tolerance ${shown(tolerance)}`, LEFT + width / 2, 29, "middle"),
+      label(tolerance ? `× ${grouped(10 ** DECADES)}` : "different", LEFT + width, 29, "end"),
     );
   }
 

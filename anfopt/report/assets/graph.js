@@ -160,11 +160,12 @@ if (byId("graph")) {
     const part = (title, content) => (content.length ? [html("h4", {}, title), ...content] : []);
     const text = (...children) => html("p", {}, ...children);
     const link = (index) =>
-      html("button", { type: "button", class: "name", click: () => reveal(index) }, nodes[index].name);
+      html("button", { type: "button", class: "name link", click: () => reveal(index) }, nodes[index].name);
     const region = (index) =>
       text(regionChip(index), " ", html("span", { class: "small" }, report.regions[index].detail));
     const said = (node?.decisions ?? []).map((index) => report.decisions[index]);
     const size = summary.bytes ? bytes(summary.bytes) : "size unknown";
+    const work = figures.work[`${item.first}-${item.last}`];
     const barrier = summary.barriers && `◆ ${node ? "barrier" : plural(summary.barriers, "barrier")}`;
     const content = [
       html("h3", { class: "name" }, item.name),
@@ -172,7 +173,7 @@ if (byId("graph")) {
       node ? node.reason && text(node.reason) : text(`A module of ${plural(summary.count, "node")}.`),
       node && node.name === report.failure?.node && text("It sets the smallest budget that would do."),
       ...part(node?.type ?? "Largest output", [text(node ? `${node.output}, ${size}` : size)]),
-      ...part("Work", summary.flops ? [text(flops(summary.flops))] : []),
+      ...part("Work", work ? [text(work)] : []),
       ...part("Devices", summary.devices.length ? [text(summary.devices.map(deviceChip))] : []),
       ...part("Regions", few(summary.regions, MAX_LINKS, region)),
       ...part("What the passes said", said.map((d) => text(`${d.pass_name}: ${d.outcome}: ${d.detail}`))),
@@ -225,6 +226,7 @@ if (byId("graph")) {
         (!device || node.devices.includes(devices[device])),
     );
     const active = search || outcome || region || device;
+    if (region) byId("by-region").hidden = false;
     const tooMany = (depth) => items.filter((item) => item.depth <= depth).length > FIRST_ROWS;
     const depths = [...new Set(items.map((item) => item.depth))].sort((a, b) => a - b);
     openTo(active ? Infinity : (depths.findLast((depth) => !tooMany(depth)) ?? 0));
@@ -250,6 +252,11 @@ if (byId("graph")) {
     }
     unfoldTo(leaves[index]);
     tree.focus({ preventScroll: true });
+  }
+
+  /** Shows the controls and as many rows as fit below them. */
+  function bringIntoView() {
+    byId("finder").scrollIntoView({ block: byId("finder").offsetHeight > innerHeight ? "start" : "nearest" });
   }
 
   function onKey(event) {
@@ -287,7 +294,17 @@ if (byId("graph")) {
   ]);
   offer("by-region", "Any region", report.regions.map((_, index) => [index, `Region ${index + 1}`]));
   offer("by-device", "Any device", devices.map((device, index) => [index, device]));
-  for (const control of filters) control.addEventListener("input", filter);
+  for (const control of filters) {
+    control.addEventListener("input", filter);
+    control.addEventListener("input", bringIntoView);
+  }
+  addEventListener("layer", ({ detail }) => {
+    reveal(nodes.findIndex((node) => node.name === detail));
+    bringIntoView();
+  });
+  for (const button of document.querySelectorAll("[data-layer]")) {
+    button.addEventListener("click", () => showLayer(button.textContent));
+  }
   for (const [id, depth] of [["unfold", Infinity], ["fold", 0]]) {
     byId(id).addEventListener("click", () => {
       openTo(depth);
@@ -297,10 +314,9 @@ if (byId("graph")) {
   for (const button of document.querySelectorAll("[data-region]")) {
     const click = () => {
       reset();
-      byId("by-region").hidden = false;
       byId("by-region").value = button.dataset.region;
       filter();
-      byId("graph").scrollIntoView();
+      bringIntoView();
       tree.focus({ preventScroll: true });
     };
     filled(button, { style: tone(nthColour(Number(button.dataset.region))), click }, []);
@@ -315,12 +331,14 @@ if (byId("graph")) {
     if (event.key !== "/" || event.target === byId("search") || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
     byId("search").select();
-    byId("search").focus();
+    byId("search").focus({ preventScroll: true });
+    bringIntoView();
   });
 
   whenResized(byId("overview"), drawOverview);
   addEventListener("resize", drawRows);
   filter();
+  whenRestored(() => filters.some((control) => control.value) && filter());
   const culprit = nodes.findIndex((node) => node.name === report.failure?.node);
   if (culprit >= 0) unfoldTo(leaves[culprit]);
 }

@@ -4,25 +4,24 @@ if (byId("charts")) {
   const [LEFT, RIGHT, TOP, HEIGHT] = [70, 12, 22, 250];
   const WORK_SHARE = 0.85; // of the width; the rest is shared equally, so that every step shows
   const FINEST = 3; // pixels
+  const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
   const onnx = report.runtime === "onnxruntime";
   const plain = onnx ? "under ONNX Runtime" : "under plain torch";
   const runtimes = { plain, tuned: "on the tuned runtime" };
   const [usual, other] = onnx ? ["plain", "tuned"] : ["tuned", "plain"];
 
-  const series = [
-    ["Source", report.before, "plain", "source", true],
-    ["Result", report.after, usual, "accent", true],
-    ["Source", report.before, "tuned", "source", !report.after],
-    ["Result", report.after, other, "accent", false],
-  ].flatMap(([who, summary, runtime, colour, shown], index) => {
-    const steps = summary?.[`timeline_${runtime}`] ?? [];
-    const name = `${who} ${runtimes[runtime]}`;
-    return steps.length ? [{ name, colour, shown, dashed: index > 1, steps: placed(steps) }] : [];
-  });
+  const series = [usual, other].flatMap((runtime) =>
+    [["Source", report.before, "source"], ["Result", report.after, "accent"]].flatMap(([who, summary, colour]) => {
+      const steps = summary?.[`timeline_${runtime}`] ?? [];
+      const [name, dashed] = [`${who} ${runtimes[runtime]}`, runtime === other];
+      const box = html("input", { type: "checkbox", name, checked: dashed ? undefined : "", change: draw });
+      return steps.length ? [{ name, colour, dashed, box, steps: placed(steps) }] : [];
+    }),
+  );
   const devices = [...new Set(series.flatMap((each) => each.steps.map((step) => step.device)))];
   const limits = [
-    ["Budget", report.budget, "bad"],
-    ["Smallest plan", report.failure?.smallest, "unsure"],
+    [`Budget: ${bytes(report.budget)}`, report.budget, "bad"],
+    [`Smallest budget: ${figures.smallest?.text}`, figures.smallest?.size, "unsure"],
   ].filter(([, size]) => size);
   let width = 0;
   let cursor = null;
@@ -39,9 +38,9 @@ if (byId("charts")) {
     });
   }
 
-  const shown = () => series.filter((each) => each.shown);
+  const shown = () => series.filter((each) => each.box.checked);
   const x = (fraction) => LEFT + fraction * (width - LEFT - RIGHT);
-  const title = (step) => (step.region === null ? step.node : `region ${step.region + 1}`);
+  const fullest = (steps) => steps.reduce((a, b) => (b.memory > a.memory ? b : a));
 
   /** Steps too narrow to tell apart become one, at the height of the highest. */
   function coarse(steps) {
@@ -72,13 +71,15 @@ if (byId("charts")) {
     const lines = shown()
       .map((each) => ({ ...each, steps: each.steps.filter((step) => step.device === device) }))
       .filter((each) => each.steps.length);
-    const peaks = lines.map((each) => each.steps.reduce((a, b) => (b.memory > a.memory ? b : a)));
+    const peaks = lines.map((each) => fullest(each.steps));
     const most = Math.max(4, ...peaks.map((step) => step.memory), ...limits.map((l) => l[1]));
     const y = (size) => TOP + HEIGHT * (1 - size / most);
     const parts = [];
-    for (let size = 0; size <= most; size += 2 ** Math.ceil(Math.log2(most / 6))) {
+    const power = Math.max(0, Math.ceil(Math.log2(most / 6))); // whole units, so nothing is rounded
+    const unit = Math.min(UNITS.length - 1, Math.floor(power / 10));
+    for (let size = 0; size <= most; size += 2 ** power) {
       parts.push(line("grid", x(0), y(size), x(1), y(size)));
-      parts.push(label(bytes(size), LEFT - 8, y(size) + 4, "end"));
+      parts.push(label(`${size / 1024 ** unit} ${UNITS[unit]}`, LEFT - 8, y(size) + 4, "end"));
     }
     for (const { steps, colour, dashed } of lines) {
       const path = (kind, closed) =>
@@ -90,13 +91,11 @@ if (byId("charts")) {
       parts.push(line("limit", x(0), y(size), x(1), y(size), tone(colour)));
     }
     const tags = [
-      ...limits.map(([name, size, colour]) => [`${name}: ${bytes(size)}`, 0, size, colour]),
-      ...peaks.map(({ memory, start, end }, i) => {
-        return [`Peak: ${bytes(memory)}`, (start + end) / 2, memory, lines[i].colour];
-      }),
+      ...limits.map(([text, size, colour]) => [text, size, colour, 0]),
+      ...peaks.map((step, i) => [`Peak: ${bytes(step.memory)}`, step.memory, lines[i].colour, (step.start + step.end) / 2]),
     ];
     const taken = [];
-    for (const [text, at, size, colour] of tags) {
+    for (const [text, size, colour, at] of tags) {
       const half = 3.6 * text.length;
       const top = y(size) - 6;
       const inside = (centre) => clamp(centre, x(0) + half + 4, x(1) - half);
@@ -156,15 +155,22 @@ if (byId("charts")) {
     for (const mark of document.querySelectorAll(".cursor")) {
       filled(mark, { x1: x(cursor), x2: x(cursor) }, []);
     }
+    read((steps) => steps.find((each) => each.end >= cursor) ?? steps.at(-1), ":");
+  }
+
+  /** Puts the step that `pick` takes from each line into words. */
+  function read(pick, verb) {
     const readings = shown().map(({ name, colour, steps }) => {
-      const step = steps.find((each) => each.end >= cursor) ?? steps.at(-1);
+      const { memory, held, device, region, layer, node } = pick(steps);
+      const link = { type: "button", class: "name link", click: () => showLayer(layer) };
       return html(
         "p",
         { style: tone(colour) },
-        html("b", {}, `${name}: ${bytes(step.memory)}`),
-        ` on ${step.device} at `,
-        html("span", { class: "name" }, title(step)),
-        `, of which ${bytes(step.held)} are whole tensors`,
+        html("b", {}, `${name}${verb} ${bytes(memory)}`),
+        ` on ${device} at `,
+        layer ? html("button", link, layer) : html("span", { class: "name" }, node),
+        region !== null && ` in region ${region + 1}`,
+        `, of which ${bytes(held)} are whole tensors`,
       );
     });
     byId("readout").replaceChildren(...readings);
@@ -172,25 +178,15 @@ if (byId("charts")) {
 
   function draw() {
     byId("charts").replaceChildren(...devices.map(chart));
-    byId("readout").textContent = "Point at the chart, or focus it and press ← or →, to read a step.";
+    read(fullest, ", peak:");
   }
 
-  for (const each of series) {
-    const change = (event) => {
-      each.shown = event.target.checked;
-      draw();
-    };
-    const stroke = line(each.dashed ? "trace dashed" : "trace", 0, 5, 21, 5);
-    const entry = html(
-      "label",
-      { style: tone(each.colour) },
-      html("input", { type: "checkbox", checked: each.shown ? "" : undefined, change }),
-      svg("svg", { width: 21, height: 10 }, stroke),
-      each.name,
-      html("span", { class: "small" }, bytes(largest(each.steps.map((step) => step.memory)))),
-    );
-    byId("series").append(entry);
+  for (const { name, colour, dashed, box, steps } of series) {
+    const stroke = svg("svg", { width: 21, height: 10 }, line(dashed ? "trace dashed" : "trace", 0, 5, 21, 5));
+    const peak = html("span", { class: "small" }, bytes(fullest(steps).memory));
+    byId("series").append(html("label", { style: tone(colour) }, box, stroke, name, peak));
   }
+  whenRestored(draw);
   whenResized(byId("charts"), (available) => {
     width = available;
     draw();

@@ -102,7 +102,6 @@ function summaryOf(item, nodes) {
     item.summary = {
       count: members.length,
       bytes: largest(members.map((node) => node.bytes)),
-      flops: members.reduce((sum, node) => sum + node.flops, 0),
       regions: [...new Set(members.flatMap((node) => node.regions))].sort((a, b) => a - b),
       devices: [...new Set(members.flatMap((node) => node.devices))],
       barriers: members.filter((node) => node.barrier).length,
