@@ -1,12 +1,15 @@
-"""The structures of layer.h, field for field."""
+"""The structures of layer.h, field for field. The compiler checks that they are."""
 
 from __future__ import annotations
 
 import ctypes
 import enum
+from collections.abc import Iterator
 from ctypes import POINTER, c_float, c_int64, c_void_p
 
 N, D, H, W, C = range(5)
+
+MISMATCH = "abi.py and layer.h disagree on"
 
 _Axes, _Pixels = c_int64 * 5, c_int64 * 4
 
@@ -28,6 +31,12 @@ class Activation(enum.IntEnum):
     LEAKY = 2
     SILU = 3
     HARDSWISH = 4
+
+
+class Status(enum.IntEnum):
+    DONE = 0
+    NO_MEMORY = 1
+    SHORT_SCRATCH = 2
 
 
 class Piece(ctypes.Structure):
@@ -71,3 +80,23 @@ class Layer(ctypes.Structure):
         ("low", c_float),
         ("high", c_float),
     )
+
+
+def assertions() -> str:
+    """C++ that compiles only if layer.h agrees with this file. Each line names what it tests."""
+    return "".join(f'static_assert({test}, "{MISMATCH} {name}");\n' for name, test in _tests())
+
+
+def _tests() -> Iterator[tuple[str, str]]:
+    values = dict(zip("NDHWC", (N, D, H, W, C), strict=True))
+    values |= {each.name: each.value for each in (*Kind, *Activation, *Status)}
+    for name, value in values.items():
+        yield name, f"{name} == {value}"
+    for struct in (Piece, Operand, Panel, Slot, Sampling, Layer):
+        name = struct.__name__
+        yield f"the size of {name}", f"sizeof({name}) == {ctypes.sizeof(struct)}"
+        for field, kind, *_ in struct._fields_:
+            member, place = f"{name}::{field}", getattr(struct, field)
+            yield member, f"offsetof({name}, {field}) == {place.offset}"
+            yield member, f"sizeof({member}) == {place.size}"
+            yield member, f"IS_INTEGER<decltype({member})> == {int(kind is c_int64)}"

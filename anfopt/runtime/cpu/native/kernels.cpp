@@ -28,7 +28,7 @@ struct Job {
   const Team &team;
   Share *shares;
   float *partials; // of moments, for each task
-  int threads, failed;
+  int threads, status;
   i64 counts[AXES]; // of tasks along each axis
 };
 
@@ -68,9 +68,9 @@ static void perform(Task &task) {
   }
 }
 
-static Task task_at(const Job &job, i64 index, float *scratch) {
+static Task task_at(const Job &job, i64 index, float *scratch, jmp_buf *escape) {
   const Layer &layer = job.layer;
-  Task task = {layer, job.tensors, {}, {}, 0, 0, scratch, scratch + layer.scratch};
+  Task task = {layer, job.tensors, {}, {}, 0, 0, scratch, scratch + layer.scratch, escape};
   const Axis fastest_first[] = {H, D, C, W, N};
   for (Axis a : fastest_first) {
     i64 place = index % job.counts[a];
@@ -85,18 +85,16 @@ static Task task_at(const Job &job, i64 index, float *scratch) {
   return task;
 }
 
-static void work(void *argument) {
-  Job &job = *(Job *)argument;
-  float *scratch = scratch_for(job.layer.scratch);
-  if (!scratch) return __atomic_store_n(&job.failed, 1, __ATOMIC_RELAXED);
+// Never inlined: compilers optimize little in a function that sets a jump.
+static __attribute__((noinline)) void take_tasks(Job &job, float *scratch, jmp_buf *escape) {
   for (int turn = 0, own = job.team.member(); turn < job.threads; turn++) {
     Share &share = job.shares[(own + turn) % job.threads];
     while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
       i64 index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
       if (index >= share.end) break;
-      Task task = task_at(job, index, scratch);
+      Task task = task_at(job, index, scratch, escape);
       if (job.layer.kind == WINOGRAD && index + 1 < share.end)
-        task.next = task_at(job, index + 1, scratch).box;
+        task.next = task_at(job, index + 1, scratch, escape).box;
       if (job.partials)
         partial_moments(task, job.partials + index * partial_floats(job.layer));
       else
@@ -105,7 +103,16 @@ static void work(void *argument) {
   }
 }
 
-// `slots` has the result, then the layer's other tensors. Returns 1 if memory ran out.
+static void work(void *argument) {
+  Job &job = *(Job *)argument;
+  float *scratch = scratch_for(job.layer.scratch);
+  if (!scratch) return __atomic_store_n(&job.status, NO_MEMORY, __ATOMIC_RELAXED);
+  jmp_buf escape;
+  if (_setjmp(escape)) return __atomic_store_n(&job.status, SHORT_SCRATCH, __ATOMIC_RELAXED);
+  take_tasks(job, scratch, &escape);
+}
+
+// `slots` has the result, then the layer's other tensors. Returns a Status.
 static int launch(const Layer *layer, const Slot *slots, const i64 *words, const Team *team,
                   int threads) {
   View tensors[layer->tensors];
@@ -117,7 +124,7 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words, const
                            : slot.step[a] < 0 ? 0
                                               : words[slot.word + 1 + slot.step[a]];
   }
-  Job job = {*layer, tensors, *team, nullptr, nullptr, threads, 0, {}};
+  Job job = {*layer, tensors, *team, nullptr, nullptr, threads, DONE, {}};
   i64 total = job.counts[C] = (layer->panel_count + layer->task_panels - 1) / layer->task_panels;
   for (int a = 0; a < C; a++)
     total *= job.counts[a] = (layer->size[a] + layer->box[a] - 1) / layer->box[a];
@@ -126,15 +133,15 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words, const
   job.shares = shares;
   if (layer->kind == MOMENTS &&
       !(job.partials = (float *)malloc(total * partial_floats(*layer) * 4)))
-    return 1;
+    return NO_MEMORY;
   if (threads > 1 && total > 1)
     team->parallel(work, &job, threads, 0);
   else
     work(&job);
-  if (job.partials && !job.failed)
+  if (job.partials && job.status == DONE)
     merge_moments(*layer, job.partials, total / layer->size[N], tensors[0]);
   free(job.partials);
-  return job.failed;
+  return job.status;
 }
 
 static i64 now() {
@@ -147,10 +154,10 @@ extern "C" int run(Layer *layers, int count, const Slot *slots, const i64 *words
                    int threads) {
   for (Layer *layer = layers; layer < layers + count; slots += layer++->tensors) {
     i64 start = now();
-    if (launch(layer, slots, words, team, threads)) return 1;
+    if (int status = launch(layer, slots, words, team, threads)) return status;
     __atomic_fetch_add(&layer->nanoseconds, now() - start, __ATOMIC_RELAXED);
   }
-  return 0;
+  return DONE;
 }
 
 extern "C" int lanes() { return LANES; }

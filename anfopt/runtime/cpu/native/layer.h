@@ -1,6 +1,8 @@
 // What every kernel shares: vectors, the description of a layer, and its epilogue.
-// The structures mirror those of abi.py, field for field.
+// The structures mirror those of abi.py, field for field, which the build asserts.
 #pragma once
+#include <setjmp.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,6 +36,10 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 enum Axis { N, D, H, W, C, AXES };
 enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY, ELEMENTWISE, MOMENTS, RESAMPLE };
 enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH };
+enum Status { DONE, NO_MEMORY, SHORT_SCRATCH };
+
+template <class T> constexpr bool IS_INTEGER = false;
+template <> constexpr bool IS_INTEGER<i64> = true;
 
 // The box of an operand that starts `at`, and lies in a tensor of the call at `start`.
 struct Piece {
@@ -103,11 +109,12 @@ struct Task {
   Box box, next;       // `next` is likely to be this thread's next, and may be empty
   i64 first, last;
   float *scratch, *end;
+  jmp_buf *escape; // kernels own nothing, so they can be left at any point
 
   template <class T> T *take(i64 count) {
     T *taken = (T *)scratch;
     scratch += (count * sizeof(T) + 63) / 64 * 16;
-    if (scratch > end) abort(); // tasks.py has counted wrongly
+    if (scratch > end) _longjmp(*escape, 1); // tasks.py has counted wrongly
     return taken;
   }
 };

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -18,9 +19,13 @@ import torch
 
 from ....errors import AnfoptError
 from ....support.files import replacing
+from . import abi
 
 _SOURCES = Path(__file__).parent
 _FLAGS = "-O2 -march=native -ffp-contract=fast -fno-exceptions -fno-rtti -std=c++17 -fPIC"
+
+FEWEST_LANES = 4
+"""No processor has shorter vectors, so this is known before the library is built."""
 
 
 class Machine(NamedTuple):
@@ -39,7 +44,10 @@ class Library(NamedTuple):
 
 
 def library() -> Library | None:
-    """None, after one warning, where the kernels cannot be built."""
+    """None, after one warning, where the kernels cannot be built.
+
+    Raises AnfoptError if their structures are not those of abi.py.
+    """
     return _loaded(os.environ.get("CXX") or "c++")
 
 
@@ -69,17 +77,24 @@ def _loaded(compiler: str) -> Library | None:
 def _built(command: list[str]) -> ctypes.CDLL:
     """The name in the cache depends on the compiler's own macros, and so on the processor."""
 
-    def compiler(*flags: str | Path) -> str:
-        run = subprocess.run(
-            [*command, *flags], input="", capture_output=True, text=True, check=True
-        )
-        return run.stdout
+    def compiler(text: str, *flags: str | Path) -> str:
+        line = [*command, *flags, "-x", "c++", "-"]
+        english = os.environ | {"LC_ALL": "C"}
+        return subprocess.run(
+            line, input=text, env=english, capture_output=True, text=True, check=True
+        ).stdout
 
     def build(path: Path) -> None:
-        compiler("-shared", _SOURCES / "kernels.cpp", "-o", path)
+        try:
+            compiler(source, "-I", _SOURCES, "-shared", "-o", path)
+        except subprocess.CalledProcessError as error:
+            if fault := _mismatch(source, error.stderr):
+                raise AnfoptError(f"anfopt's CPU kernels are damaged: {fault}") from None
+            raise
 
-    macros = sorted(compiler("-dM", "-E", "-x", "c++", "-").splitlines())
-    texts = [path.read_text() for path in sorted(_SOURCES.glob("*.[ch]*"))]
+    source = f'#include "kernels.cpp"\n{abi.assertions()}'
+    macros = sorted(compiler("", "-dM", "-E").splitlines())
+    texts = [source, *(path.read_text() for path in sorted(_SOURCES.glob("*.[ch]*")))]
     name = f"kernels-{hashlib.sha256(repr((command, macros, texts)).encode()).hexdigest()[:24]}.so"
     try:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "anfopt", name)
@@ -94,6 +109,13 @@ def _built(command: list[str]) -> ctypes.CDLL:
         with tempfile.TemporaryDirectory() as folder:
             build(Path(folder, name))
             return ctypes.CDLL(str(Path(folder, name)))
+
+
+def _mismatch(source: str, messages: str) -> str | None:
+    """The message of the assertion on which the compiler's first error stands, if it is on one."""
+    first = re.search(r"^(.*?):(\d+):\d+: (?:fatal )?error", messages, re.MULTILINE)
+    line = source.splitlines()[int(first[2]) - 1] if first and first[1] == "<stdin>" else ""
+    return line.split('"')[1] if abi.MISMATCH in line else None
 
 
 def _is_whole(path: Path) -> bool:
