@@ -18,10 +18,10 @@ from anfopt.check.measure import matmul_rate
 from anfopt.cli import execute
 from anfopt.cli.terminal import complain, flops, say, table
 from anfopt.errors import InputError
-from anfopt.runtime.cpu import heap
+from anfopt.runtime.cpu import arena, heap
 from anfopt.runtime.cpu.native.abi import Kind
 from anfopt.runtime.cpu.native.batch import Batch
-from anfopt.runtime.cuda import staging
+from anfopt.runtime.device import Workspace
 from anfopt.runtime.program import Instruction, Program
 
 from .workloads import WORKLOADS, build
@@ -67,6 +67,8 @@ def _label(instruction: Instruction) -> str:
         return _BATCH
     if isinstance(instruction.function, operator.itemgetter):  # of a batch's results
         return "TupleGetItem"
+    if instruction.function is arena.check:
+        return ""
     home = getattr(instruction.function, "__module__", "")
     return "Conv, onednn" if home.endswith("onednn") else instruction.label
 
@@ -112,7 +114,7 @@ class Timers:
 
         with (
             mock.patch.object(Program, "__init__", timed),
-            mock.patch.object(staging.Mover, "store", self.wrapped(_STORE, staging.Mover.store)),
+            mock.patch.object(Workspace, "store", self.wrapped(_STORE, Workspace.store)),
             mock.patch.object(heap, "_trimmed", self.wrapped(_TRIM, heap._trimmed)),
         ):
             yield

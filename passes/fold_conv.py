@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
 import attrs
 import torch
 
-from anfopt.ir import AbstractTensor, AnfNode, CNode, Parameter, ValueNode, Weight, weight_of
-from anfopt.ir.variables import Outdated, Variable, passes
+from anfopt.ir import AnfNode, CNode, Parameter, ValueNode, Weight, weight_of
+from anfopt.ir.variables import Outdated, Recipe, Variable, passes
 from anfopt.ops import BatchNorm, Conv, ConvBase, ConvTranspose, Op, Pad, Pointwise
 from anfopt.ops.conv import is_exact, is_finite
 from anfopt.ops.folding import Folding
@@ -114,10 +113,10 @@ def _folded(conv: CNode, step: CNode) -> list[AnfNode]:
     """The new weight and bias; none if their dtype cannot hold them, or exact sums would round."""
     op, (_, kernel, *bias) = cast(ConvBase, conv.callee), conv.args
     operands = [arg for arg in step.args if arg is not conv]
-    channels = op.channels(kernel.tensor)[1]
+    dtype, rank, channels = conv.tensor.dtype, conv.tensor.rank, op.channels(kernel.tensor)[1]
     affine = _Affine(cast(Op, step.callee), step.args[0] is conv, len(operands), channels)
-    shifting = Folding(functools.partial(affine.bias, conv.tensor), [*operands, *bias])
-    scaling = Folding(functools.partial(affine.kernel, op), [*operands, kernel])
+    shifting = Folding(Recipe(_Affine.bias, affine, dtype, rank), [*operands, *bias])
+    scaling = Folding(Recipe(_Affine.kernel, affine, type(op), op.groups), [*operands, kernel])
     stem = kernel.name.removesuffix("_folded")
     try:
         shift = shifting.value()
@@ -146,15 +145,13 @@ class _Affine:
     count: int
     channels: int
 
-    def bias(self, like: AbstractTensor, values: list[Any]) -> torch.Tensor:
+    def bias(self, dtype: torch.dtype, rank: int, values: list[Any]) -> torch.Tensor:
         """What the step makes of a window of zeros, rounded as torch rounds it."""
         row = 64  # long enough for torch's vectorized loops, which most of a tensor meets
         device = next((v.device for v in values if torch.is_tensor(v) and v.dim()), "cpu")
-        x = torch.zeros(
-            1, self.channels, *[1] * (like.rank - 3), row, dtype=like.dtype, device=device
-        )
+        x = torch.zeros(1, self.channels, *[1] * (rank - 3), row, dtype=dtype, device=device)
         for bias in values[self.count :]:
-            x = x + bias.reshape(-1, *[1] * (like.rank - 2))
+            x = x + bias.reshape(-1, *[1] * (rank - 2))
         others = values[: self.count]
         args = [x, *others] if self.conv_comes_first else [*others, x]
         shift: torch.Tensor = self.step.lower(*args)[..., 0].flatten().contiguous()
@@ -162,10 +159,10 @@ class _Affine:
             raise Outdated
         return shift
 
-    def kernel(self, op: ConvBase, values: list[Any]) -> torch.Tensor:
+    def kernel(self, kind: type[ConvBase], groups: int, values: list[Any]) -> torch.Tensor:
         scale, weight = self._scale(values), values[-1]
-        if isinstance(op, ConvTranspose):
-            factor = scale.reshape(op.groups, -1).repeat_interleave(len(weight) // op.groups, 0)
+        if issubclass(kind, ConvTranspose):
+            factor = scale.reshape(groups, -1).repeat_interleave(len(weight) // groups, 0)
         else:
             factor = scale[:, None]
         wide = torch.float32 if weight.dtype == torch.float32 else torch.float64

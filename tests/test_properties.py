@@ -11,7 +11,7 @@ from anfopt.analysis.memory import peak_memory
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, FuncGraphManager, to_text
 from anfopt.passbase import PassContext, registry
-from anfopt.runtime import build_module
+from anfopt.runtime import TunedModule
 from anfopt.strategy.file import dump_strategy
 from anfopt.testing import assert_equivalent, graphs, strategies
 
@@ -68,7 +68,7 @@ def test_a_plan_written_out_gives_the_same_graph(graph, data):
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
 @given(graph=graphs(), data=st.data())
 def test_the_tuned_runtime_equals_the_evaluator(split, graph, data):
-    module = build_module(optimized(graph, data)[0] if split else graph)
+    module = TunedModule(optimized(graph, data)[0] if split else graph)
     for seed in range(2):  # the second call meets whatever the first left in its buffers
         assert_equivalent(graph, lambda *inputs: module.run_flat(list(inputs)), seed=seed)
 

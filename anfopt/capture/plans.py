@@ -1,4 +1,4 @@
-"""What is kept between calls: plans, and for each the modules that hold its packed weights."""
+"""What is kept between calls: plans, their modules, and the packed weights that those share."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -13,9 +14,10 @@ from torch._dynamo.convert_frame import compile_lock
 
 from ..api import optimize
 from ..ir import FuncGraph, Weight
-from ..ir.variables import Outdated, Variables
+from ..ir.variables import Outdated, Settled, Variables
 from ..pipeline.modules import tuned_module
 from ..runtime import TunedModule
+from ..runtime.weights import Store
 from .settings import Settings
 from .stamps import Stamp
 
@@ -33,27 +35,37 @@ Source = Callable[[Sequence[Weight]], FuncGraph]
 _plans: weakref.WeakValueDictionary[Hashable, _Plan] = weakref.WeakValueDictionary()
 """Dynamo captures a model again for many reasons that leave its operators as they were."""
 
-_packings: weakref.WeakSet[_Packing] = weakref.WeakSet()
+_bindings: weakref.WeakSet[_Binding] = weakref.WeakSet()
+
+_store = Store()
+"""A tensor that changes gets a new Weight, so nothing in here is ever out of date."""
 
 
-class _Packing:
+class _Bound(NamedTuple):
+    module: TunedModule
+    stamp: Stamp
+    states: dict[int, Weight]
+    """For each tensor's id, the Weight that stands for it as it was stamped."""
+
+
+class _Binding:
     """A plan's module for one set of tensors, until one of them changes or dies."""
 
-    def __init__(self, module: TunedModule, weights: Sequence[torch.Tensor], stamp: Stamp) -> None:
-        self.contents: tuple[TunedModule, Stamp] | None = module, stamp
-        self.ids = set(map(id, weights))
+    def __init__(self, bound: _Bound, weights: Sequence[torch.Tensor]) -> None:
+        self.bound: _Bound | None = bound
+        self.ids = set(bound.states)
         dropped = weakref.WeakMethod(self.drop)
         self._weights = [weakref.ref(w, lambda _: (drop := dropped()) and drop()) for w in weights]
 
     def drop(self) -> None:
-        self.contents = None
+        self.bound = None
 
-    def current(self) -> TunedModule | None:
-        """The module, if the weights are still as they were."""
-        contents = self.contents
+    def current(self) -> _Bound | None:
+        """None unless the weights are still as they were."""
+        bound = self.bound
         weights = [weight for each in self._weights if (weight := each()) is not None]
-        if contents and contents[1].matches(weights):
-            return contents[0]
+        if bound and bound.stamp.matches(weights):
+            return bound
         self.drop()
         return None
 
@@ -65,7 +77,7 @@ class _Plan:
         self._device = settings.device or "cpu"
         self._variables = Variables()
         self._roots = [self._variables.add(weight) for weight in weights]
-        self._packings: dict[tuple[int, ...], _Packing] = {}
+        self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._graph = optimize(
             source(self._roots),
             strategy=settings.strategy,
@@ -74,22 +86,23 @@ class _Plan:
             tune=settings.tune,
         ).graph
 
-    def packed(self, weights: Sequence[torch.Tensor]) -> TunedModule | None:
-        packing = self._packings.get(tuple(map(id, weights)))
-        return packing.current() if packing else None
+    def module(self, weights: Sequence[torch.Tensor]) -> TunedModule | None:
+        binding = self._bindings.get(tuple(map(id, weights)))
+        return bound.module if binding and (bound := binding.current()) else None
 
-    def pack(self, weights: Sequence[torch.Tensor]) -> TunedModule:
+    def bind(self, weights: Sequence[torch.Tensor]) -> TunedModule:
         """Raises Outdated if the plan does not hold for these values."""
-        stamp, values = Stamp(weights), (weight.detach() for weight in weights)
+        stamp, states = Stamp(weights), _states(weights)
+        values = (states[id(weight)] for weight in weights)
         self._variables.values = dict(zip(self._roots, values, strict=True))
         try:
             self._variables.check_conditions()
-            module = tuned_module(self._graph, self._device)
+            module = tuned_module(self._graph, self._device, _store)
         finally:
             self._variables.values = {}
-        _packings.add(packing := _Packing(module, weights, stamp))
-        kept = {key: each for key, each in self._packings.items() if each.contents}
-        self._packings = kept | {tuple(map(id, weights)): packing}
+        _bindings.add(binding := _Binding(_Bound(module, stamp, states), weights))
+        kept = {key: each for key, each in self._bindings.items() if each.bound}
+        self._bindings = kept | {tuple(map(id, weights)): binding}
         return module
 
 
@@ -116,18 +129,17 @@ class Plans:
     ) -> TunedModule:
         """The plan of `key`, with the present values of `weights`. Only new work takes a lock."""
         use = self._uses.get(key)
-        if use and (module := use.plan.packed(weights)) is not None:
+        if use and (module := use.plan.module(weights)) is not None:
             use.last_call = call
             return module
         with PLANNING, torch.inference_mode(False), torch.no_grad():
-            _drop_stale(weights)
             module, plan = None, _plans.get((key, repr(settings)))
             if plan:
                 with contextlib.suppress(Outdated):
-                    module = plan.packed(weights) or plan.pack(weights)
+                    module = plan.module(weights) or plan.bind(weights)
             if plan is None or module is None:
                 plan = _plans[key, repr(settings)] = _Plan(source, weights, settings)
-                module = plan.pack(weights)
+                module = plan.bind(weights)
             self._keep(self._uses | {key: _Use(plan, call)})
             return module
 
@@ -136,9 +148,13 @@ class Plans:
         self._uses = {key: use for key, use in uses.items() if use.last_call >= latest[0]}
 
 
-def _drop_stale(weights: Sequence[torch.Tensor]) -> None:
-    """Free the old copies of these weights in every plan, before new ones are made."""
-    ids = set(map(id, weights))
-    for packing in list(_packings):
-        if packing.ids & ids:
-            packing.current()
+def _states(weights: Sequence[torch.Tensor]) -> dict[int, Weight]:
+    """A Weight for each tensor, by id: the one that other plans have, if it has not changed since.
+
+    Modules that hold an older state are dropped here, so old copies go before new ones are made.
+    """
+    states = {id(weight): Settled.of(weight) for weight in weights}
+    for binding in list(_bindings):
+        if (common := binding.ids & states.keys()) and (bound := binding.current()):
+            states |= {each: bound.states[each] for each in common}
+    return states

@@ -13,11 +13,10 @@ import attrs
 import torch
 
 from ..errors import InputError, RankError
-from ..ir import AbstractTensor
 from ..ops import Group, ReduceGradient
 from ..ops.collectives import Pending
 from ..ops.groups import world
-from ..runtime.buffers import allocate
+from ..runtime.devices import device_of
 from ..support.sizes import Size, parse_size
 from .owners import balanced, broadcast_data, broadcast_tensors
 
@@ -103,7 +102,7 @@ class _Bucket:
         """A large one lies outside the C heap, where it would leave a hole that stays resident."""
         if self.data is None:
             like, size = self.parameters[0], self.offsets[-1] + len(self.parameters)
-            self.data = allocate(AbstractTensor(like.dtype, (size,)), like.device, False)
+            self.data = device_of(like).empty((size,), like.dtype)
         return self.data
 
     def slot(self, index: int) -> torch.Tensor:

@@ -20,8 +20,8 @@ from ..passbase import Gather, PassContext, Ranks
 from ..pipeline.arguments import Shapes, default_device, require_fixed, require_graph, with_shapes
 from ..pipeline.modules import tuned_module
 from ..pipeline.running import DEFAULT_PASSES, make_pass, run_passes
-from ..runtime.buffers import allocate
 from ..runtime.cpu import heap
+from ..runtime.devices import device_named
 from ..signature.model import Signature
 from ..strategy.file import load_strategy
 from ..strategy.model import Strategy
@@ -171,7 +171,7 @@ class ShardedModule(torch.nn.Module):
         for place, pieces in enumerate(self._pieces):
             if collects and pieces and place not in wholes:
                 like = as_tensor(self._outputs[place])
-                wholes[place] = allocate(like, self._device, inner_channels=False)
+                wholes[place] = device_named(str(self._device)).allocate(like)
             for rank, start, sizes in pieces or [(own, (), ())]:
                 if rank == own:
                     targets.append(_box(wholes[place], start, sizes) if place in wholes else None)

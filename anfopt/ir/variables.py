@@ -3,12 +3,17 @@
 A pass that makes a weight from others says how, with `derived`, and the result follows its
 sources. What else it relies on is a *condition*, without which the graph does not hold: a test that
 it made with `passes`, or the very value if it loaded a variable.
+
+Before a graph runs, its variables are *settled* at their present values. Graphs that derive a
+weight alike get the same settled one, so whatever is packed for one of them serves them all.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,42 +22,55 @@ from .manager import FuncGraphManager
 from .node import FuncGraph, Parameter, weight_of
 from .weight import Weight
 
+T = TypeVar("T")
+
+_MOST_COMPARED = 1 << 14
+"""A constant of up to this many numbers is known by them: each graph has a copy of its own."""
+
 
 class Outdated(Exception):
     """The variables have taken values that the graph was not made for."""
 
 
-class Variables:
-    """The variables of one graph. `values` has the present value of each that has no sources."""
+class Recipe(functools.partial[Any]):
+    """A function with its first arguments. Unlike a partial, it equals another of the same."""
 
-    def __init__(self) -> None:
-        self.values: dict[Weight, torch.Tensor] = {}
-        self.conditions: list[tuple[Callable[[torch.Tensor], bool], Variable]] = []
+    def _key(self) -> Hashable:
+        return self.func, self.args, repr(self)  # the text tells 1 from 1.0, and 0.0 from -0.0
 
-    def add(self, value: torch.Tensor) -> Variable:
-        variable = Variable(AbstractTensor.of(value), self)
-        self.values[variable] = value.detach()
-        return variable
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._key() == other._key()
 
-    def check_conditions(self) -> None:
-        if not all(test(peek(variable)) for test, variable in self.conditions):
-            raise Outdated
+    def __hash__(self) -> int:
+        return hash(self._key())
 
 
-class Variable(Weight):
+class _Derivable(Weight):
     """A model's own tensor or, with `sources`, what `recipe` makes of their values."""
 
-    __slots__ = ("family", "recipe", "sources")
+    __slots__ = ("recipe", "sources")
+    recipe: Recipe
+    sources: tuple[Weight, ...]
 
-    def __init__(
-        self,
-        abstract: AbstractTensor,
-        family: Variables,
-        recipe: Callable[..., torch.Tensor] | None = None,
-        sources: Sequence[Weight] = (),
-    ) -> None:
+
+class Settled(_Derivable):
+    """One state of a variable. A derived one keeps no value, so a packed copy is the only one."""
+
+    __slots__ = ()
+
+    def __init__(self, abstract: AbstractTensor, load: Callable[[], torch.Tensor]) -> None:
+        super().__init__(abstract, load)
+        self.sources = ()
+
+
+class Variable(_Derivable):
+    """A weight of a planned graph that follows the model's."""
+
+    __slots__ = ("family",)
+
+    def __init__(self, abstract: AbstractTensor, family: Variables) -> None:
         super().__init__(abstract, self._pinned)
-        self.family, self.recipe, self.sources = family, recipe, tuple(sources)
+        self.family, self.sources = family, ()
 
     def _pinned(self) -> torch.Tensor:
         value = peek(self).clone()
@@ -60,16 +78,35 @@ class Variable(Weight):
         return value
 
 
-def derived(
-    value: torch.Tensor, recipe: Callable[..., torch.Tensor], sources: Sequence[Weight]
-) -> Weight:
+class Variables:
+    """The variables of one graph. `values` has the present state of each that has no sources."""
+
+    def __init__(self) -> None:
+        self.values: dict[Weight, Weight] = {}
+        self.conditions: list[tuple[Callable[[torch.Tensor], bool], Variable]] = []
+
+    def add(self, value: torch.Tensor) -> Variable:
+        variable = Variable(AbstractTensor.of(value), self)
+        self.values[variable] = Settled.of(value)
+        return variable
+
+    def check_conditions(self) -> None:
+        if not all(test(peek(variable)) for test, variable in self.conditions):
+            raise Outdated
+
+
+def derived(value: torch.Tensor, recipe: Recipe, sources: Sequence[Weight]) -> Weight:
     """The weight that `recipe` makes of the values of `sources`. At present that is `value`.
 
     The recipe raises Outdated for values that it does not suit.
     """
     for source in sources:
         if isinstance(source, Variable):
-            return Variable(AbstractTensor.of(value), source.family, recipe, sources)
+            variable = Variable(AbstractTensor.of(value), source.family)
+            variable.recipe, variable.sources = recipe, tuple(sources)
+            return variable
+    if any(isinstance(source, Settled) for source in sources):
+        return _shared(AbstractTensor.of(value), recipe, sources)
     return Weight.of(value)
 
 
@@ -83,20 +120,20 @@ def passes(test: Callable[[torch.Tensor], bool], weight: Weight) -> bool:
 
 def peek(weight: Weight) -> torch.Tensor:
     """The present value, for one who passes it to `derived` and decides nothing else by it."""
-    return _value(weight, weight.family.values) if isinstance(weight, Variable) else weight.load()
+    return _values([weight])[0]
 
 
 def settled(graph: FuncGraph) -> FuncGraph:
-    """`graph` with an ordinary weight for each variable, which keeps its present sources."""
+    """`graph` with the present state of each variable in its place."""
     variables = {w: node for w, node in graph.weights().items() if isinstance(w, Variable)}
     if not variables:
         return graph
-    values = dict(next(iter(variables)).family.values)
+    states = _upwards(
+        list(variables), _state, lambda each, sources: _shared(each.abstract, each.recipe, sources)
+    )
     fixed = {
-        variable: Parameter.weight(
-            node.name, Weight(variable.abstract, functools.partial(_value, variable, values))
-        )
-        for variable, node in variables.items()
+        variable: Parameter.weight(node.name, state)
+        for (variable, node), state in zip(variables.items(), states, strict=True)
     }
     manager = FuncGraphManager(graph.clone())
     for node in list(manager.node_users):
@@ -105,21 +142,56 @@ def settled(graph: FuncGraph) -> FuncGraph:
     return manager.root
 
 
-def _value(weight: Weight, given: dict[Weight, torch.Tensor]) -> torch.Tensor:
-    """Computes each source once, and keeps none: a packed weight is then the only copy."""
-    known: dict[Weight, torch.Tensor] = {}
-    stack = [weight]
+_derived: weakref.WeakValueDictionary[Hashable, Settled] = weakref.WeakValueDictionary()
+
+
+def _shared(abstract: AbstractTensor, recipe: Recipe, sources: Sequence[Weight]) -> Weight:
+    """The one settled weight that is made in this way."""
+    key = recipe, *map(_identity, sources)
+    if (weight := _derived.get(key)) is None:
+        weight = _derived[key] = Settled(abstract, lambda: _applied(recipe, _values(sources)))
+        weight.recipe, weight.sources = recipe, tuple(sources)
+    return weight
+
+
+def _identity(weight: Weight) -> Hashable:
+    if isinstance(weight, Settled) or weight.abstract.numel > _MOST_COMPARED:
+        return weight
+    return weight.abstract, repr(weight.load().tolist())
+
+
+def _state(weight: Weight) -> Weight:
+    return weight.family.values[weight] if isinstance(weight, Variable) else weight
+
+
+def _applied(recipe: Recipe, values: Sequence[torch.Tensor]) -> torch.Tensor:
+    with torch.no_grad():
+        value: torch.Tensor = recipe(*values)
+    return value
+
+
+def _values(weights: Sequence[Weight]) -> list[torch.Tensor]:
+    return _upwards(
+        weights, lambda each: _state(each).load(), lambda each, given: _applied(each.recipe, given)
+    )
+
+
+def _upwards(
+    weights: Sequence[Weight],
+    for_root: Callable[[Weight], T],
+    for_derived: Callable[[_Derivable, list[T]], T],
+) -> list[T]:
+    """A result for each weight, from those for its sources. Each is visited once, at any depth."""
+    known: dict[Weight, T] = {}
+    stack = list(weights)
     while stack:
         top = stack[-1]
         if top in known:
             stack.pop()
-        elif not isinstance(top, Variable):
-            known[top] = top.load()
-        elif top.recipe is None:
-            known[top] = given[top]
+        elif not isinstance(top, _Derivable) or not top.sources:
+            known[top] = for_root(top)
         elif missing := [source for source in top.sources if source not in known]:
             stack += missing
         else:
-            with torch.no_grad():
-                known[top] = top.recipe(*(known[source] for source in top.sources))
-    return known[weight]
+            known[top] = for_derived(top, [known[source] for source in top.sources])
+    return [known[weight] for weight in weights]

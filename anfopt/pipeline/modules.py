@@ -9,8 +9,9 @@ from ..ir import FuncGraph, verify
 from ..ir.variables import settled
 from ..ops.gradients import is_trained
 from ..passbase import PassContext
-from ..runtime import TunedModule, build_module
+from ..runtime import TunedModule
 from ..runtime.trainable import TrainableModule
+from ..runtime.weights import Store
 from .arguments import default_device, require_graph
 from .running import make_pass, run_passes
 
@@ -27,9 +28,14 @@ def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.
     return TrainableModule(formats.for_torch(graph).clone(), default_device(device))
 
 
-def tuned_module(graph: FuncGraph, device: str | torch.device = "cpu") -> TunedModule:
-    """`graph` on the tuned runtime, called like the original. `device` is the default one."""
+def tuned_module(
+    graph: FuncGraph, device: str | torch.device = "cpu", store: Store | None = None
+) -> TunedModule:
+    """`graph` on the tuned runtime, called like the original. `device` is the default one.
+
+    Modules with one `store` share what they pack of the weights that they have in common.
+    """
     require_graph(graph)
     context = PassContext(device=default_device(device))
     graph = settled(formats.for_torch(graph))
-    return build_module(run_passes(graph, [make_pass("fold_conv")], context), context.device)
+    return TunedModule(run_passes(graph, [make_pass("fold_conv")], context), context.device, store)

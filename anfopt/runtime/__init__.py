@@ -1,5 +1,9 @@
-"""The tuned runtime: a FuncGraph as a torch module."""
+"""The tuned runtime: a FuncGraph as a torch module.
 
-from .module import TunedModule, build_module
+The `compiler` makes programs, which never change, of the kernels that each `device` offers. They
+read what `weights` has packed, and a loop among them keeps one call's state in an `execution`.
+"""
 
-__all__ = ["TunedModule", "build_module"]
+from .module import TunedModule
+
+__all__ = ["TunedModule"]

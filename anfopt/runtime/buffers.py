@@ -1,19 +1,10 @@
-"""Layouts and allocation."""
+"""How tensors lie in memory."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import mmap
 from collections.abc import Sequence
 
 import torch
-
-from ..ir import AbstractTensor
-from ..ops.tracers import is_traced
-
-_PAGE = 2 << 20
-_HUGE = 2 * _PAGE
 
 
 def is_opaque(x: object) -> bool:
@@ -40,33 +31,13 @@ def concat(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
     return torch.cat([part.movedim(1, -1) for part in parts], moved).movedim(-1, 1)
 
 
-def pages(size: int) -> memoryview:
-    """Memory outside the heap, so that freeing it gives it back at once.
+def memory_order(shape: Sequence[int], operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """The axes of `shape`, outermost first, as they lie in the operand that has most of them."""
 
-    It is on huge pages, which fault in several times faster, or else is faulted in with one call.
-    """
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return memoryview(mmap.mmap(-1, size))
-    if size < _PAGE:
-        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-    whole = mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE)
-    skip = -ctypes.addressof(ctypes.c_char.from_buffer(whole)) % _PAGE
-    with contextlib.suppress(OSError):  # a kernel built without huge pages
-        whole.madvise(mmap.MADV_HUGEPAGE, skip, size - size % mmap.PAGESIZE)
-    return memoryview(whole)[skip : skip + size]
+    def moving(strides: Sequence[int]) -> list[int]:
+        return [axis for axis, n in enumerate(shape) if n > 1 and strides[axis]]
 
-
-def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(pages(size), dtype=dtype)
-
-
-def allocate(like: AbstractTensor, device: torch.device, inner_channels: bool) -> torch.Tensor:
-    """An uninitialized whole tensor."""
-    shape = list(like.sizes)
-    if inner_channels:
-        shape.append(shape.pop(1))
-    if device.type == "cpu" and like.nbytes >= _HUGE and not is_traced():
-        result = mapped(like.nbytes, like.dtype).view(shape)
-    else:
-        result = torch.empty(shape, dtype=like.dtype, device=device)
-    return result.movedim(-1, 1) if inner_channels else result
+    strides = max((x.expand(*shape).stride() for x in operands), key=lambda own: len(moving(own)))
+    axes = moving(strides)
+    ranked = iter(sorted(axes, key=lambda axis: -strides[axis]))
+    return tuple(next(ranked) if axis in axes else axis for axis in range(len(shape)))

@@ -6,19 +6,22 @@ import torch
 
 from ..errors import DeviceError
 from ..target.devices import parse_device
+from .cpu.device import Cpu
+from .cuda.device import Cuda
+from .device import Device
+
+_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda}
+
+HOST = Cpu("cpu")
 
 
-def torch_device(name: str) -> torch.device:
+def device_named(name: str) -> Device:
     """Raises DeviceError if this machine has no such device."""
-    kind, _, index = parse_device(name).partition(":")
-    if kind == "cpu":
-        return torch.device("cpu")
-    if kind != "cuda":
+    canonical = parse_device(name)
+    if (kind := canonical.partition(":")[0]) not in _KINDS:
         raise DeviceError(f"cannot run on {name}: a device is cpu or cuda:N")
-    count = torch.cuda.device_count()
-    if int(index) >= count:
-        found = f"only {count} CUDA device{'s' * (count > 1)}" if count else "no CUDA device"
-        if torch.version.cuda is None and torch.version.hip is None:
-            found = f"a torch built without CUDA ({torch.__version__})"
-        raise DeviceError(f"cannot run on {name}: this machine has {found}")
-    return torch.device("cuda", int(index))
+    return _KINDS[kind](canonical)
+
+
+def device_of(tensor: torch.Tensor) -> Device:
+    return _KINDS.get(tensor.device.type, Device)(str(tensor.device))

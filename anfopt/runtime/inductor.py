@@ -11,7 +11,7 @@ import torch
 from ..errors import ModelError
 from ..ir import AbstractTensor, FuncGraph
 from ..ops import ConvBase, evaluate
-from .buffers import allocate
+from .device import Device, Run
 
 _TRACING = threading.Lock()
 """Tracing changes the state of the whole process."""
@@ -23,14 +23,14 @@ class CompiledStep:
     The first `strips` outputs of `body` are its strips, and the rest are the rows to keep.
     """
 
-    def __init__(self, body: FuncGraph, strips: int, device: torch.device) -> None:
+    def __init__(self, body: FuncGraph, strips: int, device: Device) -> None:
         from torch._inductor import config
         from torch.fx.experimental.proxy_tensor import make_fx
 
         convolves = any(isinstance(node.callee, ConvBase) for node in body.cnodes())
 
         def example(like: AbstractTensor) -> torch.Tensor:
-            return allocate(like, device, convolves and like.rank in (4, 5)).zero_()
+            return device.allocate(like, convolves and like.rank in (4, 5)).zero_()
 
         def step(*args: torch.Tensor) -> list[torch.Tensor]:
             made = evaluate(body, args, load=weights.__getitem__)
@@ -40,7 +40,7 @@ class CompiledStep:
         # Tracing reads this setting too, so `options=` would not do. The patch ends with the call.
         self._frozen: Callable[[], Any] = lambda: config.patch(freezing=True)
         with _TRACING, torch.inference_mode(False), torch.no_grad():
-            weights = {weight: weight.load().to(device) for weight in body.weights()}
+            weights = {weight: weight.load().to(device.place) for weight in body.weights()}
             weights = {w: t.clone() if t.is_inference() else t for w, t in weights.items()}
             examples = [example(parameter.tensor) for parameter in body.parameters]
             self._strides = [x.stride() for x in examples]
@@ -52,6 +52,9 @@ class CompiledStep:
                 raise ModelError(
                     f"`kernels: compiled`: torch.compile failed on {body.name!r}: {cause}"
                 ) from error
+
+    def stage(self, count: int) -> Run:
+        return self.run
 
     def run(self, args: list[Any], given: Mapping[int, torch.Tensor]) -> Sequence[Any]:
         """As `Program.run`. Any other layout or mode than it was made for would compile anew."""

@@ -1,34 +1,19 @@
-"""Runs a Loop, writing each strip straight into its place in the result."""
+"""The kernel of a Loop. A call is an execution whose source and sink are whole tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Mapping
+from typing import Any
 
 import attrs
 import torch
 
 from ..ops import Loop
-from .buffers import allocate, is_channels_last
-from .cpu import arena, heap
-from .cuda import staging
-from .program import Program
-
-_HOST = torch.device("cpu")
-
-Run = Callable[[list[Any], Mapping[int, torch.Tensor]], Sequence[Any]]
-"""As `Program.run`."""
-
-
-class Body(NamedTuple):
-    """A step. If it is `nested`, it holds loops that fetch and store for themselves; `rows` are
-    the extents of its strips. `steady` gives, for a stage of so many steps, what runs them in
-    place of the program."""
-
-    program: Program
-    nested: bool
-    rows: tuple[int, ...]
-    steady: Callable[[int], Run] | None = None
+from .buffers import is_channels_last
+from .device import Device, Needs, Workspace
+from .devices import HOST
+from .execution import Body, Execution, Rows, Sink, Source
 
 
 @attrs.frozen
@@ -38,60 +23,56 @@ class LoopRunner:
 
     loop: Loop
     bodies: Mapping[int, Body]
-    device: torch.device
+    device: Device
+    needs: Needs
     recycled: Mapping[int, int]
     returned: Mapping[int, int]
-    step_bytes: int | None
-    """For an outermost loop on the CPU, the memory that its steps are predicted to take."""
+
+    def start(self, source: Source, sink: Sink) -> Execution:
+        """An execution for the caller to step."""
+        return Execution(self.loop, self.bodies, source, sink, self.device.workspace(self.needs))
 
     def __call__(self, given: Mapping[int, torch.Tensor], *sources: Any) -> tuple[Any, ...]:
         """`given` holds the caller's buffers for the calling graph's outputs."""
         results = {i: given[place] for i, place in self.returned.items() if place in given}
         for index, source in self.recycled.items():
-            if sources[source].device == self.device:
+            if sources[source].device == self.device.place:
                 results[index] = sources[source]
-        fresh = sum(r.nbytes for i, r in enumerate(self.loop.results) if i not in results)
-        placed = max(body.program.arena_bytes for body in self.bodies.values())
-        with heap.bounded(fresh, self.step_bytes), arena.looping(placed):
-            return self._run(results, sources)
+        tensors = [x for x in (*sources, *results.values()) if isinstance(x, torch.Tensor)]
+        needs = self.needs._replace(
+            result_bytes=sum(r.nbytes for i, r in enumerate(self.loop.results) if i not in results),
+            crosses_host=bool(self.loop.host) or any(x.device == HOST.place for x in tensors),
+        )
+        workspace = self.device.workspace(needs)
+        sink = _Results(self, results, workspace)
+        execution = Execution(
+            self.loop, self.bodies, lambda rows: rows.of(sources[rows.tensor]), sink, workspace
+        )
+        with contextlib.closing(execution):
+            while not execution.done:
+                execution.step()
+        return tuple(results[index] for index in range(len(self.loop.results)))
 
-    def _run(self, results: dict[int, torch.Tensor], sources: Sequence[Any]) -> tuple[Any, ...]:
-        ends = (*sources, *results.values())
-        on_host = any(isinstance(t, torch.Tensor) and t.device == _HOST for t in ends)
-        mover = staging.mover(self.device, on_host or bool(self.loop.host))
-        rows = [0] * len(self.loop.results)
 
-        def place(index: int, count: int, inner_channels: bool) -> torch.Tensor:
-            if index not in results:
-                results[index] = allocate(
-                    self.loop.results[index],
-                    _HOST if index in self.loop.host else self.device,
-                    inner_channels and index not in self.returned,
-                )
-            rows[index] += count
-            return results[index].narrow(self.loop.axes[index], rows[index] - count, count)
+@attrs.frozen
+class _Results:
+    """Adds each result that `tensors` lacks at its first strip, and in that strip's layout."""
 
-        values: list[Any] = []
-        for stage in self.loop.stages:
-            program, nested, extents, steady = self.bodies[stage.body]
-            run: Run = steady(stage.count) if steady and stage.count > 1 else program.run
-            writes: Sequence[tuple[int, int]] = list(zip(stage.writes, extents, strict=False))
-            arena.begin_stage()
-            for step in range(stage.count):
-                windows = (window.read(sources[window.source], step) for window in stage.windows)
-                values += windows if nested else map(mover.fetch, windows)
-                places = {
-                    number: place(index, count, self.loop.results[index].rank > 2)
-                    for number, (index, count) in enumerate(writes if nested else ())
-                }
-                values = list(run(values, places))
-                for number, (index, count) in enumerate(writes):
-                    strip = values.pop(0)
-                    if number not in places:
-                        places[number] = place(index, count, is_channels_last(strip))
-                    if strip is not places[number]:
-                        mover.store(strip, places[number])
-                    del strip
-                mover.end_step()
-        mover.finish()
-        return tuple(results[index] for index in range(len(rows)))
+    runner: LoopRunner
+    tensors: dict[int, torch.Tensor]
+    workspace: Workspace
+
+    def write(self, rows: Rows, strip: torch.Tensor) -> None:
+        if rows.tensor not in self.tensors:
+            self._allocate(rows.tensor, is_channels_last(strip))
+        self.workspace.store(strip, rows.of(self.tensors[rows.tensor]))
+
+    def place(self, rows: Rows) -> Any:
+        if rows.tensor not in self.tensors:
+            self._allocate(rows.tensor, self.runner.loop.results[rows.tensor].rank > 2)
+        return rows.of(self.tensors[rows.tensor])
+
+    def _allocate(self, index: int, inner_channels: bool) -> None:
+        loop, returned = self.runner.loop, index in self.runner.returned
+        home = HOST if index in loop.host else self.runner.device
+        self.tensors[index] = home.allocate(loop.results[index], inner_channels and not returned)

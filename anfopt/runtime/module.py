@@ -16,9 +16,10 @@ from ..ops.tracers import is_traced, unwatched
 from ..signature.model import Signature
 from .buffers import is_opaque
 from .compiler import Compiler
-from .cpu import heap
-from .devices import torch_device
+from .device import Device
+from .devices import device_named
 from .program import Program
+from .weights import Store, Weights
 
 
 class _Programs:
@@ -27,21 +28,20 @@ class _Programs:
     They never change, so copies of a module share them.
     """
 
-    def __init__(self, graph: FuncGraph, device: str) -> None:
-        self._compiler, self._device, self._lock = Compiler(graph), device, threading.Lock()
-        self._traceable = self._compiler.for_tracers()
+    def __init__(self, graph: FuncGraph, device: Device, store: Store | None) -> None:
+        self.weights, self._device, self._lock = Weights(store), device, threading.Lock()
+        self._traceable = Compiler(graph, self.weights, traceable=True)
+        compiler = Compiler(graph, self.weights)
         with torch.no_grad():
-            self._fastest = self._compiler.program(graph, device, "root")
+            self.fastest = compiler.program(graph, device, "root")
+        for each in compiler.devices:
+            each.warm()
 
     def suiting(self, inputs: Sequence[Any]) -> Program:
         if not is_traced() and not any(map(is_opaque, inputs)):
-            return self._fastest
+            return self.fastest
         with self._lock, unwatched():  # weights are placed only once
             return self._traceable.program(self._traceable.root, self._device, "root")
-
-    def unshared(self, output: torch.Tensor) -> torch.Tensor:
-        """`output`, copied if a write to it would change later answers."""
-        return output.clone() if self._compiler.holds(output) else output
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -57,12 +57,15 @@ class TunedModule(torch.nn.Module):
     """Called like the original, for inference. Several threads may call it at once.
 
     Its weights are frozen, packed and placed when it is built, so it has no parameters.
+    What `store` has of them already is used as it is. `device` takes the nodes that have none of
+    their own, and the outputs that are not parked.
     """
 
-    def __init__(self, graph: FuncGraph, device: str) -> None:
+    def __init__(self, graph: FuncGraph, device: str = "cpu", store: Store | None = None) -> None:
         super().__init__()
         self._signature = Signature.of(graph)
-        self._device = torch_device(device)
+        default = device_named(device)
+        self._device = default.place
         storage = Storage(graph)
         self._parked = {
             place
@@ -71,9 +74,12 @@ class TunedModule(torch.nn.Module):
             for index, place in storage.returned(node).items()
             if index in node.callee.host
         }
-        self._programs = _Programs(graph, device)
-        heap.warm()
+        self._programs = _Programs(graph, default, store)
         self.eval()
+
+    @property
+    def program(self) -> Program:
+        return self._programs.fastest
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self.run_flat(self._signature.flatten(args, kwargs))
@@ -101,8 +107,12 @@ class TunedModule(torch.nn.Module):
                     outputs[place] = buffer if value is buffer else buffer.copy_(value)
                 elif isinstance(value, torch.Tensor):
                     moved = value if place in self._parked else value.to(self._device)
-                    outputs[place] = self._programs.unshared(moved.contiguous())
+                    outputs[place] = self._unshared(moved.contiguous())
             return outputs
+
+    def _unshared(self, output: torch.Tensor) -> torch.Tensor:
+        """`output`, copied if a write to it would change later answers."""
+        return output.clone() if self._programs.weights.holds(output) else output
 
     def _apply(self, fn: Any, recurse: bool = True) -> TunedModule:
         probe = torch.empty(0, device=self._device)
@@ -113,8 +123,3 @@ class TunedModule(torch.nn.Module):
                 "and export the model in the dtype that you want"
             )
         return self
-
-
-def build_module(graph: FuncGraph, device: str = "cpu") -> TunedModule:
-    """`device` takes the nodes that have none of their own, and the outputs that are not parked."""
-    return TunedModule(graph, device)

@@ -1,4 +1,4 @@
-"""A graph as a flat list of calls on numbered slots."""
+"""A graph as a flat list of kernels on numbered slots."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .device import Device
+
 
 class Instruction(NamedTuple):
     function: Callable[..., Any]
     reads: tuple[int, ...]
     writes: int
     frees: tuple[int, ...]
-    device: str
+    device: Device
     label: str = ""
     """The type of the node that it computes, or of the last one if it computes several."""
 
@@ -60,13 +62,11 @@ class Program:
 
     def _run_concurrently(self, slots: list[Any]) -> Any:
         """Each device has a thread that runs its instructions in order, as their inputs arrive."""
-        present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        gpus = [name for name in self.devices if name in present]
-        streams = [torch.cuda.current_stream(name) for name in gpus]
+        handed = [device.hand_over() for device in self.devices]
         with contextlib.ExitStack() as stack:
             lanes = {
-                name: ThreadPoolExecutor(1, f"anfopt-{name}", _adopt, (streams,))
-                for name in self.devices
+                device: ThreadPoolExecutor(1, f"anfopt-{device.name}", _adopt, (handed,))
+                for device in self.devices
             }
             for lane in lanes.values():
                 stack.callback(lane.shutdown, cancel_futures=True)
@@ -77,10 +77,9 @@ class Program:
             return _awaited(slots[self.output])
 
 
-def _adopt(streams: Sequence[torch.cuda.Stream]) -> None:
-    """Work on the caller's streams, where its inputs were made and its outputs will be read."""
-    for stream in streams:
-        torch.cuda.set_stream(stream)
+def _adopt(handed: Sequence[Callable[[], None]]) -> None:
+    for take_over in handed:
+        take_over()
 
 
 def _call(function: Callable[..., Any], args: list[Any]) -> Any:

@@ -13,7 +13,7 @@ from ..ir import AnfNode, FuncGraph, Primitive, Weight, weight_names, weight_of
 from ..ops import BatchNorm, Collective, Foreign, ReduceGradient, evaluate
 from ..ops.evaluate import lowering
 from ..signature.model import Signature
-from .devices import torch_device
+from .devices import device_named
 
 
 class TrainableModule(torch.nn.Module):
@@ -27,7 +27,7 @@ class TrainableModule(torch.nn.Module):
     def __init__(self, graph: FuncGraph, device: str) -> None:
         super().__init__()
         self._graph, self._signature, self._device = graph, Signature.of(graph), device
-        target = torch_device(device)
+        target = device_named(device).place
         readers: dict[Weight | None, list[Any]] = {}
         statistics: set[Weight | None] = set()
         reduced: set[AnfNode] = set()
@@ -90,6 +90,6 @@ class TrainableModule(torch.nn.Module):
         def communicate(*args: Any) -> Any:
             if torch.is_grad_enabled() and any(x.requires_grad for x in args[:-1]):
                 raise ModelError(f"gradients do not flow through a {op.type_name}")
-            return op.start(args[:-1], torch_device(self._device), False).take()
+            return op.start(args[:-1], device_named(self._device).place, False).take()
 
         return communicate

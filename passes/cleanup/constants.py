@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -23,7 +23,7 @@ from anfopt.ir import (
     graph_of,
     weight_of,
 )
-from anfopt.ir.variables import Variable
+from anfopt.ir.variables import Recipe, Variable
 from anfopt.ops import Foreign, Op, inline
 from anfopt.ops.folding import Folding
 from anfopt.ops.foreign_onnx import OnnxOp
@@ -76,7 +76,7 @@ def _fold(m: Match, limit: int, context: PassContext) -> AnfNode | None:
     evaluate = context.evaluate_foreign if isinstance(op, OnnxOp) else _lowered
     if evaluate is None:
         return None
-    folding = Folding(lambda values: _compact(evaluate(op, values)), node.args)
+    folding = Folding(Recipe(_evaluated, evaluate, op), node.args)
     try:
         value = folding.value()
     except Exception:  # the fault is the model's to raise, if it ever runs this node
@@ -93,6 +93,10 @@ def _fold(m: Match, limit: int, context: PassContext) -> AnfNode | None:
     name = max(weights, key=lambda w: w.abstract.nbytes).name if weights else "constant"
     made = [Parameter.weight(name, weight) for weight in folding.weights(tensors)]
     return node.like(MakeTuple(), made) if several else made[0]
+
+
+def _evaluated(evaluate: Callable[..., Any], op: Any, values: Sequence[Any]) -> Any:
+    return _compact(evaluate(op, values))
 
 
 def _lowered(op: Any, values: Sequence[Any]) -> Any:

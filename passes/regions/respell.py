@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
 
 from anfopt.ir import AnfNode, CNode, FuncGraph, Parameter, toposort, weight_of
-from anfopt.ir.variables import derived, passes, peek
+from anfopt.ir.variables import Recipe, derived, passes, peek
 from anfopt.ops import Conv, ConvTranspose, Op, Upsample
 from anfopt.ops.conv import is_finite
 from anfopt.ops.window import padded
@@ -70,7 +69,7 @@ def _transposed(node: CNode) -> AnfNode | None:
         return None
     if not passes(is_finite, stored):
         return None
-    recipe = functools.partial(_summed_taps, up.factors)
+    recipe = Recipe(_summed_taps, up.factors)
     weight = derived(recipe(peek(stored)), recipe, [stored])
     pads = tuple((k - 1 - a, k - 1 - b) for k, (a, b) in zip(kernel, conv.pads, strict=True))
     args = [x.args[0], Parameter.weight(f"{node.args[1].name}.upsampled", weight), *node.args[2:]]

@@ -9,7 +9,7 @@ from anfopt.analysis.memory import own_bytes
 from anfopt.analysis.scratch import scratch_bytes
 from anfopt.ir import AbstractTensor, CNode, Parameter
 from anfopt.ops.lanes import RMSNorm
-from anfopt.runtime import kernels
+from anfopt.runtime.devices import HOST
 
 IMAGE, RGB, TOKENS = (1, 16, 64, 64), (1, 3, 128, 128), (1, 4096, 64)
 HEADS, SCORES = (1, 2, 1024, 16), (1024, 1024)
@@ -83,7 +83,7 @@ def one_thread():
 def test_a_call_takes_what_is_predicted_in_its_worst_layout(op, shapes):
     kinds = [s if isinstance(s, AbstractTensor) else of(torch.float32, s) for s in shapes]
     node = CNode(op, [Parameter(f"x{i}", kind) for i, kind in enumerate(kinds)])
-    function = kernels.select(node, torch.device("cpu"), None)
+    function = HOST.kernel(node, None)
     operands = [layouts(torch.ones(kind.sizes, dtype=kind.dtype)) for kind in kinds]
     used = max(allocated(function, each) for each in zip(*operands, strict=True))
     predicted = own_bytes(node) + scratch_bytes(node)

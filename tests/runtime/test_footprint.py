@@ -16,7 +16,7 @@ def calls(model, shape, strategy=None):
     graph = anfopt.from_torch(model.eval(), (torch.empty(shape),))
     graph = anfopt.optimize(graph, strategy=strategy).graph if strategy else graph
     assert bool(strategy) == any(isinstance(node.callee, Loop) for node in graph.cnodes())
-    return [each.function for each in anfopt.to_module(graph)._programs._fastest.instructions]
+    return [each.function for each in anfopt.to_module(graph).program.instructions]
 
 
 @pytest.mark.parametrize(

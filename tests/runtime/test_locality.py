@@ -8,7 +8,7 @@ from torch import nn
 import anfopt
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter
 from anfopt.ops import Attention
-from anfopt.runtime import build_module
+from anfopt.runtime import TunedModule
 from anfopt.runtime.cpu.native import convolution
 from anfopt.testing import assert_local
 
@@ -164,7 +164,7 @@ def test_a_strip_of_causal_attention_does_not_see_a_later_key():
     k[0, 0, 50], v[0, 1, 550] = torch.nan, torch.nan
     inputs = [q[:, :, 40:60], k, v]
     parameters = [Parameter(n, AbstractTensor.of(x)) for n, x in zip("qkv", inputs, strict=True)]
-    strip = build_module(FuncGraph("strip", parameters, CNode(Attention(causal=40), parameters)))
+    strip = TunedModule(FuncGraph("strip", parameters, CNode(Attention(causal=40), parameters)))
     want = F.scaled_dot_product_attention(q, k, v, is_causal=True)[:, :, 40:60]
     assert want.isnan().sum() == 10 * 8
     torch.testing.assert_close(strip.run_flat(inputs), [want], equal_nan=True)

@@ -15,10 +15,12 @@ from anfopt.errors import DeviceError, ModelError
 from anfopt.ir import CNode, FuncGraph, MakeTuple, Parameter, Weight
 from anfopt.ops import Concat, Pointwise
 from anfopt.runtime import devices, program
-from anfopt.runtime.cuda import staging
+from anfopt.runtime.cuda import device as cuda
+from anfopt.runtime.device import Device, Workspace
 from anfopt.runtime.program import Instruction, Program
 
 SHAPE = (1, 3, 48, 20)
+FIRST, SECOND = Device("first"), Device("second")
 
 
 def model(dtype=torch.float32):
@@ -78,24 +80,27 @@ def test_constants_survive_a_call_and_writes_to_its_outputs():
 def test_devices_run_at_the_same_time():
     both = threading.Barrier(2, timeout=30)
     instructions = [
-        Instruction(both.wait, (), 0, (), "cpu"),
-        Instruction(both.wait, (), 1, (), "cuda:0"),
-        Instruction(lambda a, b: {a, b}, (0, 1), 2, (0, 1), "cpu"),
+        Instruction(both.wait, (), 0, (), FIRST),
+        Instruction(both.wait, (), 1, (), SECOND),
+        Instruction(lambda a, b: {a, b}, (0, 1), 2, (0, 1), FIRST),
     ]
     assert Program([None] * 3, instructions, 2).run([]) == {0, 1}
 
 
 def test_a_failure_on_one_device_reaches_the_caller():
     instructions = [
-        Instruction(lambda: 1 // 0, (), 0, (), "cuda:0"),
-        Instruction(abs, (0,), 1, (0,), "cpu"),
+        Instruction(lambda: 1 // 0, (), 0, (), SECOND),
+        Instruction(abs, (0,), 1, (0,), FIRST),
     ]
     with pytest.raises(ZeroDivisionError):
         Program([None] * 2, instructions, 1).run([])
 
 
 def test_parts_on_several_threads_give_the_same_answer(monkeypatch):
-    monkeypatch.setattr(devices, "torch_device", lambda name: torch.device("cpu"))
+    class StandIn(Device):
+        place = torch.device("cpu")
+
+    monkeypatch.setitem(devices._KINDS, "cuda", StandIn)
     x = torch.randn(SHAPE)
     for graph in placed(["cuda:0", "cpu", "cuda:1"]):
         assert relative_error(anfopt.to_module(graph)(x), model()(x).detach()) < 1e-5
@@ -119,7 +124,7 @@ def test_placement_on_fake_gpus(places, default, monkeypatch):
     """Fake tensors refuse any operator whose operands lie on different devices."""
     graphs = list(placed(places, torch.float64))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(staging, "OverlappedMover", staging.Mover)
+    monkeypatch.setattr(cuda, "Staging", Workspace)
     # A dispatch mode holds only in its own thread.
     monkeypatch.setattr(program.Program, "is_concurrent", False)
     for graph in graphs:

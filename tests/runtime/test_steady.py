@@ -13,8 +13,10 @@ from torch.utils._pytree import tree_leaves
 import anfopt
 from anfopt.check.compare import relative_error
 from anfopt.errors import DeviceError, ModelError, StrategyError
+from anfopt.runtime.cpu.device import Cpu
 from anfopt.runtime.cuda import graphs as cuda_graph
-from anfopt.runtime.cuda import staging
+from anfopt.runtime.cuda.device import Cuda
+from anfopt.runtime.device import Workspace
 
 TILES = [{"H": 1}, {"H": 8}, {"H": 8, "W": 8}]
 
@@ -79,7 +81,7 @@ def recordings(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, stream: None)
     monkeypatch.setattr(cuda_graph, "_side_stream", Stream)
-    monkeypatch.setattr(cuda_graph, "_require_cuda", lambda name, device: None)
+    monkeypatch.setattr(Cpu, "replayed", Cuda.replayed)
     return made
 
 
@@ -100,39 +102,37 @@ def test_a_step_is_captured_once_and_replayed(tile, recordings):
 
 
 def test_a_strip_may_be_stored_after_the_next_replay(recordings, monkeypatch):
-    class Late(staging.Mover):
-        def __init__(self, device, _):
-            super().__init__(device)
+    class Late(Workspace):
+        def __init__(self, place):
+            super().__init__(place)
             self.waiting = []
 
         def store(self, strip, place):
             self.waiting.append((strip, place))
 
-        def finish(self):
+        def close(self):
             for strip, place in self.waiting:
                 place.copy_(strip)
 
-    monkeypatch.setattr(staging, "mover", Late)
+    monkeypatch.setattr(Cpu, "workspace", lambda self, _: Late(self.place))
     module, fast, (x, _) = replayed({"H": 8})
     assert relative_error(fast(x), module(x)) < 1e-10
 
 
 def test_rows_that_are_views_of_the_fixed_inputs_survive(recordings):
-    class Swap:
-        def run(self, args):
-            a, b, window = args
-            return a[:], b + window, a[:]
+    def swap(args, given):
+        a, b, window = args
+        return a[:], b + window, a[:]
 
     def steps(run):
         kept, strips = [torch.ones(2), torch.zeros(2)], []
         for number in range(4):
-            strip, *kept = run([*kept, torch.full((2,), float(number))])
+            strip, *kept = run([*kept, torch.full((2,), float(number))], {})
             strips.append(strip)
         return torch.stack([*strips, *kept])
 
-    step = cuda_graph.ReplayedStep("swap", Swap(), 1, torch.device("cpu"))
-    run = step.stage(4)
-    assert torch.equal(steps(lambda args: run(args, {})), steps(Swap().run))
+    step = cuda_graph.ReplayedStep("swap", swap, 1, torch.device("cpu"))
+    assert torch.equal(steps(step.stage(4)), steps(swap))
 
 
 def test_callers_that_overlap_have_a_capture_each(recordings, monkeypatch):

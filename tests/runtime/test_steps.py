@@ -85,7 +85,7 @@ def streamed(module, x, **region):
 
 
 def steady_step(tuned):
-    (loop,) = (i.function for i in tuned._programs._fastest.instructions if i.label == "Loop")
+    (loop,) = (i.function for i in tuned.program.instructions if i.label == "Loop")
     return loop.bodies[max(loop.loop.stages, key=lambda stage: stage.count).body].program
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,6 +30,7 @@ from ...ir import (
     weight_of,
 )
 from ...ir.symbolic import value_of
+from ...ir.variables import Recipe
 from ...ops import Foreign, Loop, Op, inline
 from ...ops.folding import Folding
 from . import rules_geometry, rules_matrix, rules_statistics  # noqa: F401  (they register rules)
@@ -196,7 +196,7 @@ def _emit(source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
     limit = max(_SMALL, 2 * sum(weight.tensor.numel for weight in weights))
     if len(tensors) < len(items) or sum(item.numel for item in tensors) > limit:
         return node
-    folding = Folding(functools.partial(_tensors, op), args)
+    folding = Folding(Recipe(_tensors, op), args)
     values = folding.value()
     if [AbstractTensor.of(v) for v in values] != tensors or any(
         v.layout != torch.strided for v in values

@@ -8,18 +8,20 @@ block would split a hole that another strip has left.
 from __future__ import annotations
 
 import bisect
-import contextlib
 import math
 import mmap
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ...ops.tracers import is_traced
-from ..buffers import is_channels_last, is_opaque, mapped, pages
+from ..buffers import is_channels_last, is_opaque
+from ..device import Needs, Run, Workspace
+from . import heap
+from .pages import mapped, pages
 
 Key = TypeVar("Key")
 
@@ -27,53 +29,106 @@ _GAP = 192
 """Bytes between strips, whose sizes are often powers of two: it spreads them over cache sets."""
 
 
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.loops = 0
+class _Arena:
+    """The memory of an outermost loop, which the loops in its steps use too."""
+
+    def __init__(self, bound: heap.Bound | None) -> None:
+        self.bound = bound
         self.block: torch.Tensor | None = None
-        self.spare: dict[int, list[memoryview]] = {}
-        self.stale: dict[int, list[memoryview]] = {}
+        # Mappings that hold no strip, by size: those of this stage, and those of the last.
+        self._spare: dict[int, list[memoryview]] = {}
+        self._stale: dict[int, list[memoryview]] = {}
         # Each mapping that holds a strip, and the spares that it goes back to. A strip's death is
-        # only noted in `ended`: a callback in Python would swallow a Ctrl-C that arrived in it.
-        self.leases: dict[int, tuple[object, memoryview, list[memoryview]]] = {}
-        self.ended: list[object] = []
+        # only noted in `_ended`: a callback in Python would swallow a Ctrl-C that arrived in it.
+        self._leases: dict[int, tuple[object, memoryview, list[memoryview]]] = {}
+        self._ended: list[object] = []
+
+    def reserve(self, size: int) -> None:
+        if size and (self.block is None or self.block.nbytes < size):
+            self.block = None
+            self.block = mapped(size, torch.float32)
+
+    def begin_stage(self) -> None:
+        """The spare mappings of the last stage are given back as soon as this one needs more."""
+        self._reclaim()
+        self._spare, self._stale = {}, self._spare
+
+    def lease(self, size: int) -> memoryview:
+        self._reclaim()
+        if size not in self._spare:
+            self._spare[size] = self._stale.pop(size, [])
+        spare = self._spare[size]
+        if not spare:
+            for unused in self._stale.values():
+                unused.clear()
+        memory = spare.pop() if spare else pages(size)
+        lease = memoryview(memory)
+        watch = weakref.ref(lease, self._ended.append)
+        self._leases[id(watch)] = watch, memory, spare
+        return lease
+
+    def trim(self) -> None:
+        """Gives back the mappings that hold no strip, and the free pages of the heap."""
+        self._reclaim()
+        for unused in (*self._spare.values(), *self._stale.values()):
+            unused.clear()
+        if self.bound:
+            self.bound.trim()
+
+    def close(self) -> None:
+        self.block, self._leases, self._ended = None, {}, []
+        self.trim()
+
+    def _reclaim(self) -> None:
+        while self._ended:
+            _, memory, spare = self._leases.pop(id(self._ended.pop()))
+            spare.append(memory)
 
 
-_state = _State()
+class _Running(threading.local):
+    """The arena of the step that this thread is in."""
+
+    arena: _Arena | None = None
 
 
-@contextlib.contextmanager
-def looping(size: int) -> Iterator[None]:
-    """Around a loop whose steps place `size` bytes. The outermost one gives all memory back."""
-    if size and (_state.block is None or _state.block.nbytes < size):
-        _state.block = None
-        _state.block = mapped(size, torch.float32)
-    _state.loops += 1
-    try:
-        yield
-    finally:
-        _state.loops -= 1
-        if not _state.loops:
-            _state.block, _state.spare, _state.stale = None, {}, {}
-            _state.leases, _state.ended = {}, []
+_running = _Running()
 
 
-def begin_stage() -> None:
-    """Before a run of equal steps. The spare mappings of the last run are given back as soon as
-    this one needs a new one."""
-    _reclaim()
-    _state.spare, _state.stale = {}, _state.spare
+class ArenaWorkspace(Workspace):
+    """An inner loop has no prediction, and stays in the outer one's arena and under its bound."""
+
+    def __init__(self, needs: Needs) -> None:
+        super().__init__(torch.device("cpu"))
+        self._outer = _running.arena if needs.step_bytes is None else None
+        self._arena = self._outer or _Arena(heap.bound(needs.result_bytes, needs.step_bytes))
+        self._arena.reserve(needs.arena_bytes)
+
+    def begin_stage(self) -> None:
+        self._arena.begin_stage()
+
+    def run(self, step: Run, args: list[Any], given: Mapping[int, torch.Tensor]) -> Sequence[Any]:
+        before = _running.arena
+        try:
+            _running.arena = self._arena
+            return step(args, given)
+        finally:
+            _running.arena = before
+
+    def close(self) -> None:
+        if not self._outer:
+            self._arena.close()
 
 
-def release() -> None:
-    """Gives back the mappings that hold no strip."""
-    _reclaim()
-    for unused in (*_state.spare.values(), *_state.stale.values()):
-        unused.clear()
+class Life(NamedTuple):
+    """A buffer of `size` bytes that is needed from one kernel of a step until another."""
+
+    first: int
+    last: int
+    size: int
 
 
-def lay_out(lives: Mapping[Key, tuple[int, int, int]]) -> tuple[dict[Key, int], int]:
-    """Offsets for buffers given as (first call, last call, bytes), and the bytes of them all.
+def lay_out(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
+    """An offset for each buffer, and the bytes of them all.
 
     Each takes the lowest gap that holds it, which is also the likeliest to be in the cache.
     """
@@ -90,16 +145,17 @@ def lay_out(lives: Mapping[Key, tuple[int, int, int]]) -> tuple[dict[Key, int], 
     return offsets, total
 
 
-def address() -> int:
-    """Of the block."""
-    assert _state.block is not None
-    return _state.block.data_ptr()
+def check() -> None:
+    """Between kernels: trim, if the process has passed the loop's bound."""
+    arena = _running.arena
+    if arena and arena.bound and arena.bound.is_passed():
+        arena.trim()
 
 
-def placed(offset: int, sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    """The float32 strip at this offset of the block."""
-    assert _state.block is not None
-    return _state.block.as_strided(sizes, strides, offset // 4)
+def block() -> torch.Tensor:
+    """Of float32, for the strips that die within this step."""
+    assert _running.arena and _running.arena.block is not None
+    return _running.arena.block
 
 
 def lasting(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
@@ -109,7 +165,7 @@ def lasting(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
 
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:
     """A compact copy of rows that a step keeps."""
-    if not _state.loops or is_opaque(x) or is_traced():
+    if not _running.arena or is_opaque(x) or is_traced():
         return x.clone()
     flat = _lasting(x.numel(), x.dtype)
     if is_channels_last(x):
@@ -121,22 +177,5 @@ def _lasting(count: int, dtype: torch.dtype) -> torch.Tensor:
     size = count * dtype.itemsize
     if size < 4 * mmap.PAGESIZE:
         return torch.empty(count, dtype=dtype, device="cpu")
-    _reclaim()
-    if size not in _state.spare:
-        _state.spare[size] = _state.stale.pop(size, [])
-    spare = _state.spare[size]
-    if not spare:
-        for unused in _state.stale.values():
-            unused.clear()
-    memory = spare.pop() if spare else pages(size)
-    lease = memoryview(memory)
-    if _state.loops:
-        watch = weakref.ref(lease, _state.ended.append)
-        _state.leases[id(watch)] = watch, memory, spare
-    return torch.frombuffer(lease, dtype=dtype)
-
-
-def _reclaim() -> None:
-    while _state.ended:
-        _, memory, spare = _state.leases.pop(id(_state.ended.pop()))
-        spare.append(memory)
+    arena = _running.arena
+    return torch.frombuffer(arena.lease(size) if arena else pages(size), dtype=dtype)

@@ -1,9 +1,58 @@
-"""What kernels ask about the nodes that follow a convolution."""
+"""The nodes that a kernel may compute along with its own, and what it asks about them."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ...ir import AnfNode, CNode, ValueNode
-from ...ops import Pointwise
+from ...ops import Loop, Pointwise
+from ...target import CPU
+from ..device import Scope
+from .pieces import is_move, overwrites
+
+_LONGEST_CHAIN = 3
+"""A kernel's own node, an addition and an activation."""
+
+_LONGEST_WAIT = 32
+"""A kernel is put off by at most this many nodes, to be fused with its user."""
+
+_SLIGHT = 1 << 20
+"""The bytes that it may hold meanwhile, beyond those predicted for its result."""
+
+
+class Chains:
+    """`free` has those of `nodes` that no kernel has taken."""
+
+    def __init__(self, nodes: Sequence[CNode], scope: Scope) -> None:
+        self.free = set(nodes)
+        self._storage, self._weights = scope.storage, scope.weights
+        self._position = {node: i for i, node in enumerate(scope.storage.order)}
+
+    def of(self, node: CNode) -> list[CNode]:
+        """A node, and the sole users after it that it could wait for."""
+        chain = [node]
+        while len(chain) < _LONGEST_CHAIN:
+            user, *others = self._storage.users[chain[-1]]
+            if others or user not in self.free or not self._can_wait(chain, user):
+                break
+            chain.append(user)
+        return chain
+
+    def _can_wait(self, chain: Sequence[CNode], user: CNode) -> bool:
+        """Whether the operands of `chain` are still intact when `user` runs, and can be held until
+        then in the memory that is predicted for its result."""
+        read = {arg for node in chain for arg in node.args}  # no buffer with a view is overwritten
+        first, end = self._position[chain[-1]] + 1, self._position[user]
+        if end - first > _LONGEST_WAIT:
+            return False
+        held = sum(a.abstract.nbytes for a in read - {*chain} if not self._weights.is_constant(a))
+        lean = held <= CPU.cost.footprint(chain[-1].abstract.nbytes) + _SLIGHT
+        return all(
+            (lean or is_move(node))
+            and not isinstance(node.callee, Loop)
+            and read.isdisjoint(overwrites(self._storage, node))
+            for node in self._storage.order[first:end]
+        )
 
 
 def added_to(operand: AnfNode, node: CNode) -> tuple[AnfNode, ...]:

@@ -15,10 +15,8 @@ from collections.abc import Iterator
 
 import torch
 
-from . import arena
-
 CHECK_EVERY = 2 << 20
-"""A step calls `check` whenever it has allocated this many bytes."""
+"""A step looks at its bound whenever it has allocated this many bytes."""
 
 _LEAST_GRACE, _GRACE = 4 << 20, 20 << 20
 """A loop may take half a step beyond its prediction, within these bounds.
@@ -29,14 +27,11 @@ Each trim costs the page faults that follow it.
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.ceiling: int | None = None
-        self.slack = 0
-        self.grace = _GRACE
+class _Share(threading.local):
+    grace = _GRACE
 
 
-_state = _State()
+_share = _Share()
 
 
 def warm() -> None:
@@ -47,41 +42,38 @@ def warm() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-@contextlib.contextmanager
-def bounded(results: int, step: int | None) -> Iterator[None]:
-    """Around a loop that is predicted to add this many bytes for its results and for a step.
+class Bound:
+    """For a loop that is predicted to add this many bytes for its results and for a step.
 
-    Free pages are given back before and after it, and whenever `check` finds it over that.
-    An inner loop has no prediction, and stays under the outer one's bound.
+    It starts from a heap that has given back its free pages.
     """
-    if _GLIBC is None or step is None:
-        yield
-        return
-    grace = min(_state.grace, max(step // 2, _LEAST_GRACE))
-    _state.slack = min(step // 2, _GRACE) + grace // 2
-    _state.ceiling = _trimmed() + results + step + grace
-    try:
-        yield
-    finally:
-        _state.ceiling = None
-        _trimmed()
+
+    def __init__(self, results: int, step: int) -> None:
+        grace = min(_share.grace, max(step // 2, _LEAST_GRACE))
+        self._slack = min(step // 2, _GRACE) + grace // 2
+        self.ceiling = _trimmed() + results + step + grace
+
+    def is_passed(self) -> bool:
+        return _resident() > self.ceiling
+
+    def trim(self) -> None:
+        # What stays is live, in other threads or the libraries' caches: do not trim for it again.
+        self.ceiling = max(self.ceiling, _trimmed() + self._slack)
+
+
+def bound(results: int, step: int | None) -> Bound | None:
+    """None without a prediction, or without glibc."""
+    return None if _GLIBC is None or step is None else Bound(results, step)
 
 
 @contextlib.contextmanager
 def shared(ranks: int) -> Iterator[None]:
     """Around a rank's work: the ranks together get the grace that one process would."""
-    _state.grace = _GRACE // ranks
+    _share.grace = _GRACE // ranks
     try:
         yield
     finally:
-        _state.grace = _GRACE
-
-
-def check() -> None:
-    if _state.ceiling is not None and _resident() > _state.ceiling:
-        arena.release()
-        # What stays is live, in other threads or the libraries' caches: do not trim for it again.
-        _state.ceiling = max(_state.ceiling, _trimmed() + _state.slack)
+        _share.grace = _GRACE
 
 
 def _resident() -> int:

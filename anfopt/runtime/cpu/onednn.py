@@ -18,6 +18,7 @@ from ...ops import Conv, ConvBase, Pointwise
 from ...ops.window import padded
 from ...target.cost import has_convolution_kernels
 from ..kernels import pad
+from ..weights import Weights
 from . import subpixel
 from .chains import added_to, scalars_of
 
@@ -78,8 +79,12 @@ def _activation(node: CNode, operand: CNode) -> Activation | None:
     return None
 
 
-def convolution(node: CNode, after: Epilogue, packed: Packed) -> Callable[..., torch.Tensor]:
+def convolution(node: CNode, after: Epilogue, weights: Weights) -> Callable[..., torch.Tensor]:
     """A function of the input and the epilogue's operands."""
+
+    def packed(how: Hashable, make: Callable[..., Any]) -> Any:
+        return weights.made(how, node.args[1:], make)
+
     op = node.callee
     assert isinstance(op, ConvBase)
     sizes, kernel = node.args[0].tensor.sizes, node.args[1].tensor.sizes[2:]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ...analysis.storage import Storage
@@ -34,32 +34,46 @@ def is_move(node: CNode) -> bool:
 
 
 def dissolved(
-    storage: Storage, moves: Set[CNode], readers: Mapping[CNode, int], joins: Set[CNode]
+    storage: Storage, moves: Set[CNode], readers: Mapping[CNode, CNode], joins: Set[CNode]
 ) -> set[CNode]:
-    """Those of `moves` that only kernels use which take pieces: `readers`, each at the position
-    in the order given for it, and the moves in `joins` that remain."""
-    spoilt = _overwritten_at(storage, readers)
-    until = {node: i for i, node in enumerate(storage.order) if node in joins} | dict(readers)
+    """Those of `moves` that need not run, since all their users take pieces.
+
+    Such users are `readers`, each of which runs where the node given for it stands; `joins`, which
+    copy pieces together if they do run; and moves that need not run themselves.
+    """
+    position = {node: i for i, node in enumerate(storage.order)}
+    reads_at = {node: position[readers.get(node, node)] for node in (*joins, *readers)}
+    overwritten_at = {
+        arg: position[node]
+        for node in storage.order
+        if node not in readers
+        for arg in overwrites(storage, node)
+    }
     found = set[CNode]()
     for node in reversed(storage.order):
         users = storage.users[node]
-        if node in moves and all(user in until for user in users):
-            last = max(until[user] for user in users)
-            held = {_buffer(arg) for arg in node.args}
-            # Pieces keep their buffers alive, so those may not be much larger than the copy.
-            lean = sum(buffer.abstract.nbytes for buffer in held) <= 2 * node.abstract.nbytes
-            intact = all(spoilt.get(arg, last) >= last for arg in node.args)
-            if isinstance(node.callee, Slice) or (lean and intact):
-                until[node] = last
+        if node in moves and all(user in reads_at for user in users):
+            last = max(reads_at[user] for user in users)
+            intact = all(overwritten_at.get(arg, last) >= last for arg in node.args)
+            if isinstance(node.callee, Slice) or (intact and _is_lean(node)):
+                reads_at[node] = last
                 found.add(node)
+    return _in_few_pieces([node for node in storage.order if node in found])
+
+
+def _is_lean(join: CNode) -> bool:
+    """Pieces keep their buffers alive, so those may not be much larger than the copy would be."""
+    held = {_buffer(arg) for arg in join.args}
+    return sum(buffer.abstract.nbytes for buffer in held) <= 2 * join.abstract.nbytes
+
+
+def _in_few_pieces(moves: Sequence[CNode]) -> set[CNode]:
+    """A move that would have too many pieces runs after all, and is then one piece to its users."""
     counts: dict[AnfNode, int] = {}
-    for node in storage.order:
-        if node in found:
-            counts[node] = sum(counts.get(arg, 1) for arg in node.args)
-            if counts[node] > MOST_PIECES:
-                found.remove(node)
-                del counts[node]
-    return found
+    for node in moves:
+        if (count := sum(counts.get(arg, 1) for arg in node.args)) <= MOST_PIECES:
+            counts[node] = count
+    return {node for node in moves if node in counts}
 
 
 def pieces_of(node: AnfNode, through: Set[AnfNode], opened: bool = False) -> Pieces:
@@ -103,9 +117,3 @@ def _buffer(node: AnfNode) -> AnfNode:
     while isinstance(node, CNode) and isinstance(node.callee, Slice):
         node = node.args[0]
     return node
-
-
-def _overwritten_at(storage: Storage, fused: Mapping[CNode, int]) -> dict[AnfNode, int]:
-    """For each buffer that a call writes its own result into, the position of that call."""
-    calls = ((i, node) for i, node in enumerate(storage.order) if node not in fused)
-    return {arg: position for position, node in calls for arg in overwrites(storage, node)}

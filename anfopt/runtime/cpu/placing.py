@@ -4,95 +4,120 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from ...analysis.memory import own_bytes
 from ...analysis.storage import Storage, allocates
 from ...ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, graph_of
-from ...ops import Collective
-from ...ops.composite import Kernel
+from ...ops import Collective, composite
 from ...target import CPU
-from . import arena
-from .fusing import Call
+from ..device import Device, Kernel, Scope
+from . import arena, heap
+from .arena import Life
 from .native.batch import Batch, on_heap
 from .native.launch import Launch
 
 LONGEST_BATCH = 24
 """Kernels. All of a batch's inputs and results are alive until it ends."""
 
+Picked = Mapping[CNode, Kernel | Launch]
 
-def batched(
-    calls: Mapping[CNode, Call | Launch], storage: Storage, is_step: bool
-) -> tuple[dict[CNode, Call], int]:
-    """The calls with their launches in batches, and the bytes that those need of the loop's block.
 
-    Only a step whose calls run one after the other can have a block. Without one each launch stands
-    alone, but the rows that it keeps still take the mappings that the loop's other steps have left.
+def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kernel], int]:
+    """The kernels with their launches in batches, and the bytes that those need of a block.
+
+    Only a step whose kernels run one after the other can have a block. Without one each launch
+    stands alone, but the rows that it keeps still take the mappings that other steps have left.
     """
-    lives = _lives(calls, storage) if is_step else {}
-    has_block = is_step and all(map(_suits_block, calls))
+    devices = {scope.device, *(k.device for k in picked.values() if isinstance(k, Kernel))}
+    in_turn = scope.role == "step" and devices == {cpu}
+    lives = _lives(picked, scope.storage) if in_turn else {}
+    has_block = in_turn and all(map(_suits_block, picked))
     offsets, size = arena.lay_out(lives if has_block else {})
-    runs = list(_runs(calls, LONGEST_BATCH if has_block else 1))
-    last = {arg: i for i, run in enumerate(runs) for node in run for arg in _reads(calls[node])}
-    made: dict[CNode, Call] = {}
-    for number, run in enumerate(runs):
-        if not isinstance(first := calls[run[0]], Launch):
-            made[run[0]] = first
+    runs = list(_runs(picked, LONGEST_BATCH if has_block else 1))
+    hidden = offsets.keys() - _read_by_another_run(picked, runs)
+    kernels: dict[CNode, Kernel] = {}
+    for run in runs:
+        if isinstance(kernel := picked[first := run[0]], Kernel):
+            kernels[first] = kernel
             continue
-        launches: dict[AnfNode, Launch] = {n: c for n in run if isinstance(c := calls[n], Launch)}
-        results = [node for node in run if node not in offsets or last.get(node, 0) > number]
-        lasts = has_block or (is_step and run[0] not in lives and not _is_large(run[0]))
+        launches: dict[AnfNode, Launch] = {n: k for n in run if isinstance(k := picked[n], Launch)}
+        results = [node for node in run if node not in hidden]
+        lasts = has_block or (in_turn and first not in lives and not _is_large(first))
         batch = Batch(launches, results, offsets, arena.lasting if lasts else on_heap)
-        if len(results) == 1:
-            made[results[0]] = batch, batch.inputs
-        else:
-            whole = CNode(MakeTuple(), results)
-            made[whole] = batch, batch.inputs
-            made.update((n, (operator.itemgetter(i), [whole])) for i, n in enumerate(results))
-    return made, size
+        kernels |= _unpacked(batch, results, cpu)
+    if scope.role != "root":
+        mapped = {node for node, each in picked.items() if size and isinstance(each, Launch)}
+        kernels = dict(_with_checks(kernels, mapped, cpu))
+    return kernels, size
 
 
 def _suits_block(node: CNode) -> bool:
-    """Whether a step with this call can keep its strips in the loop's block.
+    """Whether a step with this node can keep its strips in the loop's block.
 
     A collective may use its operand after it has returned, and a graph may run a loop of its own in
     the block. The block stays resident beside torch's results, for which the prediction has room
     only while it counts strips twice.
     """
     op = node.callee
-    calls = (isinstance(op, FuncGraph) and not Kernel.of(op)) or any(map(graph_of, node.args))
-    return not (calls or _is_large(node) or isinstance(op, Collective))
+    is_call = isinstance(op, FuncGraph) and not composite.Kernel.of(op)
+    has_graphs = is_call or any(map(graph_of, node.args))
+    return not (has_graphs or _is_large(node) or isinstance(op, Collective))
 
 
 def _is_large(node: CNode) -> bool:
     return own_bytes(node) >= CPU.cost.heap_limit
 
 
-def _reads(call: Call | Launch) -> Sequence[AnfNode]:
-    return [node for node, _ in call.sources] if isinstance(call, Launch) else call[1]
-
-
-def _runs(calls: Mapping[CNode, Call | Launch], longest: int) -> Iterator[list[CNode]]:
-    for native, group in itertools.groupby(calls, lambda node: isinstance(calls[node], Launch)):
+def _runs(picked: Picked, longest: int) -> Iterator[list[CNode]]:
+    """The nodes in order: up to `longest` adjacent launches together, and each other one alone."""
+    for native, group in itertools.groupby(picked, lambda node: isinstance(picked[node], Launch)):
         nodes, length = list(group), longest if native else 1
         yield from (nodes[i : i + length] for i in range(0, len(nodes), length))
 
 
-def _lives(
-    calls: Mapping[CNode, Call | Launch], storage: Storage
-) -> dict[AnfNode, tuple[int, int, int]]:
-    """For each launch whose result dies within the step: its call, the last that reads the result
-    or something that may point into it, and its bytes."""
-    ends: dict[AnfNode, int] = dict.fromkeys(storage.outputs, len(calls))
-    lives: dict[AnfNode, tuple[int, int, int]] = {}
-    for position, (node, call) in reversed(list(enumerate(calls.items()))):
-        end, args = ends.get(node, position), _reads(call)
-        if not isinstance(call, Launch):
-            own = allocates(node) and not isinstance(node.callee, TupleGetItem)
-            spent = storage.overwritten(node)
-            shared = args if not own else () if spent is None else (node.args[spent],)
-            ends.update((arg, max(end, ends.get(arg, 0))) for arg in shared)
-        elif end < len(calls):
-            lives[node] = position, end, call.nbytes
-        ends.update((arg, max(position, ends.get(arg, 0))) for arg in args)
+def _read_by_another_run(picked: Picked, runs: Sequence[list[CNode]]) -> set[AnfNode]:
+    return {arg for run in runs for node in run for arg in picked[node].operands if arg not in run}
+
+
+def _unpacked(batch: Batch, results: Sequence[CNode], cpu: Device) -> dict[CNode, Kernel]:
+    """A kernel for each result. Several are taken from a tuple, which gets a node of its own."""
+    whole = results[0] if len(results) == 1 else CNode(MakeTuple(), results)
+    items = {node: Kernel(operator.itemgetter(i), [whole], cpu) for i, node in enumerate(results)}
+    return {whole: Kernel(batch, batch.inputs, cpu)} | (items if len(results) > 1 else {})
+
+
+def _with_checks(
+    kernels: Mapping[CNode, Kernel], mapped: Set[CNode], cpu: Device
+) -> Iterator[tuple[CNode, Kernel]]:
+    """Look at the heap whenever the results that are not `mapped` may have grown it enough."""
+    unchecked = 0
+    for node, kernel in kernels.items():
+        yield node, kernel
+        unchecked += 0 if node in mapped else own_bytes(node)
+        if unchecked >= heap.CHECK_EVERY and kernel.device == cpu:
+            yield CNode(MakeTuple(), []), Kernel(arena.check, (), cpu)
+            unchecked = 0
+
+
+def _lives(picked: Picked, storage: Storage) -> dict[AnfNode, Life]:
+    """For each launch whose result dies within the step. A view keeps what it points into alive."""
+    beyond = len(picked)
+    ends: dict[AnfNode, int] = dict.fromkeys(storage.outputs, beyond)
+    lives: dict[AnfNode, Life] = {}
+    for position, (node, kernel) in reversed(list(enumerate(picked.items()))):
+        end = ends.get(node, position)
+        if isinstance(kernel, Launch) and end < beyond:
+            lives[node] = Life(position, end, kernel.nbytes)
+        viewed = () if isinstance(kernel, Launch) else _viewed(node, kernel, storage)
+        for arg in (*kernel.operands, *viewed):
+            ends[arg] = max(ends.get(arg, 0), end if arg in viewed else position)
     return lives
+
+
+def _viewed(node: CNode, kernel: Kernel, storage: Storage) -> Sequence[AnfNode]:
+    """The values that the result of one of torch's kernels may point into."""
+    if not allocates(node) or isinstance(node.callee, TupleGetItem):
+        return kernel.operands
+    index = storage.overwritten(node)
+    return () if index is None else (node.args[index],)

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from ...errors import DeviceError
-from ..loop import Run
-from ..program import Program
+from ..device import Run
 
 _CAPTURING = threading.Lock()
 """A process can capture only one graph at a time."""
@@ -23,12 +22,11 @@ _CAPTURING = threading.Lock()
 class ReplayedStep:
     """A stage has a capture to itself while it runs, so callers that overlap each make one.
 
-    The first `strips` outputs of `program` are its strips, and the rest are the rows to keep.
+    The first `strips` outputs of `run` are its strips, and the rest are the rows to keep.
     """
 
-    def __init__(self, name: str, program: Program, strips: int, device: torch.device) -> None:
-        _require_cuda(name, device)
-        self.name, self.program, self.strips, self.device = name, program, strips, device
+    def __init__(self, name: str, run: Run, strips: int, device: torch.device) -> None:
+        self.name, self.run, self.strips, self.device = name, run, strips, device
         self._idle: queue.SimpleQueue[_Capture] = queue.SimpleQueue()
 
     def stage(self, count: int) -> Run:
@@ -71,7 +69,7 @@ class _Capture:
             self.graph, side = torch.cuda.CUDAGraph(), _side_stream(step.device)
             side.wait_stream(self.stream)
             with torch.cuda.device(step.device), torch.cuda.stream(side):
-                step.program.run(list(self.inputs))  # libraries pick and compile their kernels
+                step.run(list(self.inputs), {})  # libraries pick and compile their kernels
                 try:
                     with torch.cuda.graph(
                         self.graph, stream=side, capture_error_mode="thread_local"
@@ -88,7 +86,7 @@ class _Capture:
         fixed = {x.untyped_storage().data_ptr() for x in self.inputs}
         made = [  # a view of an input would change under the copies below
             y.clone() if y.untyped_storage().data_ptr() in fixed else y
-            for y in step.program.run(list(self.inputs))
+            for y in step.run(list(self.inputs), {})
         ]
         pairs = zip(self.inputs, made[step.strips :], strict=False)
         return made[: step.strips], [old.copy_(new) for old, new in pairs]
@@ -115,10 +113,3 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """torch deals streams from a small pool, and another thread's work on this one would be
     captured too. Those of high priority have a pool of their own."""
     return torch.cuda.Stream(device, priority=-1)
-
-
-def _require_cuda(name: str, device: torch.device) -> None:
-    if device.type != "cuda":
-        raise DeviceError(
-            f"{name!r} was planned with `kernels: graph`, which needs a cuda device, not {device}"
-        )

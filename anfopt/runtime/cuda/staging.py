@@ -7,27 +7,10 @@ from typing import Any
 
 import torch
 
-
-class Mover:
-    """Copies as each is asked for."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def fetch(self, window: Any) -> Any:
-        return window.to(self.device) if isinstance(window, torch.Tensor) else window
-
-    def store(self, strip: torch.Tensor, place: torch.Tensor) -> None:
-        place.copy_(strip)
-
-    def end_step(self) -> None:
-        """The step's windows have been fetched, its work issued and its strips stored."""
-
-    def finish(self) -> None:
-        """Wait until every strip is in its place."""
+from ..device import Workspace
 
 
-class OverlappedMover(Mover):
+class Staging(Workspace):
     """Copies between the host and a GPU through pinned buffers, on a stream for each direction.
 
     The host runs one step ahead of the GPU, so the next windows go up, and the last strips come
@@ -46,7 +29,7 @@ class OverlappedMover(Mover):
             return super().fetch(window)
         pinned = _pinned_like(window).copy_(window)
         with torch.cuda.stream(self._up):
-            fetched = pinned.to(self.device, non_blocking=True)
+            fetched = pinned.to(self.place, non_blocking=True)
         self._compute.wait_stream(self._up)
         fetched.record_stream(self._compute)
         return fetched
@@ -66,7 +49,7 @@ class OverlappedMover(Mover):
         self._stored = []
         self._drain(1)
 
-    def finish(self) -> None:
+    def close(self) -> None:
         self._drain(0)
 
     def _drain(self, in_flight: int) -> None:
@@ -79,7 +62,3 @@ class OverlappedMover(Mover):
 
 def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu", pin_memory=True)
-
-
-def mover(device: torch.device, crosses_host: bool) -> Mover:
-    return OverlappedMover(device) if device.type == "cuda" and crosses_host else Mover(device)

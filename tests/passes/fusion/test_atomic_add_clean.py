@@ -22,7 +22,7 @@ from anfopt.ops import Pointwise, Reduce
 from anfopt.ops.composite import Kernel
 from anfopt.ops.state import UpdateState
 from anfopt.pipeline.running import available_passes
-from anfopt.runtime.fused.blocks import BlockRunner
+from anfopt.runtime.cpu.blocks import BlockRunner
 from anfopt.testing import assert_equivalent
 
 ATOMIC = ["fuse_kernels:norms=true", "atomic_add_clean:target=gpu,cin=true"]

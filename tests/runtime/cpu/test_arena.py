@@ -19,14 +19,16 @@ from anfopt.ir import (
     ValueNode,
 )
 from anfopt.ops import Conv, Loop, Pointwise, Stage, Window
-from anfopt.runtime import build_module
+from anfopt.runtime import TunedModule
 from anfopt.runtime.cpu import arena
+from anfopt.runtime.device import Needs
 from anfopt.testing import assert_equivalent
 
 
 def test_a_mapping_is_reused_only_after_its_last_view_dies():
     x = torch.randn(1, 8, 16, 64).contiguous(memory_format=torch.channels_last)
-    with arena.looping(0):
+
+    def step(args, given):
         first = arena.lasting_copy(x)
         address, view = first.data_ptr(), first[:, :, 1:]
         del first
@@ -34,6 +36,8 @@ def test_a_mapping_is_reused_only_after_its_last_view_dies():
         assert torch.equal(view, x[:, :, 1:]) and second.stride() == x.stride()
         del view
         assert arena.lasting_copy(x).data_ptr() == address
+
+    arena.ArenaWorkspace(Needs(0, None)).run(step, [], {})
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 5), st.integers(1, 5000))))
@@ -66,7 +70,7 @@ def test_a_loop_that_a_step_calls_leaves_the_steps_strips_alone():
 
     inner = looped("inner", lambda x: conv(conv(x)))
     outer = looped("outer", lambda x: conv(CNode(Pointwise("mul"), [conv(x), CNode(inner, [x])])))
-    assert_equivalent(outer, build_module(outer))
+    assert_equivalent(outer, TunedModule(outer))
 
 
 def test_an_interrupt_is_never_swallowed_by_a_finalizer():

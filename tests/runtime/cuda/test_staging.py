@@ -6,6 +6,7 @@ from torch import nn
 
 import anfopt
 from anfopt.check.compare import relative_error
+from anfopt.runtime.cpu.device import Cpu
 from anfopt.runtime.cuda import staging
 
 STRATEGIES = [
@@ -44,7 +45,8 @@ def test_strips_that_are_stored_a_step_late_all_arrive(strategy, monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, stream: None)
     monkeypatch.setattr(staging, "_pinned_like", torch.empty_like)
-    monkeypatch.setattr(staging, "mover", lambda device, _: staging.OverlappedMover(device))
+    monkeypatch.setattr(Cpu, "workspace", lambda self, _: staging.Staging(self.place))
+    monkeypatch.setenv("ANFOPT_KERNELS", "library")  # the others need the CPU's own workspace
     graph, x, want = case()
     got = anfopt.to_module(anfopt.optimize(graph, strategy=strategy).graph)(x)
     assert relative_error(got, want) < 1e-5

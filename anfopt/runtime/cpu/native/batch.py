@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ....errors import InputError
+from ....errors import AnfoptError, InputError
 from ....ir import AnfNode
 from ....target import CPU
-from ...buffers import mapped
 from .. import arena
+from ..pages import mapped
 from ..subpixel import cropped
 from . import abi
 from .launch import Launch
@@ -46,7 +46,7 @@ class Batch:
         offsets: Mapping[AnfNode, int],
         allocate: Allocator,
     ) -> None:
-        read = (node for launch in launches.values() for node, _ in launch.sources)
+        read = (node for launch in launches.values() for node in launch.operands)
         self.inputs = [node for node in dict.fromkeys(read) if node not in launches]
         self.launches, self._allocate = list(launches.values()), allocate
         self._shapes = [torch.Size(node.tensor.sizes) for node in self.inputs]
@@ -80,7 +80,7 @@ class Batch:
         self._fixed = ctypes.addressof(self._layers), len(launches), ctypes.addressof(self._slots)
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
-        words = [arena.address() if self._is_placed else 0]
+        words = [arena.block().data_ptr() if self._is_placed else 0]
         for tensor, shape in zip(tensors, self._shapes, strict=True):
             if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_cpu:
                 raise InputError(
@@ -96,12 +96,18 @@ class Batch:
             if offset is None:
                 result = self._allocate(launch.shape, launch.strides)
             else:
-                result = arena.placed(offset, launch.shape, launch.strides)
+                result = arena.block().as_strided(launch.shape, launch.strides, offset // 4)
             words.append(result.data_ptr())
             results.append(cropped(result, launch.crops))
         _, run, team = self.launches[0].library
-        if run(*self._fixed, self._pack(*words), team, torch.get_num_threads()):
+        status = run(*self._fixed, self._pack(*words), team, torch.get_num_threads())
+        if status == abi.Status.NO_MEMORY:
             raise MemoryError("there is no memory left for a kernel's scratch")
+        if status == abi.Status.SHORT_SCRATCH:
+            raise AnfoptError(
+                "a CPU kernel needs more scratch than was counted for it. This is a fault in "
+                "anfopt; ANFOPT_KERNELS=library avoids it"
+            )
         return results[0] if len(results) == 1 else tuple(results)
 
     def seconds(self) -> collections.Counter[abi.Kind]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +13,25 @@ import torch.nn.functional as F
 from ....ir import CNode
 from ....ops import Conv, ConvBase, ConvTranspose
 from ....ops.conv import is_exact
+from ...weights import Weights
 from .. import subpixel
 from ..pieces import Pieces
-from . import abi, weights
+from . import abi, packing
 from .abi import Kind
 from .axes import Axes
-from .epilogue import Epilogue, Once
+from .epilogue import Epilogue
 from .launch import Launch
 from .library import Library
 from .tasks import Geometry, most_scratch, tasks_for
 
 MOST_TRANSFORMED = 16 << 20
 """Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
+
+_WINOGRAD_MARGIN = 1.15
+"""Winograd must gain clearly, for its larger weights and rounding errors."""
+
+_REPACKING_MARGIN = 1.15
+"""So must a layout that would lie in memory beside one that another plan has packed."""
 
 
 class Choice(NamedTuple):
@@ -39,10 +46,10 @@ class Choice(NamedTuple):
 class Convolution:
     """A convolution node. A transposed one is an ordinary one for each phase of its stride."""
 
-    def __init__(self, node: CNode, library: Library) -> None:
+    def __init__(self, node: CNode, library: Library, weights: Weights) -> None:
         op = node.callee
         assert isinstance(op, ConvBase)
-        self.node, self.op, self.library = node, op, library
+        self.node, self.op, self.library, self.weights = node, op, library, weights
         self.inputs, self.outputs = op.channels(node.args[1].tensor)
         self.kernel: Sequence[int] = node.args[1].tensor.sizes[2:]
         self.size: Sequence[int] = node.tensor.sizes[2:]
@@ -63,22 +70,30 @@ class Convolution:
         self.axes = Axes.of(i for i, each in enumerate(extents) if each != (1, 1, 1, (0, 0), 1))
         """Those along which anything happens."""
 
+    def agreed(self, winograd: bool) -> Choice | None:
+        """All of a module's steps share one packed weight: the first to meet it chooses."""
+        op, weight, choices = self.op, self.node.args[1], self.weights.choices
+        key = self.weights.key(weight), op.type_name, op.stride, op.dilation, op.groups, self.axes
+        if (key, winograd) not in choices:
+            choice = self.choose(winograd)
+            is_tiled = choice and choice.kind is Kind.WINOGRAD
+            if is_tiled and not self.weights.made(_suits_winograd, [weight], _suits_winograd):
+                choice = self.choose(False)
+            choices[key, winograd] = choice
+        found: Choice | None = choices[key, winograd]
+        return found
+
     def choose(self, winograd: bool) -> Choice | None:
         """The algorithm that is estimated to be fastest, or None if torch's should be."""
         threads, cycles = torch.get_num_threads(), dict[Choice, float]()
         for choice in self._choices(winograd):
             tasks = tasks_for(self.geometry(choice), self.library.machine, threads)
             if tasks.scratch <= most_scratch(threads):
-                # Winograd must gain clearly, for its larger weights and rounding errors.
-                cycles[choice] = tasks.cycles * (1.15 if choice.kind is Kind.WINOGRAD else 1)
+                margin = _WINOGRAD_MARGIN if choice.kind is Kind.WINOGRAD else 1
+                if self.weights.has_made(self._layout(choice), self.node.args[1:]):
+                    margin /= _REPACKING_MARGIN
+                cycles[choice] = tasks.cycles * margin
         return min(cycles, key=cycles.__getitem__, default=None)
-
-    def choose_for(self, weight: torch.Tensor, winograd: bool) -> Choice | None:
-        """The same, among the algorithms that are right for these values of the weight."""
-        choice = self.choose(winograd)
-        if choice and choice.kind is Kind.WINOGRAD and (is_exact(weight) or _is_sparse(weight)):
-            return self.choose(False)
-        return choice
 
     def geometry(self, choice: Choice) -> Geometry:
         groups = 1 if choice.kind is Kind.DEPTHWISE else self.op.groups
@@ -102,28 +117,28 @@ class Convolution:
             rows=choice.rows,
         )
 
-    def launch(
-        self, choice: Choice, operands: Sequence[Pieces], after: Epilogue, once: Once
-    ) -> Launch:
-        geometry, phases = self.geometry(choice), choice.axes.along(self.phases)
-        key = choice, self.op.groups, self.op.type_name, phases
-        fields = once(key, self.node.args[1:], functools.partial(self._packed, choice), True)
-        fields = fields | after.fields(
-            once, key, self.outputs, functools.partial(self._by_lane, choice)
-        )
+    def launch(self, choice: Choice, after: Epilogue, operands: Sequence[Pieces]) -> Launch:
+        layout, by_lane = self._layout(choice), functools.partial(self._by_lane, choice)
+        packed = self.weights.made(layout, self.node.args[1:], lambda *w: self._packed(choice, *w))
+        fields = packed | after.fields(self.weights, layout, self.outputs, by_lane)
         dims = choice.axes.dims
         grown = (n * phase for n, phase in zip(self.size, self.phases, strict=True))
         return Launch(
             self.library,
-            geometry,
+            self.geometry(choice),
             [-1, 0, *dims[2:]] if self._stacks_samples(choice) else dims,
             operands,
             (self.node.tensor.sizes[0], self.outputs, *grown),
             self.crops,
             pad=(0, *choice.axes.along([before for before, _ in self.conv.pads], 0)),
-            spread=(1, *phases),
+            spread=(1, *choice.axes.along(self.phases)),
             **fields,
         )
+
+    def _layout(self, choice: Choice) -> Hashable:
+        """All that decides how the weights are packed."""
+        lanes, phases = self.library.machine.lanes, choice.axes.along(self.phases)
+        return choice, self.op.type_name, self.op.groups, phases, lanes
 
     def _choices(self, winograd: bool) -> list[Choice]:
         op, machine = self.op, self.library.machine
@@ -174,16 +189,16 @@ class Convolution:
             return {"weights": taps, "bias": lanes}
         phases, kernel = map(choice.axes.along, (self.phases, weight.shape[2:]))
         depth = self.inputs // op.groups
-        table = weights.panel_table(phases, kernel, op.groups, depth, self.outputs, width)
+        table = packing.panel_table(phases, kernel, op.groups, depth, self.outputs, width)
         fields = {"bias": lanes, "panels": (abi.Panel * len(table))(*table)}
         weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
-        direct = weights.for_direct(weight, math.prod(phases) * op.groups, width)
+        direct = packing.for_direct(weight, math.prod(phases) * op.groups, width)
         if choice.kind is Kind.DIRECT:
             return fields | {"weights": direct}
         shaped = weight.reshape(*weight.shape[:2], *kernel)
         return fields | {
-            "weights": weights.for_winograd(shaped, choice.rows, width),
-            "gains": weights.gains(weight, self.library.machine.lanes),
+            "weights": packing.for_winograd(shaped, choice.rows, width),
+            "gains": packing.gains(weight, self.library.machine.lanes),
             "direct_weights": direct,
         }
 
@@ -192,7 +207,11 @@ class Convolution:
         phases, groups = math.prod(self.phases), self.op.groups
         parts = 1 if choice.kind is Kind.DEPTHWISE else phases * groups
         width = choice.vectors * self.library.machine.lanes
-        return weights.in_panels(values.repeat(phases), parts, width)
+        return packing.in_panels(values.repeat(phases), parts, width)
+
+
+def _suits_winograd(weight: torch.Tensor) -> bool:
+    return not is_exact(weight) and not _is_sparse(weight)
 
 
 def _is_sparse(weight: torch.Tensor) -> bool:

@@ -10,12 +10,10 @@ import torch
 
 from ....ir import AnfNode, CNode, callee_of
 from ....ops import ConvTranspose, Pointwise
+from ...weights import Weights
 from ..chains import added_to, scalars_of
 from .abi import Activation
-from .weights import in_panels
-
-Once = Callable[[Hashable, Sequence[AnfNode], Callable[..., Any], bool], Any]
-"""Calls a function once for each key and list of constant nodes; with their values, if asked."""
+from .packing import in_panels
 
 
 class Epilogue(NamedTuple):
@@ -33,7 +31,11 @@ class Epilogue(NamedTuple):
     constants: tuple[AnfNode, ...] = ()
 
     def fields(
-        self, once: Once, layout: Hashable, channels: int, by_lane: Callable[[torch.Tensor], Any]
+        self,
+        weights: Weights,
+        layout: Hashable,
+        channels: int,
+        by_lane: Callable[[torch.Tensor], Any],
     ) -> dict[str, Any]:
         """Those of abi.Layer. `by_lane` puts a value for each channel in the kernel's `layout`."""
 
@@ -45,33 +47,29 @@ class Epilogue(NamedTuple):
 
         found = {"activation": self.activation, "low": self.low, "high": self.high}
         if self.activation is Activation.LEAKY:
-            found["slopes"] = once((layout, channels, self.slope), self.constants, slopes, True)
+            found["slopes"] = weights.made((layout, channels, self.slope), self.constants, slopes)
         return found
 
-    def fields_in_order(self, once: Once, channels: int, lanes: int) -> dict[str, Any]:
+    def fields_in_order(self, weights: Weights, channels: int, lanes: int) -> dict[str, Any]:
         """For a kernel that has no panels."""
-        return self.fields(once, lanes, channels, lambda values: in_panels(values, 1, lanes))
+        return self.fields(weights, lanes, channels, lambda values: in_panels(values, 1, lanes))
 
 
-def epilogue(
-    last: AnfNode, rest: Sequence[CNode], is_constant: Callable[[AnfNode], object]
-) -> Epilogue:
+def epilogue(last: AnfNode, rest: Sequence[CNode], weights: Weights) -> Epilogue:
     """How much a kernel that makes `last` can apply of the chain of its users."""
     adds = rest and not isinstance(callee_of(last), ConvTranspose)
     operands = added_to(last, rest[0]) if adds else ()
     if operands:
         last, *rest = rest
-    found = _activation(rest[0], last, is_constant) if rest else None
+    found = _activation(rest[0], last, weights) if rest else None
     return (found or Epilogue())._replace(length=len(operands) + bool(found), operands=operands)
 
 
-def _activation(
-    node: CNode, operand: AnfNode, is_constant: Callable[[AnfNode], object]
-) -> Epilogue | None:
+def _activation(node: CNode, operand: AnfNode, weights: Weights) -> Epilogue | None:
     op = node.callee
     if not isinstance(op, Pointwise) or node.args[0] is not operand:
         return None
-    if op.fn == "_prelu_kernel" and is_constant(slopes := node.args[1]):
+    if op.fn == "_prelu_kernel" and weights.is_constant(slopes := node.args[1]):
         sizes = (1,) * (operand.tensor.rank - slopes.tensor.rank) + slopes.tensor.sizes
         if node.abstract == operand.abstract and math.prod(sizes) == sizes[1]:
             return Epilogue(activation=Activation.LEAKY, constants=(slopes,))

@@ -47,6 +47,7 @@ class Launch:
         ]
         """Each with its own `dims`."""
         self.sources += [(terms, _triples(terms.tensor.rank))] if terms else []
+        self.operands = [node for node, _ in self.sources]
         self.shape, self.nbytes = tuple(shape), 4 * math.prod(shape)
         inner = (math.prod(shape[i + 1 :]) * shape[1] for i in range(2, len(shape)))
         self.strides = math.prod(shape[1:]), 1, *inner

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 
 from ....ir import AbstractTensor, AnfNode, CNode
 from ....ops import BatchNorm, MaxPool, Normalize
+from ...weights import Weights
 from ..pieces import Pieces
 from .abi import Kind
 from .axes import Axes
-from .epilogue import Epilogue, Once
+from .epilogue import Epilogue
 from .launch import Launch
-from .library import Library, Machine
+from .library import Library
 from .tasks import Geometry
 
 
@@ -32,12 +33,11 @@ def suits(node: AnfNode) -> bool:
     )
 
 
-def can_pool(node: CNode, machine: Machine) -> bool:
+def can_pool(node: CNode) -> bool:
     op = node.callee
     return (
         isinstance(op, MaxPool)
         and node.tensor.rank == len(op.kernel) + 2
-        and node.tensor.sizes[1] >= machine.lanes
         and math.prod(k * d for k, d in zip(op.kernel, op.dilations, strict=True)) <= 256
     )
 
@@ -60,11 +60,11 @@ def joining(library: Library, operand: Pieces) -> Launch:
 
 
 def elementwise(
-    node: CNode, library: Library, operands: Sequence[Pieces], after: Epilogue, once: Once
+    node: CNode, library: Library, after: Epilogue, weights: Weights, operands: Sequence[Pieces]
 ) -> Launch:
     """Applies `node` if it is a norm, and then the epilogue."""
     op, lanes = node.callee, library.machine.lanes
-    fields = after.fields_in_order(once, operands[0].sizes[1], lanes)
+    fields = after.fields_in_order(weights, operands[0].sizes[1], lanes)
     if isinstance(op, Normalize):
         fields["terms"] = node.args[1]
     elif isinstance(op, BatchNorm):
@@ -74,7 +74,7 @@ def elementwise(
             rows = torch.stack([mean, weight * (variance + op.eps).rsqrt(), bias]).float()
             return F.pad(rows, (0, -len(mean) % lanes))
 
-        fields["weights"] = once(op, node.args[1:], terms, True)
+        fields["weights"] = weights.made((op, lanes), node.args[1:], terms)
     return _by_element(Kind.ELEMENTWISE, library, operands, **fields)
 
 

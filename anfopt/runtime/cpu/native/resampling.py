@@ -8,10 +8,11 @@ import torch
 
 from ....ir import CNode
 from ....ops import Resize, Upsample
+from ...weights import Weights
 from ..pieces import Pieces
 from . import abi
 from .axes import Axes
-from .epilogue import Epilogue, Once
+from .epilogue import Epilogue
 from .launch import Launch
 from .library import Library
 from .tasks import Geometry
@@ -20,7 +21,7 @@ _CPU = torch.device("cpu")
 
 
 def resampling(
-    node: CNode, library: Library, operands: Sequence[Pieces], after: Epilogue, once: Once
+    node: CNode, library: Library, after: Epilogue, weights: Weights, operands: Sequence[Pieces]
 ) -> Launch:
     batch, channels, *size = node.tensor.sizes
     axes = Axes.of(range(len(size)))
@@ -40,7 +41,7 @@ def resampling(
         depth=channels,
     )
     samplings = (abi.Sampling(p.shape[1], p.data_ptr(), shares.data_ptr()) for p, shares in tables)
-    fields = after.fields_in_order(once, channels, library.machine.lanes)
+    fields = after.fields_in_order(weights, channels, library.machine.lanes)
     fields["samplings"] = (abi.Sampling * 3)(*samplings)
     return Launch(library, geometry, axes.dims, operands, node.tensor.sizes, held=tables, **fields)
 

@@ -25,7 +25,7 @@ from anfopt.ops import (
     evaluate,
 )
 from anfopt.ops.interpolate import Sampling
-from anfopt.runtime import build_module
+from anfopt.runtime import TunedModule
 from anfopt.runtime.cpu.native import convolution
 from anfopt.runtime.cpu.native.abi import Kind
 from anfopt.runtime.cpu.native.batch import Batch
@@ -117,13 +117,13 @@ class Case:
         """One kernel of this kind does all the work, however many threads share it."""
         graph = FuncGraph("case", self.parameters, output)
         torch.set_num_threads(self.draw(st.sampled_from([1, 2, 16])))
-        module = build_module(graph)
+        module = TunedModule(graph)
         torch.set_num_threads(self.draw(st.sampled_from([1, 1, 1, 3])))
         originals = [x.clone() for x in self.inputs]
         (got,) = module.run_flat(self.inputs)
         want = evaluate(graph, [x.double() for x in originals], load=lambda w: w.load().double())
         torch.testing.assert_close(self.inputs, originals, rtol=0, atol=0, equal_nan=True)
-        calls = [each.function for each in module._programs._fastest.instructions]
+        calls = [each.function for each in module.program.instructions]
         assert isinstance(calls[-1], Batch) and calls[-1].launches[0].geometry.kind is kind
         return got, want.float()
 

@@ -4,8 +4,8 @@ from torch import nn
 
 import anfopt
 from anfopt.check.compare import relative_error
-from anfopt.errors import InputError
-from anfopt.runtime.cpu.native import library
+from anfopt.errors import AnfoptError, InputError
+from anfopt.runtime.cpu.native import launch, library
 
 
 def model():
@@ -48,6 +48,45 @@ def test_the_library_is_built_once_and_survives_a_damaged_cache(tmp_path, monkey
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / str(index)))
         assert library._built(command).lanes() == lanes
         assert copy.stat().st_size == len(whole) and copy.read_bytes() != damaged
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("i64 word, offset,", "i64 offset, word,", "Slot::word"),
+        ("float low, high;", "float low, high; i64 more;", "the size of Layer"),
+        ("  i64 activation;", "  double activation;", "Layer::activation"),
+        ("NONE, CLAMP, LEAKY", "NONE, LEAKY, CLAMP", "CLAMP"),
+        ("i64 taps;", "i64 count;", "Sampling::taps"),
+    ],
+)
+def test_structures_that_differ_from_pythons_do_not_load(old, new, named, tmp_path, monkeypatch):
+    header = (library._SOURCES / "layer.h").read_text()
+    assert header.count(old) == 1
+    (tmp_path / "kernels.cpp").write_text(header.replace(old, new))
+    monkeypatch.setattr(library, "_SOURCES", tmp_path)
+    monkeypatch.setattr(library, "_loaded", library._loaded.__wrapped__)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with pytest.raises(AnfoptError, match=f"abi.py and layer.h disagree on {named}$"):
+        library.library()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_too_little_scratch_is_an_error(threads, monkeypatch):
+    module, x = model()
+    right, tasks_for = tuned(module, x), launch.tasks_for
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(launch, "tasks_for", lambda *args: tasks_for(*args)._replace(scratch=64))
+    with pytest.raises(AnfoptError, match="needs more scratch than was counted"):
+        tuned(module, x)(x)
+    assert relative_error(right(x), module(x)) < 1e-5
+
+
+def test_few_channels_build_no_library(monkeypatch):
+    monkeypatch.setattr(library, "_loaded", lambda _: pytest.fail("the library was asked for"))
+    module = nn.Sequential(nn.MaxPool2d(2), nn.GroupNorm(1, 3), nn.Upsample(scale_factor=2))
+    x = torch.randn(1, 3, 32, 32)
+    assert relative_error(tuned(module, x)(x), module(x).detach()) < 1e-5
 
 
 def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):

@@ -13,8 +13,9 @@ from triton.runtime import interpreter
 import anfopt
 from anfopt.check.compare import compare_outputs
 from anfopt.ops.formulas import FLOATS
-from anfopt.runtime import compiler
-from anfopt.runtime.fused import codegen, launch
+from anfopt.runtime.cpu.device import Cpu
+from anfopt.runtime.cuda import codegen
+from anfopt.runtime.cuda import fused as launch
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
 from anfopt.testing.random_composites import fusible_graphs
@@ -35,7 +36,7 @@ def launched(monkeypatch):
         return interpreter.TensorHandle(bits.view(np.uint16), target.scalar)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "cast_impl", rounding)
-    monkeypatch.setattr(compiler, "kernel_runner", launch.TritonRunner)
+    monkeypatch.setattr(Cpu, "fused", lambda self, group: launch.TritonRunner(group, self.place))
     monkeypatch.setattr(launch, "jit_function", lambda text: sources.append(text) or jit(text))
     return sources
 

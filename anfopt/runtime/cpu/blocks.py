@@ -1,4 +1,4 @@
-"""A kernel on the CPU: torch operators on blocks that stay in cache."""
+"""A fused group on the CPU: torch operators on blocks that stay in cache."""
 
 from __future__ import annotations
 
@@ -10,15 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...analysis.storage import Storage
-from ...ir import AbstractTensor, AnfNode, CNode, ValueNode
+from ...ir import AnfNode, CNode, ValueNode
 from ...ops import Expand
 from ...ops.composite import BLOCK, Kernel, as_sum, is_sum
 from ...ops.statistics import accumulator
-from .. import kernels
-from ..buffers import allocate
-from .space import memory_order
-
-_CPU = torch.device("cpu")
+from ..buffers import memory_order
+from . import kernels, pages
 
 Box = list[tuple[int, int, int]]
 """The axes that are cut, each with a start and a length."""
@@ -54,7 +51,7 @@ class BlockRunner:
             return lambda x: x.sum(axes, True, dtype=wide)
         if isinstance(node.callee, Expand):
             return None
-        return kernels.select(node, _CPU, storage.overwritten(node))
+        return kernels.select(node, storage.overwritten(node))
 
     def __call__(self, *args: torch.Tensor) -> Any:
         kernel = self.kernel
@@ -106,8 +103,8 @@ class BlockRunner:
 
 
 def _empty(node: AnfNode, order: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    like = AbstractTensor(dtype, tuple(node.tensor.sizes[axis] for axis in order))
-    return allocate(like, _CPU, False).permute([order.index(a) for a in range(len(order))])
+    dense = pages.empty([node.tensor.sizes[axis] for axis in order], dtype)
+    return dense.permute([order.index(a) for a in range(len(order))])
 
 
 def _cut(x: torch.Tensor, box: Box, rank: int) -> torch.Tensor:

@@ -16,9 +16,8 @@ from anfopt.analysis.memory import peak_memory
 from anfopt.check.compare import compare_outputs
 from anfopt.ops.composite import BLOCK
 from anfopt.ops.formulas import FLOATS
-from anfopt.runtime import buffers
-from anfopt.runtime import fused as package
-from anfopt.runtime.fused.blocks import BlockRunner
+from anfopt.runtime.cpu import device, pages
+from anfopt.runtime.cpu.blocks import BlockRunner
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
 from anfopt.testing.random_composites import fusible_graphs
@@ -30,7 +29,7 @@ def test_random_composites(fused, monkeypatch, atomic):
     def check(case, parts):
         graph, inputs = case
         block = math.ceil(inputs[0].numel() / parts)
-        monkeypatch.setattr(package, "BlockRunner", functools.partial(BlockRunner, block=block))
+        monkeypatch.setattr(device, "BlockRunner", functools.partial(BlockRunner, block=block))
         before = [x.clone() for x in inputs]
         got = anfopt.to_module(fused(graph, atomic)).run_flat(inputs)
         assert not [str(c) for c in compare_outputs(got, run_flat(graph, inputs)) if not c.ok]
@@ -72,7 +71,7 @@ def several(x):
     ("function", "share"), [(lambda x: (x * x + 1).sum(-1), 0.13), (several, 4.2)]
 )
 def test_the_memory_is_as_predicted(fused, monkeypatch, function, share, atomic):
-    monkeypatch.setattr(buffers, "_HUGE", math.inf)
+    monkeypatch.setattr(pages, "_HUGE", math.inf)
     x = torch.rand(4, 2 * BLOCK)
     model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
     graph = fused(anfopt.from_torch(model, (x,)), atomic)

@@ -19,8 +19,8 @@ from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ValueNode
 from anfopt.ops import Pointwise, Reduce
 from anfopt.ops.composite import Kernel
 from anfopt.ops.formulas import FLOATS
-from anfopt.runtime.fused import kernel_runner
-from anfopt.runtime.fused.launch import TritonRunner, jit_function
+from anfopt.runtime.cuda.fused import TritonRunner, jit_function
+from anfopt.runtime.devices import device_named
 from anfopt.target import Target
 from anfopt.target.machine import CudaMeter
 from anfopt.testing import assert_equivalent
@@ -132,8 +132,9 @@ def test_triton_is_optional(fused, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert importlib.util.find_spec("triton") is None
     assert_equivalent(long_sum((4, 99)), anfopt.to_module(graph))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(DeviceError, match="needs Triton to run on cuda:0"):
-        kernel_runner(Kernel.of(graph.output.callee), torch.device("cuda:0"))
+        device_named("cuda:0").fused(Kernel.of(graph.output.callee))
 
 
 def on_gpu(x):

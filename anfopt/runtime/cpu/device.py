@@ -1,0 +1,46 @@
+"""The kernel table of the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...analysis.memory import step_bytes
+from ...ir import CNode
+from ...ops import Loop, composite
+from ...target import CPU
+from ..device import Device, Kernel, Needs, Scope, Workspace
+from . import heap, kernels, pages
+from .arena import ArenaWorkspace
+from .blocks import BlockRunner
+from .launches import launches
+from .picking import Picker
+from .placing import placed
+
+
+class Cpu(Device):
+    def kernel(self, node: CNode, overwritten: int | None) -> Callable[..., Any]:
+        return kernels.select(node, overwritten)
+
+    def fused(self, group: composite.Kernel) -> Callable[..., Any]:
+        return BlockRunner(group)
+
+    def tuned(self, plain: dict[CNode, Kernel], scope: Scope) -> tuple[dict[CNode, Kernel], int]:
+        picker = Picker([n for n, kernel in plain.items() if kernel.device == self], self, scope)
+        picked = plain | picker.kernels | launches(picker, scope.storage)
+        return placed({node: each for node, each in picked.items() if each}, self, scope)
+
+    def step_bytes(self, loop: CNode) -> int:
+        assert isinstance(loop.callee, Loop)
+        return step_bytes(loop, loop.callee, CPU)
+
+    def workspace(self, needs: Needs) -> Workspace:
+        return ArenaWorkspace(needs)
+
+    def warm(self) -> None:
+        heap.warm()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return pages.empty(shape, dtype)

@@ -1,0 +1,131 @@
+"""All that the runtime asks of a device. `cpu` and `cuda` each answer where they know better."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import attrs
+import torch
+
+from ..analysis.storage import Storage
+from ..errors import DeviceError
+from ..ir import AbstractTensor, AnfNode, CNode
+from ..ops import composite
+from . import kernels
+from .weights import Weights
+
+Role = Literal["root", "call", "step"]
+"""The inputs and outputs of a root may lie on any device; those of others, on the program's.
+A step is the body of a loop that holds no other loop."""
+
+Run = Callable[[list[Any], Mapping[int, torch.Tensor]], Sequence[Any]]
+"""As `Program.run`."""
+
+
+class Kernel(NamedTuple):
+    """`run` makes the value of a node from those of `operands`."""
+
+    run: Callable[..., Any]
+    operands: Sequence[AnfNode]
+    device: Device
+
+
+class Scope(NamedTuple):
+    """The graph that is being compiled. `kernels` is "auto", "direct" or "library"."""
+
+    storage: Storage
+    weights: Weights
+    device: Device
+    role: Role
+    kernels: str
+
+
+class Needs(NamedTuple):
+    """What one execution of a loop will take of its device."""
+
+    arena_bytes: int
+    step_bytes: int | None
+    """As `Device.step_bytes` gave it for an outermost loop."""
+    result_bytes: int = 0
+    crosses_host: bool = False
+    """Whether any of its sources and results lie in host memory."""
+
+
+class Workspace:
+    """What an execution holds of its device. This one holds nothing, and copies when asked."""
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+
+    def begin_stage(self) -> None:
+        """Before a run of equal steps."""
+
+    def fetch(self, window: Any) -> Any:
+        return window.to(self.place) if isinstance(window, torch.Tensor) else window
+
+    def run(self, step: Run, args: list[Any], given: Mapping[int, torch.Tensor]) -> Sequence[Any]:
+        return step(args, given)
+
+    def store(self, strip: torch.Tensor, place: torch.Tensor) -> None:
+        place.copy_(strip)
+
+    def end_step(self) -> None:
+        """The step's windows have been fetched, its work issued and its strips stored."""
+
+    def close(self) -> None:
+        """Wait until every strip is in its place, and give back what was held."""
+
+
+@attrs.frozen
+class Device:
+    """The kernel table. As it stands here, it needs nothing but torch's public operators."""
+
+    name: str
+
+    @property
+    def place(self) -> torch.device:
+        return torch.device(self.name)
+
+    def kernel(self, node: CNode, overwritten: int | None) -> Callable[..., Any]:
+        """For a primitive. It may write its result into operand `overwritten`."""
+        return kernels.select(node, self.place, overwritten)
+
+    def fused(self, group: composite.Kernel) -> Callable[..., Any]:
+        raise DeviceError(f"a fused kernel cannot run on {self.name}")
+
+    def tuned(self, plain: dict[CNode, Kernel], scope: Scope) -> tuple[dict[CNode, Kernel], int]:
+        """A graph's kernels, with any that tracers cannot follow in place of this device's plain
+        ones, and the bytes of the loop's arena that they need."""
+        return plain, 0
+
+    def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:
+        """For `kernels: graph`: what runs a stage of so many steps."""
+        raise DeviceError(
+            f"{name!r} was planned with `kernels: graph`, which needs a cuda device, "
+            f"not {self.name}"
+        )
+
+    def step_bytes(self, loop: CNode) -> int | None:
+        """The predicted memory of a Loop's steps, if the device has to be held to that."""
+        return None
+
+    def workspace(self, needs: Needs) -> Workspace:
+        return Workspace(self.place)
+
+    def warm(self) -> None:
+        """After a module has been built."""
+
+    def hand_over(self) -> Callable[[], None]:
+        """A function that makes another thread work on this device as the calling one does."""
+        return lambda: None
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def allocate(self, like: AbstractTensor, inner_channels: bool = False) -> torch.Tensor:
+        """An uninitialized whole tensor."""
+        if not inner_channels:
+            return self.empty(like.sizes, like.dtype)
+        batch, channels, *size = like.sizes
+        return self.empty((batch, *size, channels), like.dtype).movedim(-1, 1)
