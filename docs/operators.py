@@ -6,10 +6,9 @@ from pathlib import Path
 
 import attrs
 
-from anfopt.formats.onnx import simplify as onnx
-from anfopt.formats.pt2 import simplify as pt2
 from anfopt.ir import Record
 from anfopt.ops import Op, Reduction
+from anfopt.ops.portable import ATEN, ONNX, RULES
 
 PAGE = """\
 # Supported operators
@@ -68,7 +67,8 @@ def page() -> str:
     kinds = [kind for kind in ours if issubclass(kind, Op)]
     bases = {base for kind in kinds for base in kind.__mro__[1:]}
     rows = (row(kind) for kind in sorted(set(kinds) - bases, key=lambda kind: kind.__name__))
-    return PAGE.format(aten=listed(pt2.RULES), onnx=listed(onnx.RULES), primitives="\n".join(rows))
+    aten, onnx = listed(RULES[ATEN]), listed(RULES[ONNX])
+    return PAGE.format(aten=aten, onnx=onnx, primitives="\n".join(rows))
 
 
 if __name__ == "__main__":

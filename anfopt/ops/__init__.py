@@ -1,7 +1,10 @@
-"""The primitives, by family. Each holds its attributes, shape rule, region rule and lowering."""
+"""The primitives, by family. Each holds its rules and costs, and how it is read and written."""
 
+from . import sizes  # noqa: F401  (it has only rules)
 from .atomic import InplaceAssign, Load, ZeroFill
+from .attention import Attention
 from .base import Need, Op, Piece, Refusal
+from .cast import Cast
 from .collectives import (
     AllGather,
     AllReduce,
@@ -20,16 +23,18 @@ from .foreign_onnx import OnnxOp
 from .gradients import ReduceGradient
 from .groups import Group
 from .interpolate import Resize, Sampling
-from .lanes import ArgReduce, Flip, LayerNorm, Softmax
-from .layout import Concat, Permute, Reshape, Slice
+from .lanes import ArgReduce, LayerNorm, Softmax
+from .layout import Concat, Flip, Slice
 from .loop import Loop, Stage, Window
-from .matrix import Attention, Linear, MatMul
-from .norm import GroupNorm, Normalize, NormTerms
+from .matrix import Linear, MatMul
+from .norm import BatchNorm, GroupNorm, Normalize, NormTerms
 from .pad import Border, Pad
 from .pieces import node_type, piece_of, rows_of
-from .pointwise import BatchNorm, Cast, Pointwise
+from .pointwise import Pointwise
 from .pool import AvgPool, MaxPool
-from .resize import PixelShuffle, PixelUnshuffle, Upsample
+from .reshape import Permute, Reshape
+from .resize import Upsample
+from .shuffle import PixelShuffle, PixelUnshuffle
 from .state import Effects, InitialState, UpdateState
 from .statistics import MergeMoments, Moments, Reduce, Reduction
 from .take import Take

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -22,7 +21,7 @@ from ..ir import (
     ValueNode,
     graph_of,
 )
-from .base import require, tensors
+from .base import Inputs, require, tensors
 from .evaluate import inline
 from .pointwise import Pointwise
 from .state import StateOp
@@ -34,7 +33,7 @@ class ZeroFill(StateOp):
 
     result: AbstractTensor
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         require(not inputs and self.result.is_static, "takes no operand, and a fixed shape")
         return self.result
 
@@ -46,7 +45,7 @@ class ZeroFill(StateOp):
 class InplaceAssign(StateOp):
     """Adds its second operand into its first, a zeroed buffer. The result is a state."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         buffer, value = tensors(inputs, 2)
         require(buffer == value and buffer.is_static, "the value must be like the buffer")
         return AbstractState()
@@ -61,7 +60,7 @@ class Load(StateOp):
 
     shares = Shares.FIRST
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         require(list(inputs[1:]) == [AbstractState()], "takes a buffer and a state")
         return tensors(inputs[:1], 1)[0]
 

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Primitive, ShapeError, Shares, as_tensor
+from ..ir import (
+    Abstract,
+    AbstractTensor,
+    AnfNode,
+    CNode,
+    Dim,
+    Primitive,
+    ShapeError,
+    Shares,
+    as_tensor,
+)
 from ..ir.abstract import dims_agree
 from ..ir.errors import AnfoptError
+
+Inputs: TypeAlias = Sequence[Abstract]
+"""What is known of a node's operands."""
 
 
 class Refusal(AnfoptError):
@@ -59,13 +72,11 @@ class Op(Primitive):
         """Whether the operands alone decide the result. If not, passes leave it as it is."""
         return not self.has_effect
 
-    def lower(self, *args: Any) -> Any:
+    def lower(self, *args: Any, **_: Any) -> Any:
         """Compute the result with plain, traceable torch operators. Arguments stay unchanged."""
         raise NotImplementedError
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         """The region rule: how to compute rows `[lo, hi)` along `axis` of the output alone.
 
         Raises Refusal for an axis, never for particular rows. A piece is an operator again, so
@@ -83,11 +94,11 @@ class Op(Primitive):
         """Which output axes a strategy's N, D, H and W mean, for operators that define it."""
         return {}
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         """Floating-point operations; 0 where a shape is not fixed."""
         return 0
 
-    def scratch_bytes(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
         """What `lower` holds at its peak beside its operands and its result."""
         return 0
 
@@ -98,7 +109,7 @@ def spatial_axes(output: AbstractTensor, count: int) -> dict[str, int]:
     return names | {"N": 0} if output.rank == count + 2 else names
 
 
-def tensors(inputs: Sequence[Abstract], least: int, most: int = 0) -> list[AbstractTensor]:
+def tensors(inputs: Inputs, least: int, most: int = 0) -> list[AbstractTensor]:
     """The operands of a shape rule, which must be `least` (up to `most`) tensors."""
     if not least <= len(inputs) <= max(least, most):
         wanted = f"{least} to {most}" if most else least
@@ -106,12 +117,19 @@ def tensors(inputs: Sequence[Abstract], least: int, most: int = 0) -> list[Abstr
     return [as_tensor(abstract) for abstract in inputs]
 
 
+def with_axis(inputs: Inputs, axis: int) -> AbstractTensor:
+    """The one operand of a shape rule, which must have this axis."""
+    (x,) = tensors(inputs, 1)
+    require(0 <= axis < x.rank, f"has no axis {axis}")
+    return x
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ShapeError(message)
 
 
-def per_channel(inputs: Sequence[Abstract], *names: str) -> list[AbstractTensor]:
+def per_channel(inputs: Inputs, *names: str) -> list[AbstractTensor]:
     """The operands of a norm: a tensor, then the vectors `names` with an element per channel."""
     x, *vectors = tensors(inputs, 1 + len(names))
     require(x.rank >= 2, "needs a channel axis")
@@ -128,7 +146,7 @@ def extent(abstract: Abstract, axis: int) -> int:
     return size
 
 
-def passed_through(op: Op, axis: int, lo: int, hi: int, inputs: Sequence[Abstract]) -> Piece:
+def passed_through(op: Op, axis: int, lo: int, hi: int, inputs: Inputs) -> Piece:
     """The piece that reads the same rows of its first input, and all of the others."""
     return Piece(op, (Need(axis, lo, hi), *[None] * (len(inputs) - 1)), lo, hi)
 
@@ -141,3 +159,15 @@ def dense(x: torch.Tensor) -> torch.Tensor:
 
 def put(values: tuple[Any, ...], index: int, value: Any) -> tuple[Any, ...]:
     return (*values[:index], value, *values[index + 1 :])
+
+
+def fixed(size: Dim) -> int:
+    """An extent that must be a number."""
+    if not isinstance(size, int):
+        raise ShapeError("an extent is not fixed")
+    return size
+
+
+def operands_of(node: Any, op: object) -> tuple[AnfNode, ...]:
+    """The operands of `node` if it is a call of `op`, else none."""
+    return node.args if isinstance(node, CNode) and node.callee == op else ()

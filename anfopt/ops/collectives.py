@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ..ir import Abstract, AbstractState, AbstractTensor, AbstractTuple
 from ..ir.errors import RankError
-from .base import require, tensors
+from .base import Inputs, require, tensors
 from .groups import WORLD, Group, communicating, communicator, is_index, world
 from .state import StateOp
 
@@ -67,7 +67,7 @@ class Collective(StateOp):
         """The attributes that hold a rank."""
         return {key: getattr(self, key) for key in ("root_id", "peer") if hasattr(self, key)}
 
-    def operands(self, inputs: Sequence[Abstract]) -> list[AbstractTensor]:
+    def operands(self, inputs: Inputs) -> list[AbstractTensor]:
         """The tensors among the operands, once they and the attributes have been checked."""
         require(inputs and isinstance(inputs[-1], AbstractState), "its last operand is a state")
         require(isinstance(self.group, Group), "group must be a Group")
@@ -119,7 +119,7 @@ class Bucketed(Collective):
     def result(self, x: AbstractTensor) -> AbstractTensor:
         return x
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         found = self.operands(inputs)
         require(found, "takes at least one tensor")
         if self.reduces:
@@ -281,7 +281,7 @@ class PointToPoint(Collective):
 class Send(PointToPoint):
     """Sends one tensor to `peer`. The result is a state: to use it is to wait for the sending."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         require(len(self.operands(inputs)) == 1, "takes one tensor, then a state")
         return AbstractState()
 
@@ -299,7 +299,7 @@ class Receive(PointToPoint):
 
     result: AbstractTensor
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         require(not self.operands(inputs), "takes only a state")
         fixed = isinstance(self.result, AbstractTensor) and self.result.is_static
         require(fixed, "its result must be a tensor of fixed shape")

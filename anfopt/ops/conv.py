@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -12,12 +11,32 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, Dim, as_tensor
 from ..ir.abstract import dims_agree
-from .base import Need, Op, Piece, extent, passed_through, put, require, spatial_axes, tensors
-from .window import Pads, clipped, padded, slid, symmetric_part, under_window
+from .base import Inputs, Need, Piece, extent, passed_through, put, require, spatial_axes, tensors
+from .portable import Found, Portable
+from .reshape import reshaped
+from .source import AtenCall, OnnxCall
+from .window import (
+    Pads,
+    clipped,
+    growth,
+    halves,
+    onnx_pads,
+    onnx_window,
+    padded,
+    pads_of,
+    paired,
+    slid,
+    survives,
+    symmetric_part,
+    under_window,
+    window_of,
+    written_pad,
+)
+from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
-class ConvBase(Op):
+class ConvBase(Portable):
     """What ordinary and transposed convolutions share. Operands: input, weight, optional bias."""
 
     stride: tuple[int, ...]
@@ -25,11 +44,13 @@ class ConvBase(Op):
     dilation: tuple[int, ...]
     groups: int = 1
 
+    aten_names = ("conv{n}d", "conv_transpose{n}d", "convolution", "_convolution")
+
     def channels(self, weight: AbstractTensor) -> tuple[int, int]:
         """The numbers of input and output channels."""
         raise NotImplementedError
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         x, weight, *bias = tensors(inputs, 2, 3)
         count = len(self.stride)
         require(1 <= count <= 3, "needs one to three spatial axes")
@@ -44,9 +65,7 @@ class ConvBase(Op):
         spatial = (self._extent(i, x.dims[2 + i], weight.sizes[2 + i]) for i in range(count))
         return AbstractTensor(x.dtype, (x.dims[0], cout, *spatial))
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis == 0:
             return passed_through(self, axis, lo, hi, inputs)
         if axis == 1:
@@ -80,10 +99,38 @@ class ConvBase(Op):
     def _spatial_piece(self, axis: int, lo: int, hi: int, size: int, kernel: int) -> Piece:
         raise NotImplementedError
 
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        kernel = call["weight"].tensor.sizes[2:]
+        count = len(kernel)
+        stride, dilation = call.ints("stride", count), call.ints("dilation", count)
+        if isinstance(call["padding"], str):
+            same = call["padding"] == "same"
+            reach = [d * (k - 1) * same for d, k in zip(dilation, kernel, strict=True)]
+            pads = tuple((n // 2, n - n // 2) for n in reach)
+        else:
+            pads = tuple((n, n) for n in call.ints("padding", count))
+        op: ConvBase = Conv(stride, pads, dilation, call.ints("groups")[0])
+        if call["transposed"] or "transpose" in call.op.name:
+            extra = call.ints("output_padding", count)
+            pads = tuple((a, b - n) for (a, b), n in zip(pads, extra, strict=True))
+            op = ConvTranspose(stride, pads, dilation, op.groups)
+        weights = [node for node in (call["weight"], call["bias"]) if node is not None]
+        if call.x.tensor.rank == count + 2:
+            return call.emit(op, call.x, *weights)
+        batch = reshaped(call, call.x, (1, *call.x.tensor.sizes))
+        return reshaped(call, call.emit(op, batch, *weights), call.result.sizes)
+
+    def _attributes(self, weight: Value) -> dict[str, Any]:
+        steps = {"strides": self.stride, "dilations": self.dilation}
+        return {"kernel_shape": weight.tensor.sizes[2:], **steps, "group": self.groups}
+
 
 @attrs.frozen
 class Conv(ConvBase):
     """A convolution with zero padding. The weight is (out, in / groups, *kernel)."""
+
+    onnx_names = ("Conv",)
 
     @property
     def type_name(self) -> str:
@@ -92,8 +139,7 @@ class Conv(ConvBase):
     def channels(self, weight: AbstractTensor) -> tuple[int, int]:
         return weight.sizes[1] * self.groups, weight.sizes[0]
 
-    def lower(self, *args: Any) -> Any:
-        x, weight, bias = args[0], args[1], (*args, None)[2]
+    def lower(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         op = self.for_width(x.shape[-1], weight.shape[-1], x.dtype)
         common, rest = symmetric_part(op.pads)
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(op.stride) - 1]
@@ -112,7 +158,7 @@ class Conv(ConvBase):
         pads = before, dilation * (kernel - 1) + 1 - width - before
         return attrs.evolve(self, stride=(*self.stride[:-1], 1), pads=(*self.pads[:-1], pads))
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 2 * as_tensor(output).numel * math.prod(as_tensor(inputs[1]).sizes[1:])
 
     def _extent(self, i: int, size: Dim, kernel: int) -> Dim:
@@ -125,6 +171,17 @@ class Conv(ConvBase):
         op = Conv(self.stride, put(self.pads, i, pads), self.dilation, self.groups)
         return Piece(op, (need, None, None), lo, hi, self.stride[i])
 
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        kernel = call.args[1].tensor.sizes[2:]
+        stride, dilation, _ = window_of(call, len(kernel))
+        op = cls(stride, pads_of(call, kernel), dilation, call.get("group", 1))
+        return call.emit(op, *call.given)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value, *terms: Value) -> Value:
+        x, pads = onnx_window(out, x, self.pads, survives(x.tensor.dims, self.pads))
+        return out.op("Conv", x, *map(out.own, terms), pads=pads, **self._attributes(terms[0]))
+
 
 @attrs.frozen
 class ConvTranspose(ConvBase):
@@ -134,6 +191,8 @@ class ConvTranspose(ConvBase):
     so torch's (padding p, output_padding q) is (p, p - q).
     """
 
+    onnx_names = ("ConvTranspose",)
+
     @property
     def type_name(self) -> str:
         return f"ConvTranspose{len(self.stride)}D"
@@ -141,8 +200,7 @@ class ConvTranspose(ConvBase):
     def channels(self, weight: AbstractTensor) -> tuple[int, int]:
         return weight.sizes[0], weight.sizes[1] * self.groups
 
-    def lower(self, *args: Any) -> Any:
-        x, weight, bias = args[0], args[1], (*args, None)[2]
+    def lower(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         count = len(self.stride)
         convolve = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
         common, rest = symmetric_part(self.pads)
@@ -154,7 +212,7 @@ class ConvTranspose(ConvBase):
         y = padded(y, [(-a, -b) for a, b in rest])
         return y + bias.reshape(-1, *[1] * count) if grows and bias is not None else y
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 2 * as_tensor(inputs[0]).numel * math.prod(as_tensor(inputs[1]).sizes[1:])
 
     def _extent(self, i: int, size: Dim, kernel: int) -> Dim:
@@ -176,6 +234,44 @@ class ConvTranspose(ConvBase):
         pads = (crop, (stop - start - 1) * stride + reach + 1 - crop - (hi - lo))
         op = attrs.evolve(self, pads=put(self.pads, i, pads))
         return Piece(op, (Need(axis, start, stop), None, None), lo, hi, Fraction(1, stride))
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        kernel = call.args[1].tensor.sizes[2:]
+        count = len(kernel)
+        stride, dilation, mode = window_of(call, count)
+        extra = call.get("output_padding") or (0,) * count
+        wanted = (call.get("output_shape") or ())[-count:]
+        given = paired((mode == "NOTSET" and call.get("pads")) or (0,) * 2 * count)
+        pads = []
+        for i, (before, after) in enumerate(given):
+            reach = dilation[i] * (kernel[i] - 1) + 1 + extra[i]
+            if wanted:
+                total = stride[i] * (call.extent(2 + i) - 1) + reach - wanted[i]
+                before, after = halves(total, mode) if total >= 0 else (0, total)
+            elif mode.startswith("SAME"):
+                if reach < stride[i]:
+                    return None  # runtimes disagree on the size of the result
+                before, after = halves(reach - stride[i], mode)
+            pads.append((before, after - extra[i]))
+        op = cls(stride, tuple(pads), dilation, call.get("group", 1))
+        return call.emit(op, *call.given)
+
+    def to_onnx(
+        self, out: OnnxWriter, result: AbstractTensor, x: Value, weight: Value, *bias: Value
+    ) -> Value:
+        window, extra = self._attributes(weight), [max(-after, 0) for _, after in self.pads]
+        if all(
+            a >= 0 and e < s for (a, _), e, s in zip(self.pads, extra, self.stride, strict=True)
+        ):
+            pads, more = onnx_pads(growth(self.pads)), extra if any(extra) else None
+            return out.op(
+                "ConvTranspose", x, weight, *bias, pads=pads, output_padding=more, **window
+            )
+        y = out.op("ConvTranspose", x, weight, **window)
+        y = written_pad(out, y, [(-a, -b) for a, b in self.pads], result.rank)
+        sizes = [-1, *[1] * len(self.pads)]
+        return out.op("Add", y, out.op("Reshape", bias[0], sizes)) if bias else y
 
 
 def is_depthwise(op: ConvBase, weight: AbstractTensor) -> bool:

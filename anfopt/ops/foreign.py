@@ -13,7 +13,7 @@ import attrs
 import torch
 
 from ..ir import Abstract, IRError, Record, Shares
-from .base import Op, require
+from .base import Inputs, Op, require
 
 _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
     domain: {name: getattr(module, name) for name in names.split()}
@@ -246,7 +246,15 @@ class Foreign(Op):
 
         return mapped(self.args, filled, list), dict(mapped(self.kwargs, filled, list))
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def named(self, operands: Sequence[Any]) -> dict[str, Any]:
+        """Every argument of its schema, by name and in order."""
+        args, kwargs = self.arguments(operands)
+        return {
+            formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
+            for i, formal in enumerate(self.schema.arguments)
+        }
+
+    def infer(self, inputs: Inputs) -> Abstract:
         def check(item: Any) -> None:
             if isinstance(item, Operand):
                 require(0 <= item.index < len(inputs), f"has no operand {item.index}")

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ..ir import Abstract, AnfNode, IRError, Record, Shares, graph_of
-from .base import Op, require
+from .base import Inputs, Op, require
 
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
@@ -67,7 +67,7 @@ class OnnxOp(Op):
         """The value of an attribute."""
         return next((a.value for a in self.attributes if a.name == name), default)
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         return self.result
 
     def check(self, args: Sequence[AnfNode]) -> None:

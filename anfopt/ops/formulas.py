@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from ..ir import AbstractTensor, AnfNode, CNode, ValueNode
+from .cast import Cast
 from .expand import Expand
-from .pointwise import Cast, Pointwise
+from .pointwise import Pointwise
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STORED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

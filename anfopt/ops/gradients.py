@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from ..ir import Abstract, AbstractState, CNode, FuncGraph, Shares
-from .base import Op, require, tensors
+from .base import Inputs, Op, require, tensors
 from .collectives import Collective, CollectiveReduce, Pending
 from .groups import WORLD, Group, world
 
@@ -34,13 +33,12 @@ class ReduceGradient(Op):
     def collective(self) -> CollectiveReduce:
         return CollectiveReduce(group=self.group, ring_id=self.ring_id, root_id=self.root_id)
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         require(x.dtype.is_floating_point, f"a tensor of {x.dtype} has no gradient")
         return self.collective.infer([x, AbstractState()])
 
-    def lower(self, *args: Any) -> Any:
-        (x,) = args
+    def lower(self, x: torch.Tensor) -> Any:
         return _Reduced.apply(x, self) if x.requires_grad and torch.is_grad_enabled() else x
 
     def start(self, gradients: torch.Tensor, spent: bool) -> Pending:

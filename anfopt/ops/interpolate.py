@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 
-from ..ir import Abstract, AbstractTensor, Record, as_tensor
-from .base import Need, Op, Piece, passed_through, put, require, spatial_axes, tensors
+from ..ir import Abstract, AbstractTensor, Dim, Record, as_tensor
+from .base import Inputs, Need, Piece, fixed, passed_through, put, require, spatial_axes, tensors
+from .foreign import Foreign
+from .portable import ATEN_AS_ONNX, Found, Portable, rule
+from .source import AtenCall, OnnxCall
 from .take import taken
+from .writer import OnnxWriter, Value
 
 _TAPS = {"nearest": range(1), "linear": range(2), "cubic": range(-1, 3)}
 """The input rows that an output row reads, counted from the one that its position rounds to."""
@@ -27,6 +32,13 @@ _ROUNDINGS = {
     "round_prefer_ceil": (0.5, torch.floor),
 }
 _LONGEST_PERIOD = 64
+
+NEAREST = {
+    "mode": "nearest",
+    "coordinate_transformation_mode": "asymmetric",
+    "nearest_mode": "floor",
+}
+"""Torch's nearest, as attributes of ONNX's operator."""
 
 
 @attrs.frozen
@@ -54,7 +66,7 @@ class Sampling(Record):
 
 
 @attrs.frozen
-class Resize(Op):
+class Resize(Portable):
     """Interpolates (batch, channel, *spatial), with no antialiasing.
 
     `mode` is "nearest", "linear" or "cubic". `coordinates`, `rounding` (of "nearest") and
@@ -70,7 +82,13 @@ class Resize(Op):
     cubic_a: float = -0.75
     divided: bool = False
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    aten_names = (
+        "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d",
+        "upsample_trilinear3d upsample_bicubic2d",
+    )
+    onnx_names = ("Resize",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         require(3 <= x.rank == len(self.axes) + 2 <= 5, "needs one Sampling per spatial axis")
         require(self.mode in _TAPS, f"unknown mode {self.mode!r}")
@@ -84,9 +102,8 @@ class Resize(Op):
             require(s.window or size == s.size, f"takes {s.size} rows, not {size}")
         return AbstractTensor(x.dtype, (*x.dims[:2], *(s.rows for s in self.axes)))
 
-    def lower(self, *args: Any) -> Any:
+    def lower(self, x: torch.Tensor) -> Any:
         """Torch's kernel does the axes that it can; the others gather their rows."""
-        (x,) = args
         dtype, kernel = x.dtype, self._kernel(x.dtype)
         plans = self._plans(x.shape, dtype)
         for axis, s in enumerate(self.axes, 2):
@@ -101,9 +118,7 @@ class Resize(Op):
                 x = x.narrow(axis, skip, s.rows) if x.shape[axis] > s.rows else x
         return x.to(dtype)
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis < 2:
             return passed_through(self, axis, lo, hi, inputs)
         s, taps = self.axes[axis - 2], _TAPS[self.mode]
@@ -130,7 +145,7 @@ class Resize(Op):
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         return spatial_axes(output, len(self.axes))
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         taps: int = len(_TAPS[self.mode]) ** len(self.axes)
         return 2 * taps * as_tensor(output).numel if taps > 1 else 0
 
@@ -290,6 +305,118 @@ class Resize(Op):
         shortcut = plan[0] in (given, 2 * given) and plan[0] * step != given
         return None if shortcut and self.coordinates != "align_corners" else plan
 
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        name, axes = call.name, []
+        for old, new, scale in aten_axes(call):
+            if not (isinstance(old, int) and isinstance(new, int) and old):
+                return None
+            require(isinstance(scale, int | float | None), "the scale is not fixed")
+            if call["align_corners"] or not scale or 1 / scale == old / new:
+                scale = None
+            elif new == old or (new == 2 * old and "nearest" in name):
+                return None  # some of torch's kernels then ignore the scale, and others do not
+            axes.append(Sampling(old, new, scale))
+        if "nearest" in name:
+            how = (
+                ("half_pixel", "round_prefer_ceil") if "exact" in name else ("asymmetric", "floor")
+            )
+            return call.emit(cls(tuple(axes), "nearest", *how), call.x)
+        coordinates = "align_corners" if call["align_corners"] else "half_pixel"
+        op = cls(tuple(axes), "cubic" if "cubic" in name else "linear", coordinates)
+        return call.emit(op, call.x)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        scales, mode, coordinates, rounding = onnx_settings(call)
+        samplings = tuple(
+            Sampling(call.extent(i), fixed(call.result.dims[i]), scales.get(i))
+            for i in range(2, call.x.tensor.rank)
+        )
+        if any(s.size == s.resized and s.scale not in (None, 1) for s in samplings):
+            return None  # runtimes disagree on whether such an axis changes
+        op = cls(samplings, mode, coordinates, rounding, call.get("cubic_coeff_a", -0.75), True)
+        return call.emit(op, call.x)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        """ONNX's own operator on the axes where that reads the same rows, else tables."""
+        given = [n for n in x.tensor.dims[2:] if isinstance(n, int)]
+        options = [
+            [
+                self._native(out, s, n, scaled, x.dtype)
+                for s, n in zip(self.axes, given, strict=True)
+            ]
+            for scaled in (True, False)
+        ]
+        plans = min(options, key=lambda plans: plans.count(None))
+        for axis, (s, plan) in enumerate(zip(self.axes, plans, strict=True), 2):
+            if plan is None:
+                x = self._by_tables(out, x, axis, s, given[axis - 2], result)
+        x = out.cast(x, result.dtype)
+        pairs = zip(plans, self.axes, strict=True)
+        whole = [plan[0] if plan else Sampling(s.rows, s.rows, 1.0) for plan, s in pairs]
+        if any(s.size != s.resized for s in whole):
+            how = {
+                "mode": self.mode,
+                "coordinate_transformation_mode": self.coordinates,
+                "nearest_mode": self.rounding if self.mode == "nearest" else None,
+                "cubic_coeff_a": float(self.cubic_a) if self.mode == "cubic" else None,
+            }
+            if plans is options[0]:
+                x = resized(out, x, [s.scale or 1 for s in whole], None, **how)
+            else:
+                x = resized(
+                    out, x, None, _sizes(out, x, result.dims, [s.resized for s in whole]), **how
+                )
+        ranges = {
+            axis: (plan[1], plan[1] + s.rows, 1)
+            for axis, (s, plan) in enumerate(zip(self.axes, plans, strict=True), 2)
+            if plan and plan[0].resized != s.rows
+        }
+        return out.cut(x, ranges) if ranges else x
+
+    def _native(
+        self, out: OnnxWriter, s: Sampling, given: int, scaled: bool, dtype: torch.dtype
+    ) -> tuple[Sampling, int] | None:
+        """How ONNX's operator, told scales or sizes, makes the rows; and how many come before."""
+        if self.coordinates == "half_pixel_symmetric" and out.opset < 19:
+            return None
+        if self.mode == "cubic" and len(self.axes) != 2:
+            return None
+        start, _, offset = s.bounds
+        scale = float(np.float32(s.scale or s.resized / s.size))
+        resized = (
+            math.floor(np.float32(given) * np.float32(scale)) if scaled or s.window else s.resized
+        )
+        if scaled and resized != math.floor(given * scale):
+            return None  # shape inference, in float64, would disagree with the runtime
+        skip = round(start - offset * scale)
+        if skip < 0 or skip + s.rows > resized or (resized == given and scale != 1):
+            return None
+        plan = Sampling(given, resized, scale if scaled else None)
+        part = attrs.evolve(plan, window=(skip, skip + s.rows, 0))
+        cpu = torch.device("cpu")
+        rows, fractions = attrs.evolve(self, divided=True).positions(part, dtype, cpu)
+        wanted, shares = self.positions(s, dtype, cpu)
+        if self.mode == "nearest":
+            same = torch.equal(rows.clamp(0, given - 1), (wanted - offset).clamp(0, given - 1))
+        else:
+            same = bool(((rows - wanted + offset) + (fractions - shares)).abs().max() <= 1e-5)
+        return (plan, skip) if same else None
+
+    def _by_tables(
+        self, out: OnnxWriter, x: Value, axis: int, s: Sampling, given: int, result: AbstractTensor
+    ) -> Value:
+        total = None
+        for rows, share in self.taps(s, given, result.dtype, torch.device("cpu")):
+            term = out.op("Gather", x, out.table(rows), axis=axis)
+            if share is not None:
+                share = share.reshape(-1, *[1] * (result.rank - axis - 1))
+                term = out.op("Mul", out.cast(term, share.dtype), out.table(share))
+            total = term if total is None else out.op("Add", total, term)
+        assert total is not None
+        return total
+
 
 def _single(value: float) -> float:
     """The nearest float32."""
@@ -314,3 +441,63 @@ def _table(op: Resize, dtype: torch.dtype) -> tuple[list[int], Fraction | None]:
     if repeats and op.mode != "nearest":
         repeats = torch.equal(fractions[made:], fractions[:-made])
     return rows.tolist(), pace if repeats else None
+
+
+def aten_axes(call: AtenCall) -> Iterator[tuple[Any, Any, Any]]:
+    """For each spatial axis: its extent before and after, and its scale if one is given."""
+    before, after = call.x.tensor.dims[2:], call.result.dims[2:]
+    named = [value for name, value in call.arguments.items() if name.startswith("scales")]
+    return zip(before, after, call["scale_factors"] or named or [None] * len(before), strict=True)
+
+
+def onnx_settings(call: OnnxCall) -> tuple[dict[int, float], str, str, str]:
+    """The scale of each axis (none, if it is told sizes), the mode, coordinates and rounding."""
+    x, mode = call.x.tensor, call.get("mode", "nearest")
+    require(
+        not (call["antialias"] or (call["exclude_outside"] and mode == "cubic")),
+        "has other weights",
+    )
+    scales = dict(
+        zip(map(call.axis, call["axes"] or range(x.rank)), call.numbers(2, ()), strict=False)
+    )
+    require(scales or call.get("keep_aspect_ratio_policy", "stretch") == "stretch", "picks a scale")
+    kept = (scales.get(i, 1) == 1 if scales else call.result.dims[i] == x.dims[i] for i in (0, 1))
+    require(all(kept), "resizes the batch or the channels")
+    rounding = call.get("nearest_mode", "round_prefer_floor") if mode == "nearest" else "floor"
+    return scales, mode, call.get("coordinate_transformation_mode", "half_pixel"), rounding
+
+
+def resized(
+    out: OnnxWriter,
+    x: Value,
+    scales: list[float] | None,
+    sizes: Value | list[int] | None,
+    **how: object,
+) -> Value:
+    unused = out.constant([], torch.float32) if out.opset < 13 else None
+    factors = out.constant([1, 1, *scales], torch.float32) if scales else unused
+    return out.op("Resize", x, unused, factors, sizes, **how)
+
+
+def _sizes(out: OnnxWriter, x: Value, dims: Sequence[Dim], spatial: list[int]) -> Value | list[int]:
+    leading = [n for n in dims[:2] if isinstance(n, int)]
+    if len(leading) == 2:
+        return leading + spatial
+    return out.op("Concat", out.rows(out.shape(x), 0, 0, 2), spatial, axis=0)
+
+
+@rule(
+    ATEN_AS_ONNX,
+    "upsample_nearest{n}d.vec upsample_linear1d.vec upsample_bilinear2d.vec",
+    "upsample_trilinear3d.vec upsample_bicubic2d.vec",
+)
+def _dynamic(out: OnnxWriter, op: Foreign, x: Value, sizes: Any, *rest: Any) -> Value:
+    *corners, scales = rest
+    how = NEAREST
+    if corners:
+        coordinates = "align_corners" if corners[0] else "half_pixel"
+        mode = "cubic" if "cubic" in op.name else "linear"
+        how = {"mode": mode, "coordinate_transformation_mode": coordinates}
+    if sizes is not None:
+        sizes = out.concat([out.rows(out.shape(x), 0, 0, 2), out.vector(sizes)], 0)
+    return resized(out, x, scales, sizes, **how)

@@ -19,7 +19,7 @@ from ..ir import (
     compatible,
     graph_of,
 )
-from .base import Op, require
+from .base import Inputs, Op, require
 
 KERNELS = ("auto", "direct", "library", "compiled", "graph")
 STEP_KERNELS = ("compiled", "graph")
@@ -88,7 +88,7 @@ class Loop(Op):
         nested = holds_loop(body)
         return stage if plain and not nested else None
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         require(self.stages and len(self.results) == len(self.axes), "needs stages, and axes")
         require(self.kernels in KERNELS, f"kernels must be one of {', '.join(KERNELS)}")
         pairs = zip(self.results, self.axes, strict=True)

@@ -1,25 +1,42 @@
-"""Matrix products, and attention."""
+"""Matrix products."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, as_tensor
+from ..ir import (
+    Abstract,
+    AbstractTensor,
+    AnfNode,
+    Parameter,
+    ValueNode,
+    Weight,
+    as_tensor,
+    weight_of,
+)
 from ..ir.abstract import dims_agree
-from .base import Need, Op, Piece, dense, passed_through, require, tensors
-from .pointwise import broadcast, broadcast_needs
+from .base import Inputs, Need, Piece, dense, passed_through, require, tensors
+from .foreign import Foreign
+from .pointwise import Pointwise, broadcast, broadcast_needs, pointwise
+from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
+from .reshape import Permute, reshaped
+from .source import AtenCall, OnnxCall
+from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
-class Linear(Op):
+class Linear(Portable):
     """Operands: input (..., in), weight (out, in), and optionally a bias (out)."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    aten_names = ("linear",)
+    onnx_names = ("Gemm",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
         x, weight, *bias = tensors(inputs, 2, 3)
         require(x.rank >= 1 and weight.rank == 2, "needs an axis of features, and a matrix")
         made, read = weight.dims
@@ -32,22 +49,50 @@ class Linear(Op):
         # On any other layout torch rounds the product before it adds the bias.
         return F.linear(dense(args[0]), *args[1:])
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis < output.rank - 1:
             return passed_through(self, axis, lo, hi, inputs)
         return Piece(self, (None, *[Need(0, lo, hi)] * (len(inputs) - 1)), lo, hi)
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return _product_flops(as_tensor(output).numel, inputs[0])
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        return call.emit(cls(), *call.args)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        x, matrix, *bias = call.given
+        if call.get("transA") or call.get("alpha", 1) != 1 or (bias and call.get("beta", 1) != 1):
+            return None
+        if call.get("transB"):
+            return call.emit(cls(), x, matrix, *bias)
+        if not bias:
+            return call.emit(MatMul(), x, matrix)
+        if (stored := weight_of(matrix)) is None:
+            return call.emit(cls(), x, call.emit(Permute((1, 0)), matrix), *bias)
+        turned = AbstractTensor(matrix.tensor.dtype, matrix.tensor.dims[::-1])
+        weight = Parameter.weight(matrix.name, Weight(turned, lambda: stored.load().T))
+        return call.emit(cls(), x, weight, *bias)
+
+    def to_onnx(
+        self, out: OnnxWriter, result: AbstractTensor, x: Value, weight: Value, *bias: Value
+    ) -> Value:
+        if result.rank == 2 or out.opset >= 29:  # from then on, Gemm takes any rank
+            return out.op("Gemm", x, weight, *bias, transB=1)
+        y = out.op("MatMul", x, out.transposed(weight, (1, 0)))
+        return out.op("Add", y, *bias) if bias else y
 
 
 @attrs.frozen
-class MatMul(Op):
+class MatMul(Portable):
     """(..., n, k) times (..., k, m). The leading axes broadcast."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    aten_names = ("mm", "bmm", "matmul", "linalg_matmul")
+    onnx_names = ("MatMul",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
         a, b = tensors(inputs, 2)
         require(min(a.rank, b.rank) >= 2, "multiplies matrices")
         require(dims_agree(a.dims[-1], b.dims[-2]), f"cannot multiply {a.shape} by {b.shape}")
@@ -58,87 +103,90 @@ class MatMul(Op):
     def lower(self, *args: Any) -> Any:
         return torch.matmul(*args)
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         a, b = broadcast_needs(axis, lo, hi, inputs, output.rank)
         needs = (None if axis == output.rank - 1 else a, None if axis == output.rank - 2 else b)
         return Piece(self, needs, lo, hi)
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return _product_flops(as_tensor(output).numel, inputs[0])
 
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        return call.emit(cls(), *call.args)
 
-@attrs.frozen
-class Attention(Op):
-    """Scaled dot-product attention. Operands: query, key, value, and optionally a mask.
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        if call.for_torch:  # of a vector
+            return call.foreign("matmul.default", *call.args)
+        return call.emit(cls(), *call.args)
 
-    `scale` is 1 / sqrt(features) where it is None. Where `causal` is not None, query `i` sees the
-    keys up to `causal + i`.
-    """
-
-    scale: float | None = None
-    causal: int | None = None
-
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
-        q, k, v, *masks = tensors(inputs, 3, 4)
-        require(min(q.rank, k.rank, v.rank) >= 2, "needs an axis of positions and one of features")
-        require(q.dtype == k.dtype == v.dtype, "the dtypes differ")
-        require(dims_agree(q.dims[-1], k.dims[-1]), "queries and keys differ in their features")
-        require(dims_agree(k.dims[-2], v.dims[-2]), "needs as many values as keys")
-        require(self.causal is None or not masks, "is causal or has a mask, not both")
-        scores = (*broadcast([t.dims[:-2] for t in (q, k, v)]), q.dims[-2], k.dims[-2])
-        for mask in masks:
-            spread = broadcast([scores, mask.dims])
-            fits = len(spread) == len(scores) and all(map(dims_agree, spread, scores))
-            require(fits and mask.rank >= 2, f"a mask of {mask.shape} does not fit {scores}")
-        return AbstractTensor(q.dtype, (*scores[:-1], v.dims[-1]))
-
-    def lower(self, *args: Any) -> Any:
-        # The fused kernels, which never hold all scores, need four axes and dense features.
-        q, k, v = (t if t.stride(-1) == 1 else t.contiguous() for t in args[:3])
-        mask = args[3] if len(args) > 3 else None
-        if self.causal:
-            mask = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril(self.causal)
-        rank = max(t.dim() for t in (q, k, v))
-        if rank < 4:
-            q, k, v = (t[(None,) * (4 - t.dim())] for t in (q, k, v))
-        # They also need one batch for all three, and a mask of two axes or four.
-        if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-            batch = torch.broadcast_shapes(*(t.shape[:-2] for t in (q, k, v)))
-            q, k, v = (_spread(t, batch) for t in (q, k, v))
-        if mask is not None and mask.dim() == 3:
-            mask = mask[None]
-        result = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=self.causal == 0, scale=self.scale
-        )
-        return result[(0,) * (4 - rank)] if rank < 4 else result
-
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
-        q, k, v, *mask = broadcast_needs(axis, lo, hi, inputs, output.rank)
-        if axis == output.rank - 1:
-            return Piece(self, (None, None, v, *[None] * len(mask)), lo, hi)
-        if axis < output.rank - 2:
-            return Piece(self, (q, k, v, *mask), lo, hi)
-        op = self if self.causal is None else attrs.evolve(self, causal=self.causal + lo)
-        return Piece(op, (q, None, None, *mask), lo, hi)
-
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
-        result, key = as_tensor(output), as_tensor(inputs[1])
-        if not result.numel or not key.numel:
-            return 0
-        scores = result.numel // result.sizes[-1] * key.sizes[-2]
-        return 2 * scores * (key.sizes[-1] + result.sizes[-1])
-
-
-def _spread(x: torch.Tensor, batch: Sequence[int]) -> torch.Tensor:
-    """`x` with these leading axes. Extents that it has are not named, as they may be dynamic."""
-    x = x[(None,) * (len(batch) + 2 - x.dim())]
-    return x.expand(*(-1 if m == n else n for m, n in zip(x.shape, batch, strict=False)), -1, -1)
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, a: Value, b: Value) -> Value:
+        return out.op("MatMul", a, b)
 
 
 def _product_flops(elements: int, left: Abstract) -> int:
     depth = as_tensor(left).dims[-1]
     return 2 * elements * depth if isinstance(depth, int) else 0
+
+
+@rule(ATEN, "addmm baddbmm")
+def _added_product(call: AtenCall) -> Found:
+    alpha, beta = call["alpha"], call["beta"]
+    require(isinstance(alpha, int | float) and isinstance(beta, int | float), "is not fixed")
+    bias, a, b = call.args
+    if (alpha, beta) == (1, 1) and b.tensor.rank == 2 and bias.tensor.shape == b.tensor.dims[1:]:
+        return call.emit(Linear(), a, call.emit(Permute((1, 0)), b), bias)
+    if alpha != 1 and a.tensor.dtype.itemsize == 2:  # the unscaled product could overflow
+        return None
+    product = call.emit(MatMul(), a, b)
+    if alpha != 1:
+        product = call.emit(Pointwise("mul"), product, ValueNode(alpha))
+    add = Pointwise("add", (("alpha", beta),) if beta != 1 else ())
+    return call.emit(add, product, bias) if beta else product
+
+
+@rule(ATEN, "einsum")
+def _einsum(call: AtenCall) -> Found:
+    """An explicit equation of two operands that is a batched matrix product."""
+    terms = call["equation"].replace(" ", "").replace("->", ",").split(",")
+    plain = all(term.isalpha() and len(set(term)) == len(term) for term in terms)
+    if not plain or len(terms) != 3 or len(call["tensors"]) != 2:
+        return None
+    (left, right, result), sizes = terms, dict[str, int]()
+    for term, operand in zip(terms, call["tensors"], strict=False):
+        for letter, size in zip(term, operand.tensor.sizes, strict=True):
+            require(sizes.setdefault(letter, size) == size, "an axis is broadcast")
+            require(sum(letter in other for other in terms) > 1, "an axis is summed alone")
+    batch = [c for c in result if c in left and c in right]
+    rows, columns = ([c for c in result if c not in other] for other in (right, left))
+    depth = [c for c in left if c not in result]
+
+    def arranged(node: AnfNode, letters: list[str], wanted: list[str]) -> AnfNode:
+        order = tuple(map(letters.index, wanted))
+        return node if letters == wanted else call.emit(Permute(order), node)
+
+    def matrices(node: AnfNode, term: str, down: list[str], across: list[str]) -> AnfNode:
+        groups = [*([c] for c in batch), down, across]
+        shape = [math.prod(sizes[c] for c in group) for group in groups]
+        return reshaped(call, arranged(node, list(term), batch + down + across), shape)
+
+    a, b = call["tensors"]
+    product = call.emit(
+        MatMul(), matrices(a, left, rows, depth), matrices(b, right, depth, columns)
+    )
+    made = batch + rows + columns
+    return arranged(reshaped(call, product, [sizes[c] for c in made]), made, list(result))
+
+
+@rule(ONNX_AS_ATEN, "Gemm")
+def _gemm(call: OnnxCall) -> Found:
+    pairs = zip(call.args, ("transA", "transB"), strict=False)
+    a, b = (call.emit(Permute((1, 0)), x) if call.get(key) else x for x, key in pairs)
+    y = pointwise(call, "mul", call.emit(MatMul(), a, b), call.get("alpha", 1))
+    return pointwise(call, "add", y, call.args[2], alpha=call.get("beta", 1)) if call.has(2) else y
+
+
+@rule(ATEN_AS_ONNX, "matmul.default bmm.default mm.default")
+def _matmul(out: OnnxWriter, op: Foreign, a: Value, b: Value) -> Value:
+    return out.op("MatMul", a, b)

@@ -1,4 +1,4 @@
-"""Normalization by statistics of a whole tensor."""
+"""Normalization of channels, by stored statistics or by those of a whole tensor."""
 
 from __future__ import annotations
 
@@ -9,33 +9,47 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode, as_tensor
-from .base import Op, Piece, Refusal, dense, passed_through, per_channel, require, tensors
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Dim, Parameter, as_tensor
+from .base import (
+    Inputs,
+    Need,
+    Piece,
+    Refusal,
+    dense,
+    fixed,
+    passed_through,
+    per_channel,
+    require,
+    tensors,
+)
 from .pointwise import broadcast, broadcast_needs
-from .statistics import MergeMoments, Moments
+from .portable import Found, Portable
+from .source import AtenCall, OnnxCall
+from .statistics import MergeMoments, Moments, merged, stacked, unstacked
+from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
-class GroupNorm(Op):
+class GroupNorm(Portable):
     """Operands: input, weight, bias. With a group per channel it is InstanceNorm."""
 
     groups: int
     eps: float = 1e-5
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    aten_names = ("group_norm", "native_group_norm")
+    onnx_names = ("InstanceNormalization", "GroupNormalization")
+
+    def infer(self, inputs: Inputs) -> Abstract:
         x, weight, _ = per_channel(inputs, "weight", "bias")
         divides = self.groups > 0 and weight.sizes[0] % self.groups == 0
         require(divides, "the groups do not divide the channels")
         return x
 
-    def lower(self, *args: Any) -> Any:
-        x, weight, bias = args
+    def lower(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         # Torch's channels-last kernel loses the variance of data that is far from zero.
         return torch.group_norm(dense(x), self.groups, weight, bias, self.eps)
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis:
             raise Refusal("GroupNorm needs statistics of the whole tensor")
         return passed_through(self, axis, lo, hi, inputs)
@@ -54,18 +68,49 @@ class GroupNorm(Op):
         )
         return node.like(Normalize(), [x, terms])
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 7 * as_tensor(output).numel
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        (groups,) = call.ints("group" if "group" in call.arguments else "num_groups")
+        terms = affine(call, call.x.tensor.dims[1:2])
+        return call.emit(cls(groups, call["eps"]), call.x, *terms)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        groups = call.get("num_groups") or call.args[1].tensor.sizes[0]
+        return call.emit(cls(groups, call.get("epsilon", 1e-5)), *call.args)
+
+    def to_onnx(
+        self, out: OnnxWriter, result: AbstractTensor, x: Value, weight: Value, bias: Value
+    ) -> Value:
+        (channels,), dims = weight.tensor.sizes, x.tensor.dims
+        terms = out.cast(weight, x.dtype), out.cast(bias, x.dtype)
+        if self.groups == channels and len(dims) > 2:
+            return out.op("InstanceNormalization", x, *terms, epsilon=self.eps)
+        if out.opset >= 21 and out.used("GroupNormalization"):
+            return out.op("GroupNormalization", x, *terms, epsilon=self.eps, num_groups=self.groups)
+        plain = (out.constant([value] * self.groups, x.dtype) for value in (1, 0))
+        y = out.op(
+            "InstanceNormalization",
+            out.op("Reshape", x, [0, self.groups, -1]),
+            *plain,
+            epsilon=self.eps,
+        )
+        sizes = [0, *(n if isinstance(n, int) else -1 for n in dims[1:])]
+        y = out.op("Reshape", y, sizes if sizes.count(-1) < 2 else out.shape(x))
+        return written_affine(out, y, *terms, [channels, *[1] * (len(dims) - 2)])
 
 
 @attrs.frozen
-class NormTerms(Op):
+class NormTerms(Portable):
     """From the Moments of each channel, a weight and a bias: the operand of Normalize."""
 
     groups: int
     eps: float = 1e-5
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         moments, *vectors = tensors(inputs, 3)
         require(moments.rank > 2 and math.prod(moments.sizes[2:]) == 3, "takes channels' Moments")
         channels = moments.sizes[1]
@@ -73,8 +118,7 @@ class NormTerms(Op):
         require(self.groups > 0 and channels % self.groups == 0, "the groups do not divide")
         return moments
 
-    def lower(self, *args: Any) -> Any:
-        moments, weight, bias = args
+    def lower(self, moments: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         grouped = moments.reshape(moments.shape[0], self.groups, -1, 3)
         merged = MergeMoments((2,)).lower(grouped).expand(grouped.shape)
         count, mean, squares = merged.reshape(moments.shape[0], -1, 3).unbind(-1)
@@ -82,31 +126,131 @@ class NormTerms(Op):
         shift = bias.to(mean.dtype).expand(mean.shape)
         return torch.stack([mean, scale, shift], -1).reshape(moments.shape)
 
+    def to_onnx(
+        self, out: OnnxWriter, result: AbstractTensor, x: Value, weight: Value, bias: Value
+    ) -> Value:
+        batch, channels = result.sizes[:2]
+        shape = [batch, self.groups, channels // self.groups]
+        count, mean, squares = merged(
+            out, unstacked(out, out.op("Reshape", x, [*shape, 3]), 3), [2]
+        )
+        deviation = out.op("Sqrt", out.op("Add", out.op("Div", squares, count), self.eps))
+        weight, bias = (out.op("Reshape", out.cast(v, x.dtype), shape[1:]) for v in (weight, bias))
+        terms = [out.op("Expand", v, shape) for v in (mean, out.op("Div", weight, deviation), bias)]
+        return out.op("Reshape", stacked(out, terms, 3), list(result.sizes))
+
 
 @attrs.frozen
-class Normalize(Op):
+class Normalize(Portable):
     """`(x - mean) * scale + shift`, computed in the dtype of the second operand, which holds the
     three terms along an extra last axis."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         x, terms = tensors(inputs, 2)
         require(terms.rank == x.rank + 1 and terms.dims[-1] == 3, "takes the result of NormTerms")
         return AbstractTensor(x.dtype, broadcast([x.dims, terms.dims[:-1]]))
 
-    def lower(self, *args: Any) -> Any:
-        x, terms = args
+    def lower(self, x: torch.Tensor, terms: torch.Tensor) -> Any:
         mean, scale, shift = terms.movedim(-1, 0).contiguous().unbind(0)
         return ((x - mean) * scale + shift).to(x.dtype)
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         x, terms = tensors(inputs, 2)
         operands = [x, AbstractTensor(terms.dtype, terms.dims[:-1])]
         return Piece(self, broadcast_needs(axis, lo, hi, operands, output.rank), lo, hi)
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 3 * as_tensor(output).numel
 
     def can_overwrite(self, index: int) -> bool:
         return index == 0
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value, terms: Value) -> Value:
+        mean, scale, shift = unstacked(out, terms, result.rank)
+        centred = out.op("Sub", out.cast(x, terms.dtype), mean)
+        return out.cast(out.op("Add", out.op("Mul", centred, scale), shift), x.dtype)
+
+
+@attrs.frozen
+class BatchNorm(Portable):
+    """Inference-time batch normalization. Operands: input, mean, variance, weight, bias."""
+
+    eps: float = 1e-5
+
+    aten_names = (
+        "batch_norm native_batch_norm cudnn_batch_norm _native_batch_norm_legit instance_norm",
+        "_native_batch_norm_legit_no_training _batch_norm_no_update",
+    )
+    onnx_names = ("BatchNormalization",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        return per_channel(inputs, "mean", "variance", "weight", "bias")[0]
+
+    def lower(
+        self,
+        x: torch.Tensor,
+        mean: torch.Tensor,
+        variance: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+    ) -> Any:
+        return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps, True)
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        if axis != 1:
+            return passed_through(self, axis, lo, hi, inputs)
+        return Piece(self, (Need(1, lo, hi), *[Need(0, lo, hi)] * 4), lo, hi)
+
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
+        return 2 * as_tensor(output).numel
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        """Torch decomposes InstanceNorm into a BatchNorm that trains on a batch of one."""
+        running = [call["running_mean"], call["running_var"]]
+        eps = call["epsilon"] if call["eps"] is None else call["eps"]
+        if all(running) and not (call["training"] or call["use_input_stats"]):
+            return call.emit(cls(eps), call.x, *running, *affine(call, running[0].tensor.dims))
+        alone = call["use_input_stats"] or (call["training"] and call.x.tensor.dims[0] == 1)
+        if any(running) or not alone or call.name == "cudnn_batch_norm":
+            return None
+        terms = affine(call, call.x.tensor.dims[1:2])
+        return call.emit(GroupNorm(terms[0].tensor.numel, eps), call.x, *terms)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        x, weight, bias, mean, variance = call.args
+        one_type = len({arg.tensor.dtype for arg in call.args}) == 1
+        if call.get("training_mode") or len(call.results) > 1 or not one_type:
+            return None
+        return call.emit(cls(call.get("epsilon", 1e-5)), x, mean, variance, weight, bias)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value, *terms: Value) -> Value:
+        dtype = terms[0].dtype
+        mean, variance, weight, bias = (out.own(out.cast(term, dtype)) for term in terms)
+        y = out.op(
+            "BatchNormalization", out.cast(x, dtype), weight, bias, mean, variance, epsilon=self.eps
+        )
+        return out.cast(y, x.dtype)
+
+
+def filled(name: str, shape: Sequence[int], value: float, dtype: torch.dtype) -> Parameter:
+    return Parameter.weight(name, torch.full(tuple(shape), value, dtype=dtype, device="cpu"))
+
+
+def affine(call: AtenCall, shape: Sequence[Dim]) -> list[AnfNode]:
+    """The weight and the bias, with ones and zeros for those that are left out."""
+    require(shape, "has no channels")
+    sizes = [fixed(n) for n in shape]
+    dtype = (call["weight"] or call["bias"] or call["running_mean"] or call.x).tensor.dtype
+    return [call[name] or filled(name, sizes, n, dtype) for name, n in (("weight", 1), ("bias", 0))]
+
+
+def written_affine(
+    out: OnnxWriter, y: Value, weight: Value, bias: Value, sizes: Sequence[int]
+) -> Value:
+    """`y * weight + bias`, without a step that changes nothing."""
+    for op_type, term, idle in (("Mul", weight, 1), ("Add", bias, 0)):
+        if (data := term.data()) is None or not (data == idle).all():
+            y = out.op(op_type, y, out.shaped(out.cast(term, y.dtype), sizes))
+    return y

@@ -1,22 +1,30 @@
-"""Padding."""
+"""Padding, and rows that wrap around."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares
-from .base import Need, Op, Piece, Refusal, extent, passed_through, put, require, tensors
-from .layout import Concat, Slice
-from .window import Pads, clipped, flat_pads, padded, slid
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares, callee_of
+from .base import Inputs, Need, Piece, Refusal, extent, passed_through, put, require, tensors
+from .foreign import Foreign
+from .layout import Concat, Slice, aten_slice
+from .portable import ATEN, Found, Portable, rule
+from .source import AtenCall, OnnxCall, SourceCall
+from .window import Pads, clipped, flat_pads, onnx_pads, padded, paired, slid, survives, written_pad
+from .writer import END, OnnxWriter, Value
+
+_FROM_ATEN = {"reflection": "reflect", "replication": "replicate"}
+_FROM_ONNX = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+_TO_ONNX = {ours: theirs for theirs, ours in _FROM_ONNX.items()}
 
 
 @attrs.frozen
-class Pad(Op):
+class Pad(Portable):
     """Pads the last `len(pads)` axes, and then crops where an amount is negative.
 
     `mode` is "constant" (with `value`), "reflect", "replicate" or "circular".
@@ -26,13 +34,16 @@ class Pad(Op):
     value: float = 0.0
     mode: str = "constant"
 
+    aten_names = ("pad", "constant_pad_nd", "reflection_pad{n}d", "replication_pad{n}d")
+    onnx_names = ("Pad",)
+
     @property
     def shares(self) -> Shares:
         """A crop is a view. So is padding by nothing."""
         amounts = flat_pads(self.pads)
         return Shares.NONE if any(amounts) and min(amounts) >= 0 else Shares.FIRST
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         first = x.rank - len(self.pads)
         require(first >= 0, "pads more axes than there are")
@@ -47,8 +58,7 @@ class Pad(Op):
         grown = (slid(n, 1, 1, 1, pads) for n, pads in zip(x.dims[first:], self.pads, strict=True))
         return AbstractTensor(x.dtype, (*x.dims[:first], *grown))
 
-    def lower(self, *args: Any) -> Any:
-        (x,) = args
+    def lower(self, x: torch.Tensor) -> Any:
         if self.mode == "constant":
             return padded(x, self.pads, self.value)
         first = x.dim() - len(self.pads)
@@ -74,9 +84,7 @@ class Pad(Op):
             head, tail = [x.narrow(axis, 0, 1)] * before, [x.narrow(axis, -1, 1)] * after
         return torch.cat([*(head if before else ()), x, *(tail if after else ())], axis)
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         i = axis - (output.rank - len(self.pads))
         if i < 0 or not any(self.pads[i]):
             return passed_through(self, axis, lo, hi, inputs)
@@ -103,24 +111,147 @@ class Pad(Op):
         joined, rest = node.like(Concat(axis), [*head, x, *tail]), self.pads[i + 1 :]
         return node.like(Pad(rest, mode=self.mode), [joined]) if any(map(any, rest)) else joined
 
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        amounts = call.ints("pad" if "pad" in call.arguments else "padding")
+        if not any(amounts):
+            return call.x
+        mode = call["mode"] or _FROM_ATEN.get(call.name.partition("_")[0], "constant")
+        value = (mode == "constant" and call["value"]) or 0.0
+        pads = tuple(zip(amounts[-2::-2], amounts[::-2], strict=True))
+        return call.emit(cls(pads, value, mode), call.x) if isinstance(value, int | float) else None
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        rank, mode = call.x.tensor.rank, _FROM_ONNX[call.get("mode", "constant")]
+        amounts = paired(call.numbers(1))
+        given = dict(zip(map(call.axis, call.numbers(3, range(rank))), amounts, strict=False))
+        pairs = (given.get(axis, (0, 0)) for axis in range(rank))
+        pads = tuple(itertools.dropwhile(lambda pair: not any(pair), pairs))
+        (value,) = (mode == "constant" and call.numbers(2)) or [0]
+        if mode != "constant" and min(map(min, pads), default=0) < 0:
+            return None  # ONNX crops first
+        sizes = call.x.tensor.dims[rank - len(pads) :]
+        if any(
+            isinstance(n, int) and n + min(*pair, sum(pair)) <= 0
+            for n, pair in zip(sizes, pads, strict=True)
+        ):
+            return None  # nothing of the input is left
+        if abs(value) > 1 << 53 and isinstance(value, int):
+            return None
+        return call.emit(cls(pads, float(value), mode), call.x) if pads else call.x
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        rank = result.rank
+        if (
+            self.mode == "constant"
+            and max(onnx_pads(self.pads), default=0) > 0
+            and survives(x.tensor.dims, self.pads)
+        ):
+            return out.op(
+                "Pad",
+                x,
+                onnx_pads([*[(0, 0)] * (rank - len(self.pads)), *self.pads]),
+                self.value or None,
+            )
+        if self.mode != "circular" or out.opset >= 19:
+            return written_pad(out, x, self.pads, rank, self.value, _TO_ONNX[self.mode])
+        for axis, (before, after) in enumerate(self.pads, rank - len(self.pads)):
+            head = [out.rows(x, axis, -before, END)] if before else []
+            x = out.concat([*head, x, *([out.rows(x, axis, 0, after)] if after else [])], axis)
+        return x
+
 
 @attrs.frozen
-class Border(Op):
+class Border(Portable):
     """A copy of rows `[start, stop)` that are wanted far from where they lie."""
 
     axis: int
     start: int
     stop: int
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         return Slice(self.axis, self.start, self.stop).infer(inputs)
 
     def lower(self, *args: Any) -> Any:
         return args[0].narrow(self.axis, self.start, self.stop - self.start).clone()
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis == self.axis:
             raise Refusal(f"rows wrap around the ends of axis {axis}")
         return passed_through(self, axis, lo, hi, inputs)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        return out.rows(x, self.axis, self.start, self.stop)
+
+
+def rolled(call: AtenCall, x: AnfNode, axis: int, first: int) -> AnfNode:
+    """The rows from `first` on, and then those before it."""
+    if not first:
+        return x
+    ends = (first, x.tensor.sizes[axis]), (0, first)
+    return call.emit(Concat(axis), *(call.emit(Border(axis, *rows), x) for rows in ends))
+
+
+@rule(ATEN, "roll")
+def _roll(call: AtenCall) -> Found:
+    x, axes = call.x, call.ints("dims")
+    require(axes and x.tensor.rank and x.tensor.numel, "rolls the flattened tensor")
+    for dim, shift in zip(axes, call.ints("shifts"), strict=True):
+        x = rolled(call, x, dim % x.tensor.rank, -shift % x.tensor.sizes[dim])
+    return x
+
+
+class _Write(NamedTuple):
+    """`base`, with `source` in rows `[start, stop)` of `axis`."""
+
+    base: AnfNode
+    source: AnfNode
+    axis: int
+    start: int
+    stop: int
+
+
+def _write(call: AtenCall) -> _Write:
+    axis = call.axis("dim")
+    start, stop, step = aten_slice(call).indices(call.x.tensor.sizes[axis])
+    require(step == 1, "the rows are not consecutive")
+    return _Write(call.x, call["src"], axis, start, stop)
+
+
+def _earlier_write(call: AtenCall, node: AnfNode) -> _Write | None:
+    op = callee_of(node)
+    if isinstance(node, CNode) and isinstance(op, Foreign) and op.name == call.op.name:
+        return _write(SourceCall(op, node.args, call.emit))
+    return None
+
+
+@rule(ATEN, "slice_scatter")
+def _wrapped(call: AtenCall) -> Found:
+    """One axis of decomposed circular padding: a tensor is written into the middle of a larger
+    one, whose borders are then copied from the far ends."""
+    last, sizes = _write(call), call.result.sizes
+    if last.source.abstract == call.result:
+        return last.source
+    axis, base = last.axis, call.x
+    write: _Write | None = last
+    copies = set()
+    for _ in "ab":
+        if write and write.axis == axis and getattr(write.source, "args", ()) == (write.base,):
+            copies.add((write.start, write.stop, callee_of(write.source)))
+            base, write = write.base, _earlier_write(call, write.base)
+    later: Pads = ()
+    if isinstance(base, CNode) and isinstance(op := base.callee, Pad) and op.mode == "circular":
+        later, write = op.pads, _earlier_write(call, base.args[0])
+    between = len(sizes) - axis - 1 - len(later)
+    if not copies or write is None or write.axis != axis or between < 0:
+        return None
+    _, x, _, start, stop = write
+    before, after = start, sizes[axis] - stop
+    borders = {
+        (0, before, Slice(axis, stop - before, stop)),
+        (stop, stop + after, Slice(axis, start, start + after)),
+    }
+    if copies != {border for border in borders if border[0] < border[1]}:
+        return None
+    return call.emit(Pad(((before, after), *[(0, 0)] * between, *later), mode="circular"), x)

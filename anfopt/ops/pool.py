@@ -11,12 +11,28 @@ import torch
 import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, Dim, as_tensor
-from .base import Op, Piece, extent, passed_through, put, require, spatial_axes, tensors
-from .window import Pads, clipped, padded, slid, under_window
+from ..ir.errors import ModelError
+from .base import Inputs, Piece, extent, passed_through, put, require, spatial_axes, tensors
+from .portable import ATEN, Found, Portable, rule
+from .source import AtenCall, OnnxCall
+from .statistics import Reduce
+from .window import (
+    Pads,
+    clipped,
+    onnx_pads,
+    onnx_window,
+    padded,
+    pads_of,
+    slid,
+    survives,
+    under_window,
+    window_of,
+)
+from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
-class PoolBase(Op):
+class PoolBase(Portable):
     """A window over the last axes.
 
     With `ceil_mode` a last window may overhang the padding, if it starts before that padding.
@@ -26,6 +42,9 @@ class PoolBase(Op):
     stride: tuple[int, ...]
     pads: Pads
     ceil_mode: bool = False
+
+    aten_names = ("max_pool{n}d", "max_pool{n}d_with_indices", "avg_pool{n}d")
+    onnx_names = ("MaxPool", "AveragePool")
 
     @property
     def type_name(self) -> str:
@@ -41,7 +60,7 @@ class PoolBase(Op):
         pairs = zip(self.pads, self.kernel, strict=True)
         return all(0 <= before == after <= kernel // 2 for (before, after), kernel in pairs)
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         count = len(self.kernel)
         require(1 <= count <= 3 and 1 <= x.rank - count <= 2, "the window does not suit the rank")
@@ -51,9 +70,7 @@ class PoolBase(Op):
         spatial = (self._extent(i, size) for i, size in enumerate(x.dims[-count:]))
         return AbstractTensor(x.dtype, (*x.dims[:-count], *spatial))
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         count = len(self.kernel)
         i = axis - (output.rank - count)
         if i < 0:
@@ -68,7 +85,7 @@ class PoolBase(Op):
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         return spatial_axes(output, len(self.kernel))
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return as_tensor(output).numel * math.prod(self.kernel)
 
     def floored(self, sizes: Sequence[int]) -> Self:
@@ -95,6 +112,71 @@ class PoolBase(Op):
             after += self._overhang(i, size)
         return slid(size, self.kernel[i], self.stride[i], self.dilations[i], (before, after))
 
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        count = int(call.op.name[len("max_pool")])
+        kernel = call.ints("kernel_size", count)
+        pads = tuple((n, n) for n in call.ints("padding", count))
+        window = (kernel, call.ints("stride", count) or kernel, pads, bool(call["ceil_mode"]))
+        if call.op.name.startswith("avg"):
+            return call.emit(
+                AvgPool(*window, bool(call["count_include_pad"]), call["divisor_override"]), call.x
+            )
+        dilation = call.ints("dilation", count)
+        return call.emit(MaxPool(*window, dilation if max(dilation) > 1 else ()), call.x)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        kernel = call.get("kernel_shape")
+        stride, dilation, mode = window_of(call, len(kernel))
+        dilated, ceil_mode = max(dilation) > 1, bool(call.get("ceil_mode"))
+        if mode != "NOTSET" and (dilated or (ceil_mode and mode == "VALID")):
+            return None  # runtimes disagree
+        window = kernel, stride, pads_of(call, kernel), ceil_mode and mode == "NOTSET"
+        if call.name == "MaxPool":
+            return call.emit(MaxPool(*window, dilation if dilated else ()), call.x)
+        counted = bool(call.get("count_include_pad"))
+        return None if dilated else call.emit(AvgPool(*window, counted), call.x)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        count, dims = len(self.kernel), x.tensor.dims
+        if len(dims) == count + 1:
+            batched = out.with_axes("Unsqueeze", x, [0])
+            batched.abstract = AbstractTensor(x.dtype, (1, *dims))
+            y = self.to_onnx(out, AbstractTensor(x.dtype, (1, *result.dims)), batched)
+            return out.with_axes("Squeeze", y, [0])
+        op, sizes = self, [n for n in dims[2:] if isinstance(n, int)]
+        if self.ceil_mode and len(sizes) == count and not self._rounds_up(sizes, result):
+            op = self.floored(sizes)
+        inside = op._fits() and survives(dims, op.pads)
+        if op.ceil_mode and not inside:
+            raise ModelError("the padding exceeds the window, and the extents are not fixed")
+        window = {"kernel_shape": op.kernel, "strides": op.stride}
+        return op._written(out, x, inside, **window, ceil_mode=op.ceil_mode or None)
+
+    def _written(self, out: OnnxWriter, x: Value, inside: bool, **window: Any) -> Value:
+        """The pooling of a batch. Only if `inside` can ONNX's operator do the padding itself."""
+        raise NotImplementedError
+
+    def _fits(self) -> bool:
+        """ONNX Runtime wants less padding than kernel."""
+        return all(max(pair) < kernel for pair, kernel in zip(self.pads, self.kernel, strict=True))
+
+    def _rounds_up(self, sizes: Sequence[int], result: AbstractTensor) -> bool:
+        """Whether `ceil_mode` can be written as it is: early opsets do not drop a last window that
+        starts in the padding."""
+        rooms = (
+            (n + sum(pair) - d * (k - 1) - 1, s)
+            for n, pair, d, k, s in zip(
+                sizes, self.pads, self.dilations, self.kernel, self.stride, strict=True
+            )
+        )
+        same = tuple(-(-room // s) + 1 for room, s in rooms) == result.dims[2:]
+        plain = (
+            self._fits() and min(onnx_pads(self.pads)) >= 0 and not getattr(self, "divisor", None)
+        )
+        return same and plain
+
 
 @attrs.frozen
 class MaxPool(PoolBase):
@@ -106,16 +188,18 @@ class MaxPool(PoolBase):
     def dilations(self) -> tuple[int, ...]:
         return self.dilation or (1,) * len(self.kernel)
 
-    def lower(self, *args: Any) -> Any:
-        (x,) = args
+    def lower(self, x: torch.Tensor) -> Any:
         count = len(self.kernel)
         pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[count - 1]
         if self.is_native:
             pads = [before for before, _ in self.pads]
             return pool(x, self.kernel, self.stride, pads, self.dilations, self.ceil_mode)
-        lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
-        x = padded(x, self.floored(x.shape[-count:]).pads, lowest)
+        x = padded(x, self.floored(x.shape[-count:]).pads, _lowest(x.dtype))
         return pool(x, self.kernel, self.stride, 0, self.dilations)
+
+    def _written(self, out: OnnxWriter, x: Value, inside: bool, **window: Any) -> Value:
+        x, pads = onnx_window(out, x, self.pads, inside, _lowest(x.dtype))
+        return out.op("MaxPool", x, pads=pads, dilations=self.dilation or None, **window)
 
 
 @attrs.frozen
@@ -130,13 +214,12 @@ class AvgPool(PoolBase):
     divisor: int | None = None
     uncounted: tuple[int, ...] = ()
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         require(len(self.uncounted) in (0, len(self.kernel)), "attributes differ in length")
         require(self.divisor != 0, "the divisor is zero")
         return super().infer(inputs)
 
-    def lower(self, *args: Any) -> Any:
-        (x,) = args
+    def lower(self, x: torch.Tensor) -> Any:
         count = len(self.kernel)
         sizes = x.shape[-count:]
         # torch's 3-D operator wants the kernel to fit the input without its padding.
@@ -177,3 +260,58 @@ class AvgPool(PoolBase):
         if len(self.kernel) == 1:
             return F.avg_pool1d(x, *options)
         return (F.avg_pool2d, F.avg_pool3d)[len(self.kernel) - 2](x, *options, self.divisor)
+
+    def _written(self, out: OnnxWriter, x: Value, inside: bool, **window: Any) -> Value:
+        counted = self.count_include_pad or bool(self.divisor)
+        counts_alike = not (self.ceil_mode if self.divisor else counted and any(self.uncounted))
+        inside = inside and counts_alike
+        y, pads = onnx_window(out, x, self.pads, inside)
+        if inside:
+            y = out.op("AveragePool", y, pads=pads, count_include_pad=int(counted), **window)
+            return out.op("Mul", y, math.prod(self.kernel) / self.divisor) if self.divisor else y
+        if self.ceil_mode:
+            raise ModelError("it has a divisor and ceil_mode, and the extents are not fixed")
+        y = out.op("AveragePool", y, pads=pads, **window)
+        for i, factor in enumerate(self._shares(x.tensor.sizes[2:]), 1):
+            if not torch.allclose(factor, torch.ones_like(factor), rtol=1e-12, atol=0):
+                factor = factor.reshape(-1, *[1] * (len(self.kernel) - i))
+                y = out.op("Mul", y, out.table(factor.to(y.dtype)))
+        return y
+
+    def _shares(self, sizes: Sequence[int]) -> list[torch.Tensor]:
+        """For each axis, what turns the mean over whole windows into the mean that it takes."""
+        if self.divisor:
+            return [torch.tensor([math.prod(self.kernel) / self.divisor], dtype=torch.float64)]
+        factors = []
+        for i, size in enumerate(sizes):
+            window = (self.kernel[i],), (self.stride[i],), (self.pads[i],)
+            row = torch.ones(1, 1, size, dtype=torch.float64)
+            wanted = AvgPool(
+                *window, False, self.count_include_pad, None, self.uncounted[i : i + 1]
+            )
+            factors.append(
+                (wanted.lower(row) / AvgPool(*window).lower(row)).nan_to_num(1).flatten()
+            )
+        return factors
+
+
+def _lowest(dtype: torch.dtype) -> float:
+    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+@rule(ATEN, "adaptive_avg_pool{n}d _adaptive_avg_pool{n}d adaptive_max_pool{n}d")
+def _adaptive_pool(call: AtenCall) -> Found:
+    """Pooling of whole axes, or in windows that are all alike."""
+    count, is_max, x = int(call.name[-2]), "max" in call.op.name, call.x.tensor
+    pairs = list(zip(x.dims[-count:], call.ints("output_size", count), strict=True))
+    if all(new in (1, old) for old, new in pairs):
+        axes = tuple(i for i, (old, new) in enumerate(pairs, x.rank - count) if new != old)
+        op = Reduce(axes, "max" if is_max else "mean")
+        return call.emit(op, call.x) if axes else call.x
+    kernel = tuple(
+        old // new for old, new in pairs if isinstance(old, int) and new and not old % new
+    )
+    if len(kernel) < count or (count == 3 and x.dtype.itemsize == 2 and not is_max):
+        return None  # the last has no kernel on the CPU
+    pool = (MaxPool if is_max else AvgPool)(kernel, kernel, ((0, 0),) * count)
+    return call.emit(pool, call.x)

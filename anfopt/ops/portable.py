@@ -1,62 +1,54 @@
-"""Operators that say themselves how they are read and written, so that one class is all of them.
+"""How operators get into and out of other formats, which know none of them by name.
 
-The formats find every subclass of Portable. The protocols are what they hand to its methods.
+An operator's class says how it is read and written. A source operator that is a few existing
+primitives has a `rule` instead, in the module of the family that it belongs to.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Sequence, Set
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
-from ..ir import AbstractTensor, AnfNode, Record
+from ..ir import AbstractTensor, AnfNode, ShapeError, compatible
 from .base import Op
+from .foreign import Foreign
+from .source import AtenCall, OnnxCall, SourceCall
+from .writer import OnnxWriter, Value
+
+ATEN, ONNX = "aten", "onnx"
+"""Rules that read a source operator, by its name without an overload."""
+ONNX_AS_ATEN = "onnx as aten"
+"""Rules for ONNX operators that stay opaque until their graph is converted for torch."""
+ATEN_AS_ONNX = "aten as onnx"
+"""Rules that write an opaque torch operator as ONNX, by its full name. Most are for dynamic sizes.
+They take the writer, the operator, and every argument of its schema in order."""
+
+RULES: dict[str, dict[str, dict[str, Callable[..., Any]]]] = {
+    kind: {} for kind in (ATEN, ONNX, ONNX_AS_ATEN, ATEN_AS_ONNX)
+}
+"""By kind, by source operator, and by the rule's own name: attrs makes each class twice."""
+
+Found: TypeAlias = AnfNode | Sequence[AnfNode] | None
+"""What reading gives: nodes for the first of a call's results, or None to leave it opaque."""
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
-class SourceCall(Protocol):
-    """A call in a source model. Asking for what is not fixed raises ShapeError, which declines."""
+def rule(kind: str, *names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for the source operators in `names`, which spaces may also part.
 
-    @property
-    def x(self) -> AnfNode:
-        """The first operand."""
+    "{n}" in a name stands for 1, 2 and 3. Later rules are tried first, so a module can add a
+    special case to the rules of one that it imports.
+    """
 
-    @property
-    def emit(self) -> Callable[..., AnfNode]:
-        """`emit(op, *operands)` makes a node in the place of the call."""
+    def register(function: Rule) -> Rule:
+        owner = getattr(function, "__self__", function)
+        key = f"{owner.__module__}.{owner.__qualname__}"
+        for name in {name.format(n=n) for name in " ".join(names).split() for n in (1, 2, 3)}:
+            RULES[kind].setdefault(name, {})[key] = function
+        return function
 
-
-class AtenCall(SourceCall, Protocol):
-    def __getitem__(self, name: str) -> Any:
-        """An argument, by its name in the schema: a node, a plain value or None."""
-
-    def ints(self, name: str) -> tuple[int, ...]:
-        """An argument that is whole numbers."""
-
-
-class OnnxCall(SourceCall, Protocol):
-    @property
-    def given(self) -> list[AnfNode]:
-        """The operands that are not left out."""
-
-    def get(self, name: str, default: Any = None) -> Any:
-        """An attribute."""
-
-    def axis(self, axis: int) -> int:
-        """An axis of the first operand, made non-negative."""
-
-
-class OnnxWriter(Protocol):
-    """Writes nodes at the file's opset. Its values have a `dtype`."""
-
-    def op(self, op_type: str, *operands: Any, **attributes: Any) -> Any:
-        """A node with one result. An operand that is a number becomes a constant."""
-
-    def cast(self, x: Any, dtype: Any) -> Any: ...
-
-    def reduce(self, kind: str, x: Any, axes: Sequence[int]) -> Any:
-        """`Reduce{kind}`, keeping the axes."""
-
-    def used(self, op_type: str) -> bool:
-        """Whether the source had this operator, and so its runtime knows it."""
+    return register
 
 
 class Portable(Op):
@@ -70,20 +62,43 @@ class Portable(Op):
     aten_names: ClassVar[tuple[str, ...]] = ()
     onnx_names: ClassVar[tuple[str, ...]] = ()
 
-    @classmethod
-    def from_aten(cls, call: AtenCall) -> AnfNode | None:
-        """The node for a call, or None to leave it foreign."""
-        raise NotImplementedError
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        rule(ATEN, *vars(cls).get("aten_names", ()))(cls.from_aten)
+        rule(ONNX, *vars(cls).get("onnx_names", ()))(cls.from_onnx)
 
     @classmethod
-    def from_onnx(cls, call: OnnxCall) -> AnfNode | None:
-        """The node for a call, or None to leave it opaque."""
+    def from_aten(cls, call: AtenCall) -> Found:
         raise NotImplementedError
 
-    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, *operands: Any) -> Any:
-        """The value of the result. Without this method, a graph that holds it has no ONNX form."""
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        raise NotImplementedError
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, *operands: Any, **_: Any) -> Value:
+        """The value of the result, at any opset from 11. Without it, saving as ONNX fails."""
         raise NotImplementedError
 
 
-def portable_operators() -> list[type[Portable]]:
-    return [kind for kind in Record.registry.values() if issubclass(kind, Portable)]
+def recognized(call: SourceCall[Any], used: Set[int | None]) -> list[AnfNode] | None:
+    """What the first rule that fits makes of a call: nodes of the types of its results.
+
+    They may stop short of results that are not `used`. None in that set stands for all.
+    """
+    kinds = [ATEN] if isinstance(call.op, Foreign) else [ONNX_AS_ATEN] * call.for_torch + [ONNX]
+    # Nothing has checked an ONNX node. A malformed one stays as it is, for its runtime to report.
+    malformed = () if kinds == [ATEN] else (LookupError, TypeError, ZeroDivisionError)
+    for read in (r for kind in kinds for r in reversed(RULES[kind].get(call.name, {}).values())):
+        try:
+            found = read(call)
+        except (ShapeError, *malformed):
+            continue
+        made = [found] if isinstance(found, AnfNode) else list(found or ())
+        enough = len(made) == len(call.results) or used <= set(range(len(made)))
+        if (
+            found is not None
+            and enough
+            and all(map(compatible, (n.abstract for n in made), call.results))
+        ):
+            return made
+    return None

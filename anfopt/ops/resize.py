@@ -1,40 +1,36 @@
-"""Changes of resolution by whole factors."""
+"""Upsampling by whole factors. It is the special case of `interpolate`, and is read first."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, Dim
-from .base import Need, Op, Piece, Refusal, passed_through, require, spatial_axes, tensors
-
-
-def _times(size: Dim, factor: int) -> Dim:
-    return size * factor if isinstance(size, int) else size if factor == 1 else None
-
-
-def _blocks(op: Op, axis: int, lo: int, hi: int, factor: int) -> Piece:
-    """The piece of an operator that makes `factor` rows of each input row."""
-    start, stop = lo // factor, -(-hi // factor)
-    return Piece(op, (Need(axis, start, stop),), start * factor, stop * factor, Fraction(1, factor))
+from ..ir import Abstract, AbstractTensor
+from .base import Inputs, Piece, fixed, require, spatial_axes, tensors
+from .interpolate import NEAREST, aten_axes, onnx_settings, resized
+from .portable import Found, Portable
+from .source import AtenCall, OnnxCall
+from .window import in_blocks, times
+from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
-class Upsample(Op):
+class Upsample(Portable):
     """Nearest-neighbour upsampling of (batch, channel, *spatial) by a whole factor per axis."""
 
     factors: tuple[int, ...]
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    aten_names = ("upsample_nearest{n}d", "_upsample_nearest_exact{n}d")
+    onnx_names = ("Resize",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         require(3 <= x.rank == len(self.factors) + 2 <= 5, "needs one factor per spatial axis")
         require(min(self.factors) > 0, "factors must be positive")
-        return AbstractTensor(x.dtype, (*x.dims[:2], *map(_times, x.dims[2:], self.factors)))
+        return AbstractTensor(x.dtype, (*x.dims[:2], *map(times, x.dims[2:], self.factors)))
 
     def lower(self, *args: Any) -> Any:
         # At the centres of cells, no rounding of 1 / factor can pick a neighbouring row.
@@ -42,71 +38,42 @@ class Upsample(Op):
         exact = all(factor & (factor - 1) == 0 for factor in self.factors)
         return F.interpolate(args[0], None, factors, "nearest" if exact else "nearest-exact")
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
-        return _blocks(self, axis, lo, hi, (1, 1, *self.factors)[axis])
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        return in_blocks(self, axis, lo, hi, (1, 1, *self.factors)[axis])
 
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         return spatial_axes(output, len(self.factors))
 
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        factors = []
+        for old, new, scale in aten_axes(call):
+            known = isinstance(old, int) and isinstance(new, int)
+            factor = new / old if known else scale if call["scale_factors"] else None
+            if not isinstance(factor, int | float) or factor % 1 or scale not in (None, factor):
+                return None
+            # Torch finds each source row in float32, and for some factors then picks a neighbour.
+            rows = torch.arange(new if isinstance(new, int) else 1 << 16)
+            picked = (rows + 0.5 * ("exact" in call.op.name)).float() * torch.tensor(1 / factor)
+            if not torch.equal(picked.long(), rows // int(factor)):
+                return None
+            factors.append(int(factor))
+        return call.emit(cls(tuple(factors)), call.x)
 
-@attrs.frozen
-class PixelShuffle(Op):
-    """(..., C * factor^2, H, W) to (..., C, H * factor, W * factor)."""
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        scales, mode, coordinates, rounding = onnx_settings(call)
+        factors = [
+            scales.get(i, 1.0) if scales else fixed(call.result.dims[i]) / call.extent(i)
+            for i in range(2, call.x.tensor.rank)
+        ]
+        centred = "half_pixel" in coordinates and coordinates[:2] != "tf" and "prefer" in rounding
+        repeats = mode == "nearest" and (
+            centred or (coordinates, rounding) == ("asymmetric", "floor")
+        )
+        if repeats and all(f.is_integer() for f in factors) and call.result.dtype.is_floating_point:
+            return call.emit(cls(tuple(map(int, factors))), call.x)
+        return None
 
-    factor: int
-
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
-        (x,) = tensors(inputs, 1)
-        require(x.rank >= 3 and self.factor > 0, "needs three axes and a positive factor")
-        channels, area = x.dims[-3], self.factor**2
-        if isinstance(channels, int):
-            require(channels % area == 0, f"{area} does not divide {channels} channels")
-        fewer = channels // area if isinstance(channels, int) else None
-        spatial = (_times(size, self.factor) for size in x.dims[-2:])
-        return AbstractTensor(x.dtype, (*x.dims[:-3], fewer, *spatial))
-
-    def lower(self, *args: Any) -> Any:
-        return torch.pixel_shuffle(args[0], self.factor)
-
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
-        if axis == output.rank - 3:
-            raise Refusal("PixelShuffle is not split along its channels")
-        if axis < output.rank - 3:
-            return passed_through(self, axis, lo, hi, inputs)
-        return _blocks(self, axis, lo, hi, self.factor)
-
-    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
-        return spatial_axes(output, 2)
-
-
-@attrs.frozen
-class PixelUnshuffle(Op):
-    """(..., C, H * factor, W * factor) to (..., C * factor^2, H, W)."""
-
-    factor: int
-
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
-        (x,) = tensors(inputs, 1)
-        require(x.rank >= 3 and self.factor > 0, "needs three axes and a positive factor")
-        fits = all(n % self.factor == 0 for n in x.dims[-2:] if isinstance(n, int))
-        require(fits, f"{self.factor} does not divide {x.dims[-2:]}")
-        spatial = (n // self.factor if isinstance(n, int) else None for n in x.dims[-2:])
-        return AbstractTensor(x.dtype, (*x.dims[:-3], _times(x.dims[-3], self.factor**2), *spatial))
-
-    def lower(self, *args: Any) -> Any:
-        return torch.pixel_unshuffle(args[0], self.factor)
-
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
-        if axis == output.rank - 3:
-            return _blocks(self, axis, lo, hi, self.factor**2)
-        pace = 1 if axis < output.rank - 3 else self.factor
-        return Piece(self, (Need(axis, lo * pace, hi * pace),), lo, hi, pace)
-
-    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
-        return spatial_axes(output, 2)
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        return resized(out, x, list(self.factors), None, **NEAREST)

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ..ir import Abstract, AbstractState, AnfNode, CNode, Depend
-from .base import Op, require
+from .base import Inputs, Op, require
 
 
 class StateOp(Op):
@@ -25,7 +25,7 @@ class StateOp(Op):
 class InitialState(StateOp):
     """The state before any effect."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         require(not inputs, "takes no operands")
         return AbstractState()
 
@@ -37,7 +37,7 @@ class InitialState(StateOp):
 class UpdateState(StateOp):
     """The state, its first operand, once the effects that follow it have started."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         is_state = inputs and isinstance(inputs[0], AbstractState)
         require(is_state, "takes a state, then the effects that it comes after")
         return AbstractState()

@@ -9,8 +9,17 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, as_tensor
-from .base import Op, Piece, Refusal, passed_through, require, tensors
+from ..ir import Abstract, AbstractTensor, AnfNode, ValueNode, as_tensor
+from ..ir.errors import ModelError
+from .base import Inputs, Op, Piece, Refusal, passed_through, require, tensors
+from .cast import cast
+from .foreign import Foreign
+from .layout import Slice
+from .pointwise import Pointwise, pointwise
+from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
+from .reshape import reshaped
+from .source import AtenCall, OnnxCall, SourceCall
+from .writer import OnnxWriter, Value
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -19,7 +28,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 @attrs.frozen
-class Reduction(Op):
+class Reduction(Portable):
     """Reduces `axes` of its one operand to an extent of 1."""
 
     axes: tuple[int, ...]
@@ -29,17 +38,15 @@ class Reduction(Op):
         combine those results once they are concatenated along it."""
         raise NotImplementedError
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis in self.axes or axis >= as_tensor(inputs[0]).rank:
             raise Refusal(f"{self.type_name} reads the whole of axis {axis}")
         return passed_through(self, axis, lo, hi, inputs)
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return as_tensor(inputs[0]).numel
 
-    def _reduced(self, inputs: Sequence[Abstract]) -> AbstractTensor:
+    def _reduced(self, inputs: Inputs) -> AbstractTensor:
         (x,) = tensors(inputs, 1)
         fits = self.axes and all(0 <= axis < x.rank for axis in self.axes)
         require(fits and len(set(self.axes)) == len(self.axes), f"cannot reduce axes {self.axes}")
@@ -61,11 +68,14 @@ class Reduce(Reduction):
     dtype: torch.dtype | None = None
     enable_atomic_add: bool = False
 
+    aten_names = ("sum", "mean", "amax", "amin")
+    onnx_names = ("ReduceMean ReduceSum ReduceMax ReduceMin", "GlobalAveragePool GlobalMaxPool")
+
     @property
     def type_name(self) -> str:
         return f"Reduce{self.kind.title()}"
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         result = self._reduced(inputs)
         require(self.kind in ("sum", "mean", "max", "min"), f"unknown kind {self.kind!r}")
         counts = self.kind == "sum" and result.dtype == torch.int64 and not self.divisor
@@ -74,8 +84,7 @@ class Reduce(Reduction):
         require(self.kind == "sum" or not (self.divisor or self.dtype), "only sums have options")
         return AbstractTensor(self.dtype or result.dtype, result.shape)
 
-    def lower(self, *args: Any) -> Any:
-        (x,) = args
+    def lower(self, x: torch.Tensor) -> Any:
         if self.kind != "sum":
             reduce: Any = {"mean": torch.mean, "max": torch.amax, "min": torch.amin}[self.kind]
             return reduce(x, self.axes, True)
@@ -92,18 +101,45 @@ class Reduce(Reduction):
             Reduce(self.axes, divisor=divisor, dtype=self.dtype or x.dtype),
         )
 
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        op = cls(reduced_axes(call), call.name.removeprefix("a"))
+        return squeezed(call, call.emit(op, cast(call, call.x, call.result.dtype)))
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        kinds = {"GlobalAveragePool": "mean", "GlobalMaxPool": "max"}
+        axes, kind = _onnx_axes(call), kinds.get(call.name, call.name[len("Reduce") :].lower())
+        if 0 in call.x.tensor.dims:
+            return None
+        return squeezed(call, call.emit(cls(axes, kind), call.x)) if axes else call.x
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        pool = {"mean": "GlobalAveragePool", "max": "GlobalMaxPool"}.get(self.kind)
+        if pool and self.axes == tuple(range(2, result.rank)) and out.used(pool):
+            return (
+                out.op(pool, x)
+                if x.dtype != torch.float64
+                else out.reduce(self.kind.title(), x, self.axes)
+            )
+        if self.dtype or self.divisor:
+            x = out.cast(x, accumulator(x.dtype))
+        y = out.reduce(self.kind.title(), x, self.axes)
+        return out.cast(out.op("Div", y, self.divisor) if self.divisor else y, result.dtype)
+
 
 @attrs.frozen
 class Moments(Reduction):
     """The count, mean and sum of squared deviations (M2) over `axes`, along a new last axis."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    aten_names = ("var", "std", "var_mean", "std_mean")
+
+    def infer(self, inputs: Inputs) -> Abstract:
         result = self._reduced(inputs)
         require(result.dtype.is_floating_point, "needs floats")
         return AbstractTensor(accumulator(result.dtype), (*result.dims, 3))
 
-    def lower(self, *args: Any) -> Any:
-        (x,) = args
+    def lower(self, x: torch.Tensor) -> Any:
         count = math.prod(x.shape[axis] for axis in self.axes)
         wide = x.to(accumulator(x.dtype))
         variance, mean = torch.var_mean(wide, self.axes, correction=0, keepdim=True)
@@ -112,15 +148,44 @@ class Moments(Reduction):
     def partial(self, x: AbstractTensor) -> tuple[Reduction, Op]:
         return self, MergeMoments(self.axes)
 
-    def flops(self, inputs: Sequence[Abstract], output: Abstract) -> int:
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 4 * as_tensor(inputs[0]).numel
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        x, axes = call.x.tensor, reduced_axes(call)
+        correction = next(n for n in (call["correction"], call["unbiased"], 1) if n is not None)
+        count = math.prod(x.sizes[axis] for axis in axes)
+        if not isinstance(correction, int | float) or count <= correction:
+            return None
+        moments = call.emit(cls(axes), call.x)
+        mean, squares = (
+            reshaped(call, call.emit(Slice(x.rank, i, i + 1), moments), moments.tensor.sizes[:-1])
+            for i in (1, 2)
+        )
+        spread = call.emit(Pointwise("div"), squares, ValueNode(count - correction))
+        if call.op.name.startswith("std"):
+            spread = call.emit(Pointwise("sqrt"), spread)
+        results = [squeezed(call, cast(call, node, x.dtype)) for node in (spread, mean)]
+        return results[: len(call.results)]
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        count = math.prod(x.tensor.sizes[axis] for axis in self.axes)
+        x = out.cast(x, result.dtype)
+        mean = _mean(out, x, self.axes)
+        centred = out.op("Sub", x, mean)
+        last, *rest = sorted(self.axes, reverse=True)
+        squares = out.reduce("SumSquare", centred, [last])
+        squares = out.reduce("Sum", squares, rest) if rest else squares
+        counts = out.op("Expand", out.constant(count, result.dtype), list(result.sizes[:-1]))
+        return stacked(out, [counts, mean, squares], result.rank - 1)
 
 
 @attrs.frozen
 class MergeMoments(Reduction):
     """The Moments of a whole, from those of its parts along `axes`, weighted by their counts."""
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    def infer(self, inputs: Inputs) -> Abstract:
         result = self._reduced(inputs)
         require(result.dims[-1] == 3, "takes the result of Moments")
         return result
@@ -132,10 +197,103 @@ class MergeMoments(Reduction):
         spread = (squares + counts * (means - mean).square()).sum(self.axes, True)
         return torch.stack([count, mean, spread], -1)
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         raise Refusal("statistics are merged whole")
 
     def partial(self, x: AbstractTensor) -> tuple[Reduction, Op]:
         return self, self
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        last = result.rank - 1
+        return stacked(out, merged(out, unstacked(out, x, last), self.axes), last)
+
+
+def reduced_axes(call: AtenCall) -> tuple[int, ...]:
+    """The axes that a reduction names; naming none means all."""
+    rank = call.x.tensor.rank
+    require(rank, "a scalar has no axes")
+    named = () if call["dim"] is None else call.ints("dim")
+    return tuple(sorted(axis % rank for axis in named or range(rank)))
+
+
+def _onnx_axes(call: OnnxCall) -> tuple[int, ...]:
+    axes = call.get("axes") or call.numbers(1)
+    if not axes and not call.get("noop_with_empty_axes"):
+        axes = range(2 * call.name.startswith("Global"), call.x.tensor.rank)
+    return tuple(sorted(map(call.axis, axes or ())))
+
+
+def squeezed(call: SourceCall[Any], node: AnfNode) -> AnfNode:
+    """A reduction that has kept its axes, in the shape of the source's result."""
+    return node if node.tensor.rank == call.result.rank else reshaped(call, node, call.result.sizes)
+
+
+def stacked(out: OnnxWriter, parts: Sequence[Value], rank: int) -> Value:
+    return out.concat([out.with_axes("Unsqueeze", part, [rank]) for part in parts], rank)
+
+
+def unstacked(out: OnnxWriter, x: Value, axis: int) -> list[Value]:
+    return [out.op("Gather", x, out.constant(i, torch.int64), axis=axis) for i in range(3)]
+
+
+def _mean(out: OnnxWriter, x: Value, axes: Sequence[int]) -> Value:
+    """One axis at a time: ONNX Runtime adds in order, and so loses precision on long sums."""
+    for axis in sorted(axes, reverse=True):
+        x = out.reduce("Mean", x, [axis])
+    return x
+
+
+def merged(out: OnnxWriter, parts: Sequence[Value], axes: Sequence[int]) -> list[Value]:
+    counts, means, squares = parts
+    count = out.reduce("Sum", counts, axes)
+    mean = out.reduce("Sum", out.op("Mul", means, out.op("Div", counts, count)), axes)
+    apart = out.op("Sub", means, mean)
+    between = out.op("Mul", counts, out.op("Mul", apart, apart))
+    return [count, mean, out.reduce("Sum", out.op("Add", squares, between), axes)]
+
+
+@rule(ATEN, "any all")
+def _logical(call: AtenCall) -> Found:
+    if call["dim"] == [] or not call.x.tensor.numel:
+        return None
+    op = Reduce(reduced_axes(call), "max" if call.name == "any" else "min")
+    return squeezed(call, call.emit(op, cast(call, call.x, torch.bool)))
+
+
+@rule(ATEN, "linalg_vector_norm norm")
+def _length(call: AtenCall) -> Found:
+    if 2 not in (call["ord"], call["p"]) or not call.x.tensor.dtype.is_floating_point:
+        return None
+    dtype = call.result.dtype
+    squares = call.emit(Pointwise("square"), cast(call, call.x, accumulator(dtype)))
+    length = call.emit(Pointwise("sqrt"), call.emit(Reduce(reduced_axes(call)), squares))
+    return squeezed(call, cast(call, length, dtype))
+
+
+@rule(ONNX_AS_ATEN, "ReduceMean ReduceSum ReduceMax ReduceMin ReduceL2 ReduceSumSquare")
+def _reduce_for_torch(call: OnnxCall) -> Found:
+    axes, kept = list(_onnx_axes(call)), bool(call.get("keepdims", 1))
+    if not axes or 0 in call.x.tensor.dims or not call.result.dtype.is_floating_point:
+        return None
+    if call.name == "ReduceL2":
+        return call.foreign("linalg_vector_norm.default", call.x, 2, axes, kept)
+    if call.name == "ReduceSumSquare":
+        return call.foreign("sum.dim_IntList", pointwise(call, "mul", call.x, call.x), axes, kept)
+    names = {
+        "Mean": "mean.dim",
+        "Sum": "sum.dim_IntList",
+        "Max": "amax.default",
+        "Min": "amin.default",
+    }
+    return call.foreign(names[call.name.removeprefix("Reduce")], call.x, axes, kept)
+
+
+@rule(ATEN_AS_ONNX, "mean.dim sum.dim_IntList amax.default amin.default linalg_vector_norm.default")
+def _reduce_as_onnx(out: OnnxWriter, op: Foreign, x: Value, *args: Any) -> Value:
+    kind = op.base_name.removeprefix("a").title()
+    if op.base_name == "linalg_vector_norm":
+        if args[0] not in (1, 2):
+            raise ModelError(f"ONNX has no norm of order {args[0]}")
+        kind, args = f"L{int(args[0])}", args[1:]
+    x, (axes, kept) = out.cast(x, as_tensor(op.result).dtype), args[:2]
+    return out.with_axes(f"Reduce{kind}", x, axes or range(x.tensor.rank), keepdims=int(kept))

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor
-from .base import Need, Op, Piece, extent, passed_through, require, tensors
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Parameter, callee_of, weight_of
+from ..ir.errors import ModelError
+from .base import Inputs, Need, Piece, extent, passed_through, require, tensors
+from .foreign import Foreign
+from .layout import sliced
+from .pad import Pad, rolled
+from .portable import ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
+from .source import AtenCall, OnnxCall
+from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
-class Take(Op):
+class Take(Portable):
     """The `rows` of `axis`, which never decrease.
 
     The second operand holds `rows` as a tensor, give or take a constant. `phase` tells apart the
@@ -27,7 +33,9 @@ class Take(Op):
     rows: tuple[int, ...]
     phase: int = 0
 
-    def infer(self, inputs: Sequence[Abstract]) -> Abstract:
+    aten_names = ("index", "_unsafe_index", "index_select")
+
+    def infer(self, inputs: Inputs) -> Abstract:
         x, table = tensors(inputs, 2)
         require(0 <= self.axis < x.rank, f"has no axis {self.axis}")
         require(table == AbstractTensor(torch.int64, (len(self.rows),)), "needs one index per row")
@@ -35,13 +43,10 @@ class Take(Op):
         require(self.rows and all(a <= b for a, b in bounded), "the rows are not in order")
         return x.resized(self.axis, len(self.rows))
 
-    def lower(self, *args: Any) -> Any:
-        x, table = args
+    def lower(self, x: torch.Tensor, table: torch.Tensor) -> Any:
         return taken(x, self.axis, table - (table[:1] - self.rows[0]))
 
-    def region(
-        self, axis: int, lo: int, hi: int, inputs: Sequence[Abstract], output: AbstractTensor
-    ) -> Piece:
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis != self.axis:
             return passed_through(self, axis, lo, hi, inputs)
         size, first = extent(inputs[0], axis), self.rows[lo]
@@ -49,6 +54,18 @@ class Take(Op):
         phase = 0 if _repeats(self.rows, size) else lo
         op = Take(axis, tuple(row - first for row in self.rows[lo:hi]), phase)
         return Piece(op, (Need(axis, first, self.rows[hi - 1] + 1), Need(0, lo, hi)), lo, hi, pace)
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        if call.name != "index_select":
+            return _indexed(call)
+        weight = weight_of(call["index"])
+        if weight is None or not weight.abstract.numel:
+            return None
+        return _picked(call, call.x, call.axis("dim"), weight.load().flatten().long())
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value, table: Value) -> Value:
+        return out.op("Gather", x, list(self.rows), axis=self.axis)
 
 
 def taken(x: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tensor:
@@ -64,3 +81,68 @@ def _repeats(rows: tuple[int, ...], size: int) -> bool:
     read, made = Fraction(size, len(rows)).as_integer_ratio()
     pairs = [(a, b) for a, b in zip(rows, rows[made:], strict=False) if a > 0 and b < size - 1]
     return bool(pairs) and all(b - a == read for a, b in pairs)
+
+
+def _indexed(call: AtenCall) -> Found:
+    """A constant list of rows for each of some adjacent axes: decomposed padding or resizing."""
+    picks = {axis: index for axis, index in enumerate(call["indices"]) if index is not None}
+    if not picks or max(picks) - min(picks) >= len(picks):
+        return None
+    x = call.x
+    for axis, index in picks.items():
+        weight, after = weight_of(index), max(picks) - axis
+        if weight is None or index.tensor.dtype != torch.int64:
+            return None
+        rows = weight.load().flatten()
+        lengthwise = (*[1] * (index.tensor.rank - after - 1), len(rows), *[1] * after)
+        require(index.tensor.shape == lengthwise and len(rows), "the indices are not a grid")
+        start = int(rows[0])
+        consecutive = rows.equal(torch.arange(start, start + len(rows)))
+        if consecutive and len(picks) == index.tensor.rank == 1:  # a pad that adds nothing
+            return sliced(call, axis, start, start + len(rows))
+        x = _picked(call, x, axis, rows)
+    return x
+
+
+def _picked(call: AtenCall, x: AnfNode, axis: int, rows: torch.Tensor) -> AnfNode:
+    size = x.tensor.sizes[axis]
+    whole = torch.arange(size)
+    if rows.equal(whole.roll(-int(rows[0]))):
+        return rolled(call, x, axis, int(rows[0]))
+    for mode, before in (("reflect", int(rows[0])), ("replicate", int((rows == 0).sum()) - 1)):
+        pair = before, len(rows) - size - before
+        fits = min(pair) >= 0 and (mode == "replicate" or max(pair) < size)
+        if fits and Pad((pair,), mode=mode).lower(whole).equal(rows):
+            pads = (pair, *[(0, 0)] * (x.tensor.rank - axis - 1))
+            inner = callee_of(x)
+            if isinstance(x, CNode) and isinstance(inner, Pad) and inner.mode == mode:
+                outer, rest = inner.pads[: -len(pads)], inner.pads[-len(pads) :]
+                if outer and not any(map(any, rest)):
+                    x, pads = x.args[0], (*outer, *pads)
+            return call.emit(Pad(pads, mode=mode), x)
+    return call.emit(Take(axis, tuple(rows.tolist())), x, Parameter.weight("rows", rows))
+
+
+@rule(ONNX_AS_ATEN, "Gather")
+def _gather(call: OnnxCall) -> Found:
+    skipped = [None] * call.axis("axis", 0)
+    return call.foreign("index.Tensor", call.x, [*skipped, call.args[1]])
+
+
+@rule(ATEN_AS_ONNX, "select.int index_select.default")
+def _select(out: OnnxWriter, op: Foreign, x: Value, axis: int, index: Any) -> Value:
+    index = index if isinstance(index, Value) else out.constant(index, torch.int64)
+    return out.op("Gather", x, index, axis=axis)
+
+
+@rule(ATEN_AS_ONNX, "embedding.default")
+def _embedding(out: OnnxWriter, op: Foreign, table: Value, index: Value, *_: Any) -> Value:
+    return out.op("Gather", table, index)
+
+
+@rule(ATEN_AS_ONNX, "index.Tensor")
+def _index(out: OnnxWriter, op: Foreign, x: Value, indices: list[Value | None]) -> Value:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype not in (torch.int32, torch.int64):
+        raise ModelError("only one tensor of integers can index")
+    return _select(out, op, x, *given[0])

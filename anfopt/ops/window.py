@@ -1,15 +1,18 @@
-"""The geometry that convolutions, pooling and padding share."""
+"""The geometry that convolutions, pooling and padding share, and how ONNX says it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 
-from ..ir import Dim
-from .base import Need, require
+from ..ir import Dim, ShapeError
+from .base import Need, Op, Piece, require
+from .source import OnnxCall
+from .writer import END, OnnxWriter, Value
 
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 """(before, after) for each of the last axes. A negative amount crops."""
@@ -59,3 +62,94 @@ def symmetric_part(pads: Pads) -> tuple[list[int], list[tuple[int, int]]]:
     """The padding that a torch operator can apply itself, and what remains."""
     common = [max(0, min(pair)) for pair in pads]
     return common, [(a - c, b - c) for (a, b), c in zip(pads, common, strict=True)]
+
+
+def paired(flat: Sequence[int]) -> Pads:
+    """The inverse of `onnx_pads`."""
+    return tuple(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
+
+
+def onnx_pads(pads: Sequence[tuple[int, int]]) -> list[int]:
+    """Pads as ONNX lists them: all that come before, then all that come after."""
+    return [pair[side] for side in (0, 1) for pair in pads]
+
+
+def window_of(call: OnnxCall, count: int) -> tuple[tuple[int, ...], tuple[int, ...], str]:
+    """Strides, dilations and `auto_pad`."""
+    ones = (1,) * count
+    mode = call.get("auto_pad") or "NOTSET"
+    return call.get("strides") or ones, call.get("dilations") or ones, mode
+
+
+def halves(total: int, mode: str) -> tuple[int, int]:
+    small = total // 2
+    return (small, total - small) if mode == "SAME_UPPER" else (total - small, small)
+
+
+def pads_of(call: OnnxCall, kernel: Sequence[int]) -> Pads:
+    """The padding of a convolution or a pool, with `auto_pad` resolved for the whole input."""
+    stride, dilation, mode = window_of(call, len(kernel))
+    if not mode.startswith("SAME"):
+        return paired((mode == "NOTSET" and call.get("pads")) or (0,) * 2 * len(kernel))
+    pads = []
+    for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=False), 2):
+        last = 1 if s == 1 else (call.extent(axis) - 1) % s + 1
+        total = d * (k - 1) + 1 - last
+        if total < -1 or (total < 0 and call.name != "Conv"):
+            raise ShapeError("runtimes disagree on padding that would be negative")
+        pads.append(halves(max(total, 0), mode))
+    return tuple(pads)
+
+
+def growth(pads: Sequence[tuple[int, int]]) -> Pads:
+    return tuple((max(a, 0), max(b, 0)) for a, b in pads)
+
+
+def cropped(out: OnnxWriter, x: Value, pads: Sequence[tuple[int, int]], rank: int) -> Value:
+    """Without the rows that the negative amounts stand for."""
+    ranges = {
+        axis: (max(-a, 0), b if b < 0 else END, 1)
+        for axis, (a, b) in enumerate(pads, rank - len(pads))
+        if min(a, b) < 0
+    }
+    return out.cut(x, ranges) if ranges else x
+
+
+def written_pad(
+    out: OnnxWriter,
+    x: Value,
+    pads: Sequence[tuple[int, int]],
+    rank: int,
+    value: float = 0,
+    mode: str = "constant",
+) -> Value:
+    """Pads, and then crops."""
+    amounts = onnx_pads([*[(0, 0)] * (rank - len(pads)), *growth(pads)])
+    if any(amounts):
+        x = out.op("Pad", x, amounts, value or None, mode=mode)
+    return cropped(out, x, pads, rank)
+
+
+def survives(dims: Sequence[Dim], pads: Sequence[tuple[int, int]]) -> bool:
+    """Whether cropping first leaves a row on every axis."""
+    pairs = zip(dims[len(dims) - len(pads) :], pads, strict=True)
+    return all(not isinstance(n, int) or n + min(a, 0) + min(b, 0) > 0 for n, (a, b) in pairs)
+
+
+def onnx_window(
+    out: OnnxWriter, x: Value, pads: Pads, inside: bool, value: float = 0
+) -> tuple[Value, list[int]]:
+    """The operand and the `pads` of an ONNX operator that pads for itself only if `inside`."""
+    if inside:
+        return cropped(out, x, pads, x.tensor.rank), onnx_pads(growth(pads))
+    return written_pad(out, x, pads, x.tensor.rank, value), [0] * 2 * len(pads)
+
+
+def times(size: Dim, factor: int) -> Dim:
+    return size * factor if isinstance(size, int) else size if factor == 1 else None
+
+
+def in_blocks(op: Op, axis: int, lo: int, hi: int, factor: int) -> Piece:
+    """The piece of an operator that makes `factor` rows of each input row."""
+    start, stop = lo // factor, -(-hi // factor)
+    return Piece(op, (Need(axis, start, stop),), start * factor, stop * factor, Fraction(1, factor))

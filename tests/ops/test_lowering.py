@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from anfopt import ops
 from anfopt.ir import AbstractTensor, ParseError, ValueNode, parse
-from anfopt.ops.pointwise import POINTWISE_FUNCTIONS
+from anfopt.ops.functions import POINTWISE_FUNCTIONS
 
 thorough = settings(max_examples=4 * settings().max_examples)
 

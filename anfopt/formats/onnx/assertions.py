@@ -17,8 +17,9 @@ import torch
 from ...errors import ModelError
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, ShapeError, weight_of
 from ...ir.symbolic import FUNCTIONS, linear_form, parsed, symbols_in
+from ...ops.writer import Value
 from ...signature.model import Signature
-from .emitter import Scope, Value
+from .emitter import Scope
 
 _ARITHMETIC = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul"}
 _BITWISE = {ast.BitAnd: "BitwiseAnd", ast.BitOr: "BitwiseOr", ast.BitXor: "BitwiseXor"}
@@ -32,18 +33,6 @@ _TESTS = {
 _ALIKE = {FUNCTIONS[name]: name.title() for name in ("abs", "max", "min")}
 _ROUNDINGS = {FUNCTIONS[f"math.{name}"]: name.title() for name in ("floor", "ceil")}
 _ROUNDINGS[FUNCTIONS["round"]] = "Round"
-
-
-def asserted(out: Scope, test: Any, message: str) -> Value:
-    """A scalar 1 that cannot be computed unless `test` is true."""
-    test = test if isinstance(test, Value) else out.constant(bool(test), torch.bool)
-    failed = out.cast(out.op("Not", out.cast(test, torch.bool)), torch.int64)
-    if test.tensor.shape:
-        failed = out.op("Reshape", failed, [])
-    place, out.shared.place = out.shared.place, message
-    one = out.op("Gather", out.constant([1], torch.int64), failed)
-    out.shared.place = place
-    return one
 
 
 def after(out: Scope, x: Value, assertions: Sequence[Value]) -> Value:
@@ -83,7 +72,7 @@ def of_signature(out: Scope, signature: Signature, inputs: Mapping[str, Value]) 
             raise ModelError(
                 f"ONNX cannot express the guard {condition[:200]!r}; fix the sizes with --shape"
             ) from error
-        assertions.append(asserted(out, test, f"the model requires {condition}"))
+        assertions.append(out.asserted(test, f"the model requires {condition}"))
     return assertions
 
 

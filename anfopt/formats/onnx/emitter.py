@@ -9,30 +9,11 @@ import attrs
 import onnx
 import torch
 
-from ...errors import ModelError
-from ...ir import Abstract, AbstractTensor, Parameter, Weight, as_tensor
+from ...ir import Abstract, AbstractTensor, Parameter, Weight
+from ...ops.base import Inputs
+from ...ops.writer import Node, OnnxWriter, Value
 from .external import Bytes
 from .values import code_of, to_bytes
-
-END = (1 << 63) - 1
-
-
-@attrs.define(eq=False)
-class Value:
-    """`name` is a wish until the file is written. A `declared` value has its type written too."""
-
-    name: str
-    abstract: Abstract
-    maker: Node | None = None
-    declared: bool = False
-
-    @property
-    def tensor(self) -> AbstractTensor:
-        return as_tensor(self.abstract)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
 
 
 @attrs.define(eq=False, kw_only=True)
@@ -48,19 +29,11 @@ class Initializer(Value):
     is_input: bool = False
     inspected: bool = False
 
-
-@attrs.define(eq=False)
-class Node:
-    """An attribute is a Python value, an AttributeProto or a Scope. `notes` are for `tidy`."""
-
-    op_type: str
-    inputs: list[Value | None]
-    outputs: list[Value | None]
-    attributes: dict[str, Any]
-    name: str
-    domain: str = ""
-    overload: str = ""
-    notes: Any = None
+    def data(self) -> torch.Tensor | None:
+        if self.weight is None or self.is_input:
+            return None
+        self.inspected = True
+        return self.weight.load()
 
 
 @attrs.define(eq=False)
@@ -74,7 +47,7 @@ class Shared:
 
 
 @attrs.define(eq=False)
-class Scope:
+class Scope(OnnxWriter):
     """One graph. `is_step` marks the body of a streamed loop."""
 
     shared: Shared
@@ -89,14 +62,12 @@ class Scope:
     def opset(self) -> int:
         return self.shared.opset
 
-    def has(self, op_type: str) -> bool:
-        return bool(onnx.defs.has(op_type, self.opset))
-
-    def attributes_of(self, op_type: str) -> list[str]:
-        return list(onnx.defs.get_schema(op_type, self.opset).attributes)
+    def has(self, op_type: str, attribute: str = "") -> bool:
+        if not onnx.defs.has(op_type, self.opset):
+            return False
+        return not attribute or attribute in onnx.defs.get_schema(op_type, self.opset).attributes
 
     def used(self, op_type: str) -> bool:
-        """Whether the source had this operator, and so its runtime knows it."""
         return op_type in self.shared.operators and self.has(op_type)
 
     def input(self, name: str, abstract: Abstract) -> Value:
@@ -104,11 +75,7 @@ class Scope:
         return self.inputs[-1]
 
     def add(
-        self,
-        op_type: str,
-        inputs: Sequence[Value | None],
-        results: Sequence[Abstract],
-        **fields: Any,
+        self, op_type: str, inputs: Sequence[Value | None], results: Inputs, **fields: Any
     ) -> list[Value]:
         place = self.shared.place
         node = Node(op_type, list(inputs), [], fields.pop("attributes", {}), place, **fields)
@@ -116,29 +83,6 @@ class Scope:
         node.outputs = list(made)
         self.nodes.append(node)
         return made
-
-    def op(
-        self, op_type: str, *operands: Any, dtype: Any = None, notes: Any = None, **given: Any
-    ) -> Value:
-        """A node with one result, of the dtype of the first operand unless `dtype` is given.
-
-        An operand that is a number takes that operand's dtype; a list is a vector of int64.
-        """
-        if not self.has(op_type):
-            raise ModelError(f"opset {self.opset} has no {op_type}")
-        tensors = [x for x in operands[op_type == "Where" :] if isinstance(x, Value)]
-        like = tensors[0].dtype if tensors else dtype or torch.int64
-        inputs = [
-            x
-            if x is None or isinstance(x, Value)
-            else self.constant(x, torch.int64 if isinstance(x, list | tuple) else like)
-            for x in operands
-        ]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        attributes = {key: value for key, value in given.items() if value is not None}
-        result = AbstractTensor(dtype or like, None)
-        return self.add(op_type, inputs, [result], attributes=attributes, notes=notes)[0]
 
     def constant(self, data: Any, dtype: torch.dtype) -> Value:
         key = (repr(data), dtype)
@@ -171,7 +115,6 @@ class Scope:
         return self.shared.weights[weight, sizes]
 
     def shaped(self, x: Value, sizes: Sequence[int]) -> Value:
-        """A vector in another shape. A weight is stored in that shape, which takes no node."""
         if x.tensor.shape == tuple(sizes):
             return x
         if isinstance(x, Initializer) and x.weight and not x.is_input:
@@ -179,11 +122,8 @@ class Scope:
         return self.op("Reshape", x, list(sizes))
 
     def own(self, x: Value) -> Value:
-        """A weight that ONNX Runtime will treat as this graph's.
-
-        It packs the weights of a convolution only where they lie in the convolution's own graph,
-        and it puts there whatever it computes from constants.
-        """
+        """ONNX Runtime packs the weights of a convolution only where they lie in its own graph,
+        and it puts there whatever it computes from constants."""
         if not (self.is_step and isinstance(x, Initializer)):
             return x
         if x not in self.cache:
@@ -198,26 +138,15 @@ class Scope:
         made.abstract = AbstractTensor(dtype, x.tensor.shape)
         return made
 
-    def with_axes(self, op_type: str, x: Value, axes: Sequence[int], **given: Any) -> Value:
-        """An operator whose axes were an attribute in early opsets."""
-        since = 13 if op_type in ("ReduceSum", "Squeeze", "Unsqueeze") else 18
-        if self.opset < since:
-            return self.op(op_type, x, axes=list(axes), **given)
-        return self.op(op_type, x, list(axes), **given)
-
-    def reduce(self, kind: str, x: Value, axes: Sequence[int]) -> Value:
-        return self.with_axes(f"Reduce{kind}", x, axes, keepdims=1, notes=tuple(axes))
-
-    def rows(self, x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
-        return self.cut(x, {axis: (start, stop, step)})
-
-    def cut(self, x: Value, ranges: dict[int, tuple[int, int, int]]) -> Value:
-        starts, stops, steps = zip(*ranges.values(), strict=True)
-        strided = steps if set(steps) != {1} else None
-        return self.op("Slice", x, starts, stops, list(ranges), strided, notes=ranges)
-
-    def concat(self, parts: Sequence[Value], axis: int) -> Value:
-        return self.op("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
+    def asserted(self, test: Any, message: str) -> Value:
+        test = test if isinstance(test, Value) else self.constant(bool(test), torch.bool)
+        failed = self.cast(self.op("Not", self.cast(test, torch.bool)), torch.int64)
+        if test.tensor.shape:
+            failed = self.op("Reshape", failed, [])
+        place, self.shared.place = self.shared.place, message
+        one = self.op("Gather", self.constant([1], torch.int64), failed)
+        self.shared.place = place
+        return one
 
     def scopes(self) -> list[Scope]:
         """This graph and those within it, outer ones first."""
@@ -225,11 +154,3 @@ class Scope:
         for scope in found:
             found += [a for n in scope.nodes for a in n.attributes.values() if isinstance(a, Scope)]
         return found
-
-
-def data_of(value: Value) -> torch.Tensor | None:
-    """The elements of a weight."""
-    if not isinstance(value, Initializer) or value.weight is None or value.is_input:
-        return None
-    value.inspected = True
-    return value.weight.load()

@@ -9,39 +9,32 @@ import attrs
 import onnx
 
 from ...errors import ModelError, ShapeError
-from ...ir import (
-    AbstractTensor,
-    AbstractTuple,
-    CNode,
-    Depend,
-    FuncGraph,
-    callee_of,
-)
+from ...ir import AbstractTensor, AbstractTuple, CNode, Depend, FuncGraph, callee_of
 from ...ops import Foreign, Loop, OnnxOp, Op
 from ...ops.evaluate import lowering
+from ...ops.portable import ATEN_AS_ONNX, RULES, Portable
+from ...ops.writer import Value
 from ..walking import translated
-from . import spellings_geometry, spellings_pointwise, spellings_resize  # noqa: F401  (they register)
 from .assertions import after
 from .decode import OWN
-from .emitter import Initializer, Scope, Value
-from .from_aten import encode_foreign, is_convertible
+from .emitter import Initializer, Scope
 from .loops import encode_loop
-from .spellings import SPELLINGS
 from .values import ABSENT, attribute_proto, items_of, type_of, unpacked
 
 
 def require_convertible(root: FuncGraph) -> None:
-    missing = {
-        node.type_name
-        for node in root.all_cnodes()
-        if isinstance(op := node.callee, Op)
-        and not (type(op) in SPELLINGS or isinstance(op, Loop | OnnxOp))
-        and not (isinstance(op, Foreign) and is_convertible(op))
-    }
+    missing = sorted({n.type_name for n in root.all_cnodes() if not _has_form(n.callee)})
     if missing:
-        raise ModelError(
-            f"these operators cannot be converted to ONNX: {', '.join(sorted(missing))}"
-        )
+        raise ModelError(f"these operators cannot be converted to ONNX: {', '.join(missing)}")
+
+
+def _has_form(op: object) -> bool:
+    if isinstance(op, Foreign):
+        on_sizes = getattr(op.result, "kind", None) in ("int", "bool")
+        return (op.domain == "aten" or on_sizes) and op.name in RULES[ATEN_AS_ONNX]
+    if isinstance(op, Portable):
+        return type(op).to_onnx is not Portable.to_onnx
+    return isinstance(op, Loop | OnnxOp) or not isinstance(op, Op)
 
 
 def inline(out: Scope, graph: FuncGraph, args: Sequence[Any]) -> Any:
@@ -58,13 +51,14 @@ def _node(out: Scope, node: CNode, args: list[Any]) -> Any:
         return _initializer(op, node, args) if op.domain == OWN else _foreign(out, op, args)
     if isinstance(op, Depend):
         return _waiting(out, node, args)
-    if not isinstance(op, Op):
+    if not isinstance(op, Portable | Foreign):
         return lowering(op)(*args)
     try:
         if isinstance(op, Foreign):
-            made = encode_foreign(out, op, args)
+            *_, form = RULES[ATEN_AS_ONNX][op.name].values()
+            made = form(out, op, *(op.named(args).values() if op.schema else op.arguments(args)[0]))
         else:
-            made = SPELLINGS[type(op)](out, op, node.abstract, *args)
+            made = op.to_onnx(out, node.tensor, *args)
     except (ModelError, ShapeError) as error:
         raise ModelError(f"cannot save {node.type_name} {node.name!r} as ONNX: {error}") from error
     for item, abstract in zip(

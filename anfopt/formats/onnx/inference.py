@@ -22,6 +22,7 @@ from ...ir import (
     weight_of,
 )
 from ...ops import OnnxOp
+from ...ops.layout import onnx_rows
 from ...ops.pointwise import broadcast
 from .values import ABSENT, UNKNOWN, abstract_of, attribute_proto, items_of, tensor_proto, type_of
 
@@ -30,7 +31,6 @@ Dims: TypeAlias = tuple[Dim, ...]
 
 LONGEST = 64
 
-OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 _ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
     "Add": operator.add,
@@ -134,7 +134,7 @@ def _from_shapes(
                 if not isinstance(axis, int) or not -len(source) <= axis < len(source):
                     return None
                 numbers = [n for n in (source[axis], *bounds) if isinstance(n, int)]
-                made[axis] = len(sliced(*numbers)) if len(numbers) == 4 and numbers[3] else None
+                made[axis] = len(onnx_rows(*numbers)) if len(numbers) == 4 and numbers[3] else None
             return tuple(made)
         case "Slice", [_, _, _, tuple() as axes, *_] if result.shape is None or not result.numel:
             dims = args[0].tensor.dims
@@ -145,14 +145,6 @@ def _from_shapes(
                     for i, n in enumerate(dims)
                 )
     return None
-
-
-def sliced(size: int, start: int, stop: int, step: int) -> range:
-    """The rows that ONNX Runtime's Slice takes. Backwards it differs from Python's: a start before
-    the first row is that row, and a stop in OPEN_ENDS is none."""
-    if step < 0:
-        return range(size)[max(start, -size) : None if stop in OPEN_ENDS else stop : step]
-    return range(size)[start:stop:step]
 
 
 def _product(dims: Dims) -> Dim:

@@ -17,8 +17,8 @@ import torch
 
 from ...ir import Abstract, AbstractTensor, FuncGraph, as_tensor
 from ...ops import Loop, Stage, Window
-from .emitter import Scope, Value
-from .spellings import transposed
+from ...ops.writer import Value
+from .emitter import Scope
 from .values import abstract_of, code_of, items_of
 
 Inline = Callable[[Scope, FuncGraph, Sequence[Any]], Any]
@@ -132,7 +132,7 @@ def _looped(
         axis, sizes = loop.axes[index], stack.tensor.sizes
         order = [*range(1, axis + 1), 0, *range(axis + 1, len(sizes))]
         joined = loop.results[index].resized(axis, stage.count * sizes[axis + 1])
-        moved = transposed(out, stack, order) if axis else stack
+        moved = out.transposed(stack, order) if axis else stack
         strips[index].append(out.op("Reshape", moved, joined.sizes))
     for value, abstract in zip(done, items_of(body.output.abstract)[count:], strict=False):
         value.abstract = abstract

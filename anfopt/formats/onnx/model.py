@@ -10,9 +10,10 @@ import torch
 from ...errors import ModelError
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter
 from ...ops.atomic import without_buffers
+from ...ops.writer import Value
 from ...signature.model import Signature
 from .assertions import after, of_signature
-from .emitter import Initializer, Scope, Shared, Value
+from .emitter import Initializer, Scope, Shared
 from .encode import inline, require_convertible
 from .external import byte_count
 from .header import DEFAULT_OPSET, KEY, bare_model, opsets_of

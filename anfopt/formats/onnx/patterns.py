@@ -23,7 +23,7 @@ from ...ir import (
     weight_of,
 )
 from ...ops import OnnxOp, Op, Pointwise
-from .rules import filled
+from ...ops.norm import filled
 
 
 class _Mismatch(Exception):

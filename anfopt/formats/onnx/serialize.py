@@ -9,7 +9,8 @@ import attrs
 import onnx
 
 from ...ir import AbstractTensor
-from .emitter import Initializer, Node, Scope, Value
+from ...ops.writer import Node, Value
+from .emitter import Initializer, Scope
 from .values import type_of
 
 

@@ -18,10 +18,8 @@ from ...ir import (
     MakeTuple,
     Parameter,
     Primitive,
-    ShapeError,
     TupleGetItem,
     ValueNode,
-    compatible,
     graph_of,
     weight_of,
 )
@@ -29,11 +27,11 @@ from ...ir.limits import MAX_NODES
 from ...ops import Concat, Loop, OnnxOp, Op, Reshape
 from ...ops.composite import COMPOSITE_TYPE
 from ...ops.foreign import Foreign
-from . import rules_geometry  # noqa: F401  (it registers rules)
+from ...ops.portable import recognized
+from ...ops.source import SourceCall
 from .header import OLDEST_OPSET
 from .inference import Dims, constant_elements, elements, inferred
 from .patterns import fuse
-from .rules import RULES, Call
 from .session import evaluate
 from .values import ABSENT, ORDINARY, UNKNOWN, items_of
 
@@ -115,30 +113,18 @@ class _Builder:
         elif items is not None and all(isinstance(item, int) for item in items):
             value = torch.tensor(items).to(result.dtype).reshape(result.sizes)
             return Parameter.weight(node.name, value)
-        made = self._recognized(node, op, args, known, used) or self._emit(node, op, args)
+        made = self._recognized(node, op, args, used) or self._emit(node, op, args)
         if items is not None:
             self.elements[made] = items
         return made
 
     def _recognized(
-        self, node: CNode, op: OnnxOp, args: list[AnfNode], known: list[Dims | None], used: set[int]
+        self, node: CNode, op: OnnxOp, args: list[AnfNode], used: set[int]
     ) -> AnfNode | None:
-        wanted = items_of(op.result)
-        if op.domain or op.version < OLDEST_OPSET or not wanted:
-            return None
-        if op.op_type == "Identity" and len(args) == 1:
+        if (op.type_name, len(args)) == ("onnx.Identity", 1) and op.version >= OLDEST_OPSET:
             return args[0]
-        kinds = [t for t in (*(arg.abstract for arg in args), *wanted) if t != ABSENT]
-        if op.op_type not in RULES or not all(getattr(t, "dtype", 0) in ORDINARY for t in kinds):
-            return None
-        call = Call(op, args, known, lambda op, *operands: self._emit(node, op, operands))
-        try:
-            found = RULES[op.op_type](call)
-        except (ShapeError, LookupError, TypeError, ZeroDivisionError):
-            return None  # a malformed node stays as it is, for its runtime to report
-        made = [found] if isinstance(found, AnfNode) else list(found or ())
-        fits = all(compatible(a.abstract, b) for a, b in zip(made, wanted, strict=False))
-        if not made or not fits or max(used) >= len(made):
+        call = SourceCall(op, args, lambda op, *operands: self._emit(node, op, operands))
+        if not is_readable(op, args) or not (made := recognized(call, used)):
             return None
         return node.like(MakeTuple(), made) if isinstance(op.result, AbstractTuple) else made[0]
 
@@ -241,6 +227,13 @@ class _Builder:
             result = AbstractTuple(items) if isinstance(result, AbstractTuple) else items[0]
         operands = [*inputs, *map(ValueNode, graphs), *(captured[i] for i in kept)]
         return node.like(attrs.evolve(op, result=self.named(result)), operands)
+
+
+def is_readable(op: OnnxOp, args: Sequence[AnfNode]) -> bool:
+    """Whether rules apply: it is ONNX's own operator, on types that torch computes with."""
+    kinds = [t for t in (*(arg.abstract for arg in args), *items_of(op.result)) if t != ABSENT]
+    ordinary = all(getattr(kind, "dtype", None) in ORDINARY for kind in kinds)
+    return ordinary and not op.domain and op.version >= OLDEST_OPSET
 
 
 def _items(node: AnfNode) -> Sequence[AnfNode]:

@@ -6,7 +6,8 @@ import collections
 import itertools
 
 from ...ir import AbstractTensor
-from .emitter import Node, Scope, Value
+from ...ops.writer import Node, Value
+from .emitter import Scope
 
 
 def tidy(root: Scope) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...ir import AbstractOpaque, Shares
 from ...ops import Foreign
-from ...ops.pointwise import POINTWISE_FUNCTIONS
+from ...ops.functions import POINTWISE_FUNCTIONS
 from .schema import Json, graphs, operator_of, subgraphs, tensor_names, variant
 
 _CHANGES_DTYPE = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})

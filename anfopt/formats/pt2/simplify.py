@@ -21,11 +21,9 @@ from ...ir import (
     MakeTuple,
     Parameter,
     Primitive,
-    ShapeError,
     TupleGetItem,
     ValueNode,
     callee_of,
-    compatible,
     graph_of,
     weight_of,
 )
@@ -33,11 +31,10 @@ from ...ir.symbolic import value_of
 from ...ir.variables import Recipe
 from ...ops import Foreign, Loop, Op, inline
 from ...ops.folding import Folding
-from . import rules_geometry, rules_matrix, rules_statistics  # noqa: F401  (they register rules)
-from .call import Call
+from ...ops.portable import recognized
+from ...ops.source import SourceCall
 from .decode import snapshot
 from .expressions import substituted
-from .rules import RULES
 
 _SMALL = 1 << 18
 """A constant is computed ahead if it has at most this many elements, or no more than it reads."""
@@ -126,15 +123,16 @@ class _Builder:
             raise InputError(f"the model rules out these sizes: {op.args[-1]}")
         if op.base_name.startswith("sym_constrain_range") and not args:
             op.lower()  # raises for a size outside the range
-        for rule in RULES.get(op.base_name, ()) if op.domain == "aten" else ():
-            call = Call(op, args, used, lambda op, *operands: _emit(node, op, operands))
-            try:
-                found = rule(call)
-            except ShapeError:
-                found = None
-            if found is not None and (result := _accepted(node, found, wanted, used)):
-                return result
-        return _emit(node, op, args)
+        made = None
+        if op.domain == "aten":
+            made = recognized(SourceCall(op, args, lambda op, *xs: _emit(node, op, xs)), used)
+        if made is None:
+            return _emit(node, op, args)
+        items = wanted.items if isinstance(wanted, AbstractTuple) else [wanted]
+        for found, item in zip(made, items, strict=False):
+            if isinstance(found, CNode):
+                found.abstract = _sharper(found.abstract, item)
+        return node.like(MakeTuple(), made) if isinstance(wanted, AbstractTuple) else made[0]
 
 
 def _constant(abstract: Abstract) -> ValueNode | None:
@@ -155,25 +153,6 @@ def _sharper(inferred: Abstract, source: Abstract) -> Abstract:
     return AbstractTensor(
         inferred.dtype, tuple(m if n is None or isinstance(m, int) else n for m, n in pairs)
     )
-
-
-def _accepted(
-    node: CNode, found: AnfNode | Sequence[AnfNode], wanted: Abstract, used: set[int | None]
-) -> AnfNode | None:
-    """What a rule made, if it has the source's types. It may leave out unused items of a tuple."""
-    if isinstance(found, AnfNode):
-        if not compatible(found.abstract, wanted):
-            return None
-        if isinstance(found, CNode):
-            found.abstract = _sharper(found.abstract, wanted)
-        return found
-    if not isinstance(wanted, AbstractTuple):
-        return None
-    if len(found) != len(wanted.items) and not used <= set(range(len(found))):
-        return None
-    if not all(_accepted(node, *pair, used) for pair in zip(found, wanted.items, strict=False)):
-        return None
-    return node.like(MakeTuple(), found)
 
 
 def _emit(source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:

@@ -1,4 +1,7 @@
-"""How torch's pointwise functions are written in ONNX. The forms are those that runtimes fuse."""
+"""The pointwise functions of torch that anfopt knows, and how ONNX says each.
+
+A new function is one entry of `ONNX_NAMES` or `_FORMS`. The forms are those that runtimes fuse.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,48 @@ from typing import Any
 
 import torch
 
-from ... import ops
-from ...errors import ModelError
-from ...ir import AbstractTensor
-from .emitter import Scope, Value
-from .rules import FUNCTIONS
-from .spellings import spells
+from ..ir import AbstractTensor
+from ..ir.errors import ModelError
+from .writer import OnnxWriter, Value
 
-_NAMES = {fn: name for name, fn in FUNCTIONS.items()} | {
+_SAME_NAME = """
+    Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mish Mul Neg Reciprocal
+    Relu Round Sigmoid Sin Sinh Softplus Sqrt Sub Tan Tanh Where
+""".split()  # noqa: SIM905
+
+ONNX_NAMES = {name: name.lower() for name in _SAME_NAME} | {
+    "And": "logical_and",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "bitwise_not",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "Equal": "eq",
+    "Greater": "gt",
+    "GreaterOrEqual": "ge",
+    "HardSwish": "hardswish",
+    "IsNaN": "isnan",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Not": "logical_not",
+    "Or": "logical_or",
+    "PRelu": "_prelu_kernel",
+    "Sign": "sign",
+    "Xor": "logical_xor",
+}
+"""The operators that are one function of torch's, with the same operands."""
+
+ONNX_ATTRIBUTES = {
+    "Celu": ("celu", {"alpha": 1.0}),
+    "Elu": ("elu", {"alpha": 1.0}),
+    "LeakyRelu": ("leaky_relu", {"alpha": 0.01}),
+    "Selu": ("elu", {"alpha": 1.6732631921768188, "gamma": 1.0507010221481323}),
+}
+"""Those whose attributes, here with their defaults, are the function's further operands."""
+
+MASKS = {"where": 0, "masked_fill": 1}
+"""The operand that stays boolean."""
+
+_NAMES = {fn: name for name, fn in ONNX_NAMES.items()} | {
     "maximum": "Max",
     "minimum": "Min",
     "pow": "Pow",
@@ -28,7 +65,7 @@ _TO_BOOL = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN"
 class _Writer:
     """`o.Add(x, 1)` writes a node."""
 
-    def __init__(self, out: Scope) -> None:
+    def __init__(self, out: OnnxWriter) -> None:
         self.out = out
 
     def __getattr__(self, op_type: str) -> Callable[..., Value]:
@@ -213,9 +250,14 @@ _ON_BOOLS |= {f"bitwise_{name}": name for name in ("and", "or", "xor", "not")}
 _NOTHING_ON_INTEGERS = ("ceil", "floor", "round", "trunc", "nan_to_num")
 
 
-@spells(ops.Pointwise)
-def _pointwise(out: Scope, op: ops.Pointwise, result: AbstractTensor, *operands: Any) -> Value:
-    fn, dtype = op.fn, result.dtype
+POINTWISE_FUNCTIONS = frozenset({*_NAMES, *_FORMS})
+
+
+def written(
+    out: OnnxWriter, fn: str, options: dict[str, Any], result: AbstractTensor, *operands: Any
+) -> Value:
+    """The function in ONNX, whose operators promote no types."""
+    dtype = result.dtype
     if fn in _TESTS:
         samples = [
             torch.ones([1] * min(x.tensor.rank, 1), dtype=x.dtype) if isinstance(x, Value) else x
@@ -226,9 +268,8 @@ def _pointwise(out: Scope, op: ops.Pointwise, result: AbstractTensor, *operands:
             dtype = dtype if dtype.is_floating_point else torch.float32
     if dtype == torch.bool and fn in _ON_BOOLS:
         fn = f"logical_{_ON_BOOLS[fn]}"
-    test = {"where": 0, "masked_fill": 1}.get(fn)
     args = [
-        out.cast(x, torch.bool if i == test else dtype) if isinstance(x, Value) else x
+        out.cast(x, torch.bool if i == MASKS.get(fn) else dtype) if isinstance(x, Value) else x
         for i, x in enumerate(operands)
     ]
     if fn in _NOTHING_ON_INTEGERS and not dtype.is_floating_point:
@@ -239,8 +280,8 @@ def _pointwise(out: Scope, op: ops.Pointwise, result: AbstractTensor, *operands:
     if fn == "_prelu_kernel" and not _spans(args[0], result):
         return writer.Where(writer.Greater(args[0], 0), args[0], writer.Mul(*args))
     if fn in _FORMS:
-        return _FORMS[fn](writer, *args, **dict(op.options))
-    if fn not in _NAMES or op.options:
+        return _FORMS[fn](writer, *args, **options)
+    if fn not in _NAMES or options:
         raise ModelError(f"ONNX has no operator for {fn}")
     return getattr(writer, _NAMES[fn])(*args)  # type: ignore[no-any-return]
 

@@ -1,0 +1,138 @@
+"""Attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+import torch.nn.functional as F
+
+from ..ir import Abstract, AbstractTensor, as_tensor
+from ..ir.abstract import dims_agree
+from ..ir.errors import ModelError
+from .base import Inputs, Piece, require, tensors
+from .pointwise import broadcast, broadcast_needs
+from .portable import Found, Portable
+from .source import AtenCall, OnnxCall
+from .writer import OnnxWriter, Value
+
+
+@attrs.frozen
+class Attention(Portable):
+    """Scaled dot-product attention. Operands: query, key, value, and optionally a mask.
+
+    `scale` is 1 / sqrt(features) where it is None. Where `causal` is not None, query `i` sees the
+    keys up to `causal + i`.
+    """
+
+    scale: float | None = None
+    causal: int | None = None
+
+    aten_names = ("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu")
+    onnx_names = ("Attention",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        q, k, v, *masks = tensors(inputs, 3, 4)
+        require(min(q.rank, k.rank, v.rank) >= 2, "needs an axis of positions and one of features")
+        require(q.dtype == k.dtype == v.dtype, "the dtypes differ")
+        require(dims_agree(q.dims[-1], k.dims[-1]), "queries and keys differ in their features")
+        require(dims_agree(k.dims[-2], v.dims[-2]), "needs as many values as keys")
+        require(self.causal is None or not masks, "is causal or has a mask, not both")
+        scores = (*broadcast([t.dims[:-2] for t in (q, k, v)]), q.dims[-2], k.dims[-2])
+        for mask in masks:
+            spread = broadcast([scores, mask.dims])
+            fits = len(spread) == len(scores) and all(map(dims_agree, spread, scores))
+            require(fits and mask.rank >= 2, f"a mask of {mask.shape} does not fit {scores}")
+        return AbstractTensor(q.dtype, (*scores[:-1], v.dims[-1]))
+
+    def lower(self, *args: Any) -> Any:
+        # The fused kernels, which never hold all scores, need four axes and dense features.
+        q, k, v = (t if t.stride(-1) == 1 else t.contiguous() for t in args[:3])
+        mask = args[3] if len(args) > 3 else None
+        if self.causal:
+            mask = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril(self.causal)
+        rank = max(t.dim() for t in (q, k, v))
+        if rank < 4:
+            q, k, v = (t[(None,) * (4 - t.dim())] for t in (q, k, v))
+        # They also need one batch for all three, and a mask of two axes or four.
+        if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+            batch = torch.broadcast_shapes(*(t.shape[:-2] for t in (q, k, v)))
+            q, k, v = (_spread(t, batch) for t in (q, k, v))
+        if mask is not None and mask.dim() == 3:
+            mask = mask[None]
+        result = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=self.causal == 0, scale=self.scale
+        )
+        return result[(0,) * (4 - rank)] if rank < 4 else result
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        q, k, v, *mask = broadcast_needs(axis, lo, hi, inputs, output.rank)
+        if axis == output.rank - 1:
+            return Piece(self, (None, None, v, *[None] * len(mask)), lo, hi)
+        if axis < output.rank - 2:
+            return Piece(self, (q, k, v, *mask), lo, hi)
+        op = self if self.causal is None else attrs.evolve(self, causal=self.causal + lo)
+        return Piece(op, (q, None, None, *mask), lo, hi)
+
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
+        result, key = as_tensor(output), as_tensor(inputs[1])
+        if not result.numel or not key.numel:
+            return 0
+        scores = result.numel // result.sizes[-1] * key.sizes[-2]
+        return 2 * scores * (key.sizes[-1] + result.sizes[-1])
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        if call["dropout_p"] or not isinstance(call["scale"], int | float | None):
+            return None
+        require(isinstance(call["is_causal"], bool), "is not fixed")
+        return call.emit(cls(call["scale"], 0 if call["is_causal"] else None), *call.args)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        q, k, v = call.given if len(call.given) == 3 else (None,) * 3
+        plain = {a.name for a in call.op.attributes if a.value} <= {"scale", "is_causal"}
+        if not (
+            q and k and v and plain and q.tensor.rank == 4 and q.tensor.dims[1] == k.tensor.dims[1]
+        ):
+            return None
+        return call.emit(cls(call.get("scale"), 0 if call.get("is_causal") else None), q, k, v)
+
+    def to_onnx(
+        self, out: OnnxWriter, result: AbstractTensor, q: Value, k: Value, v: Value, *masks: Value
+    ) -> Value:
+        alike = q.tensor.rank == 4 and q.tensor.dims[:2] == k.tensor.dims[:2] == v.tensor.dims[:2]
+        if out.used("Attention") and alike and not masks and not self.causal:
+            return out.op("Attention", q, k, v, scale=self.scale, is_causal=int(self.causal == 0))
+        rank = k.tensor.rank
+        scale: Any = self.scale
+        if scale is None:
+            features = q.tensor.dims[-1]
+            if not isinstance(features, int):
+                raise ModelError("the number of features is not fixed")
+            scale = features**-0.5
+        keys = out.transposed(k, [*range(rank - 2), rank - 1, rank - 2])
+        scores = out.op("MatMul", q if scale == 1 else out.op("Mul", q, scale), keys)
+        if self.causal is not None:
+            rows, columns = (out.op("Range", 0, out.size(x, -2), 1) for x in (q, k))
+            last = out.with_axes("Unsqueeze", out.op("Add", rows, self.causal), [1])
+            scores = out.op(
+                "Where", out.op("Greater", columns, last, dtype=torch.bool), -math.inf, scores
+            )
+        for mask in masks:
+            if mask.dtype == torch.bool:
+                mask = out.op("Where", mask, out.constant(0, q.dtype), -math.inf)
+            scores = out.op("Add", scores, out.cast(mask, q.dtype))
+        weights = out.op("Softmax", scores, axis=-1)
+        if masks:
+            weights = out.op("Where", out.op("IsNaN", weights, dtype=torch.bool), 0, weights)
+        return out.op("MatMul", weights, v)
+
+
+def _spread(x: torch.Tensor, batch: Sequence[int]) -> torch.Tensor:
+    """`x` with these leading axes. Extents that it has are not named, as they may be dynamic."""
+    x = x[(None,) * (len(batch) + 2 - x.dim())]
+    return x.expand(*(-1 if m == n else n for m, n in zip(x.shape, batch, strict=False)), -1, -1)

@@ -1,0 +1,155 @@
+"""Trading channels for resolution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import torch
+
+from ..ir import Abstract, AbstractTensor, AnfNode
+from ..ir.errors import ModelError
+from .base import (
+    Inputs,
+    Need,
+    Piece,
+    Refusal,
+    operands_of,
+    passed_through,
+    require,
+    spatial_axes,
+    tensors,
+)
+from .portable import ATEN, Found, Portable, rule
+from .reshape import Permute, Reshape, reshaped
+from .source import AtenCall, OnnxCall
+from .window import in_blocks, times
+from .writer import OnnxWriter, Value
+
+
+@attrs.frozen
+class PixelShuffle(Portable):
+    """(..., C * factor^2, H, W) to (..., C, H * factor, W * factor)."""
+
+    factor: int
+
+    aten_names = ("pixel_shuffle",)
+    onnx_names = ("DepthToSpace",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        (x,) = tensors(inputs, 1)
+        require(x.rank >= 3 and self.factor > 0, "needs three axes and a positive factor")
+        channels, area = x.dims[-3], self.factor**2
+        if isinstance(channels, int):
+            require(channels % area == 0, f"{area} does not divide {channels} channels")
+        fewer = channels // area if isinstance(channels, int) else None
+        spatial = (times(size, self.factor) for size in x.dims[-2:])
+        return AbstractTensor(x.dtype, (*x.dims[:-3], fewer, *spatial))
+
+    def lower(self, *args: Any) -> Any:
+        return torch.pixel_shuffle(args[0], self.factor)
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        if axis == output.rank - 3:
+            raise Refusal("PixelShuffle is not split along its channels")
+        if axis < output.rank - 3:
+            return passed_through(self, axis, lo, hi, inputs)
+        return in_blocks(self, axis, lo, hi, self.factor)
+
+    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
+        return spatial_axes(output, 2)
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        return call.emit(cls(call.ints("upscale_factor")[0]), call.x)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        return _from_blocks(call, cls(call["blocksize"]))
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        y = out.op("DepthToSpace", _batched(out, x), blocksize=self.factor, mode="CRD")
+        return y if result.rank == 4 else out.op("Reshape", y, result.sizes)
+
+
+@attrs.frozen
+class PixelUnshuffle(Portable):
+    """(..., C, H * factor, W * factor) to (..., C * factor^2, H, W)."""
+
+    factor: int
+
+    aten_names = ("pixel_unshuffle",)
+    onnx_names = ("SpaceToDepth",)
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        (x,) = tensors(inputs, 1)
+        require(x.rank >= 3 and self.factor > 0, "needs three axes and a positive factor")
+        fits = all(n % self.factor == 0 for n in x.dims[-2:] if isinstance(n, int))
+        require(fits, f"{self.factor} does not divide {x.dims[-2:]}")
+        spatial = (n // self.factor if isinstance(n, int) else None for n in x.dims[-2:])
+        return AbstractTensor(x.dtype, (*x.dims[:-3], times(x.dims[-3], self.factor**2), *spatial))
+
+    def lower(self, *args: Any) -> Any:
+        return torch.pixel_unshuffle(args[0], self.factor)
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        if axis == output.rank - 3:
+            return in_blocks(self, axis, lo, hi, self.factor**2)
+        pace = 1 if axis < output.rank - 3 else self.factor
+        return Piece(self, (Need(axis, lo * pace, hi * pace),), lo, hi, pace)
+
+    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
+        return spatial_axes(output, 2)
+
+    @classmethod
+    def from_aten(cls, call: AtenCall) -> Found:
+        return call.emit(cls(call.ints("downscale_factor")[0]), call.x)
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        return _from_blocks(call, cls(call["blocksize"]))
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        y, f, channels = _batched(out, x), self.factor, x.tensor.dims[-3]
+        if out.has("SpaceToDepth", "mode"):
+            y = out.op("SpaceToDepth", y, blocksize=f, mode="CRD")
+        elif isinstance(channels, int):
+            order = [i * channels + c for c in range(channels) for i in range(f * f)]
+            y = out.op("Gather", out.op("SpaceToDepth", y, blocksize=f), order, axis=1)
+        else:
+            raise ModelError("the number of channels is not fixed")
+        return y if result.rank == 4 else out.op("Reshape", y, result.sizes)
+
+
+def _batched(out: OnnxWriter, x: Value) -> Value:
+    return x if x.tensor.rank == 4 else out.op("Reshape", x, [-1, *x.tensor.sizes[-3:]])
+
+
+def _from_blocks(call: OnnxCall, op: PixelShuffle | PixelUnshuffle) -> AnfNode:
+    """ONNX's default order of channels is not torch's. It is a transpose between two reshapes."""
+    if call["mode"] == "CRD":
+        return call.emit(op, call.x)
+    f, n, (c, h, w) = op.factor, call.x.tensor.dims[0], map(call.extent, (1, 2, 3))
+    if isinstance(op, PixelShuffle):
+        blocks, order = (n, f, f, c // f**2, h, w), (0, 3, 4, 1, 5, 2)
+    else:
+        blocks, order = (n, c, h // f, f, w // f, f), (0, 3, 5, 1, 2, 4)
+    moved = call.emit(Permute(order), reshaped(call, call.x, blocks))
+    return reshaped(call, moved, call.result.dims)
+
+
+@rule(ATEN, *Reshape.aten_names)
+def _shuffled(call: AtenCall) -> AnfNode | None:
+    """The PixelShuffle that a reshape ends, as torch decomposes it."""
+    rank = call.result.rank
+    lead = rank - 2
+    order = (*range(lead), lead + 2, lead, lead + 3, lead + 1)
+    for cells in operands_of(call.x, Permute(order)) if rank >= 3 else ():
+        *outer, channels, factor, again, height, width = cells.tensor.sizes
+        if (factor, call.result.shape) == (
+            again,
+            (*outer, channels, height * factor, width * factor),
+        ):
+            packed = reshaped(call, cells, (*outer, channels * factor**2, height, width))
+            return call.emit(PixelShuffle(factor), packed)
+    return None
