@@ -13,7 +13,7 @@ import torch
 from ..errors import InputError, IRError, ModelError
 from ..ir import Abstract, AbstractTuple, AnfNode, FuncGraph
 from ..ir.limits import require_within_limits
-from ..ops import Foreign, OnnxOp, Op, evaluate
+from ..ops import OnnxOp, evaluate
 from ..ops.gradients import communicating_nodes
 from ..support.files import Check
 from . import anf, pt2
@@ -152,14 +152,6 @@ def largest_result(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
     return result
 
 
-def evaluate_foreign(op: Op, args: Sequence[Any]) -> Any:
-    """The value of an opaque operator on constants; None if it must be left to run time."""
-    if isinstance(op, OnnxOp):
-        return _onnx().evaluate(op, args)
-    if not isinstance(op, Foreign) or not op.is_pure:
-        return None
-    try:
-        with torch.no_grad():
-            return op.lower(*args)
-    except (ArithmeticError, IndexError, RuntimeError):
-        return None
+def evaluate_foreign(op: OnnxOp, args: Sequence[Any]) -> Any:
+    """The value of an ONNX operator on constants; None if it must be left to run time."""
+    return _onnx().evaluate(op, args)

@@ -3,43 +3,31 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import attrs
 import torch
 
-from anfopt.editor import called_by, is_pure
+from anfopt.analysis.spellings import FEW, constant, tensor_of
 from anfopt.ir import (
-    AbstractScalar,
-    AbstractTensor,
     AbstractTuple,
     AnfNode,
     CNode,
     MakeTuple,
-    Parameter,
     ValueNode,
     graph_of,
     weight_of,
 )
-from anfopt.ir.variables import Recipe, Variable
 from anfopt.ops import Foreign, Op, inline
-from anfopt.ops.folding import Folding
+from anfopt.ops.folding import folded, reads_constants
 from anfopt.ops.foreign_onnx import OnnxOp
 from anfopt.passbase import PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, const, rule
 
 from ..rewriting import RewritePass
-from .shapes import shapes_of
-from .spellings import FEW, constant, tensor_of
 
 MAX_BYTES = 1 << 20
-
-# ONNX operators whose result is no larger than a few times their operands, whatever those hold.
-_MODEST = frozenset(
-    {"Compress", "Constant", "NonZero", "Size", "Split", "Squeeze", "TopK", "Unique"}
-)
 
 
 @register_pass
@@ -55,73 +43,22 @@ class FoldConstants(RewritePass):
 
     def rules(self, context: PassContext) -> Sequence[Rule]:
         fold = functools.partial(_fold, limit=self.max_bytes, context=context)
-        return [_take_branch, Rule(call(Op, where=_reads_constants), fold, "constants")]
-
-
-def _reads_constants(node: CNode) -> bool:
-    fixed = all(weight_of(arg) or isinstance(arg, ValueNode) for arg in node.args)
-    return fixed and not called_by(node) and is_pure(node)
+        return [_take_branch, Rule(call(Op, where=reads_constants), fold, "constants")]
 
 
 def _fold(m: Match, limit: int, context: PassContext) -> AnfNode | None:
-    node, op = m.node, m.node.callee
+    node = m.node
     weights = [arg for arg in dict.fromkeys(node.args) if weight_of(arg)]
     freed = sum(w.abstract.nbytes for w in weights if m.uses(w) == node.args.count(w))
     limit = max(limit, freed)
-    size = _bytes_of(m)
-    if size is None and isinstance(op, OnnxOp) and op.op_type in _MODEST:
-        size = sum(weight.abstract.nbytes for weight in weights)
-    if size is None or size > limit or _dequantizes(node, weights) or m.editor.is_exposed(node):
+    if _dequantizes(node, weights) or m.editor.is_exposed(node):
         return None
-    evaluate = context.evaluate_foreign if isinstance(op, OnnxOp) else _lowered
-    if evaluate is None:
-        return None
-    folding = Folding(Recipe(_evaluated, evaluate, op), node.args)
     try:
-        value = folding.value()
+        return folded(
+            node, lambda made: made.nbytes <= limit, context.evaluate_foreign, compact=True
+        )
     except Exception:  # the fault is the model's to raise, if it ever runs this node
         return None
-    if isinstance(node.abstract, AbstractScalar):
-        varies = any(isinstance(weight_of(weight), Variable) for weight in weights)
-        return ValueNode(value) if isinstance(value, int | float) and not varies else None
-    several = isinstance(node.abstract, AbstractTuple)
-    tensors = value if several and isinstance(value, tuple | list) else [value]
-    if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided for t in tensors):
-        return None
-    if sum(t.numel() * t.element_size() for t in tensors) > limit:
-        return None
-    name = max(weights, key=lambda w: w.abstract.nbytes).name if weights else "constant"
-    made = [Parameter.weight(name, weight) for weight in folding.weights(tensors)]
-    return node.like(MakeTuple(), made) if several else made[0]
-
-
-def _evaluated(evaluate: Callable[..., Any], op: Any, values: Sequence[Any]) -> Any:
-    return _compact(evaluate(op, values))
-
-
-def _lowered(op: Any, values: Sequence[Any]) -> Any:
-    return op.lower(*values)
-
-
-def _compact(value: Any) -> Any:
-    """Dense copies, which keep no larger tensor alive."""
-    if isinstance(value, tuple | list):
-        return [_compact(item) for item in value]
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return value.resolve_conj().clone(memory_format=torch.contiguous_format)
-    return value
-
-
-def _bytes_of(m: Match) -> int | None:
-    """The size of the result, if it is known before it is computed."""
-    result = m.node.abstract
-    if isinstance(result, AbstractTensor):
-        sizes = shapes_of(m).sizes(m.node)
-        return None if sizes is None else math.prod(sizes) * result.dtype.itemsize
-    if isinstance(result, AbstractTuple):
-        fixed = all(isinstance(item, AbstractTensor) and item.is_static for item in result.items)
-        return result.nbytes if fixed else None
-    return 0 if isinstance(result, AbstractScalar) else None
 
 
 def _dequantizes(node: CNode, weights: Sequence[AnfNode]) -> bool:

@@ -10,6 +10,7 @@ from typing import ClassVar
 import attrs
 import torch
 
+from anfopt.analysis.spellings import FEW
 from anfopt.editor import Editor, is_pure
 from anfopt.ir import (
     AbstractTuple,
@@ -27,7 +28,6 @@ from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, rule
 
 from ..rewriting import RewritePass, StrategyEditor
-from .spellings import FEW
 
 
 def _bytes(tensor: torch.Tensor) -> memoryview:

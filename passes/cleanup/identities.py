@@ -8,6 +8,8 @@ from typing import ClassVar
 import attrs
 import torch
 
+from anfopt.analysis import spellings as spelled
+from anfopt.analysis.spellings import ARITHMETIC, CASTS, CONCATS, PERMUTES, RESHAPES, dtype_of
 from anfopt.ir import AnfNode, CNode, TupleGetItem
 from anfopt.ops import Expand, Foreign, Pad, Pointwise, Slice, Upsample
 from anfopt.ops.foreign_onnx import OnnxOp
@@ -15,9 +17,7 @@ from anfopt.passbase import PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, const, either, rule
 
 from ..rewriting import RewritePass
-from . import spellings as spelled
 from .shapes import shapes_of
-from .spellings import ARITHMETIC, CASTS, CONCATS, PERMUTES, RESHAPES, dtype_of
 
 _MOST = 1 << 16
 """A larger weight is not loaded to see whether it is all ones or zeros."""

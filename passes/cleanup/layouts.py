@@ -7,16 +7,8 @@ from typing import ClassVar, cast
 
 import attrs
 
-from anfopt.ir import AnfNode, CNode
-from anfopt.ops import Cast, Foreign, Permute, Pointwise, Reshape, Slice
-from anfopt.ops.foreign_onnx import Attribute, OnnxOp
-from anfopt.passbase import PassContext, register_pass
-from anfopt.pattern import Match, Rule, call, rule
-
-from ..rewriting import RewritePass
-from .shapes import shapes_of
-from .sizes import Dims
-from .spellings import (
+from anfopt.analysis.shapes import Dims
+from anfopt.analysis.spellings import (
     CONCATS,
     FEW,
     PERMUTES,
@@ -30,6 +22,14 @@ from .spellings import (
     onnx_of,
     order_of,
 )
+from anfopt.ir import AnfNode, CNode
+from anfopt.ops import Cast, Foreign, Permute, Pointwise, Reshape, Slice
+from anfopt.ops.foreign_onnx import Attribute, OnnxOp
+from anfopt.passbase import PassContext, register_pass
+from anfopt.pattern import Match, Rule, call, rule
+
+from ..rewriting import RewritePass
+from .shapes import shapes_of
 
 
 @register_pass
@@ -115,10 +115,10 @@ def _reshapes(m: Match) -> AnfNode | None:
 def reshaped(m: Match, x: AnfNode, replaced: Sequence[CNode]) -> AnfNode | None:
     """One call that gives `x` the shape of the matched node and reads no computed shape."""
     node, shapes = m.node, shapes_of(m)
-    source, dims, sizes = shapes.dims(x), shapes.dims(node), shapes.sizes(node)
-    if sizes is not None and x.tensor.is_static:
-        fits = shapes.product(sizes) == x.tensor.numel
-        return node.like(Reshape(sizes), [x]) if fits else None
+    source, dims = shapes.dims(x), shapes.dims(node)
+    if dims is not None and node.tensor.is_static and x.tensor.is_static:
+        fits = node.tensor.numel == x.tensor.numel
+        return node.like(Reshape(node.tensor.sizes), [x]) if fits else None
     like = next(filter(None, map(onnx_of, replaced)), None)
     if like is None or dims is None or like.version < 5:
         return None

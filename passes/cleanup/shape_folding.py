@@ -8,6 +8,7 @@ from typing import ClassVar
 import attrs
 import torch
 
+from anfopt.analysis.spellings import dtype_of, listed
 from anfopt.ir import AnfNode, CNode, Parameter, weight_of
 from anfopt.ops import Op
 from anfopt.passbase import PassContext, register_pass
@@ -16,7 +17,6 @@ from anfopt.pattern import Match, Rule, call, rule
 from ..rewriting import RewritePass
 from .layouts import reshaped
 from .shapes import shapes_of
-from .spellings import dtype_of, listed
 
 
 @register_pass
@@ -43,8 +43,7 @@ def _known_values(m: Match) -> AnfNode | None:
     values, dtype = shapes_of(m).values(m.node), m.node.tensor.dtype
     if values is None or not getattr(m.node.callee, "is_pure", True):
         return None
-    if all(isinstance(n, int) and abs(n) < 2**63 for n in values.flat):
-        tensor = torch.tensor(list(values.flat), dtype=dtype).reshape(values.shape)
+    if (tensor := shapes_of(m).constant(m.node)) is not None:
         return Parameter.weight("shape", tensor)
     seen, key = m.memo(_Seen), (dtype, values.shape, *values.flat)
     if m.node not in seen.position:

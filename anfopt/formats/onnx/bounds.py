@@ -19,7 +19,7 @@ from ...ir import (
     weight_of,
 )
 from ...ops import OnnxOp
-from .inference import constant_elements, inferred
+from .inference import inferred
 from .values import items_of
 
 
@@ -29,7 +29,7 @@ def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
     if op.domain or (op.subgraphs and shapes is None):
         return op.result
     if shapes is None:  # all other results grow with the operands
-        return inferred(op, args, [constant_elements(arg) for arg in args])
+        return inferred(op, args)
     items = [
         attrs.evolve(item, shape=shape) if isinstance(item, AbstractTensor) else item
         for item, shape in zip(items_of(op.result), shapes, strict=False)

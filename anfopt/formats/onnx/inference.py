@@ -1,70 +1,72 @@
-"""The abstract of an OnnxOp, and what is known of the small tensors that hold shapes."""
+"""The abstract of an OnnxOp.
+
+ONNX's own inference gives types, fixed extents, and the symbols that pass through an operator. The
+rules here add what needs arithmetic on symbols, or the values of an operand that is computed.
+"""
 
 from __future__ import annotations
 
-import collections
-import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import attrs
 import onnx
-import torch
 
+from ...analysis.shapes import Dims, Shapes, is_a_name
+from ...analysis.spellings import FEW
 from ...ir import (
     Abstract,
     AbstractTensor,
     AbstractTuple,
     AnfNode,
     Dim,
+    Extent,
     ShapeError,
+    Size,
     ValueNode,
     weight_of,
 )
+from ...ir.size import product
 from ...ops import OnnxOp
-from ...ops.layout import onnx_rows
-from ...ops.pointwise import broadcast
+from ...ops.layout import END, onnx_rows
 from .values import ABSENT, UNKNOWN, abstract_of, attribute_proto, items_of, tensor_proto, type_of
 
-Dims: TypeAlias = tuple[Dim, ...]
-"""The elements of a tensor of rank 0 or 1. A symbol is an extent, and so is not negative."""
 
-LONGEST = 64
-
-
-_ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": lambda a, b: a // b if a >= 0 < b else None,
-}
-
-
-def node_proto(op: OnnxOp, args: Sequence[AnfNode | None]) -> onnx.NodeProto:
+def node_proto(op: OnnxOp, args: Sequence[AnfNode]) -> onnx.NodeProto:
     """A node without subgraphs that reads "in0", "in1"... and makes "out0", "out1"..."""
-    absent = [arg is None or isinstance(arg, ValueNode) for arg in args]
     return onnx.NodeProto(
         op_type=op.op_type,
         domain=op.domain,
-        input=["" if skip else f"in{i}" for i, skip in enumerate(absent)],
+        input=["" if isinstance(arg, ValueNode) else f"in{i}" for i, arg in enumerate(args)],
         output=["" if item == ABSENT else f"out{i}" for i, item in enumerate(items_of(op.result))],
         attribute=[attribute_proto(attribute) for attribute in op.attributes],
     )
 
 
-def inferred(op: OnnxOp, args: Sequence[AnfNode], known: Sequence[Dims | None]) -> Abstract:
-    """The result for these operands. `op.result` counts only where ONNX's rule says nothing:
-    files often keep the shapes that they had before someone changed an input."""
-    if not onnx.defs.has(op.op_type, op.version, op.domain):
-        return op.result
+def inferred(op: OnnxOp, args: Sequence[AnfNode], shapes: Shapes | None = None) -> Abstract:
+    """The result for these operands; without `shapes`, by ONNX's own inference alone.
+
+    `op.result` counts only where that says nothing: files often keep the shapes that they had
+    before someone changed an input.
+    """
+    declared = items_of(op.result)
+    if onnx.defs.has(op.op_type, op.version, op.domain):
+        items = list(map(_merged, _by_onnx(op, args), declared))
+    else:
+        items = list(map(_plainly_named, declared))
+    if shapes and items and not op.domain and op.op_type in _RULES:
+        items[0] = _refined(items[0], _Operands(op, args, shapes))
+    return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
+
+
+def _by_onnx(op: OnnxOp, args: Sequence[AnfNode]) -> list[Abstract]:
     node = node_proto(op, args)
-    types = {
-        name: type_of(arg.abstract) for name, arg in zip(node.input, args, strict=True) if name
-    }
+    given = {name: arg for name, arg in zip(node.input, args, strict=True) if name}
+    types = {name: type_of(arg.abstract) for name, arg in given.items()}
     data = {
         name: tensor_proto(weight.load(), name)
-        for name, arg in zip(node.input, args, strict=True)
-        if (weight := weight_of(arg)) and weight.abstract.numel <= LONGEST
+        for name, arg in given.items()
+        if (weight := weight_of(arg)) and weight.abstract.numel <= FEW
     }
     found: Mapping[str, onnx.TypeProto] = {}
     if all(arg.abstract != UNKNOWN for arg in args):
@@ -74,18 +76,7 @@ def inferred(op: OnnxOp, args: Sequence[AnfNode], known: Sequence[Dims | None]) 
             found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             found = {}
-    items = [
-        _merged(abstract_of(found[name]) if name in found else UNKNOWN, declared)
-        for name, declared in zip(node.output, items_of(op.result), strict=True)
-    ]
-    if items and isinstance(items[0], AbstractTensor) and not op.domain:
-        try:
-            dims = _from_shapes(op, args, known, items[0])
-        except ShapeError:
-            dims = None
-        if dims is not None:
-            items[0] = AbstractTensor(items[0].dtype, dims)
-    return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
+    return [abstract_of(found[name]) if name in found else UNKNOWN for name in node.output]
 
 
 def _merged(found: Abstract, declared: Abstract) -> Abstract:
@@ -96,141 +87,190 @@ def _merged(found: Abstract, declared: Abstract) -> Abstract:
     return declared if found == UNKNOWN else found
 
 
-def _from_shapes(
-    op: OnnxOp, args: Sequence[AnfNode], known: Sequence[Dims | None], result: AbstractTensor
-) -> Dims | None:
-    """The shape of a result that depends on a partly known operand, or that ONNX leaves open."""
-    match op.op_type, known:
-        case "Reshape", [_, tuple() as shape]:
-            return _reshaped(args[0].tensor.shape, shape, bool(op.get("allowzero")))
-        case "Flatten", _:
-            dims, axis = args[0].tensor.dims, op.get("axis", 1)
-            return _product(dims[:axis]), _product(dims[axis:])
-        case "Expand", [_, tuple() as shape]:
-            return broadcast([args[0].tensor.dims, shape])
-        case "ConstantOfShape", [tuple() as shape]:
-            return shape
-        case "Resize", [_, _, _, tuple() as sizes] if len(sizes) == args[0].tensor.rank:
-            plain = op.get("keep_aspect_ratio_policy", "stretch") == "stretch" and not op.get(
-                "axes"
-            )
-            return sizes if plain else None
-        case "Resize", [_, _, _, *_] if (scales := weight_of(args[2])) and scales.abstract.numel:
-            # ONNX's rule multiplies in float64 and runtimes in float32: 10 * 0.7 is 6 or 7.
-            source, made = args[0].tensor.dims, list(result.dims)
-            for axis, scale in zip(op.get("axes") or range(len(made)), scales.load(), strict=False):
-                if isinstance(size := source[axis], int) and int(scale * size) != made[axis]:
-                    made[axis] = None
-            return tuple(made)
-        case "Range", [(0,), (str() as limit,), (1,)]:
-            return (limit,)
-        case "Slice", [_, tuple() as starts, tuple() as stops, axes, tuple() as steps] if any(
-            isinstance(step, int) and step < 0 for step in steps
-        ):
-            source, made = args[0].tensor.dims, list(args[0].tensor.dims)
-            if axes is None and not isinstance(args[3], ValueNode):
-                return None
-            for axis, *bounds in zip(axes or range(len(steps)), starts, stops, steps, strict=False):
-                if not isinstance(axis, int) or not -len(source) <= axis < len(source):
-                    return None
-                numbers = [n for n in (source[axis], *bounds) if isinstance(n, int)]
-                made[axis] = len(onnx_rows(*numbers)) if len(numbers) == 4 and numbers[3] else None
-            return tuple(made)
-        case "Slice", [_, _, _, tuple() as axes, *_] if result.shape is None or not result.numel:
-            dims = args[0].tensor.dims
-            if all(isinstance(axis, int) for axis in axes):
-                found = result.shape or (None,) * len(dims)
-                return tuple(
-                    found[i] if i in axes or i - len(dims) in axes else n
-                    for i, n in enumerate(dims)
-                )
-    return None
+def _plainly_named(declared: Abstract) -> Abstract:
+    """Without placeholders, and without expressions, which no runtime checks."""
+    if not isinstance(declared, AbstractTensor) or declared.shape is None:
+        return declared
+    vague = {n for n in declared.shape if isinstance(n, Size)}
+    vague = {n for n in vague if not (n.isidentifier() and is_a_name(n))}
+    return attrs.evolve(declared, shape=tuple(None if n in vague else n for n in declared.shape))
 
 
-def _product(dims: Dims) -> Dim:
-    rest = [n for n in dims if n != 1]
-    sizes = [n for n in rest if isinstance(n, int)]
-    return math.prod(sizes) if len(sizes) == len(rest) else rest[0] if len(rest) == 1 else None
+def _refined(result: Abstract, operands: _Operands) -> Abstract:
+    if not isinstance(result, AbstractTensor):
+        return result
+    try:
+        dims = _RULES[operands.op.op_type](operands)
+    except (ShapeError, ArithmeticError, LookupError, TypeError, ValueError):
+        return result  # something is not known, or the node is malformed
+    own = result.shape if result.shape and result.rank == len(dims) else [None] * len(dims)
+    dims = [None if isinstance(n, int) and not 0 <= n < 2**63 else n for n in dims]
+    merged = (m if n is None else n for n, m in zip(dims, own, strict=True))
+    return AbstractTensor(result.dtype, tuple(merged))
 
 
-def _reshaped(source: Dims | None, shape: Dims, allowzero: bool) -> Dims:
-    dims = [
-        (source[i] if source and i < len(source) else None) if n == 0 and not allowzero else n
-        for i, n in enumerate(shape)
+@attrs.frozen
+class _Operands:
+    """Asking for what is not known raises ShapeError, which leaves the result to ONNX."""
+
+    op: OnnxOp
+    args: Sequence[AnfNode]
+    shapes: Shapes
+
+    def has(self, index: int) -> bool:
+        return index < len(self.args) and not isinstance(self.args[index], ValueNode)
+
+    def dims(self, index: int = 0) -> Dims:
+        if (dims := self.shapes.dims(self.args[index])) is None:
+            raise ShapeError("the rank of an operand is unknown")
+        return dims
+
+    def values(self, index: int) -> Dims:
+        if (values := self.shapes.values(self.args[index])) is None:
+            raise ShapeError("the length of an operand is unknown")
+        return tuple(values.flat)
+
+    def axes(self, index: int, default: Sequence[int]) -> Sequence[int]:
+        axes = self.values(index) if self.has(index) else default
+        if len(fixed := [axis for axis in axes if isinstance(axis, int)]) < len(axes):
+            raise ShapeError("an axis is computed")
+        return fixed
+
+
+_Rule: TypeAlias = Callable[[_Operands], Sequence[Dim]]
+"""The extents of the first result, with None for those that are left to ONNX."""
+_RULES: dict[str, _Rule] = {}
+
+
+def _rule(names: str) -> Callable[[_Rule], None]:
+    return lambda function: _RULES.update(dict.fromkeys(names.split(), function))
+
+
+@_rule("GroupNormalization MeanVarianceNormalization")
+def _unchanged(x: _Operands) -> Sequence[Dim]:
+    return x.dims()
+
+
+@_rule("""
+    Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum
+    Where Xor
+""")
+def _broadcast(x: _Operands) -> Sequence[Dim]:
+    return x.shapes.broadcast([x.dims(i) for i in range(len(x.args))])
+
+
+@_rule("MatMul")
+def _matmul(x: _Operands) -> Sequence[Dim]:
+    a, b = x.dims(0), x.dims(1)
+    return [*x.shapes.broadcast([a[:-2], b[:-2]]), *a[-2:-1], *b[1:][-1:]]
+
+
+@_rule("ConstantOfShape")
+def _filled(x: _Operands) -> Sequence[Dim]:
+    return x.values(0)
+
+
+@_rule("Expand")
+def _expand(x: _Operands) -> Sequence[Dim]:
+    return x.shapes.broadcast([x.dims(), x.values(1)])
+
+
+@_rule("Tile")
+def _tile(x: _Operands) -> Sequence[Dim]:
+    return [size * count for size, count in zip(x.dims(), x.values(1), strict=True)]
+
+
+@_rule("Range")
+def _range(x: _Operands) -> Sequence[Dim]:
+    (start,), (stop,), (step,) = map(x.values, range(3))
+    return [stop - start if step == 1 and x.shapes.is_natural(stop - start) else None]
+
+
+@_rule("Reshape")
+def _reshape(x: _Operands) -> Sequence[Dim]:
+    source, dims = x.shapes.dims(x.args[0]), list[Dim]()
+    for axis, size in enumerate(x.values(1)):
+        if size == 0 and not x.op.get("allowzero"):
+            dims.append(source[axis] if source else None)
+        else:
+            dims.append(size if x.shapes.is_natural(size) else None)
+    have, used = product(source or [None]), product(n for n in dims if n is not None)
+    if dims.count(None) == 1 and have is not None and used:
+        divides = not (isinstance(have, int) and isinstance(used, int) and have % used)
+        dims[dims.index(None)] = have // used if divides else None
+    return dims
+
+
+@_rule("Flatten")
+def _flatten(x: _Operands) -> Sequence[Dim]:
+    dims, axis = x.dims(), x.op.get("axis", 1)
+    return [product(dims[:axis]), product(dims[axis:])]
+
+
+@_rule("Concat")
+def _concat(x: _Operands) -> Sequence[Dim]:
+    dims, axis = list[Dim]([None] * len(x.dims())), x.op.get("axis")
+    dims[axis] = sum(x.dims(i)[axis] for i in range(len(x.args)))
+    return dims
+
+
+@_rule("Pad")
+def _pad(x: _Operands) -> Sequence[Dim]:
+    dims, pads = list(x.dims()), x.values(1)
+    for i, axis in enumerate(x.axes(3, range(len(dims)))):
+        dims[axis] += pads[i] + pads[i + len(pads) // 2]
+    return dims
+
+
+@_rule("Slice")
+def _slice(x: _Operands) -> Sequence[Dim]:
+    """Also of fixed extents: backwards, ONNX's inference differs from its runtime."""
+    dims, starts, stops = list(x.dims()), x.values(1), x.values(2)
+    steps = x.values(4) if x.has(4) else [1] * len(starts)
+    for axis, *cut in zip(x.axes(3, range(len(starts))), starts, stops, steps, strict=True):
+        dims[axis] = _length(x.shapes, dims[axis], *cut)
+    return dims
+
+
+def _length(shapes: Shapes, size: Extent, start: Extent, stop: Extent, step: Extent) -> Extent:
+    if len(fixed := [n for n in (size, start, stop, step) if isinstance(n, int)]) == 4:
+        return len(onnx_rows(*fixed))
+    if (start, step) == (0, 1) and stop in (size, END):
+        return size
+    return shapes.derived("slice", of=(size, start, stop, step))
+
+
+@_rule("Conv ConvTranspose MaxPool AveragePool")
+def _window(x: _Operands) -> Sequence[Dim]:
+    """For those that no primitive stands for: equal windows over equal sizes give equal sizes."""
+    recipe = x.op.op_type, x.op.attributes
+    kernel = x.dims(1)[2:] if x.has(1) else ()
+    return [
+        x.shapes.derived(*recipe, axis, of=(n, *kernel))
+        if axis > 1 and isinstance(n, Size)
+        else None
+        for axis, n in enumerate(x.dims())
     ]
-    open_axes = [i for i, n in enumerate(dims) if n in (-1, None)]
-    dims = [None if n == -1 else n for n in dims]
-    if len(open_axes) == 1 and source is not None and None not in source:
-        have, used = (math.prod(n for n in side if isinstance(n, int)) for side in (source, dims))
-        symbols = collections.Counter(n for n in source if isinstance(n, str))
-        symbols.subtract(n for n in dims if isinstance(n, str))
-        if used and have % used == 0 and min(symbols.values(), default=0) >= 0:
-            dims[open_axes[0]] = _product((have // used, *symbols.elements()))
-    return tuple(dims)
 
 
-def elements(op: OnnxOp, args: Sequence[AnfNode], known: Sequence[Dims | None]) -> Dims | None:
-    """What is known of the elements of a short result that is computed from shapes."""
-    source = args[0].abstract if args else None
-    if op.domain or not isinstance(source, AbstractTensor) or source.shape is None:
-        return None
-    match op.op_type, known:
-        case "Shape", _:
-            return source.shape[op.get("start", 0) : op.get("end")]
-        case "Size", _:
-            return (_product(source.shape),)
-        case (("Unsqueeze" | "Squeeze" | "Reshape"), [tuple() as items, *_]):
-            return items
-        case "Cast", [tuple() as items] if op.get("to") == onnx.TensorProto.INT64:
-            return items
-        case "Gather", [tuple() as items, tuple() as picks]:
-            inside = [i for i in picks if isinstance(i, int) and -len(items) <= i < len(items)]
-            return tuple(items[i] for i in inside) if len(inside) == len(picks) else None
-        case "Slice", [tuple() as items, (int() as start,), (int() as stop,), *rest]:
-            return items[start:stop] if rest[1:] in ([], [(1,)]) else None
-        case "Concat", _ if None not in known:
-            return tuple(item for items in known for item in items or ())
-        case "Where", [tuple() as tests, tuple() as a, tuple() as b] if None not in tests:
-            return _each(lambda test, x, y: x if test else y, tests, a, b)
-        case "Equal", [tuple() as a, tuple() as b]:
-            return _each(_equal, a, b)
-        case name, [tuple() as a, tuple() as b] if name in _ARITHMETIC:
-            return _each(lambda x, y: _computed(name, x, y), a, b)
-    return None
-
-
-def _each(function: Callable[..., Dim], *operands: Dims) -> Dims | None:
-    length = max(map(len, operands))
-    if any(len(items) not in (1, length) for items in operands):
-        return None
-    return tuple(
-        map(function, *(items * length if len(items) == 1 else items for items in operands))
-    )
-
-
-def _equal(a: Dim, b: Dim) -> Dim:
-    sizes = [n for n in (a, b) if isinstance(n, int)]
-    if a is None or b is None:
-        return None
-    if a == b or len(sizes) == 2:
-        return int(a == b)
-    return 0 if sizes and sizes[0] < 0 else None
-
-
-def _computed(name: str, a: Dim, b: Dim) -> Dim:
-    if isinstance(a, int) and isinstance(b, int):
-        result = _ARITHMETIC[name](a, b)
-        return result if result is not None and abs(result) < 1 << 31 else None
-    return a if b == int(name in ("Mul", "Div")) else None
-
-
-def constant_elements(node: AnfNode) -> Dims | None:
-    """The elements of a short vector of integers: known for a weight, else each unknown."""
-    abstract = node.abstract
-    if not isinstance(abstract, AbstractTensor) or not abstract.is_static or abstract.rank > 1:
-        return None
-    if abstract.dtype not in (torch.int64, torch.int32, torch.bool) or abstract.numel > LONGEST:
-        return None
-    weight = weight_of(node)
-    items: Any = weight.load().reshape(-1).long().tolist() if weight else [None] * abstract.numel
-    return tuple(items)
+@_rule("Resize")
+def _resize(x: _Operands) -> Sequence[Dim]:
+    dims = list(x.dims())
+    axes = x.op.get("axes") or range(len(dims))
+    scales = weight_of(x.args[2]) if x.has(2) else None
+    if scales and scales.abstract.numel:
+        for axis, scale in zip(axes, scales.load(), strict=True):
+            # ONNX's inference multiplies in float64 and runtimes in float32: 10 * 0.7 is 6 or 7.
+            size, factor = dims[axis], float(scale)
+            if isinstance(size, int) and int(scale * size) == int(factor * size):
+                dims[axis] = int(factor * size)
+            elif isinstance(size, Size) and factor.is_integer():
+                dims[axis] = size * int(factor)
+            else:
+                dims[axis] = x.shapes.derived("resize", factor, of=[size])
+    elif x.op.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+        for axis, size in zip(axes, x.values(3), strict=True):
+            dims[axis] = size
+    else:
+        return [None] * len(dims)
+    return dims

@@ -9,6 +9,7 @@ import torch
 
 from ...errors import ModelError
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter
+from ...ir.size import UNNAMED
 from ...ops.atomic import without_buffers
 from ...ops.writer import Value
 from ...signature.model import Signature
@@ -18,7 +19,6 @@ from .encode import inline, require_convertible
 from .external import byte_count
 from .header import DEFAULT_OPSET, KEY, bare_model, opsets_of
 from .serialize import Names, Serializer, close
-from .simplify import FRESH
 from .tidy import tidy
 from .values import abstract_of, type_of
 
@@ -77,7 +77,7 @@ def model_of(graph: FuncGraph) -> tuple[onnx.ModelProto, Placed]:
     names = {v: name for name, v in (*inputs.items(), *zip(outputs, root.outputs, strict=True))}
 
     dims = (n for value in root.inputs for n in getattr(value.abstract, "shape", None) or ())
-    symbols = {n for n in dims if isinstance(n, str) and not n.startswith(FRESH)}
+    symbols = {n for n in dims if isinstance(n, str) and not n.startswith(UNNAMED)}
     serializer = Serializer(names, symbols, {node.name: node for node in source.node})
     serializer.write(root, model.graph)
     if opset is None and any(not node.domain for node in model.graph.node):

@@ -15,8 +15,9 @@ import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
 
+from ...analysis.shapes import is_a_name
 from ...errors import InputError, IRError, ModelError, ShapeError
-from ...ir import AbstractTensor, FuncGraph, verify
+from ...ir import AbstractTensor, FuncGraph, Size, verify
 from ...ir.limits import MAX_DEPTH, MAX_NODES, MAX_ONNX_BYTES, require_few_nodes
 from ...ir.symbolic import symbols_in
 from ...signature import structure
@@ -127,9 +128,9 @@ def _batch_symbols(graph: FuncGraph) -> list[str]:
 
 def _is_placeholder(dim: object, tensor: AbstractTensor) -> bool:
     """Whether a name, such as "?" or one that a shape repeats, only says that an extent is free."""
-    if not isinstance(dim, str):
+    if not isinstance(dim, Size):
         return False
-    words = symbols_in(dim)
+    words = symbols_in(dim) if is_a_name(dim) else []
     return not words or not all(map(str.isidentifier, words)) or tensor.dims.count(dim) > 1
 
 

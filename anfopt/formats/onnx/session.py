@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,14 +13,19 @@ import onnxruntime
 import torch
 
 from ...errors import ModelError
-from ...ir import AbstractTensor, AbstractTuple, Parameter, compatible
+from ...ir import AbstractTensor, AbstractTuple, Parameter, ValueNode
 from ...ops import OnnxOp
-from .inference import node_proto
+from ...ops.folding import elements_in
+from .inference import inferred, node_proto
 from .values import DTYPES, code_of, from_bytes, items_of, to_bytes, type_of
 
 _NOT_IN_NUMPY = ("bfloat16", "float8")
 _QUANTIZING = ("DequantizeLinear", "QuantizeLinear")
 """These stay, even on constants: runtimes look for them to pick their integer kernels."""
+_MODEST = ("Compress", "NonZero", "Unique")
+"""The data decides the size of their results, but it is at most a few times their operands'."""
+_MOST_ELEMENTS = 1 << 22
+"""The limit of a result whose size shows only once the operands are known."""
 
 
 def start(
@@ -79,10 +85,13 @@ def evaluate(op: OnnxOp, args: Sequence[Any]) -> Any:
     )
     if not (op.is_pure and tensors) or op.op_type in _QUANTIZING:
         return None
-    operands = [None if arg is None else Parameter("", AbstractTensor.of(arg)) for arg in args]
+    operands = [ValueNode(None) if arg is None else Parameter.weight("", arg) for arg in args]
+    is_bounded = elements_in(op.result) < math.inf or op.op_type in _MODEST
+    if not is_bounded and elements_in(inferred(op, operands)) > _MOST_ELEMENTS:
+        return None
     node = node_proto(op, operands)
     pairs = zip(node.input, operands, strict=True)
-    inputs = [onnx.ValueInfoProto(name=name, type=type_of(x.abstract)) for name, x in pairs if x]
+    inputs = [onnx.ValueInfoProto(name=name, type=type_of(x.abstract)) for name, x in pairs if name]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
     opsets = [onnx.helper.make_opsetid(op.domain, op.version)]
     model = onnx.ModelProto(
@@ -97,7 +106,5 @@ def evaluate(op: OnnxOp, args: Sequence[Any]) -> Any:
         run = start(model.SerializeToString(), op.type_name, options)
         values = run([arg for arg in args if arg is not None])
     except ModelError:
-        return None
-    if not all(compatible(AbstractTensor.of(v), t) for v, t in zip(values, results, strict=True)):
         return None
     return tuple(values) if isinstance(op.result, AbstractTuple) else values[0]

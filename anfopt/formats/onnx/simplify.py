@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import attrs
 import torch
 
+from ...analysis.shapes import Shapes
 from ...ir import (
     Abstract,
     AbstractTensor,
@@ -24,19 +24,17 @@ from ...ir import (
     weight_of,
 )
 from ...ir.limits import MAX_NODES
-from ...ops import Concat, Loop, OnnxOp, Op, Reshape
+from ...ops import Concat, Loop, OnnxOp, Op, Pointwise, Reshape
 from ...ops.composite import COMPOSITE_TYPE
+from ...ops.folding import elements_in, folded
 from ...ops.foreign import Foreign
 from ...ops.portable import recognized
 from ...ops.source import SourceCall
 from .header import OLDEST_OPSET
-from .inference import Dims, constant_elements, elements, inferred
+from .inference import inferred
 from .patterns import fuse
 from .session import evaluate
 from .values import ABSENT, ORDINARY, UNKNOWN, items_of
-
-FRESH = "unk__"
-"""The prefix of the symbols that name extents for which there is no expression."""
 
 _SMALL = 1024
 
@@ -46,37 +44,31 @@ def simplify(root: FuncGraph, limit: float = _SMALL, unroll: bool = False) -> Fu
 
     With `unroll`, the steps of a `Loop` with a fixed count take its place.
     """
-    taken = {
-        n
-        for graph in root.graphs()
-        for node in (*graph.parameters, *graph.cnodes())
-        for item in items_of(node.abstract)
-        for n in getattr(item, "shape", None) or ()
-    }
-    fresh = (name for i in itertools.count() if (name := f"{FRESH}{i}") not in taken)
-    builder = _Builder(limit, fresh.__next__, MAX_NODES if unroll else 0)
-    parameters = [Parameter(p.name, builder.named(p.abstract)) for p in root.parameters]
+    shapes = Shapes(root)
+    builder = _Builder(shapes, limit, MAX_NODES if unroll else 0)
+    parameters = [Parameter(p.name, _input(p, shapes)) for p in root.parameters]
     graph = FuncGraph(root.name, parameters, builder.inline(root, parameters), dict(root.attrs))
+    for old, new in zip(root.parameters, parameters, strict=True):
+        new.abstract = _input(old, shapes, declared=True)
     fuse(graph)
     return graph
+
+
+def _input(parameter: Parameter, shapes: Shapes, declared: bool = False) -> Abstract:
+    """With symbols that can be computed with; if `declared`, with the file's expressions again."""
+    if (dims := shapes.dims(parameter)) is None:
+        return parameter.abstract
+    pairs = zip(parameter.tensor.dims, dims, strict=True)
+    kept = tuple(old if declared and old in shapes.claims else new for old, new in pairs)
+    return AbstractTensor(parameter.tensor.dtype, kept)
 
 
 class _Builder:
     """`room` is the number of nodes that unrolling may still add."""
 
-    def __init__(self, limit: float, fresh: Callable[[], str], room: int) -> None:
-        self.limit, self.fresh, self.room = limit, fresh, room
-        self.elements: dict[AnfNode, Dims] = {}
+    def __init__(self, shapes: Shapes, limit: float, room: int) -> None:
+        self.shapes, self.limit, self.room = shapes, limit, room
         self.sequences: dict[AnfNode, list[AnfNode]] = {}
-
-    def named(self, abstract: Abstract) -> Abstract:
-        """With a symbol for each unknown extent, so that it is seen where two are equal."""
-        if isinstance(abstract, AbstractTuple):
-            return AbstractTuple(tuple(map(self.named, abstract.items)))
-        if isinstance(abstract, AbstractTensor) and abstract.shape and None in abstract.shape:
-            dims = (self.fresh() if n is None else n for n in abstract.shape)
-            return AbstractTensor(abstract.dtype, tuple(dims))
-        return abstract
 
     def inline(self, graph: FuncGraph, args: Sequence[AnfNode]) -> AnfNode:
         new: dict[AnfNode, AnfNode] = dict(zip(graph.parameters, args, strict=True))
@@ -105,18 +97,10 @@ class _Builder:
             return self._unrolled(node, op, args) or self._control(node, op, args)
         if self.room and (joined := self._sequence(node, op, args)):
             return joined
-        known = [self.elements.get(arg) or constant_elements(arg) for arg in args]
-        op = attrs.evolve(op, result=inferred(op, args, known))
-        result, items = op.result, elements(op, args, known)
-        if not isinstance(result, AbstractTensor) or result.shape not in ((), (len(items or ()),)):
-            items = None
-        elif items is not None and all(isinstance(item, int) for item in items):
-            value = torch.tensor(items).to(result.dtype).reshape(result.sizes)
+        op = attrs.evolve(op, result=inferred(op, args, self.shapes))
+        if (value := self.shapes.constant(node.like(op, args))) is not None:
             return Parameter.weight(node.name, value)
-        made = self._recognized(node, op, args, used) or self._emit(node, op, args)
-        if items is not None:
-            self.elements[made] = items
-        return made
+        return self._recognized(node, op, args, used) or self._emit(node, op, args)
 
     def _recognized(
         self, node: CNode, op: OnnxOp, args: list[AnfNode], used: set[int]
@@ -131,26 +115,33 @@ class _Builder:
     def _emit(self, source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
         """A call in the place of `source`, or its value if that is a small constant."""
         if isinstance(op, OnnxOp):
-            op = attrs.evolve(op, result=self.named(op.result))
+            op = attrs.evolve(op, result=self.shapes.named(op.result))
         node = source.like(op, args)
-        node.abstract = self.named(node.abstract)
-        weights = [arg for arg in args if not isinstance(arg, ValueNode)]
-        if not isinstance(op, Op) or isinstance(op, Loop | Foreign) or op.has_effect:
-            return node
-        results = items_of(node.abstract)
-        sizes = [t.numel for t in results if isinstance(t, AbstractTensor) and t.is_static]
-        if not all(map(weight_of, weights)) or len(sizes) < len(results) or sum(sizes) > self.limit:
-            return node
-        values = [w.load() if (w := weight_of(a)) else getattr(a, "value", None) for a in args]
+        if isinstance(result := node.abstract, AbstractTensor) and None in (result.shape or ()):
+            node.abstract = self._derived(node, result)
+        node.abstract = self.shapes.named(node.abstract)
         try:
-            value = evaluate(op, values) if isinstance(op, OnnxOp) else op.lower(*values)
+            value = folded(
+                node, lambda made: elements_in(made) <= self.limit, evaluate, source.name
+            )
         except RuntimeError:
             return node  # a division by zero, say, perhaps in a branch that never runs
-        if value is None:
-            return node
-        if not isinstance(value, tuple):
-            return Parameter.weight(source.name, value)
-        return source.like(MakeTuple(), [Parameter.weight(source.name, item) for item in value])
+        return value or node
+
+    def _derived(self, node: CNode, result: AbstractTensor) -> AbstractTensor:
+        """With symbols for what a shape rule leaves open, which the operands' shapes decide."""
+        op, tensors = node.callee, [x for x in node.args if isinstance(x.abstract, AbstractTensor)]
+        shapes = [dims for x in tensors if (dims := self.shapes.dims(x)) is not None]
+        if not isinstance(op, Op) or isinstance(op, Foreign | Loop) or len(shapes) < len(tensors):
+            return result
+        if isinstance(op, Pointwise):
+            return AbstractTensor(result.dtype, self.shapes.broadcast(shapes))
+        recipe, sizes = (op, [x.abstract for x in node.args]), [n for dims in shapes for n in dims]
+        dims = (
+            self.shapes.derived(recipe, axis, of=sizes) if n is None else n
+            for axis, n in enumerate(result.dims)
+        )
+        return AbstractTensor(result.dtype, tuple(dims))
 
     def _unrolled(self, node: CNode, op: OnnxOp, args: list[AnfNode]) -> AnfNode | None:
         """The steps of a `Loop` that is known to run a fixed number of them, such as anfopt's."""
@@ -208,7 +199,7 @@ class _Builder:
         built, read = [], set()
         for body in bodies:
             own = body.parameters[: len(body.parameters) - len(captured)]
-            fresh = [Parameter(p.name, self.named(_unnamed(p.abstract))) for p in own]
+            fresh = [Parameter(p.name, self.shapes.named(_unnamed(p.abstract))) for p in own]
             lifted = [Parameter(value.name, value.abstract) for value in captured]
             given = [v if weight_of(v) else p for v, p in zip(captured, lifted, strict=True)]
             output = self.inline(body, [*fresh, *given])
@@ -226,7 +217,7 @@ class _Builder:
             items = tuple(map(_either, *branches, items_of(result)))
             result = AbstractTuple(items) if isinstance(result, AbstractTuple) else items[0]
         operands = [*inputs, *map(ValueNode, graphs), *(captured[i] for i in kept)]
-        return node.like(attrs.evolve(op, result=self.named(result)), operands)
+        return node.like(attrs.evolve(op, result=self.shapes.named(result)), operands)
 
 
 def is_readable(op: OnnxOp, args: Sequence[AnfNode]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ...analysis.shapes import Shapes
 from ...errors import ModelError
 from ...ir import (
     AbstractTensor,
@@ -32,7 +33,7 @@ def for_torch(source: FuncGraph) -> FuncGraph:
         if isinstance(op := node.callee, OnnxOp) and (op.domain, op.op_type) == (OWN, "Default"):
             manager.set_edge(node, 0, ValueNode(OnnxOp("", "Identity", 13, (), op.result)))
     graph = simplify(graph, math.inf, unroll=True)
-    manager = FuncGraphManager(graph)
+    manager, shapes = FuncGraphManager(graph), Shapes(graph)
     extents: dict[Dim, tuple[AnfNode, int]] = {}
     values: list[AnfNode] = [*graph.parameters, *graph.cnodes()]
     for value in values:
@@ -41,7 +42,7 @@ def for_torch(source: FuncGraph) -> FuncGraph:
             manager.replace(value, made)
             value = made
         if not isinstance(getattr(value, "callee", None), OnnxOp):
-            for axis, dim in enumerate(getattr(value.abstract, "shape", None) or ()):
+            for axis, dim in enumerate(shapes.dims(value) or ()):
                 extents.setdefault(dim, (value, axis))
     _require_converted(graph)
     verify(graph)

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import torch
 
 from ...analysis.storage import shared
 from ...errors import InputError
@@ -25,12 +22,10 @@ from ...ir import (
     ValueNode,
     callee_of,
     graph_of,
-    weight_of,
 )
 from ...ir.symbolic import value_of
-from ...ir.variables import Recipe
-from ...ops import Foreign, Loop, Op, inline
-from ...ops.folding import Folding
+from ...ops import Foreign, inline
+from ...ops.folding import elements_in, folded
 from ...ops.portable import recognized
 from ...ops.source import SourceCall
 from .decode import snapshot
@@ -158,40 +153,10 @@ def _sharper(inferred: Abstract, source: Abstract) -> Abstract:
 def _emit(source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
     """A call in the place of `source`, or its value if that is a constant worth keeping."""
     node = source.like(op, args)
-    if (
-        not isinstance(op, Op)
-        or isinstance(op, Loop)
-        or (isinstance(op, Foreign) and not op.is_pure)
-    ):
+    if args and isinstance(node.abstract, AbstractScalar):
         return node
-    weights = [arg for arg in args if weight_of(arg)]
-    if len(weights) + sum(isinstance(arg, ValueNode) for arg in args) < len(args):
-        return node
-    result = node.abstract
-    if isinstance(result, AbstractScalar):
-        return node if args else ValueNode(op.lower())
-    items = result.items if isinstance(result, AbstractTuple) else (result,)
-    tensors = [item for item in items if isinstance(item, AbstractTensor) and item.is_static]
-    limit = max(_SMALL, 2 * sum(weight.tensor.numel for weight in weights))
-    if len(tensors) < len(items) or sum(item.numel for item in tensors) > limit:
-        return node
-    folding = Folding(Recipe(_tensors, op), args)
-    values = folding.value()
-    if [AbstractTensor.of(v) for v in values] != tensors or any(
-        v.layout != torch.strided for v in values
-    ):
-        return node  # under autocast, say
-    name = max(weights, key=lambda w: w.tensor.numel).name if weights else "constant"
-    made = [Parameter.weight(name, weight) for weight in folding.weights(values)]
-    return source.like(MakeTuple(), made) if isinstance(result, AbstractTuple) else made[0]
-
-
-def _tensors(op: Op, operands: list[Any]) -> list[torch.Tensor]:
-    result = op.lower(*operands)
-    return [
-        t.resolve_conj().resolve_neg()
-        for t in ([result] if isinstance(result, torch.Tensor) else result)
-    ]
+    limit = max(_SMALL, 2 * sum(getattr(arg.abstract, "numel", 0) for arg in args))
+    return folded(node, lambda made: elements_in(made) <= limit) or node
 
 
 def _owner(node: AnfNode) -> AnfNode:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from anfopt.ir import AbstractTensor, AnfNode, CNode, Parameter, ValueNode, callee_of, weight_of
-from anfopt.ir.variables import Variable
-from anfopt.ops import Cast, Concat, Foreign, Permute, Pointwise, Reshape, Slice
-from anfopt.ops.foreign_onnx import OnnxOp
+from ..ir import AbstractTensor, AnfNode, CNode, Parameter, ValueNode, callee_of, weight_of
+from ..ir.variables import Variable
+from ..ops import Cast, Concat, Foreign, Permute, Pointwise, Reshape, Slice
+from ..ops.foreign_onnx import OnnxOp
 
 Kinds = tuple[type | str, ...]
 Cut = tuple[int, int, int, int]
@@ -121,11 +121,6 @@ def cuts_of(node: CNode) -> list[Cut] | None:
     if axes is None or steps is None or len({*map(len, (axes, starts, stops, steps))}) > 1:
         return None
     return list(zip(axes, starts, stops, steps, strict=True))
-
-
-def rows_of(start: int, stop: int, step: int, size: int) -> range:
-    """The rows that a cut takes. Unlike Python, ONNX starts a backward one no lower than 0."""
-    return range(size)[max(start, -size) : stop : step]
 
 
 def is_reshape(node: AnfNode) -> bool:
