@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_ir
 import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
@@ -38,11 +37,13 @@ def as_input(value):
         return None
     if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
         return value.astype(object)
-    tensor = onnx_ir.tensor(value if isinstance(value, onnx.TensorProto) else np.asarray(value))
-    if tensor.dtype not in DTYPES:
-        return tensor.numpy()
-    abstract = AbstractTensor(DTYPES[tensor.dtype], tuple(tensor.shape))
-    return from_bytes(np.frombuffer(bytearray(tensor.tobytes()), np.uint8), abstract)
+    is_proto = isinstance(value, onnx.TensorProto)
+    array = onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
+    code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    if code not in DTYPES:
+        return array
+    abstract = AbstractTensor(DTYPES[code], array.shape)
+    return from_bytes(np.frombuffer(bytearray(array.tobytes()), np.uint8), abstract)
 
 
 def frozen(model, inputs):

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx_ir
 from google.protobuf.message import Message
 
 from ...errors import ModelError
@@ -23,17 +22,19 @@ Bytes: TypeAlias = Callable[[], np.ndarray[Any, Any]]
 
 _ALIGNMENT = 4096
 _DIGITS = 12
+_NARROW = {"INT2": 2, "UINT2": 2, "INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4}
+_NARROW |= {"FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
+"""The bits of the types that a file packs tighter than numpy does."""
 
 
 def byte_count(tensor: onnx.TensorProto) -> int:
     if min(tensor.dims, default=0) < 0:
         raise ModelError(f"tensor {tensor.name!r} has a negative extent")
-    try:
-        return -(-math.prod(tensor.dims) * onnx_ir.DataType(tensor.data_type).bitwidth // 8)
-    except (TypeError, ValueError) as error:
-        raise ModelError(
-            f"tensor {tensor.name!r} has the unknown type {tensor.data_type}"
-        ) from error
+    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes() - {onnx.TensorProto.STRING}:
+        raise ModelError(f"tensor {tensor.name!r} has the unknown type {tensor.data_type}")
+    whole_bytes = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    bits = _NARROW.get(onnx.TensorProto.DataType.Name(tensor.data_type), 8 * whole_bytes)
+    return -(-math.prod(tensor.dims) * bits // 8)
 
 
 def tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
@@ -110,7 +111,7 @@ class Store:
 def _inline(tensor: onnx.TensorProto, size: int) -> np.ndarray[Any, Any]:
     try:
         data = raw_bytes(tensor) if size else np.empty(0, np.uint8)
-    except (AssertionError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise ModelError(f"cannot read the data of tensor {tensor.name!r}: {error}") from error
     if data.size != size:
         raise ModelError(f"tensor {tensor.name!r} holds {data.size} bytes, but needs {size}")

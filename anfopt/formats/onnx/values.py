@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import onnx
-import onnx_ir
 import torch
 from google.protobuf import text_format
 from google.protobuf.message import Message
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from ...errors import ModelError
 from ...ir import Abstract, AbstractOpaque, AbstractTensor, AbstractTuple
@@ -139,7 +138,7 @@ def attribute_proto(attribute: Attribute) -> onnx.AttributeProto:
 
 def raw_bytes(proto: TensorProto) -> np.ndarray[Any, Any]:
     """The elements of a tensor that holds them itself, packed as ONNX's `raw_data` is."""
-    data = proto.raw_data or onnx_ir.serde.TensorProtoTensor(proto).tobytes()
+    data = proto.raw_data or numpy_helper.from_array(numpy_helper.to_array(proto)).raw_data
     return np.frombuffer(bytearray(data), np.uint8)
 
 
