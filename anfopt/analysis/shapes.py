@@ -14,7 +14,7 @@ import torch
 from ..ir import Abstract, AbstractTensor, AbstractTuple, AnfNode, CNode, FuncGraph, ValueNode
 from ..ir.size import UNNAMED, Dim, Extent, Size, product
 from ..ir.symbolic import symbols_in
-from ..ops import Cast, Expand, OnnxOp
+from ..ops import Cast, Expand, Flip, OnnxOp
 from ..ops.layout import onnx_rows
 from . import spellings as spelled
 
@@ -167,6 +167,8 @@ class Shapes:
             return x
         if isinstance(op, Expand) or kind == "onnx.Expand":
             return np.broadcast_to(x, node.tensor.sizes)
+        if isinstance(op, Flip):
+            return np.flip(x, op.axis)
         if order := spelled.order_of(node, np.ndim(x)):
             return x.transpose(order)
         if kind in ("Concat", "onnx.Concat") and all_known:
