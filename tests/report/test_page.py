@@ -200,6 +200,10 @@ def test_a_budget_that_cannot_be_met_points_at_its_node(visit, graph):
     assert str(raised.value) in page.inner_text("#verdict")
     assert page.locator("#charts .limit").count() == 2
     assert selected(page) == raised.value.report.failure.node
+    page.click("#fold")
+    page.locator(".figures .link").last.click()
+    assert selected(page) == raised.value.report.failure.node
+    assert in_view(page, "#tree [aria-selected=true]")
 
 
 def test_the_banner_and_the_chart_give_one_smallest_budget(visit, graph):
@@ -282,9 +286,10 @@ def test_after_back_the_chart_and_the_rows_follow_the_controls(visit, streamed):
 def test_search_results_and_the_readout_stay_in_view(visit, graph):
     region = {"axis": "H", "parts": 2, "barriers": "keep", "devices": ["cuda:0", "cuda:1"]}
     report = anfopt.optimize(graph, strategy={"version": 1, "regions": [region]}).report
-    page = visit(report, viewport={"width": 1280, "height": 720})
-    page.locator("#charts svg").first.hover()
-    assert in_view(page, "#readout")
+    page = visit(report, viewport={"width": 1280, "height": 560})
+    for chart in page.locator("#charts svg").all():
+        chart.hover()
+        assert in_view(page, "#readout")
     press(page, "/")
     assert in_view(page, "#search") and in_view(page, "#tree")
     page.eval_on_selector("#search", "box => box.scrollIntoView({ block: 'end' })")

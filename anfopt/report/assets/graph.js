@@ -300,6 +300,7 @@ if (byId("graph")) {
   }
   addEventListener("layer", ({ detail }) => {
     reveal(nodes.findIndex((node) => node.name === detail));
+    tree.scrollTop = rows.indexOf(selected) * ROW - tree.clientHeight / 2;
     bringIntoView();
   });
   for (const button of document.querySelectorAll("[data-layer]")) {
