@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import attrs
 
 from .abstract import Abstract, AbstractTuple
 from .errors import ShapeError
 from .record import Record
-
-if TYPE_CHECKING:
-    from .node import AnfNode
 
 
 class Shares(enum.Enum):
@@ -49,8 +46,8 @@ class Primitive(Record):
         """The shape rule. Raises ShapeError for operands that the operator cannot take."""
         raise NotImplementedError
 
-    def check(self, args: Sequence[AnfNode]) -> None:
-        """Raise IRError if the arguments break a rule that their abstracts do not show."""
+    def check(self, args: Sequence[Any]) -> None:
+        """Raise IRError if the argument nodes break a rule that their abstracts do not show."""
 
 
 @attrs.frozen

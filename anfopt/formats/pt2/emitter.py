@@ -12,13 +12,22 @@ import attrs
 import torch
 
 from ...errors import ModelError
-from ...ir import Abstract, AbstractScalar, AbstractTensor, AbstractTuple, Dim, as_tensor
+from ...ir import (
+    Abstract,
+    AbstractScalar,
+    AbstractTensor,
+    AbstractTuple,
+    Dim,
+    Parameter,
+    Weight,
+    as_tensor,
+)
 from ...ir.symbolic import symbols_in, value_of
 from ...ops.foreign import Literal, resolve
 from .archive import tensor_meta
 from .expressions import to_sympy
 from .schema import CPU, DTYPE_CODES, ENUMS, KEYWORD, POSITIONAL, Json, target_of, variant
-from .tracing import STAND_INS
+from .tracing import STAND_INS, Recipe
 
 _TORCH_SYMBOL = re.compile(r"(s|u|zf|zuf)\d+")
 
@@ -88,11 +97,27 @@ class Names:
 
 
 class Emitter:
-    def __init__(self, names: Names) -> None:
-        self.names = names
+    """One graph. It shares `names` and `recipes` with the others of its program."""
+
+    def __init__(self, names: Names, recipes: dict[object, Recipe]) -> None:
+        self.names, self.recipes = names, recipes
+        self.weights: dict[Weight, Ref] = {}
         tables = (f"{kind}_values" for kind in ("tensor", "sym_int", "sym_bool", "sym_float"))
         self.graph: Json = {"inputs": [], "outputs": [], "nodes": [], **{t: {} for t in tables}}
         self._metas: dict[Abstract, Json] = {}
+
+    def nested(
+        self, inputs: Iterable[Abstract], weights: Iterable[Weight]
+    ) -> tuple[Emitter, list[Any]]:
+        """The emitter of a subgraph that takes `inputs` and then `weights`, and those inputs."""
+        inner = Emitter(self.names, self.recipes)
+        values = [inner.placeholder(abstract) for abstract in inputs]
+        inner.weights = {weight: inner.placeholder(weight.abstract) for weight in weights}
+        return inner, values
+
+    def weight(self, node: Parameter) -> Ref:
+        assert node.default is not None
+        return self.weights[node.default]
 
     def declare(self, abstract: Abstract, stem: str, name: str | None = None) -> Any:
         """A new value: a Ref, a tuple of values, or None."""

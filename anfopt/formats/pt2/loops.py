@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from ...ir import AbstractTensor, AbstractTuple, FuncGraph
 from ...ops import Loop, Stage, Window
 from ...ops.foreign import Literal
-from .emitter import Ref, Subgraph
+from .emitter import Emitter, Ref, Subgraph
 
-if TYPE_CHECKING:
-    from .encode import Encoder
+Inline = Callable[[Emitter, FuncGraph, Sequence[Any]], Any]
 
 LONGEST_UNROLLED = 3
 
 
-def encode_loop(out: Encoder, loop: Loop, args: Sequence[Any]) -> tuple[Ref, ...]:
+def encode_loop(out: Emitter, loop: Loop, args: Sequence[Any], inline: Inline) -> tuple[Ref, ...]:
     sources = args[loop.body_count :]
     strips: list[list[Ref]] = [[] for _ in loop.results]
     kept: Sequence[Any] = ()
@@ -27,10 +26,10 @@ def encode_loop(out: Encoder, loop: Loop, args: Sequence[Any]) -> tuple[Ref, ...
         scanned = stage.count > LONGEST_UNROLLED
         for step in range(1 if scanned else stage.count):
             if scanned:
-                made = _scan(out, loop, stage, body, kept, sources)
+                made = _scan(out, loop, stage, body, kept, sources, inline)
             else:
                 windows = [_rows(out, w, sources, step, 1) for w in stage.windows]
-                made = out.inline(body, [*kept, *windows])
+                made = inline(out, body, [*kept, *windows])
             for index, strip in zip(stage.writes, made, strict=False):
                 strips[index].append(strip)
             kept = made[count:]
@@ -40,7 +39,7 @@ def encode_loop(out: Encoder, loop: Loop, args: Sequence[Any]) -> tuple[Ref, ...
     )
 
 
-def _rows(out: Encoder, window: Window, sources: Sequence[Any], first: int, count: int) -> Any:
+def _rows(out: Emitter, window: Window, sources: Sequence[Any], first: int, count: int) -> Any:
     """All that `count` steps from step `first` read through a window."""
     source = sources[window.source]
     if window.axis is None:
@@ -51,11 +50,11 @@ def _rows(out: Encoder, window: Window, sources: Sequence[Any], first: int, coun
     return out.aten("slice.Tensor", source, dims, window.axis, start, start + size)
 
 
-def _permuted(out: Encoder, x: Ref, order: list[int]) -> Ref:
+def _permuted(out: Emitter, x: Ref, order: list[int]) -> Ref:
     return out.aten("permute.default", x, [x.tensor.dims[axis] for axis in order], order)
 
 
-def _stacked(out: Encoder, window: Window, sources: Sequence[Any], count: int) -> Ref:
+def _stacked(out: Emitter, window: Window, sources: Sequence[Any], count: int) -> Ref:
     """A view of a source that has each step's window along a new first axis."""
     rows, axis = _rows(out, window, sources, 0, count), window.axis
     assert axis is not None
@@ -65,7 +64,7 @@ def _stacked(out: Encoder, window: Window, sources: Sequence[Any], count: int) -
     return _permuted(out, unfolded, [axis, *range(axis), rank, *range(axis + 1, rank)])
 
 
-def _counter(out: Encoder, count: int) -> Ref:
+def _counter(out: Emitter, count: int) -> Ref:
     options = {"dtype": torch.float32, "device": Literal("device", "cpu")}
     result = AbstractTensor(torch.float32, (count,))
     made: Ref = out.call("aten", "zeros.default", ([count],), options, result)
@@ -73,12 +72,13 @@ def _counter(out: Encoder, count: int) -> Ref:
 
 
 def _scan(
-    out: Encoder,
+    out: Emitter,
     loop: Loop,
     stage: Stage,
     body: FuncGraph,
     kept: Sequence[Ref],
     sources: Sequence[Any],
+    inline: Inline,
 ) -> list[Ref]:
     """All steps of a stage: its strips, joined, and then the rows that the last step keeps."""
     moves = [window.axis is not None and window.stride > 0 for window in stage.windows]
@@ -98,7 +98,7 @@ def _scan(
     steps, passed = iter(inputs[len(carried) :]), iter(inputs[len(carried) + len(stepped) :])
     fixed = (next(passed) if isinstance(value, Ref) else value for value in still)
     windows = [next(steps) if move else next(fixed) for move in moves]
-    made = inner.inline(body, [*inputs[: len(kept)], *windows])
+    made = inline(inner, body, [*inputs[: len(kept)], *windows])
     count = len(stage.writes)
     # No result of a step may share memory with an input or with another result.
     results = [inner.compact(x) for x in (*(made[count:] or inputs[:1]), *made[:count])]

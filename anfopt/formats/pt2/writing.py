@@ -19,8 +19,8 @@ from ...signature import structure
 from ...signature.model import Signature, example_shapes
 from ...support.files import Check, replacing
 from . import archive, embedded
-from .emitter import Names, argument
-from .encode import Encoder
+from .emitter import Emitter, Names, argument
+from .encode import inline
 from .guards import plain_tree, write_guards
 from .schema import SCHEMA_VERSION, Json, write_tree
 
@@ -66,7 +66,7 @@ def _identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str
 def _model(graph: FuncGraph, signature: Signature, stored: dict[Weight, str]) -> Json:
     inputs = _identifiers(parameter.name for parameter in graph.parameters)
     names = Names(inputs, signature.hints)
-    out = Encoder(names, {})
+    out = Emitter(names, {})
     specs: list[Json] = []
     for weight, name in stored.items():
         ref = out.weights[weight] = out.placeholder(weight.abstract, names.fresh("weight"))
@@ -81,7 +81,7 @@ def _model(graph: FuncGraph, signature: Signature, stored: dict[Weight, str]) ->
             values.append(signature.constants.get(parameter.name))
             out.graph["inputs"].append(argument(values[-1]))
             specs.append({"constant_input": {"name": name, "value": argument(values[-1])}})
-    output = out.inline(without_buffers(graph), values)
+    output = inline(out, without_buffers(graph), values)
     body = out.finish(output if isinstance(output, tuple) else (output,))
 
     fields: Json = {}
