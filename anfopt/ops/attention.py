@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from ..ir import Abstract, AbstractTensor, as_tensor
 from ..ir.abstract import dims_agree
 from ..ir.errors import ModelError
-from .base import Inputs, Piece, require, tensors
+from .base import Inputs, Piece, Site, require, tensors
+from .matrix import tiled_halves
 from .pointwise import broadcast, broadcast_needs
 from .portable import Found, Portable
 from .source import AtenCall, OnnxCall
+from .statistics import accumulator
 from .writer import OnnxWriter, Value
 
 
@@ -83,6 +85,28 @@ class Attention(Portable):
             return 0
         scores = result.numel // result.sizes[-1] * key.sizes[-2]
         return 2 * scores * (key.sizes[-1] + result.sizes[-1])
+
+    def scratch_at(self, site: Site) -> int:
+        node = site.node
+        if not all(arg.tensor.numel for arg in node.args):
+            return 0  # empty, or not fixed
+        q, k, v, *masks = (arg.tensor for arg in node.args)
+        copies = sum(map(site.contiguous_copy, range(3)))
+        width = accumulator(q.dtype).itemsize
+        # A boolean mask is turned into one that is added.
+        flags = sum(mask.numel for mask in masks if mask.dtype == torch.bool)
+        made = q.sizes[-2] * k.sizes[-2] if self.causal else 0
+        copies += site.contiguous_copy(3) if masks and not flags else 0
+        masking = (flags + made) * q.dtype.itemsize + made
+        if site.fuses_attention and node.tensor.rank <= 4 and q.sizes[-1] == v.sizes[-1]:
+            return copies + masking + tiled_halves(node.args[1:3])
+        # No fused kernel applies: all scores are held before and after the softmax, with flags.
+        scores = math.prod(node.tensor.sizes[:-1]) * k.sizes[-2]
+        # Its operands are widened, spread over the batch and scaled.
+        batch = math.prod(node.tensor.sizes[:-2])
+        spread = sum(batch * math.prod(t.sizes[-2:]) for t in (q, k, v, node.tensor))
+        spread *= 2 if q.dtype.itemsize < 4 else 1
+        return copies + masking + scores * (2 * width + 1) + spread * width
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,6 +50,29 @@ class Piece(NamedTuple):
     lo: int
     hi: int
     pace: Fraction | int = 1
+
+
+class Site(NamedTuple):
+    """A node, and what its scratch depends on beside types: its target, and where operands lie.
+
+    The fields are the facts of these names that `target` and `analysis.storage` give.
+    """
+
+    node: CNode
+    is_tuned: bool
+    packs_weights: bool
+    fuses_attention: bool
+    has_convolution_kernels: Callable[[torch.dtype], bool]
+    allocates: Callable[[AnfNode], bool]
+    is_contiguous: Callable[[AnfNode], bool]
+    is_constant: Callable[[AnfNode], bool]
+
+    def dense_copy(self) -> int:
+        """The bytes that it takes to make the first operand dense, in any order of its axes."""
+        return 0 if self.allocates(x := self.node.args[0]) else x.abstract.nbytes
+
+    def contiguous_copy(self, index: int = 0) -> int:
+        return 0 if self.is_contiguous(x := self.node.args[index]) else x.abstract.nbytes
 
 
 class Op(Primitive):
@@ -101,6 +124,10 @@ class Op(Primitive):
     def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
         """What `lower` holds at its peak beside its operands and its result."""
         return 0
+
+    def scratch_at(self, site: Site) -> int:
+        """Its scratch, for operators whose kernel depends on the target or on layouts."""
+        return self.scratch_bytes([arg.abstract for arg in site.node.args], site.node.abstract)
 
 
 def spatial_axes(output: AbstractTensor, count: int) -> dict[str, int]:

@@ -101,6 +101,10 @@ class Collective(StateOp):
     def _what(self) -> str:
         return f"{self.type_name} over group {self.group.name!r}"
 
+    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
+        """Its operand and result are laid out densely."""
+        return max(inputs[0].nbytes, output.nbytes) if len(inputs) > 1 else 0
+
 
 @attrs.frozen(kw_only=True)
 class Bucketed(Collective):

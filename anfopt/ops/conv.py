@@ -11,7 +11,18 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, Dim, as_tensor
 from ..ir.abstract import dims_agree
-from .base import Inputs, Need, Piece, extent, passed_through, put, require, spatial_axes, tensors
+from .base import (
+    Inputs,
+    Need,
+    Piece,
+    Site,
+    extent,
+    passed_through,
+    put,
+    require,
+    spatial_axes,
+    tensors,
+)
 from .portable import Found, Portable
 from .reshape import reshaped
 from .source import AtenCall, OnnxCall
@@ -33,6 +44,12 @@ from .window import (
     written_pad,
 )
 from .writer import OnnxWriter, Value
+
+_BLOCK = 16
+"""oneDNN's layouts round the channels up to a multiple of this."""
+
+_SMALL = 20480
+"""Torch unfolds one image whose first four axes have at most this many elements, in any type."""
 
 
 @attrs.frozen
@@ -98,6 +115,31 @@ class ConvBase(Portable):
 
     def _spatial_piece(self, axis: int, lo: int, hi: int, size: int, kernel: int) -> Piece:
         raise NotImplementedError
+
+    def scratch_at(self, site: Site) -> int:
+        x, weight, y = site.node.args[0].tensor, site.node.args[1].tensor, site.node.tensor
+        if not site.packs_weights and y.dtype != torch.float64:
+            return x.nbytes + y.nbytes  # reordered to a blocked layout and back
+        if isinstance(self, ConvTranspose) and site.packs_weights and not site.is_tuned:
+            # ONNX Runtime unfolds it. Its arena takes that once, but scratch is counted thrice.
+            columns = convolution_scratch(x, weight, y, True, True) - x.nbytes - y.nbytes
+            return max(self._packed_scratch(site, x, weight, y), columns // 3)
+        return self._packed_scratch(site, x, weight, y)
+
+    def _packed_scratch(
+        self, site: Site, x: AbstractTensor, weight: AbstractTensor, y: AbstractTensor
+    ) -> int:
+        """On the tuned CPU runtime, which leaves some convolutions to plain torch."""
+        even = all(before == after for before, after in self.pads)
+        ordinary = isinstance(self, Conv) or (self.groups == 1 and max(self.dilation) == 1)
+        unfolded = not site.has_convolution_kernels(y.dtype)
+        if unfolded or not (ordinary and all(map(site.is_constant, site.node.args[1:]))):
+            padded = 0 if even else x.nbytes if isinstance(self, Conv) else y.nbytes
+            return padded + convolution_scratch(x, weight, y, not isinstance(self, Conv), unfolded)
+        plain = isinstance(self, Conv) and even
+        tiles = x.nbytes if x.dtype.itemsize == 2 else 0  # for the processor's matrix unit
+        copy = x.nbytes if len(self.stride) == 1 else site.dense_copy()
+        return copy + (0 if plain else y.nbytes) + tiles
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
@@ -295,3 +337,23 @@ def is_exact(weight: torch.Tensor) -> bool:
 def is_finite(weight: torch.Tensor) -> bool:
     """Only then does a zero of padding add nothing to a sum."""
     return bool(weight.sum().isfinite() or weight.isfinite().all())  # the first is much faster
+
+
+def convolution_scratch(
+    x: AbstractTensor, weight: AbstractTensor, y: AbstractTensor, transposed: bool, unfolded: bool
+) -> int:
+    """The scratch of a library's convolution on the CPU.
+
+    It is `unfolded` into columns, or else oneDNN copies all three into its blocked layouts.
+    """
+    if not x.numel or not y.numel:
+        return 0
+    positions, channels = (x, y) if transposed else (y, x)
+    taps = channels.sizes[1] * math.prod(weight.sizes[2:])
+    columns = x.nbytes + y.nbytes + positions.nbytes // positions.sizes[1] * taps
+    if unfolded:
+        return columns
+    copied = (x, weight, y, y) if transposed else (x, weight, y)
+    blocked = (t.resized(1, -(-t.sizes[1] // _BLOCK) * _BLOCK) for t in copied)
+    is_small = x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= _SMALL
+    return max(x.nbytes + sum(t.nbytes for t in blocked), columns * is_small)

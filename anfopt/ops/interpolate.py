@@ -149,8 +149,9 @@ class Resize(Portable):
         taps: int = len(_TAPS[self.mode]) ** len(self.axes)
         return 2 * taps * as_tensor(output).numel if taps > 1 else 0
 
-    def working_bytes(self, x: AbstractTensor) -> int:
-        """The most that `lower` holds at once, with its result and without its operand."""
+    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
+        if not (x := as_tensor(inputs[0])).numel:
+            return 0
         sizes, plans = list(x.sizes), self._plans(x.sizes, x.dtype)
         mixes = self.mode != "nearest"
         width = max(x.dtype.itemsize, 4 * mixes)
@@ -166,7 +167,7 @@ class Resize(Portable):
             # With up to three channels the kernel works on channels-last copies.
             count = read + 2 * made if mixes and 1 < sizes[1] <= 3 else made
             peak = max(peak, held + count * (width if held else x.dtype.itemsize))
-        return peak
+        return max(peak - output.nbytes, 0)
 
     def _plans(
         self, sizes: Sequence[int], dtype: torch.dtype

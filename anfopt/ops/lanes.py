@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, as_tensor
-from .base import Inputs, Piece, Refusal, passed_through, require, tensors, with_axis
+from .base import Inputs, Piece, Refusal, Site, passed_through, require, tensors, with_axis
 from .cast import cast
 from .foreign import Foreign
 from .norm import affine, filled, written_affine
@@ -59,6 +59,9 @@ class LayerNorm(Lanewise):
 
     def whole_axes(self, rank: int) -> Container[int]:
         return range(rank - self.count, rank)
+
+    def scratch_at(self, site: Site) -> int:
+        return site.contiguous_copy()
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
@@ -172,6 +175,10 @@ class Softmax(_AlongAxis):
 
     def lower(self, *args: Any) -> Any:
         return (torch.log_softmax if self.log else torch.softmax)(args[0], self.axis)
+
+    def scratch_at(self, site: Site) -> int:
+        is_last = self.axis == site.node.tensor.rank - 1  # any other is copied from channels-last
+        return site.contiguous_copy() if is_last else site.node.abstract.nbytes
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -20,12 +21,13 @@ from ..ir import (
     weight_of,
 )
 from ..ir.abstract import dims_agree
-from .base import Inputs, Need, Piece, dense, passed_through, require, tensors
+from .base import Inputs, Need, Piece, Site, dense, passed_through, require, tensors
 from .foreign import Foreign
 from .pointwise import Pointwise, broadcast, broadcast_needs, pointwise
 from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
 from .reshape import Permute, reshaped
 from .source import AtenCall, OnnxCall
+from .statistics import widened
 from .writer import OnnxWriter, Value
 
 
@@ -56,6 +58,9 @@ class Linear(Portable):
 
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         return _product_flops(as_tensor(output).numel, inputs[0])
+
+    def scratch_at(self, site: Site) -> int:
+        return site.contiguous_copy()
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
@@ -110,6 +115,17 @@ class MatMul(Portable):
 
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         return _product_flops(as_tensor(output).numel, inputs[0])
+
+    def scratch_at(self, site: Site) -> int:
+        """Each operand of a batched product is copied if it is broadcast or not dense."""
+        if not all(arg.tensor.numel for arg in site.node.args):
+            return 0
+        batch, copies = math.prod(site.node.tensor.sizes[:-2]), 0
+        for arg in site.node.args:
+            *own, rows, columns = arg.tensor.sizes
+            if own and not (math.prod(own) == batch and (batch == 1 or site.is_contiguous(arg))):
+                copies += batch * rows * columns * arg.tensor.dtype.itemsize
+        return copies + tiled_halves(site.node.args)
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
@@ -190,3 +206,9 @@ def _gemm(call: OnnxCall) -> Found:
 @rule(ATEN_AS_ONNX, "matmul.default bmm.default mm.default")
 def _matmul(out: OnnxWriter, op: Foreign, a: Value, b: Value) -> Value:
     return out.op("MatMul", a, b)
+
+
+def tiled_halves(operands: Sequence[AnfNode]) -> int:
+    """oneDNN copies computed matrices of a half type into tiles, and pads them."""
+    computed = (operand.tensor for operand in operands if not weight_of(operand))
+    return widened(t for t in computed if t.dtype.itemsize == 2)

@@ -71,6 +71,9 @@ class GroupNorm(Portable):
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 7 * as_tensor(output).numel
 
+    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
+        return inputs[0].nbytes
+
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
         (groups,) = call.ints("group" if "group" in call.arguments else "num_groups")
@@ -92,12 +95,8 @@ class GroupNorm(Portable):
         if out.opset >= 21 and out.used("GroupNormalization"):
             return out.op("GroupNormalization", x, *terms, epsilon=self.eps, num_groups=self.groups)
         plain = (out.constant([value] * self.groups, x.dtype) for value in (1, 0))
-        y = out.op(
-            "InstanceNormalization",
-            out.op("Reshape", x, [0, self.groups, -1]),
-            *plain,
-            epsilon=self.eps,
-        )
+        grouped = out.op("Reshape", x, [0, self.groups, -1])
+        y = out.op("InstanceNormalization", grouped, *plain, epsilon=self.eps)
         sizes = [0, *(n if isinstance(n, int) else -1 for n in dims[1:])]
         y = out.op("Reshape", y, sizes if sizes.count(-1) < 2 else out.shape(x))
         return written_affine(out, y, *terms, [channels, *[1] * (len(dims) - 2)])
@@ -120,8 +119,8 @@ class NormTerms(Portable):
 
     def lower(self, moments: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         grouped = moments.reshape(moments.shape[0], self.groups, -1, 3)
-        merged = MergeMoments((2,)).lower(grouped).expand(grouped.shape)
-        count, mean, squares = merged.reshape(moments.shape[0], -1, 3).unbind(-1)
+        whole = MergeMoments((2,)).lower(grouped).expand(grouped.shape)
+        count, mean, squares = whole.reshape(moments.shape[0], -1, 3).unbind(-1)
         scale = torch.rsqrt(squares / count + self.eps) * weight.to(mean.dtype)
         shift = bias.to(mean.dtype).expand(mean.shape)
         return torch.stack([mean, scale, shift], -1).reshape(moments.shape)
@@ -131,9 +130,7 @@ class NormTerms(Portable):
     ) -> Value:
         batch, channels = result.sizes[:2]
         shape = [batch, self.groups, channels // self.groups]
-        count, mean, squares = merged(
-            out, unstacked(out, out.op("Reshape", x, [*shape, 3]), 3), [2]
-        )
+        count, mean, squares = merged(out, out.op("Reshape", x, [*shape, 3]), 3, [2])
         deviation = out.op("Sqrt", out.op("Add", out.op("Div", squares, count), self.eps))
         weight, bias = (out.op("Reshape", out.cast(v, x.dtype), shape[1:]) for v in (weight, bias))
         terms = [out.op("Expand", v, shape) for v in (mean, out.op("Div", weight, deviation), bias)]
@@ -186,14 +183,8 @@ class BatchNorm(Portable):
     def infer(self, inputs: Inputs) -> Abstract:
         return per_channel(inputs, "mean", "variance", "weight", "bias")[0]
 
-    def lower(
-        self,
-        x: torch.Tensor,
-        mean: torch.Tensor,
-        variance: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor,
-    ) -> Any:
+    def lower(self, x: torch.Tensor, *terms: torch.Tensor) -> Any:
+        mean, variance, weight, bias = terms
         return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, self.eps, True)
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares, callee_of
-from .base import Inputs, Need, Piece, Refusal, extent, passed_through, put, require, tensors
+from .base import Inputs, Need, Piece, Refusal, Site, extent, passed_through, put, require, tensors
 from .foreign import Foreign
 from .layout import Concat, Slice, aten_slice
 from .portable import ATEN, Found, Portable, rule
@@ -110,6 +110,11 @@ class Pad(Portable):
         tail = [node.like(Border(axis, 0, after), [x])] if after else []
         joined, rest = node.like(Concat(axis), [*head, x, *tail]), self.pads[i + 1 :]
         return node.like(Pad(rest, mode=self.mode), [joined]) if any(map(any, rest)) else joined
+
+    def scratch_at(self, site: Site) -> int:
+        if self.mode == "circular":
+            return site.node.abstract.nbytes
+        return 0 if self.mode == "constant" else site.dense_copy()
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,13 +13,14 @@ import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, Dim, as_tensor
 from ..ir.errors import ModelError
-from .base import Inputs, Piece, extent, passed_through, put, require, spatial_axes, tensors
+from .base import Inputs, Piece, Site, extent, passed_through, put, require, spatial_axes, tensors
 from .portable import ATEN, Found, Portable, rule
 from .source import AtenCall, OnnxCall
 from .statistics import Reduce
 from .window import (
     Pads,
     clipped,
+    growth,
     onnx_pads,
     onnx_window,
     padded,
@@ -197,6 +199,25 @@ class MaxPool(PoolBase):
         x = padded(x, self.floored(x.shape[-count:]).pads, _lowest(x.dtype))
         return pool(x, self.kernel, self.stride, 0, self.dilations)
 
+    def scratch_at(self, site: Site) -> int:
+        x, y, count = site.node.args[0].tensor, site.node.tensor, len(self.kernel)
+        if not x.numel:
+            return 0
+        pads = self.floored(x.sizes[-count:]).pads
+        sizes = [n + a + b for n, (a, b) in zip(x.sizes[-count:], growth(pads), strict=True)]
+        lanes = x.nbytes // math.prod(x.sizes[-count:])
+        grown = lanes * math.prod(sizes) if any(map(any, pads)) else 0
+        if not site.packs_weights:
+            return 8 * y.numel
+        if max(self.kernel) >= 8 or not x.dtype.is_floating_point:
+            return max(grown, x.nbytes) + 8 * y.numel  # torch's kernel, with its indices
+        # One axis at a time: each stage is held until the next is made.
+        stages = [grown]
+        for axis in range(count):
+            sizes[axis] = y.sizes[axis - count]
+            stages.append(lanes * math.prod(sizes))
+        return max(map(sum, itertools.pairwise(stages))) - y.nbytes
+
     def _written(self, out: OnnxWriter, x: Value, inside: bool, **window: Any) -> Value:
         x, pads = onnx_window(out, x, self.pads, inside, _lowest(x.dtype))
         return out.op("MaxPool", x, pads=pads, dilations=self.dilation or None, **window)
@@ -260,6 +281,11 @@ class AvgPool(PoolBase):
         if len(self.kernel) == 1:
             return F.avg_pool1d(x, *options)
         return (F.avg_pool2d, F.avg_pool3d)[len(self.kernel) - 2](x, *options, self.divisor)
+
+    def scratch_at(self, site: Site) -> int:
+        if self.is_native and not any(self.uncounted):
+            return site.dense_copy()
+        return site.node.args[0].abstract.nbytes + site.node.abstract.nbytes
 
     def _written(self, out: OnnxWriter, x: Value, inside: bool, **window: Any) -> Value:
         counted = self.count_include_pad or bool(self.divisor)

@@ -7,13 +7,14 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode
+from ..ir import Abstract, AbstractTensor
 from ..ir.errors import ModelError
 from .base import (
     Inputs,
     Need,
     Piece,
     Refusal,
+    Site,
     operands_of,
     passed_through,
     require,
@@ -28,10 +29,32 @@ from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
-class PixelShuffle(Portable):
-    """(..., C * factor^2, H, W) to (..., C, H * factor, W * factor)."""
-
+class _Shuffle(Portable):
     factor: int
+
+    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
+        return spatial_axes(output, 2)
+
+    def scratch_at(self, site: Site) -> int:
+        return site.dense_copy()
+
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        """ONNX's default order of channels is not torch's: it is a transpose between reshapes."""
+        if call["mode"] == "CRD":
+            return call.emit(cls(call["blocksize"]), call.x)
+        f, n, (c, h, w) = call["blocksize"], call.x.tensor.dims[0], map(call.extent, (1, 2, 3))
+        if cls is PixelShuffle:
+            blocks, order = (n, f, f, c // f**2, h, w), (0, 3, 4, 1, 5, 2)
+        else:
+            blocks, order = (n, c, h // f, f, w // f, f), (0, 3, 5, 1, 2, 4)
+        moved = call.emit(Permute(order), reshaped(call, call.x, blocks))
+        return reshaped(call, moved, call.result.dims)
+
+
+@attrs.frozen
+class PixelShuffle(_Shuffle):
+    """(..., C * factor^2, H, W) to (..., C, H * factor, W * factor)."""
 
     aten_names = ("pixel_shuffle",)
     onnx_names = ("DepthToSpace",)
@@ -56,16 +79,9 @@ class PixelShuffle(Portable):
             return passed_through(self, axis, lo, hi, inputs)
         return in_blocks(self, axis, lo, hi, self.factor)
 
-    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
-        return spatial_axes(output, 2)
-
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
         return call.emit(cls(call.ints("upscale_factor")[0]), call.x)
-
-    @classmethod
-    def from_onnx(cls, call: OnnxCall) -> Found:
-        return _from_blocks(call, cls(call["blocksize"]))
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         y = out.op("DepthToSpace", _batched(out, x), blocksize=self.factor, mode="CRD")
@@ -73,10 +89,8 @@ class PixelShuffle(Portable):
 
 
 @attrs.frozen
-class PixelUnshuffle(Portable):
+class PixelUnshuffle(_Shuffle):
     """(..., C, H * factor, W * factor) to (..., C * factor^2, H, W)."""
-
-    factor: int
 
     aten_names = ("pixel_unshuffle",)
     onnx_names = ("SpaceToDepth",)
@@ -98,16 +112,9 @@ class PixelUnshuffle(Portable):
         pace = 1 if axis < output.rank - 3 else self.factor
         return Piece(self, (Need(axis, lo * pace, hi * pace),), lo, hi, pace)
 
-    def named_axes(self, output: AbstractTensor) -> dict[str, int]:
-        return spatial_axes(output, 2)
-
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
         return call.emit(cls(call.ints("downscale_factor")[0]), call.x)
-
-    @classmethod
-    def from_onnx(cls, call: OnnxCall) -> Found:
-        return _from_blocks(call, cls(call["blocksize"]))
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         y, f, channels = _batched(out, x), self.factor, x.tensor.dims[-3]
@@ -125,31 +132,16 @@ def _batched(out: OnnxWriter, x: Value) -> Value:
     return x if x.tensor.rank == 4 else out.op("Reshape", x, [-1, *x.tensor.sizes[-3:]])
 
 
-def _from_blocks(call: OnnxCall, op: PixelShuffle | PixelUnshuffle) -> AnfNode:
-    """ONNX's default order of channels is not torch's. It is a transpose between two reshapes."""
-    if call["mode"] == "CRD":
-        return call.emit(op, call.x)
-    f, n, (c, h, w) = op.factor, call.x.tensor.dims[0], map(call.extent, (1, 2, 3))
-    if isinstance(op, PixelShuffle):
-        blocks, order = (n, f, f, c // f**2, h, w), (0, 3, 4, 1, 5, 2)
-    else:
-        blocks, order = (n, c, h // f, f, w // f, f), (0, 3, 5, 1, 2, 4)
-    moved = call.emit(Permute(order), reshaped(call, call.x, blocks))
-    return reshaped(call, moved, call.result.dims)
-
-
 @rule(ATEN, *Reshape.aten_names)
-def _shuffled(call: AtenCall) -> AnfNode | None:
+def _shuffled(call: AtenCall) -> Found:
     """The PixelShuffle that a reshape ends, as torch decomposes it."""
     rank = call.result.rank
     lead = rank - 2
     order = (*range(lead), lead + 2, lead, lead + 3, lead + 1)
     for cells in operands_of(call.x, Permute(order)) if rank >= 3 else ():
         *outer, channels, factor, again, height, width = cells.tensor.sizes
-        if (factor, call.result.shape) == (
-            again,
-            (*outer, channels, height * factor, width * factor),
-        ):
+        shuffled = (*outer, channels, height * factor, width * factor)
+        if factor == again and call.result.shape == shuffled:
             packed = reshaped(call, cells, (*outer, channels * factor**2, height, width))
             return call.emit(PixelShuffle(factor), packed)
     return None

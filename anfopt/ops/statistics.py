@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -20,6 +20,13 @@ from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
 from .reshape import reshaped
 from .source import AtenCall, OnnxCall, SourceCall
 from .writer import OnnxWriter, Value
+
+_ATEN_NAMES = {
+    "ReduceMean": "mean.dim",
+    "ReduceSum": "sum.dim_IntList",
+    "ReduceMax": "amax.default",
+    "ReduceMin": "amin.default",
+}
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -69,7 +76,7 @@ class Reduce(Reduction):
     enable_atomic_add: bool = False
 
     aten_names = ("sum", "mean", "amax", "amin")
-    onnx_names = ("ReduceMean ReduceSum ReduceMax ReduceMin", "GlobalAveragePool GlobalMaxPool")
+    onnx_names = (*_ATEN_NAMES, "GlobalAveragePool", "GlobalMaxPool")
 
     @property
     def type_name(self) -> str:
@@ -101,6 +108,10 @@ class Reduce(Reduction):
             Reduce(self.axes, divisor=divisor, dtype=self.dtype or x.dtype),
         )
 
+    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
+        x, adds = as_tensor(inputs[0]), self.kind in ("sum", "mean")
+        return widened([x, as_tensor(output)]) if adds and x.dtype.itemsize < 4 else 0
+
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
         op = cls(reduced_axes(call), call.name.removeprefix("a"))
@@ -116,12 +127,9 @@ class Reduce(Reduction):
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         pool = {"mean": "GlobalAveragePool", "max": "GlobalMaxPool"}.get(self.kind)
-        if pool and self.axes == tuple(range(2, result.rank)) and out.used(pool):
-            return (
-                out.op(pool, x)
-                if x.dtype != torch.float64
-                else out.reduce(self.kind.title(), x, self.axes)
-            )
+        is_global = self.axes == tuple(range(2, result.rank)) and x.dtype != torch.float64
+        if pool and is_global and out.used(pool):
+            return out.op(pool, x)
         if self.dtype or self.divisor:
             x = out.cast(x, accumulator(x.dtype))
         y = out.reduce(self.kind.title(), x, self.axes)
@@ -150,6 +158,10 @@ class Moments(Reduction):
 
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 4 * as_tensor(inputs[0]).numel
+
+    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
+        x = as_tensor(inputs[0])  # its deviations, and before them a wider copy of a half type
+        return widened([x]) * (1 if accumulator(x.dtype) == x.dtype else 2)
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
@@ -205,7 +217,7 @@ class MergeMoments(Reduction):
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         last = result.rank - 1
-        return stacked(out, merged(out, unstacked(out, x, last), self.axes), last)
+        return stacked(out, merged(out, x, last, self.axes), last)
 
 
 def reduced_axes(call: AtenCall) -> tuple[int, ...]:
@@ -243,8 +255,9 @@ def _mean(out: OnnxWriter, x: Value, axes: Sequence[int]) -> Value:
     return x
 
 
-def merged(out: OnnxWriter, parts: Sequence[Value], axes: Sequence[int]) -> list[Value]:
-    counts, means, squares = parts
+def merged(out: OnnxWriter, x: Value, last: int, axes: Sequence[int]) -> list[Value]:
+    """MergeMoments in ONNX, with its three results apart. They lie along axis `last` of `x`."""
+    counts, means, squares = unstacked(out, x, last)
     count = out.reduce("Sum", counts, axes)
     mean = out.reduce("Sum", out.op("Mul", means, out.op("Div", counts, count)), axes)
     apart = out.op("Sub", means, mean)
@@ -270,7 +283,7 @@ def _length(call: AtenCall) -> Found:
     return squeezed(call, cast(call, length, dtype))
 
 
-@rule(ONNX_AS_ATEN, "ReduceMean ReduceSum ReduceMax ReduceMin ReduceL2 ReduceSumSquare")
+@rule(ONNX_AS_ATEN, *_ATEN_NAMES, "ReduceL2 ReduceSumSquare")
 def _reduce_for_torch(call: OnnxCall) -> Found:
     axes, kept = list(_onnx_axes(call)), bool(call.get("keepdims", 1))
     if not axes or 0 in call.x.tensor.dims or not call.result.dtype.is_floating_point:
@@ -279,16 +292,10 @@ def _reduce_for_torch(call: OnnxCall) -> Found:
         return call.foreign("linalg_vector_norm.default", call.x, 2, axes, kept)
     if call.name == "ReduceSumSquare":
         return call.foreign("sum.dim_IntList", pointwise(call, "mul", call.x, call.x), axes, kept)
-    names = {
-        "Mean": "mean.dim",
-        "Sum": "sum.dim_IntList",
-        "Max": "amax.default",
-        "Min": "amin.default",
-    }
-    return call.foreign(names[call.name.removeprefix("Reduce")], call.x, axes, kept)
+    return call.foreign(_ATEN_NAMES[call.name], call.x, axes, kept)
 
 
-@rule(ATEN_AS_ONNX, "mean.dim sum.dim_IntList amax.default amin.default linalg_vector_norm.default")
+@rule(ATEN_AS_ONNX, *_ATEN_NAMES.values(), "linalg_vector_norm.default")
 def _reduce_as_onnx(out: OnnxWriter, op: Foreign, x: Value, *args: Any) -> Value:
     kind = op.base_name.removeprefix("a").title()
     if op.base_name == "linalg_vector_norm":
@@ -297,3 +304,8 @@ def _reduce_as_onnx(out: OnnxWriter, op: Foreign, x: Value, *args: Any) -> Value
         kind, args = f"L{int(args[0])}", args[1:]
     x, (axes, kept) = out.cast(x, as_tensor(op.result).dtype), args[:2]
     return out.with_axes(f"Reduce{kind}", x, axes or range(x.tensor.rank), keepdims=int(kept))
+
+
+def widened(tensors: Iterable[AbstractTensor], least_width: int = 1) -> int:
+    """The bytes of a copy of each, in the type that it is summed in or a wider one."""
+    return sum(t.numel * max(accumulator(t.dtype).itemsize, least_width) for t in tensors)

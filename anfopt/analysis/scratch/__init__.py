@@ -1,5 +1,20 @@
-"""What a call allocates and frees again, beside its operands and its result."""
+"""What a node's kernel allocates and frees again, beside its operands and its result."""
 
-from .modelled import scratch_bytes
+from __future__ import annotations
 
-__all__ = ["scratch_bytes"]
+from ...ir import CNode
+from ...ops import Foreign, OnnxOp, Op
+from ...ops.base import Site
+from ...target import CPU, Target
+from ...target.cost import has_convolution_kernels
+from ..storage import allocates, is_constant, is_contiguous
+from .opaque import opaque_scratch
+
+
+def scratch_bytes(node: CNode, target: Target = CPU) -> int:
+    if isinstance(op := node.callee, Foreign | OnnxOp):
+        return opaque_scratch(node, op)
+    if not isinstance(op, Op):
+        return 0
+    facts = target.is_tuned, target.packs_weights, target.fuses_attention, has_convolution_kernels
+    return op.scratch_at(Site(node, *facts, allocates, is_contiguous, is_constant))

@@ -19,9 +19,10 @@ from torch.utils._pytree import tree_leaves
 
 from ...ir import AbstractTensor
 from ...ops import Foreign
+from ...ops.conv import convolution_scratch
 from ...ops.tracers import unwatched
 from ...target.cost import has_convolution_kernels
-from .kernel import KernelCall, convolution_scratch
+from .kernel import KernelCall
 
 _CHIRP = 32
 """Numbers held for each element of a Fourier transform whose length has a large prime factor."""

@@ -8,13 +8,13 @@ Names in lower case are ATen's, and the others are ONNX's.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from ...ir import AbstractTensor
-from ...ops.statistics import accumulator
+from ...ops.statistics import accumulator, widened
 
 _DIRECT = frozenset(
     """
@@ -45,12 +45,6 @@ _WORKSPACE = 8
 
 _PAIR = 16
 """The bytes of a value with its index, as kernels that sort or select hold them."""
-
-_BLOCK = 16
-"""oneDNN's layouts round the channels up to a multiple of this."""
-
-_SMALL = 20480
-"""Torch unfolds one image whose first four axes have at most this many elements, in any type."""
 
 
 class KernelCall(NamedTuple):
@@ -89,26 +83,6 @@ class KernelCall(NamedTuple):
         return sum(math.prod(map(max, x.sizes, y.sizes)) * _width(y) for x, y in pairs)
 
 
-def convolution_scratch(
-    x: AbstractTensor, weight: AbstractTensor, y: AbstractTensor, transposed: bool, unfolded: bool
-) -> int:
-    """The scratch of a library's convolution on the CPU.
-
-    It is `unfolded` into columns, or else oneDNN copies all three into its blocked layouts.
-    """
-    if not x.numel or not y.numel:
-        return 0
-    positions, channels = (x, y) if transposed else (y, x)
-    taps = channels.sizes[1] * math.prod(weight.sizes[2:])
-    columns = x.nbytes + y.nbytes + positions.nbytes // positions.sizes[1] * taps
-    if unfolded:
-        return columns
-    copied = (x, weight, y, y) if transposed else (x, weight, y)
-    blocked = (t.resized(1, -(-t.sizes[1] // _BLOCK) * _BLOCK) for t in copied)
-    is_small = x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= _SMALL
-    return max(x.nbytes + sum(t.nbytes for t in blocked), columns * is_small)
-
-
 def scores_scratch(tensors: Sequence[AbstractTensor], heads: int = 1) -> int:
     """Attention that holds all its scores: before a mask, after it, and after the softmax.
 
@@ -116,11 +90,6 @@ def scores_scratch(tensors: Sequence[AbstractTensor], heads: int = 1) -> int:
     """
     keys = max((n for t in tensors for n in t.sizes[:-1]), default=0)
     return sum(3 * math.prod(q.sizes[:-1]) * heads * keys * _width(q) for q in tensors[:1])
-
-
-def widened(tensors: Iterable[AbstractTensor], least_width: int = 1) -> int:
-    """The bytes of a copy of each, in the type that it is summed in or a wider one."""
-    return sum(t.numel * max(_width(t), least_width) for t in tensors)
 
 
 def _width(tensor: AbstractTensor) -> int:

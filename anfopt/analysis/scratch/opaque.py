@@ -18,8 +18,10 @@ from ...ir import (
 )
 from ...ir.symbolic import value_of
 from ...ops import Foreign, OnnxOp
+from ...ops.conv import convolution_scratch
+from ...ops.statistics import widened
 from .dry_run import Stored, dry_run_peak
-from .kernel import KernelCall, convolution_scratch, scores_scratch, widened
+from .kernel import KernelCall, scores_scratch
 
 _RECURRENT = ("lstm", "gru", "rnn_")
 """One kernel on the CPU, but thousands in a dry run."""
