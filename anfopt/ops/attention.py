@@ -117,13 +117,12 @@ class Attention(Portable):
 
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
-        q, k, v = call.given if len(call.given) == 3 else (None,) * 3
-        plain = {a.name for a in call.op.attributes if a.value} <= {"scale", "is_causal"}
-        if not (
-            q and k and v and plain and q.tensor.rank == 4 and q.tensor.dims[1] == k.tensor.dims[1]
-        ):
+        plain = {name for name, value in call.arguments.items() if value} <= {"scale", "is_causal"}
+        if not plain or len(call.given) != 3:
             return None
-        return call.emit(cls(call.get("scale"), 0 if call.get("is_causal") else None), q, k, v)
+        q, k, _ = (arg.tensor for arg in call.given)
+        require(q.rank == 4 and q.dims[1] == k.dims[1], "the heads are packed or shared")
+        return call.emit(cls(call["scale"], 0 if call["is_causal"] else None), *call.given)
 
     def to_onnx(
         self, out: OnnxWriter, result: AbstractTensor, q: Value, k: Value, v: Value, *masks: Value
@@ -143,9 +142,8 @@ class Attention(Portable):
         if self.causal is not None:
             rows, columns = (out.op("Range", 0, out.size(x, -2), 1) for x in (q, k))
             last = out.with_axes("Unsqueeze", out.op("Add", rows, self.causal), [1])
-            scores = out.op(
-                "Where", out.op("Greater", columns, last, dtype=torch.bool), -math.inf, scores
-            )
+            unseen = out.op("Greater", columns, last, dtype=torch.bool)
+            scores = out.op("Where", unseen, -math.inf, scores)
         for mask in masks:
             if mask.dtype == torch.bool:
                 mask = out.op("Where", mask, out.constant(0, q.dtype), -math.inf)

@@ -35,8 +35,8 @@ from .window import (
     onnx_window,
     padded,
     pads_of,
-    paired,
     slid,
+    stated_pads,
     survives,
     symmetric_part,
     under_window,
@@ -284,9 +284,8 @@ class ConvTranspose(ConvBase):
         stride, dilation, mode = window_of(call, count)
         extra = call.get("output_padding") or (0,) * count
         wanted = (call.get("output_shape") or ())[-count:]
-        given = paired((mode == "NOTSET" and call.get("pads")) or (0,) * 2 * count)
         pads = []
-        for i, (before, after) in enumerate(given):
+        for i, (before, after) in enumerate(stated_pads(call, count)):
             reach = dilation[i] * (kernel[i] - 1) + 1 + extra[i]
             if wanted:
                 total = stride[i] * (call.extent(2 + i) - 1) + reach - wanted[i]
@@ -303,13 +302,12 @@ class ConvTranspose(ConvBase):
         self, out: OnnxWriter, result: AbstractTensor, x: Value, weight: Value, *bias: Value
     ) -> Value:
         window, extra = self._attributes(weight), [max(-after, 0) for _, after in self.pads]
-        if all(
-            a >= 0 and e < s for (a, _), e, s in zip(self.pads, extra, self.stride, strict=True)
-        ):
-            pads, more = onnx_pads(growth(self.pads)), extra if any(extra) else None
-            return out.op(
-                "ConvTranspose", x, weight, *bias, pads=pads, output_padding=more, **window
-            )
+        if all(self.pads[i][0] >= 0 and extra[i] < s for i, s in enumerate(self.stride)):
+            how = {
+                "pads": onnx_pads(growth(self.pads)),
+                "output_padding": extra if any(extra) else None,
+            }
+            return out.op("ConvTranspose", x, weight, *bias, **how, **window)
         y = out.op("ConvTranspose", x, weight, **window)
         y = written_pad(out, y, [(-a, -b) for a, b in self.pads], result.rank)
         sizes = [-1, *[1] * len(self.pads)]

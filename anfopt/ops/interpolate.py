@@ -33,13 +33,6 @@ _ROUNDINGS = {
 }
 _LONGEST_PERIOD = 64
 
-NEAREST = {
-    "mode": "nearest",
-    "coordinate_transformation_mode": "asymmetric",
-    "nearest_mode": "floor",
-}
-"""Torch's nearest, as attributes of ONNX's operator."""
-
 
 @attrs.frozen
 class Sampling(Record):
@@ -83,8 +76,12 @@ class Resize(Portable):
     divided: bool = False
 
     aten_names = (
-        "upsample_nearest{n}d _upsample_nearest_exact{n}d upsample_linear1d upsample_bilinear2d",
-        "upsample_trilinear3d upsample_bicubic2d",
+        "upsample_nearest{n}d",
+        "_upsample_nearest_exact{n}d",
+        "upsample_linear1d",
+        "upsample_bilinear2d",
+        "upsample_trilinear3d",
+        "upsample_bicubic2d",
     )
     onnx_names = ("Resize",)
 
@@ -318,14 +315,9 @@ class Resize(Portable):
             elif new == old or (new == 2 * old and "nearest" in name):
                 return None  # some of torch's kernels then ignore the scale, and others do not
             axes.append(Sampling(old, new, scale))
-        if "nearest" in name:
-            how = (
-                ("half_pixel", "round_prefer_ceil") if "exact" in name else ("asymmetric", "floor")
-            )
-            return call.emit(cls(tuple(axes), "nearest", *how), call.x)
-        coordinates = "align_corners" if call["align_corners"] else "half_pixel"
-        op = cls(tuple(axes), "cubic" if "cubic" in name else "linear", coordinates)
-        return call.emit(op, call.x)
+        if "exact" in name:
+            return call.emit(cls(tuple(axes), "nearest", "half_pixel", "round_prefer_ceil"), call.x)
+        return call.emit(cls(tuple(axes), *_torch_settings(name, call["align_corners"])), call.x)
 
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
@@ -342,12 +334,9 @@ class Resize(Portable):
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         """ONNX's own operator on the axes where that reads the same rows, else tables."""
         given = [n for n in x.tensor.dims[2:] if isinstance(n, int)]
+        axes = list(zip(self.axes, given, strict=True))
         options = [
-            [
-                self._native(out, s, n, scaled, x.dtype)
-                for s, n in zip(self.axes, given, strict=True)
-            ]
-            for scaled in (True, False)
+            [self._native(out, s, n, scaled, x.dtype) for s, n in axes] for scaled in (True, False)
         ]
         plans = min(options, key=lambda plans: plans.count(None))
         for axis, (s, plan) in enumerate(zip(self.axes, plans, strict=True), 2):
@@ -357,18 +346,12 @@ class Resize(Portable):
         pairs = zip(plans, self.axes, strict=True)
         whole = [plan[0] if plan else Sampling(s.rows, s.rows, 1.0) for plan, s in pairs]
         if any(s.size != s.resized for s in whole):
-            how = {
-                "mode": self.mode,
-                "coordinate_transformation_mode": self.coordinates,
-                "nearest_mode": self.rounding if self.mode == "nearest" else None,
-                "cubic_coeff_a": float(self.cubic_a) if self.mode == "cubic" else None,
-            }
+            how = self.mode, self.coordinates, self.rounding, float(self.cubic_a)
             if plans is options[0]:
-                x = resized(out, x, [s.scale or 1 for s in whole], None, **how)
+                x = resized(out, x, [s.scale or 1 for s in whole], None, *how)
             else:
-                x = resized(
-                    out, x, None, _sizes(out, x, result.dims, [s.resized for s in whole]), **how
-                )
+                sizes = _sizes(out, x, result.dims, [s.resized for s in whole])
+                x = resized(out, x, None, sizes, *how)
         ranges = {
             axis: (plan[1], plan[1] + s.rows, 1)
             for axis, (s, plan) in enumerate(zip(self.axes, plans, strict=True), 2)
@@ -454,13 +437,10 @@ def aten_axes(call: AtenCall) -> Iterator[tuple[Any, Any, Any]]:
 def onnx_settings(call: OnnxCall) -> tuple[dict[int, float], str, str, str]:
     """The scale of each axis (none, if it is told sizes), the mode, coordinates and rounding."""
     x, mode = call.x.tensor, call.get("mode", "nearest")
-    require(
-        not (call["antialias"] or (call["exclude_outside"] and mode == "cubic")),
-        "has other weights",
-    )
-    scales = dict(
-        zip(map(call.axis, call["axes"] or range(x.rank)), call.numbers(2, ()), strict=False)
-    )
+    reweighted = call["antialias"] or (call["exclude_outside"] and mode == "cubic")
+    require(not reweighted, "has other weights")
+    axes = map(call.axis, call["axes"] or range(x.rank))
+    scales = dict(zip(axes, call.numbers(2, ()), strict=False))
     require(scales or call.get("keep_aspect_ratio_policy", "stretch") == "stretch", "picks a scale")
     kept = (scales.get(i, 1) == 1 if scales else call.result.dims[i] == x.dims[i] for i in (0, 1))
     require(all(kept), "resizes the batch or the channels")
@@ -468,13 +448,30 @@ def onnx_settings(call: OnnxCall) -> tuple[dict[int, float], str, str, str]:
     return scales, mode, call.get("coordinate_transformation_mode", "half_pixel"), rounding
 
 
+def _torch_settings(name: str, corners: bool) -> tuple[Any, ...]:
+    """The mode and the coordinates of an ATen operator."""
+    if "nearest" in name:
+        return "nearest", "asymmetric"
+    return "cubic" if "cubic" in name else "linear", "align_corners" if corners else "half_pixel"
+
+
 def resized(
     out: OnnxWriter,
     x: Value,
-    scales: list[float] | None,
-    sizes: Value | list[int] | None,
-    **how: object,
+    scales: Any,
+    sizes: Any,
+    mode: str,
+    coordinates: str,
+    rounding: str = "floor",
+    cubic_a: float | None = None,
 ) -> Value:
+    """ONNX's operator, told the `scales` of the spatial axes or else the `sizes` of all."""
+    how = {
+        "mode": mode,
+        "coordinate_transformation_mode": coordinates,
+        "nearest_mode": rounding if mode == "nearest" else None,
+        "cubic_coeff_a": cubic_a if mode == "cubic" else None,
+    }
     unused = out.constant([], torch.float32) if out.opset < 13 else None
     factors = out.constant([1, 1, *scales], torch.float32) if scales else unused
     return out.op("Resize", x, unused, factors, sizes, **how)
@@ -487,18 +484,9 @@ def _sizes(out: OnnxWriter, x: Value, dims: Sequence[Dim], spatial: list[int]) -
     return out.op("Concat", out.rows(out.shape(x), 0, 0, 2), spatial, axis=0)
 
 
-@rule(
-    ATEN_AS_ONNX,
-    "upsample_nearest{n}d.vec upsample_linear1d.vec upsample_bilinear2d.vec",
-    "upsample_trilinear3d.vec upsample_bicubic2d.vec",
-)
+@rule(ATEN_AS_ONNX, *(f"{name}.vec" for name in Resize.aten_names if "exact" not in name))
 def _dynamic(out: OnnxWriter, op: Foreign, x: Value, sizes: Any, *rest: Any) -> Value:
     *corners, scales = rest
-    how = NEAREST
-    if corners:
-        coordinates = "align_corners" if corners[0] else "half_pixel"
-        mode = "cubic" if "cubic" in op.name else "linear"
-        how = {"mode": mode, "coordinate_transformation_mode": coordinates}
     if sizes is not None:
         sizes = out.concat([out.rows(out.shape(x), 0, 0, 2), out.vector(sizes)], 0)
-    return resized(out, x, scales, sizes, **how)
+    return resized(out, x, scales, sizes, *_torch_settings(op.name, any(corners)))

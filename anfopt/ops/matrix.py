@@ -10,16 +10,7 @@ import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import (
-    Abstract,
-    AbstractTensor,
-    AnfNode,
-    Parameter,
-    ValueNode,
-    Weight,
-    as_tensor,
-    weight_of,
-)
+from ..ir import Abstract, AbstractTensor, AnfNode, Parameter, Weight, as_tensor, weight_of
 from ..ir.abstract import dims_agree
 from .base import Inputs, Need, Piece, Site, dense, passed_through, require, tensors
 from .foreign import Foreign
@@ -157,7 +148,7 @@ def _added_product(call: AtenCall) -> Found:
         return None
     product = call.emit(MatMul(), a, b)
     if alpha != 1:
-        product = call.emit(Pointwise("mul"), product, ValueNode(alpha))
+        product = pointwise(call, "mul", product, alpha)
     add = Pointwise("add", (("alpha", beta),) if beta != 1 else ())
     return call.emit(add, product, bias) if beta else product
 

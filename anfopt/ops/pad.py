@@ -15,7 +15,18 @@ from .foreign import Foreign
 from .layout import Concat, Slice, aten_slice
 from .portable import ATEN, Found, Portable, rule
 from .source import AtenCall, OnnxCall, SourceCall
-from .window import Pads, clipped, flat_pads, onnx_pads, padded, paired, slid, survives, written_pad
+from .window import (
+    Pads,
+    clipped,
+    flat_pads,
+    growth,
+    onnx_pads,
+    padded,
+    paired,
+    slid,
+    survives,
+    written_pad,
+)
 from .writer import END, OnnxWriter, Value
 
 _FROM_ATEN = {"reflection": "reflect", "replication": "replicate"}
@@ -47,8 +58,7 @@ class Pad(Portable):
         (x,) = tensors(inputs, 1)
         first = x.rank - len(self.pads)
         require(first >= 0, "pads more axes than there are")
-        known = self.mode in ("constant", "reflect", "replicate", "circular")
-        require(known, f"unknown mode {self.mode!r}")
+        require(self.mode in _TO_ONNX, f"unknown mode {self.mode!r}")
         require(self.mode == "constant" or self.value == 0, "only constant padding has a value")
         for size, pair in zip(x.dims[first:], self.pads, strict=True):
             if isinstance(size, int) and self.mode in ("reflect", "circular"):
@@ -62,12 +72,12 @@ class Pad(Portable):
         if self.mode == "constant":
             return padded(x, self.pads, self.value)
         first = x.dim() - len(self.pads)
-        growth = [(0, 0)] * first + [(max(a, 0), max(b, 0)) for a, b in self.pads]
+        added = [(0, 0)] * first + [*growth(self.pads)]
         native = self.mode != "circular" and 3 <= x.dim() <= 5 and x.is_floating_point()
-        if native and any(flat_pads(growth)) and not any(flat_pads(growth[:2])):
-            x = F.pad(x, flat_pads(growth[2:]), self.mode)
+        if native and any(flat_pads(added)) and not any(flat_pads(added[:2])):
+            x = F.pad(x, flat_pads(added[2:]), self.mode)
         else:
-            for axis, pair in enumerate(growth):
+            for axis, pair in enumerate(added):
                 x = self._extended(x, axis, *pair) if any(pair) else x
         for axis, (before, after) in enumerate(self.pads, first):
             if min(before, after) < 0:
@@ -136,11 +146,8 @@ class Pad(Portable):
         (value,) = (mode == "constant" and call.numbers(2)) or [0]
         if mode != "constant" and min(map(min, pads), default=0) < 0:
             return None  # ONNX crops first
-        sizes = call.x.tensor.dims[rank - len(pads) :]
-        if any(
-            isinstance(n, int) and n + min(*pair, sum(pair)) <= 0
-            for n, pair in zip(sizes, pads, strict=True)
-        ):
+        sides = zip(call.x.tensor.dims[rank - len(pads) :], pads, strict=True)
+        if any(isinstance(n, int) and n + min(a, b, a + b) <= 0 for n, (a, b) in sides):
             return None  # nothing of the input is left
         if abs(value) > 1 << 53 and isinstance(value, int):
             return None
@@ -148,17 +155,10 @@ class Pad(Portable):
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         rank = result.rank
-        if (
-            self.mode == "constant"
-            and max(onnx_pads(self.pads), default=0) > 0
-            and survives(x.tensor.dims, self.pads)
-        ):
-            return out.op(
-                "Pad",
-                x,
-                onnx_pads([*[(0, 0)] * (rank - len(self.pads)), *self.pads]),
-                self.value or None,
-            )
+        amounts = onnx_pads([*[(0, 0)] * (rank - len(self.pads)), *self.pads])
+        grows = max(amounts, default=0) > 0
+        if self.mode == "constant" and grows and survives(x.tensor.dims, self.pads):
+            return out.op("Pad", x, amounts, self.value or None)
         if self.mode != "circular" or out.opset >= 19:
             return written_pad(out, x, self.pads, rank, self.value, _TO_ONNX[self.mode])
         for axis, (before, after) in enumerate(self.pads, rank - len(self.pads)):

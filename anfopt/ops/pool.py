@@ -102,11 +102,13 @@ class PoolBase(Portable):
         """With other padding on axis `i`, for windows that end `beyond` rows past the input."""
         return attrs.evolve(self, pads=put(self.pads, i, pads))
 
+    def _room(self, i: int, size: int) -> int:
+        """How far the window can move."""
+        return size + sum(self.pads[i]) - self.dilations[i] * (self.kernel[i] - 1) - 1
+
     def _overhang(self, i: int, size: int) -> int:
-        (before, after), stride = self.pads[i], self.stride[i]
-        room = size + before + after - self.dilations[i] * (self.kernel[i] - 1) - 1
-        extra = -room % stride
-        return extra if room + extra < size + before else 0
+        extra = -(room := self._room(i, size)) % self.stride[i]
+        return extra if room + extra < size + self.pads[i][0] else 0
 
     def _extent(self, i: int, size: Dim) -> Dim:
         before, after = self.pads[i]
@@ -167,17 +169,9 @@ class PoolBase(Portable):
     def _rounds_up(self, sizes: Sequence[int], result: AbstractTensor) -> bool:
         """Whether `ceil_mode` can be written as it is: early opsets do not drop a last window that
         starts in the padding."""
-        rooms = (
-            (n + sum(pair) - d * (k - 1) - 1, s)
-            for n, pair, d, k, s in zip(
-                sizes, self.pads, self.dilations, self.kernel, self.stride, strict=True
-            )
-        )
-        same = tuple(-(-room // s) + 1 for room, s in rooms) == result.dims[2:]
-        plain = (
-            self._fits() and min(onnx_pads(self.pads)) >= 0 and not getattr(self, "divisor", None)
-        )
-        return same and plain
+        most = tuple(-(-self._room(i, n) // self.stride[i]) + 1 for i, n in enumerate(sizes))
+        plain = min(onnx_pads(self.pads)) >= 0 and not getattr(self, "divisor", None)
+        return most == result.dims[2:] and plain and self._fits()
 
 
 @attrs.frozen

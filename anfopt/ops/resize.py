@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor
 from .base import Inputs, Piece, fixed, require, spatial_axes, tensors
-from .interpolate import NEAREST, aten_axes, onnx_settings, resized
+from .interpolate import aten_axes, onnx_settings, resized
 from .portable import Found, Portable
 from .source import AtenCall, OnnxCall
 from .window import in_blocks, times
@@ -76,4 +76,4 @@ class Upsample(Portable):
         return None
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
-        return resized(out, x, list(self.factors), None, **NEAREST)
+        return resized(out, x, list(self.factors), None, "nearest", "asymmetric")

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, ValueNode, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, as_tensor
 from ..ir.errors import ModelError
 from .base import Inputs, Op, Piece, Refusal, passed_through, require, tensors
 from .cast import cast
@@ -175,7 +175,7 @@ class Moments(Reduction):
             reshaped(call, call.emit(Slice(x.rank, i, i + 1), moments), moments.tensor.sizes[:-1])
             for i in (1, 2)
         )
-        spread = call.emit(Pointwise("div"), squares, ValueNode(count - correction))
+        spread = pointwise(call, "div", squares, count - correction)
         if call.op.name.startswith("std"):
             spread = call.emit(Pointwise("sqrt"), spread)
         results = [squeezed(call, cast(call, node, x.dtype)) for node in (spread, mean)]

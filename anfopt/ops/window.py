@@ -81,7 +81,13 @@ def window_of(call: OnnxCall, count: int) -> tuple[tuple[int, ...], tuple[int, .
     return call.get("strides") or ones, call.get("dilations") or ones, mode
 
 
+def stated_pads(call: OnnxCall, count: int) -> Pads:
+    """The attribute `pads`, which counts only without `auto_pad`."""
+    return paired((window_of(call, count)[2] == "NOTSET" and call["pads"]) or (0,) * 2 * count)
+
+
 def halves(total: int, mode: str) -> tuple[int, int]:
+    """Padding before and after, as `auto_pad` shares it out."""
     small = total // 2
     return (small, total - small) if mode == "SAME_UPPER" else (total - small, small)
 
@@ -90,7 +96,7 @@ def pads_of(call: OnnxCall, kernel: Sequence[int]) -> Pads:
     """The padding of a convolution or a pool, with `auto_pad` resolved for the whole input."""
     stride, dilation, mode = window_of(call, len(kernel))
     if not mode.startswith("SAME"):
-        return paired((mode == "NOTSET" and call.get("pads")) or (0,) * 2 * len(kernel))
+        return stated_pads(call, len(kernel))
     pads = []
     for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=False), 2):
         last = 1 if s == 1 else (call.extent(axis) - 1) % s + 1
@@ -102,6 +108,7 @@ def pads_of(call: OnnxCall, kernel: Sequence[int]) -> Pads:
 
 
 def growth(pads: Sequence[tuple[int, int]]) -> Pads:
+    """The amounts that add rows."""
     return tuple((max(a, 0), max(b, 0)) for a, b in pads)
 
 

@@ -28,11 +28,11 @@ from ...ops import Concat, Loop, OnnxOp, Op, Pointwise, Reshape
 from ...ops.composite import COMPOSITE_TYPE
 from ...ops.folding import elements_in, folded
 from ...ops.foreign import Foreign
+from ...ops.patterns import fuse
 from ...ops.portable import recognized
 from ...ops.source import SourceCall
 from .header import OLDEST_OPSET
 from .inference import inferred
-from .patterns import fuse
 from .session import evaluate
 from .values import ABSENT, ORDINARY, UNKNOWN, items_of
 

@@ -1,4 +1,4 @@
-"""The spellings that exporters use for norms, activations and attention."""
+"""The spellings of several nodes that ONNX exporters use for norms, activations and attention."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import torch
 
-from ... import ops
-from ...ir import (
+from ..ir import (
     AnfNode,
     CNode,
+    Dim,
     FuncGraph,
     FuncGraphManager,
     Parameter,
@@ -22,17 +21,19 @@ from ...ir import (
     toposort,
     weight_of,
 )
-from ...ops import OnnxOp, Op, Pointwise
-from ...ops.norm import filled
-
-
-class _Mismatch(Exception):
-    pass
+from .attention import Attention
+from .base import Op, fixed, require
+from .foreign_onnx import OnnxOp
+from .lanes import LayerNorm, Softmax
+from .matrix import MatMul
+from .norm import GroupNorm, filled
+from .pointwise import Pointwise
+from .reshape import Permute, Reshape
+from .statistics import Reduce
 
 
 def _need(condition: object) -> None:
-    if not condition:
-        raise _Mismatch
+    require(condition, "it is not this spelling")
 
 
 def _number(node: AnfNode) -> float:
@@ -69,7 +70,7 @@ class _Match:
 
     def op(self, node: AnfNode, kind: type) -> tuple[Any, tuple[AnfNode, ...]]:
         if not (isinstance(node, CNode) and isinstance(node.callee, kind)):
-            raise _Mismatch
+            raise ShapeError("it is not this spelling")
         self.nodes.append(node)
         return node.callee, node.args
 
@@ -110,19 +111,19 @@ class _Match:
 
     def reshaped(self, node: AnfNode) -> AnfNode:
         op, args = self.op(node, Op)
-        _need(isinstance(op, ops.Reshape) or (isinstance(op, OnnxOp) and op.type_name == _RESHAPE))
+        _need(isinstance(op, Reshape) or (isinstance(op, OnnxOp) and op.type_name == _RESHAPE))
         return args[0]
 
 
 _RESHAPE = "onnx.Reshape"
-Found = tuple[Op, Sequence[AnfNode]]
+_Found = tuple[Op, Sequence[AnfNode]]
 
 
 def _near(value: float, wanted: float, node: AnfNode) -> bool:
     return math.isclose(value, wanted, rel_tol=max(torch.finfo(node.tensor.dtype).eps, 3e-7))
 
 
-def _gated(match: _Match, node: CNode) -> Found:
+def _gated(match: _Match, node: CNode) -> _Found:
     """SiLU and HardSwish: x times a function of x."""
     gates = {"sigmoid": "silu", "hardsigmoid": "hardswish"}
     x, gate = match.other(node, "mul", lambda n: _fn(n) in gates)
@@ -130,7 +131,7 @@ def _gated(match: _Match, node: CNode) -> Found:
     return Pointwise(gates[_fn(gate)]), [x]
 
 
-def _gelu(match: _Match, node: CNode) -> Found:
+def _gelu(match: _Match, node: CNode) -> _Found:
     _need(_fn(node) == "mul" and node.tensor.dtype.is_floating_point)
     half, factors = match.factors(node)
     _need(half == 0.5 and len(factors) == 2)
@@ -149,45 +150,44 @@ def _gelu(match: _Match, node: CNode) -> Found:
                 cube = [base] * 3 if _is(power, 3) else []
             _need(cube == [x] * 3 and _near(weight, 0.044715, x))
             return Pointwise("gelu", (("approximate", "tanh"),)), [x]
-    raise _Mismatch
+    raise ShapeError("it is not this spelling")
 
 
 def _same(x: AnfNode) -> Callable[[AnfNode], bool]:
     return lambda node: node is x
 
 
-def _layer_norm(match: _Match, node: CNode) -> Found:
+def _layer_norm(match: _Match, node: CNode) -> _Found:
     centred, deviation = match.fn(node, "div")
     x, mean = match.fn(centred, "sub")
-    first, (source,) = match.op(mean, ops.Reduce)
+    first, (source,) = match.op(mean, Reduce)
     padded = match.fn(deviation, "sqrt")[0]
     variance, eps = match.other(padded, "add", lambda n: _number(n) >= 0)
-    second, (squares,) = match.op(variance, ops.Reduce)
+    second, (squares,) = match.op(variance, Reduce)
     base, power = match.fn(squares, "mul" if _fn(squares) == "mul" else "pow")
     _need(source is x and base is centred and first == second and first.kind == "mean")
     _need(power is centred if _fn(squares) == "mul" else _is(power, 2))
     count, t = len(first.axes), x.tensor
     _need(first.axes == tuple(range(t.rank - count, t.rank)))
-    shape = attrs.evolve(t, shape=t.dims[-count:]).sizes
-    terms = [filled("ones", shape, 1, t.dtype), filled("zeros", shape, 0, t.dtype)]
-    return ops.LayerNorm(count, _number(eps)), [x, *terms]
+    return LayerNorm(count, _number(eps)), [x, *_plain_terms(x, t.dims[-count:])]
 
 
-def _group_norm(match: _Match, node: CNode) -> Found:
-    norm, (grouped, weight, bias) = match.op(match.reshaped(node), ops.GroupNorm)
+def _plain_terms(x: AnfNode, shape: Sequence[Dim]) -> list[AnfNode]:
+    """A weight and a bias that change nothing."""
+    sizes, dtype = [fixed(n) for n in shape], x.tensor.dtype
+    return [filled("ones", sizes, 1, dtype), filled("zeros", sizes, 0, dtype)]
+
+
+def _group_norm(match: _Match, node: CNode) -> _Found:
+    norm, (grouped, weight, bias) = match.op(match.reshaped(node), GroupNorm)
     x = match.reshaped(grouped)
     _need(x.abstract == node.abstract and x.tensor.rank > 1 and _all(weight, 1) and _all(bias, 0))
     batch, channels = x.tensor.dims[:2]
-    _need(grouped.tensor.dims[0] == batch and isinstance(channels, int))
-    shape = attrs.evolve(x.tensor, shape=(channels,)).sizes
-    return norm, [
-        x,
-        filled("ones", shape, 1, x.tensor.dtype),
-        filled("zeros", shape, 0, x.tensor.dtype),
-    ]
+    _need(grouped.tensor.dims[0] == batch)
+    return norm, [x, *_plain_terms(x, [channels])]
 
 
-def _affine(match: _Match, node: CNode) -> Found:
+def _affine(match: _Match, node: CNode) -> _Found:
     """A norm without weight or bias, and the product or sum that follows it."""
     name = _fn(node)
     _need(name in ("mul", "add"))
@@ -195,7 +195,7 @@ def _affine(match: _Match, node: CNode) -> Found:
     norm, (x, weight, bias) = _norm(match, normed)
     stored, rank = weight_of(term), x.tensor.rank
     dims = (1,) * (rank - term.tensor.rank) + term.tensor.sizes
-    start = 1 if isinstance(norm, ops.GroupNorm) else rank - norm.count
+    start = 1 if isinstance(norm, GroupNorm) else rank - norm.count
     wanted = (1,) * start + weight.tensor.sizes + (1,) * (rank - start - weight.tensor.rank)
     _need(dims == wanted and _all(bias, 0) and (name == "add" or _all(weight, 1)))
     assert stored is not None
@@ -206,33 +206,33 @@ def _affine(match: _Match, node: CNode) -> Found:
 
 def _norm(match: _Match, node: AnfNode) -> tuple[Any, tuple[AnfNode, ...]]:
     op, args = match.op(node, Op)
-    _need(isinstance(op, ops.GroupNorm | ops.LayerNorm))
+    _need(isinstance(op, GroupNorm | LayerNorm))
     return op, args
 
 
-def _attention(match: _Match, node: CNode) -> Found:
+def _attention(match: _Match, node: CNode) -> _Found:
     """With a mask, only the spelling that gives zeros where a query sees no key, as torch does."""
-    weights, v = match.op(node, ops.MatMul)[1]
+    weights, v = match.op(node, MatMul)[1]
     guarded = _fn(weights) == "where"
     if guarded:
         test, zero, weights = match.fn(weights, "where")
         _need(match.fn(test, "isnan") == (weights,) and _is(zero, 0))
-    softmax, (scores,) = match.op(weights, ops.Softmax)
-    _need(softmax == ops.Softmax(weights.tensor.rank - 1))
+    softmax, (scores,) = match.op(weights, Softmax)
+    _need(softmax == Softmax(weights.tensor.rank - 1))
     masks: list[AnfNode] = []
     if guarded and _fn(scores) == "add":
         scores, *masks = match.fn(scores, "add")
     outer, product = match.scaled(scores)
-    (left, q), (right, keys) = map(match.scaled, match.op(product, ops.MatMul)[1])
+    (left, q), (right, keys) = map(match.scaled, match.op(product, MatMul)[1])
     order = list(range(keys.tensor.rank))
-    if isinstance(keys, CNode) and isinstance(keys.callee, ops.Permute):
+    if isinstance(keys, CNode) and isinstance(keys.callee, Permute):
         order, keys = list(keys.callee.order), keys.args[0]
     order[-2:] = order[-1], order[-2]
-    k = keys if order == sorted(order) else node.like(ops.Permute(tuple(order)), [keys])
-    return ops.Attention(outer * left * right), [q, k, v, *masks]
+    k = keys if order == sorted(order) else node.like(Permute(tuple(order)), [keys])
+    return Attention(outer * left * right), [q, k, v, *masks]
 
 
-_PATTERNS: dict[str, Sequence[Callable[[_Match, CNode], Found]]] = {
+_PATTERNS: dict[str, Sequence[Callable[[_Match, CNode], _Found]]] = {
     "Mul": (_gated, _gelu, _affine),
     "Add": (_affine,),
     "Div": (_layer_norm,),
@@ -240,7 +240,7 @@ _PATTERNS: dict[str, Sequence[Callable[[_Match, CNode], Found]]] = {
     "Reshape": (_group_norm,),
     _RESHAPE: (_group_norm,),
 }
-_NAMESAKES = (ops.GroupNorm, ops.LayerNorm, ops.Softmax)
+_NAMESAKES = (GroupNorm, LayerNorm, Softmax)
 
 
 def fuse(root: FuncGraph) -> None:
@@ -252,7 +252,7 @@ def fuse(root: FuncGraph) -> None:
             try:
                 op, args = pattern(match, node)
                 made = node.like(op, args)
-            except (_Mismatch, ShapeError):
+            except ShapeError:
                 continue
             inside = set(match.nodes)
             private = all(inside.issuperset(manager.users(n)) for n in inside - {node})
