@@ -7,7 +7,6 @@ import hashlib
 import importlib.resources
 import itertools
 import math
-import operator
 import os
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from ..errors import InputError
 from ..support.files import replacing
 from ..support.sizes import budget_for, format_flops, format_size, parse_size
 from .differences import checked, failure_of
-from .model import Report, as_data
+from .model import Node, Report, as_data
 
 REPORT_SUFFIXES = (".json", ".html")
 
@@ -88,20 +87,25 @@ def _figures(report: Report) -> dict[str, Any]:
             sizes |= {step.memory, step.held}
     outputs = [output for check in report.checks for output in check.outputs]
     errors = {error for output in outputs for error in (output.error, output.tolerance)}
-    # A row of the graph is a node, or a run of neighbours in one module: "first-last".
-    paths = [(*node.module, place) for place, node in enumerate(report.nodes)]
-    work = {}
-    for depth in range(1, max(map(len, paths), default=0) + 1):
-        for _, run in itertools.groupby(paths, key=operator.itemgetter(slice(depth))):
-            places = [path[-1] for path in run]
-            if count := sum(report.nodes[place].flops for place in places):
-                work[f"{places[0]}-{places[-1]}"] = format_flops(count, "FLOP")
     return {
         "sizes": {size: format_size(size) for size in sizes},
         "errors": [[None if error == math.inf else error, _error(error)] for error in errors],
-        "work": work,
+        "work": _work(report.nodes),
         "smallest": smallest and {"text": smallest, "size": parse_size(smallest)},
     }
+
+
+def _work(nodes: list[Node]) -> dict[str, str]:
+    """The FLOPs of each row of the graph, by "first-last": a node, or neighbours in one module."""
+    paths = [(*node.module, place) for place, node in enumerate(nodes)]
+    work = {}
+    for depth in range(1, max(map(len, paths), default=0) + 1):
+        scopes = [path[:depth] for path in paths]
+        for _, run in itertools.groupby(range(len(nodes)), scopes.__getitem__):
+            places = list(run)
+            if count := sum(nodes[place].flops for place in places):
+                work[f"{places[0]}-{places[-1]}"] = format_flops(count, "FLOP")
+    return work
 
 
 def _error(error: float) -> str:
