@@ -48,29 +48,27 @@ class Recipe(functools.partial[Any]):
 class _Derivable(Weight):
     """A model's own tensor or, with `sources`, what `recipe` makes of their values."""
 
-    __slots__ = ("recipe", "sources")
-    recipe: Recipe
-    sources: tuple[Weight, ...]
+    def __init__(
+        self,
+        abstract: AbstractTensor,
+        load: Callable[[], torch.Tensor],
+        recipe: Recipe | None = None,
+        sources: Sequence[Weight] = (),
+    ) -> None:
+        super().__init__(abstract, load)
+        self.recipe, self.sources = recipe, tuple(sources)
 
 
 class Settled(_Derivable):
     """One state of a variable. A derived one keeps no value, so a packed copy is the only one."""
 
-    __slots__ = ()
-
-    def __init__(self, abstract: AbstractTensor, load: Callable[[], torch.Tensor]) -> None:
-        super().__init__(abstract, load)
-        self.sources = ()
-
 
 class Variable(_Derivable):
     """A weight of a planned graph that follows the model's."""
 
-    __slots__ = ("family",)
-
-    def __init__(self, abstract: AbstractTensor, family: Variables) -> None:
-        super().__init__(abstract, self._pinned)
-        self.family, self.sources = family, ()
+    def __init__(self, abstract: AbstractTensor, family: Variables, *derivation: Any) -> None:
+        super().__init__(abstract, self._pinned, *derivation)
+        self.family = family
 
     def _pinned(self) -> torch.Tensor:
         value = peek(self).clone()
@@ -102,11 +100,9 @@ def derived(value: torch.Tensor, recipe: Recipe, sources: Sequence[Weight]) -> W
     """
     for source in sources:
         if isinstance(source, Variable):
-            variable = Variable(AbstractTensor.of(value), source.family)
-            variable.recipe, variable.sources = recipe, tuple(sources)
-            return variable
+            return Variable(AbstractTensor.of(value), source.family, recipe, sources)
     if any(isinstance(source, Settled) for source in sources):
-        return _shared(AbstractTensor.of(value), recipe, sources)
+        return _shared(recipe, sources, AbstractTensor.of(value))
     return Weight.of(value)
 
 
@@ -128,9 +124,7 @@ def settled(graph: FuncGraph) -> FuncGraph:
     variables = {w: node for w, node in graph.weights().items() if isinstance(w, Variable)}
     if not variables:
         return graph
-    states = _upwards(
-        list(variables), _state, lambda each, sources: _shared(each.abstract, each.recipe, sources)
-    )
+    states = _upwards(list(variables), _state, _shared)
     fixed = {
         variable: Parameter.weight(node.name, state)
         for (variable, node), state in zip(variables.items(), states, strict=True)
@@ -145,13 +139,10 @@ def settled(graph: FuncGraph) -> FuncGraph:
 _derived: weakref.WeakValueDictionary[Hashable, Settled] = weakref.WeakValueDictionary()
 
 
-def _shared(abstract: AbstractTensor, recipe: Recipe, sources: Sequence[Weight]) -> Weight:
+def _shared(recipe: Recipe, sources: Sequence[Weight], abstract: AbstractTensor) -> Weight:
     """The one settled weight that is made in this way."""
-    key = recipe, *map(_identity, sources)
-    if (weight := _derived.get(key)) is None:
-        weight = _derived[key] = Settled(abstract, lambda: _applied(recipe, _values(sources)))
-        weight.recipe, weight.sources = recipe, tuple(sources)
-    return weight
+    made = Settled(abstract, lambda: recipe(*_values(sources)), recipe, sources)
+    return _derived.setdefault((recipe, *map(_identity, sources)), made)
 
 
 def _identity(weight: Weight) -> Hashable:
@@ -164,22 +155,15 @@ def _state(weight: Weight) -> Weight:
     return weight.family.values[weight] if isinstance(weight, Variable) else weight
 
 
-def _applied(recipe: Recipe, values: Sequence[torch.Tensor]) -> torch.Tensor:
-    with torch.no_grad():
-        value: torch.Tensor = recipe(*values)
-    return value
-
-
 def _values(weights: Sequence[Weight]) -> list[torch.Tensor]:
-    return _upwards(
-        weights, lambda each: _state(each).load(), lambda each, given: _applied(each.recipe, given)
-    )
+    with torch.no_grad():
+        return _upwards(weights, lambda root: _state(root).load(), lambda f, given, _: f(*given))
 
 
 def _upwards(
     weights: Sequence[Weight],
     for_root: Callable[[Weight], T],
-    for_derived: Callable[[_Derivable, list[T]], T],
+    for_derived: Callable[[Recipe, list[T], AbstractTensor], T],
 ) -> list[T]:
     """A result for each weight, from those for its sources. Each is visited once, at any depth."""
     known: dict[Weight, T] = {}
@@ -188,10 +172,11 @@ def _upwards(
         top = stack[-1]
         if top in known:
             stack.pop()
-        elif not isinstance(top, _Derivable) or not top.sources:
+        elif not isinstance(top, _Derivable) or top.recipe is None:
             known[top] = for_root(top)
         elif missing := [source for source in top.sources if source not in known]:
             stack += missing
         else:
-            known[top] = for_derived(top, [known[source] for source in top.sources])
+            given = [known[source] for source in top.sources]
+            known[top] = for_derived(top.recipe, given, top.abstract)
     return [known[weight] for weight in weights]

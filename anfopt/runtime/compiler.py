@@ -32,8 +32,6 @@ class Compiler:
 
     def __init__(self, root: FuncGraph, weights: Weights, traceable: bool = False) -> None:
         self.root, self.weights, self.traceable = root, weights, traceable
-        self.devices: set[Device] = set()
-        """Those that its programs run on."""
         self._programs: dict[tuple[FuncGraph, Device, Role, str], Program] = {}
         self._auto = os.environ.get("ANFOPT_KERNELS", "").strip().lower() or "auto"
         if self._auto not in _KERNELS:
@@ -57,7 +55,6 @@ class Compiler:
     def _compiled(self, graph: FuncGraph, scope: Scope) -> Program:
         self.weights.add(scope.storage.order)
         places = _places(scope)
-        self.devices.update(places.values())
         kernels = {node: self._kernel(node, on, graph, scope) for node, on in places.items()}
         arena_bytes = 0
         for device in () if self.traceable else dict.fromkeys(places.values()):

@@ -113,9 +113,6 @@ class Device:
     def workspace(self, needs: Needs) -> Workspace:
         return Workspace(self.place)
 
-    def warm(self) -> None:
-        """After a module has been built."""
-
     def hand_over(self) -> Callable[[], None]:
         """A function that makes another thread work on this device as the calling one does."""
         return lambda: None

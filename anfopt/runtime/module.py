@@ -17,7 +17,7 @@ from ..signature.model import Signature
 from .buffers import is_opaque
 from .compiler import Compiler
 from .device import Device
-from .devices import device_named
+from .devices import HOST, device_named
 from .program import Program
 from .weights import Store, Weights
 
@@ -31,11 +31,9 @@ class _Programs:
     def __init__(self, graph: FuncGraph, device: Device, store: Store | None) -> None:
         self.weights, self._device, self._lock = Weights(store), device, threading.Lock()
         self._traceable = Compiler(graph, self.weights, traceable=True)
-        compiler = Compiler(graph, self.weights)
         with torch.no_grad():
-            self.fastest = compiler.program(graph, device, "root")
-        for each in compiler.devices:
-            each.warm()
+            self.fastest = Compiler(graph, self.weights).program(graph, device, "root")
+        HOST.warm()
 
     def suiting(self, inputs: Sequence[Any]) -> Program:
         if not is_traced() and not any(map(is_opaque, inputs)):

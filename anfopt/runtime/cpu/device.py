@@ -40,6 +40,7 @@ class Cpu(Device):
         return ArenaWorkspace(needs)
 
     def warm(self) -> None:
+        """After a module has been built."""
         heap.warm()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

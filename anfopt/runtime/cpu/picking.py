@@ -33,7 +33,6 @@ from .native.convolution import Convolution
 from .native.epilogue import epilogue
 from .native.launch import Launch
 from .native.library import FEWEST_LANES, Library, library
-from .native.resampling import resampling
 from .pieces import Pieces
 
 _KEEP_LAYOUT = Pointwise | Normalize | Slice | Concat | PoolBase | Upsample | Pad
@@ -77,15 +76,17 @@ class Picker:
             case Moments() if node.args[0] in self.inner_channels:
                 self._moments(node, op)
             case Resize() | Upsample() if is_step or node.args[0] in self.inner_channels:
-                self._resampling(node)
+                self._layer(node, layers.resampling)
             case Pointwise() if is_step and node.args[0] in self.inner_channels:
-                self._activation(node)
-            case Normalize() | BatchNorm() if is_step:
-                self._norm(node)
+                if node.abstract == node.args[0].abstract and not self._is_in_place(node):
+                    self._layer(node, layers.elementwise)
+            case Normalize() | BatchNorm() if is_step and layers.suits(node):
+                if node.abstract == node.args[0].abstract and self._has_channel_terms(node):
+                    self._layer(node, layers.elementwise)
 
     def _convolution(self, node: CNode, op: ConvBase) -> None:
-        chain, packs = self._chains.of(node), self._can_pack(node)
-        if packs and self._native_convolution(chain):
+        packs = self._can_pack(node)
+        if packs and self._native_convolution(node):
             return
         packs = packs and onednn.supports(node)
         if reads_past_channels(node) or (packs and subpixel.adds_taps(node)):
@@ -93,7 +94,7 @@ class Picker:
             kernel = op.lower if bare is None else lambda x, *_: bare(x)
             self._take([node], functools.partial(mended, op, kernel), node.args)
         elif packs:
-            after = onednn.epilogue(chain)
+            after = onednn.epilogue(chain := self._chains.of(node))
             run = onednn.convolution(node, after, self._weights)
             self._take(chain[: after.length + 1], run, [node.args[0], *after.operands])
 
@@ -105,17 +106,13 @@ class Picker:
             return False
         return bool(self._weights.made(is_finite, conv.args[1:2], is_finite))
 
-    def _native_convolution(self, chain: list[CNode]) -> bool:
-        node = chain[0]
+    def _native_convolution(self, node: CNode) -> bool:
         if not subpixel.suits(node) or not (found := self._library(node.args[0], node)):
             return False
         conv = Convolution(node, found, self._weights)
-        if (choice := conv.agreed(winograd=self._scope.kernels == "auto")) is None:
-            return False
-        after = epilogue(node, chain[1:], self._weights)
-        make = functools.partial(conv.launch, choice, after)
-        self._take_native(chain[: after.length + 1], [node.args[0], *after.operands], make)
-        return True
+        if choice := conv.agreed(winograd=self._scope.kernels == "auto"):
+            self._take_with_epilogue(node, functools.partial(conv.launch, choice))
+        return choice is not None
 
     def _pooling(self, node: CNode) -> None:
         if found := self._channelwise(*node.args, node):
@@ -126,32 +123,14 @@ class Picker:
         if sorted(op.axes) == list(range(2, x.tensor.rank)) and (found := self._channelwise(x)):
             self._take_native([node], [x], lambda given: layers.moments(found, *given))
 
-    def _resampling(self, node: CNode) -> None:
-        if found := self._channelwise(*node.args, node):
-            chain = self._chains.of(node)
-            after = epilogue(node, chain[1:], self._weights)
-            make = functools.partial(resampling, node, found, after, self._weights)
-            self._take_native(chain[: after.length + 1], [*node.args, *after.operands], make)
+    def _layer(self, node: CNode, make: Callable[..., Launch]) -> None:
+        if found := self._channelwise(node.args[0], node):
+            self._take_with_epilogue(node, functools.partial(make, node, found, self._weights))
 
-    def _activation(self, node: CNode) -> None:
-        """Or an addition; unless torch would do it in place, on a tensor that has to be made."""
-        x, index = node.args[0], self._scope.storage.overwritten(node)
-        in_place = index is not None and not isinstance(callee_of(node.args[index]), Concat)
-        if not in_place and x.abstract == node.abstract and (found := self._channelwise(x)):
-            chain = self._chains.of(node)
-            after = epilogue(x, chain, self._weights)
-            make = functools.partial(layers.elementwise, node, found, after, self._weights)
-            if after.length:
-                self._take_native(chain[: after.length], [x, *after.operands], make)
-
-    def _norm(self, node: CNode) -> None:
-        x = node.args[0]
-        fits = layers.suits(x) and x.abstract == node.abstract and self._has_channel_terms(node)
-        if fits and (found := self._channelwise(x)):
-            chain = self._chains.of(node)
-            after = epilogue(node, chain[1:], self._weights)
-            make = functools.partial(layers.elementwise, node, found, after, self._weights)
-            self._take_native(chain[: after.length + 1], [x, *after.operands], make)
+    def _is_in_place(self, node: CNode) -> bool:
+        """Whether torch would overwrite an operand that has to be made in any case."""
+        index = self._scope.storage.overwritten(node)
+        return index is not None and not isinstance(callee_of(node.args[index]), Concat)
 
     def _has_channel_terms(self, norm: CNode) -> bool:
         if isinstance(norm.callee, BatchNorm):
@@ -176,6 +155,14 @@ class Picker:
     ) -> None:
         self._claim(chain)
         self.kernels[chain[-1]] = Kernel(run, operands, self._cpu)
+
+    def _take_with_epilogue(self, node: CNode, make: Callable[..., Launch]) -> None:
+        """A pointwise node is itself the start of an epilogue, if it can be one."""
+        x, chain = node.args[0], self._chains.of(node)
+        own = 0 if isinstance(node.callee, Pointwise) else 1
+        after = epilogue(node if own else x, chain[own:], self._weights)
+        if taken := chain[: own + after.length]:
+            self._take_native(taken, [x, *after.operands], functools.partial(make, after))
 
     def _take_native(
         self, chain: list[CNode], operands: Sequence[AnfNode], make: Callable[..., Launch]

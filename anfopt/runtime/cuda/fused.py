@@ -65,7 +65,7 @@ class TritonRunner:
             pairs = zip(kernel.graph.parameters, args, strict=True)
             order = memory_order(kernel.shape, [x for p, x in pairs if p not in buffers])
             shapes = [node.tensor.sizes for node in kernel.outputs]
-            made = [_dense_strides(shape, order) for shape in shapes]
+            made = [torch.empty_permuted(shape, order, device="meta").stride() for shape in shapes]
             layouts = [*((x.shape, x.stride()) for x in args), *zip(shapes, made, strict=True)]
             strides = [
                 [0] * (len(kernel.shape) - len(shape))
@@ -74,11 +74,3 @@ class TritonRunner:
             ]
             self._variants[key] = Variant(generate(kernel, order, strides, atomic), made)
         return self._variants[key]
-
-
-def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= shape[axis]
-    return tuple(strides)

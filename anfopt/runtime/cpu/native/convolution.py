@@ -18,11 +18,10 @@ from .. import subpixel
 from ..pieces import Pieces
 from . import abi, packing
 from .abi import Kind
-from .axes import Axes
 from .epilogue import Epilogue
 from .launch import Launch
 from .library import Library
-from .tasks import Geometry, most_scratch, tasks_for
+from .tasks import Axes, Geometry, most_scratch, tasks_for
 
 MOST_TRANSFORMED = 16 << 20
 """Winograd's largest tile makes weights four times as large: it may make a layer's this large."""

@@ -1,4 +1,4 @@
-"""The native kernels that have no weights."""
+"""The native kernels other than convolutions."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ import torch
 import torch.nn.functional as F
 
 from ....ir import AbstractTensor, AnfNode, CNode
-from ....ops import BatchNorm, MaxPool, Normalize
+from ....ops import BatchNorm, MaxPool, Normalize, Resize, Upsample
 from ...weights import Weights
 from ..pieces import Pieces
-from .abi import Kind
-from .axes import Axes
+from .abi import Kind, Sampling
 from .epilogue import Epilogue
 from .launch import Launch
 from .library import Library
-from .tasks import Geometry
+from .tasks import Axes, Geometry
 
 
 def suits(node: AnfNode) -> bool:
@@ -60,7 +59,7 @@ def joining(library: Library, operand: Pieces) -> Launch:
 
 
 def elementwise(
-    node: CNode, library: Library, after: Epilogue, weights: Weights, operands: Sequence[Pieces]
+    node: CNode, library: Library, weights: Weights, after: Epilogue, operands: Sequence[Pieces]
 ) -> Launch:
     """Applies `node` if it is a norm, and then the epilogue."""
     op, lanes = node.callee, library.machine.lanes
@@ -95,3 +94,46 @@ def _by_element(
     axes = Axes.of(range(len(size)))
     geometry = Geometry(kind, batch, axes.along(size), channels, channels, depth=channels)
     return Launch(library, geometry, axes.dims, operands, shape or operands[0].sizes, **fields)
+
+
+def resampling(
+    node: CNode, library: Library, weights: Weights, after: Epilogue, operands: Sequence[Pieces]
+) -> Launch:
+    """A Resize or an Upsample, as tables of rows and their shares."""
+    batch, channels, *size = node.tensor.sizes
+    axes = Axes.of(range(len(size)))
+    tables = [_table(node, axis) for axis in axes]
+    # As windows, which bound the input that a box of the result reads.
+    spans = [int((picks[:, -1] - picks[:, 0]).max()) + 1 for picks, _ in tables]
+    paces = [int(picks.diff(dim=0, prepend=picks[:1]).max().clamp(min=1)) for picks, _ in tables]
+    kernel, stride = map(Axes(0, 1, 2).along, (spans, paces))
+    geometry = Geometry(
+        Kind.RESAMPLE,
+        batch,
+        axes.along(size),
+        channels,
+        channels,
+        kernel,
+        stride,
+        depth=channels,
+    )
+    samplings = (Sampling(p.shape[1], p.data_ptr(), shares.data_ptr()) for p, shares in tables)
+    fields = after.fields_in_order(weights, channels, library.machine.lanes)
+    fields["samplings"] = (Sampling * 3)(*samplings)
+    return Launch(library, geometry, axes.dims, operands, node.tensor.sizes, held=tables, **fields)
+
+
+def _table(node: CNode, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row of the result along a spatial axis, the rows that it reads and their shares."""
+    op = node.callee
+    taps: Sequence[tuple[torch.Tensor, torch.Tensor | None]]
+    if axis < 0:
+        taps = [(torch.zeros(1, dtype=torch.int64, device="cpu"), None)]
+    elif isinstance(op, Upsample):
+        taps = [(torch.arange(node.tensor.sizes[2 + axis], device="cpu") // op.factors[axis], None)]
+    else:
+        assert isinstance(op, Resize)
+        size = node.args[0].tensor.sizes[2 + axis]
+        taps = op.taps(op.axes[axis], size, torch.float32, torch.device("cpu"))
+    shares = [torch.ones_like(rows) if share is None else share for rows, share in taps]
+    return torch.stack([rows for rows, _ in taps], 1), torch.stack(shares, 1).float()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .abi import Kind
@@ -24,6 +25,27 @@ _ROW_CYCLES = 150
 _CACHE_SHARE = 0.6
 _WEIGHT_BYTES_PER_CYCLE = 24
 """How fast weights that do not stay in a core's cache reach it, less what overlaps with work."""
+
+
+class Axes(NamedTuple):
+    """The spatial axes, counted from 0, that stand for a kernel's D, H and W; or -1."""
+
+    d: int
+    h: int
+    w: int
+
+    @classmethod
+    def of(cls, axes: Iterable[int]) -> Axes:
+        return cls(*[-1, -1, -1, *axes][-3:])
+
+    def along(self, values: Sequence[int], missing: int = 1) -> Triple:
+        d, h, w = (missing if axis < 0 else values[axis] for axis in self)
+        return d, h, w
+
+    @property
+    def dims(self) -> list[int]:
+        """The tensor's dimension for each of N, D, H, W and C."""
+        return [0, *(-1 if axis < 0 else axis + 2 for axis in self), 1]
 
 
 class Geometry(NamedTuple):
