@@ -31,6 +31,7 @@ from ..ops import (
     Loop,
     MatMul,
     Normalize,
+    Op,
     Permute,
     Pointwise,
     Reshape,
@@ -75,14 +76,6 @@ def _shares(node: CNode) -> Shares:
     return op.shares
 
 
-def overwritable(node: CNode) -> list[int]:
-    """The operands that the node could put its result in, were nothing else to read them."""
-    op, result = node.callee, node.abstract
-    if isinstance(op, FuncGraph) or not isinstance(result, AbstractTensor) or not result.is_static:
-        return []
-    return [i for i, arg in enumerate(node.args) if arg.abstract == result and op.can_overwrite(i)]
-
-
 def is_constant(value: AnfNode) -> bool:
     """Whether it is a weight, or only rearranges weights: the runtime computes that once."""
     stack = [value]
@@ -125,16 +118,17 @@ def roots(value: AnfNode) -> set[AnfNode]:
     return found
 
 
+def flat_outputs(graph: FuncGraph) -> Sequence[AnfNode]:
+    output = graph.output
+    return output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
+
+
 class Storage:
     """The sharing and the lifetimes of the values in one graph."""
 
     def __init__(self, graph: FuncGraph) -> None:
         self.order = graph.cnodes()
-        output = graph.output
-        flat = (
-            output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
-        )
-        self.outputs = {node: place for place, node in enumerate(flat)}
+        self.outputs = {node: place for place, node in enumerate(flat_outputs(graph))}
         self.users: dict[AnfNode, list[CNode]] = {}
         self._items: dict[tuple[AnfNode, int], int] = {}
         calls = (*self.order, graph.return_node)
@@ -174,7 +168,12 @@ class Storage:
 
     def overwritten(self, node: CNode) -> int | None:
         """The operand whose buffer the node puts its result in."""
-        return next((i for i in overwritable(node) if self.is_spent(node.args[i], node)), None)
+        op, result = node.callee, node.abstract
+        if isinstance(op, Op) and isinstance(result, AbstractTensor) and result.is_static:
+            for index, arg in enumerate(node.args):
+                if arg.abstract == result and op.can_overwrite(index) and self.is_spent(arg, node):
+                    return index
+        return None
 
     def returned(self, loop: CNode) -> dict[int, int]:
         """For the results of a Loop that the graph returns, their places among its outputs."""

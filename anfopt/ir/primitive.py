@@ -38,10 +38,6 @@ class Primitive(Record):
     def shares(self) -> Shares:
         return Shares.ANY
 
-    def can_overwrite(self, index: int) -> bool:
-        """Whether a kernel can put the result in this operand, given that it has the same type."""
-        return False
-
     def infer(self, inputs: Sequence[Abstract]) -> Abstract:
         """The shape rule. Raises ShapeError for operands that the operator cannot take."""
         raise NotImplementedError

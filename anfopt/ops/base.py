@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 
@@ -80,10 +80,17 @@ class Op(Primitive):
 
     __slots__ = ()
 
+    is_elementwise: ClassVar[bool] = False
+    """Whether each element comes from the same element of each broadcast operand."""
+
     @property
     def shares(self) -> Shares:
         """An operator whose `lower` may return a view must say so, or the view is overwritten."""
         return Shares.NONE
+
+    def can_overwrite(self, index: int) -> bool:
+        """Whether a kernel can put the result in this operand, given that it has the same type."""
+        return False
 
     @property
     def has_effect(self) -> bool:

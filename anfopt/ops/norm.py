@@ -142,6 +142,8 @@ class Normalize(Portable):
     """`(x - mean) * scale + shift`, computed in the dtype of the second operand, which holds the
     three terms along an extra last axis."""
 
+    is_elementwise = True
+
     def infer(self, inputs: Inputs) -> Abstract:
         x, terms = tensors(inputs, 2)
         require(terms.rank == x.rank + 1 and terms.dims[-1] == 3, "takes the result of NormTerms")

@@ -81,6 +81,7 @@ class Pointwise(Portable):
     fn: str
     options: tuple[tuple[str, bool | int | float | str | None], ...] = ()
 
+    is_elementwise = True
     aten_names = (*POINTWISE_FUNCTIONS, *_ALIASES)
     onnx_names = (*ONNX_NAMES, *ONNX_ATTRIBUTES)
 

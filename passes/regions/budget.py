@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from anfopt.analysis.bounds import worst_case
 from anfopt.analysis.memory import Peak, own_bytes, peaks
+from anfopt.analysis.storage import flat_outputs
 from anfopt.errors import BudgetError
-from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, TupleGetItem
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, TupleGetItem
 from anfopt.ir.origins import unmarked
 from anfopt.ops import Loop
 from anfopt.passbase import PassContext
@@ -32,6 +33,15 @@ nodes. Smaller ones take long to find, so they are sought only for a budget that
 
 NEAR = 1 / 4
 
+ERROR, WORST_ERROR = 1.25, 1.5
+"""The factor by which a built plan may differ from its estimate, as a rule and at worst."""
+
+SHRINKS, LEAST_SHRINK = (0.4, 0.85), 0.97
+"""Smaller plans are sought in long strides, then in short ones, until one gains next to nothing."""
+
+PARKED_SHARE = 1 / 8
+"""A tensor that takes more than this of the budget is tried in host memory."""
+
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
     if context.max_memory:
@@ -45,16 +55,14 @@ def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
 
 def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
     """The most elements in any tensor that is computed, other than an output."""
-    output = root.output
-    flat = output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
-    spread = Placement(root).virtual
+    outputs, spread = flat_outputs(root), Placement(root).virtual
     return max(
         (
             (node.abstract.numel, node)
             for graph in root.graphs()
             for node in graph.cnodes()
             if isinstance(node.abstract, AbstractTensor)
-            and node not in flat
+            and node not in outputs
             and node not in spread
             and (own_bytes(node) or (graph is root and isinstance(node.callee, TupleGetItem)))
         ),
@@ -66,52 +74,58 @@ def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
 class Fitter:
     def __init__(self, job: Job, context: PassContext, max_elements: int) -> None:
         self.job, self.context, self.max_elements = job, context, max_elements
+        self.budget = context.max_memory or math.inf
         self.candidates = job.planner.candidates(job.start, job.free)
 
     def fit(self) -> Built:
         """The fastest plan found that fits. Raises BudgetError, with the least budget that does."""
-        budget = self.context.max_memory or math.inf
+        return self._aimed_at_the_budget() or self._first_that_fits()
+
+    def _aimed_at_the_budget(self) -> Built | None:
+        """Search within the budget, and again within less while the built graph exceeds it."""
+        budget, fitting = self.budget, None
         limits, kept = Limits(AIM * budget, self.max_elements), self.job.start
-        fitting = None
         for _ in range(ATTEMPTS if budget >= self._outputs() else 0):
             plan = self._search(kept, limits)
-            if plan.peak > 1.25 * budget:
+            if plan.peak > ERROR * budget:
                 break
             built = self.job.build(plan)
             over = peak_of(built.graph, self.context).size - budget
             oversize = largest_intermediate(built.graph)[0] > self.max_elements
             if over <= 0:
                 fitting = built
-            if (over <= 0 and not oversize) or plan.excess:
+            if (over <= 0 and not oversize) or plan.excess:  # done, or tighter limits cannot help
                 break
+            # Aim lower by as much as it missed, but by no more than half.
             memory = plan.peak * max(0.5, AIM - over / budget) if over > 0 else limits.memory
-            limits, kept = Limits(memory, limits.elements / (1 + oversize)), plan.kept
-        if fitting:
-            return fitting
+            limits, kept = Limits(memory, limits.elements / (2 if oversize else 1)), plan.kept
+        return fitting
+
+    def _first_that_fits(self) -> Built:
+        """Build ever smaller plans. If none fits, the smallest is the budget to ask for."""
+        ladder, floor, cut_short = self._ladder()
+        missed = []
+        for plan in ladder:
+            if plan.peak <= WORST_ERROR * max(self.budget, floor):
+                for built, peak in self._ever_leaner(plan):
+                    if peak.size <= self.budget:
+                        return built
+                    missed.append(peak)
+        raise self._no_fit(min(missed, key=lambda peak: peak.size), cut_short)
+
+    def _ladder(self) -> tuple[list[Plan], float, bool]:
+        """Ever smaller plans; the peak of the first strained one, or else of the last; and whether
+        the search stopped there."""
         ladder: list[Plan] = []
-        floor, cut_short = 0.0, False
+        floor = 0.0
         for plan in self._ever_smaller():
             ladder.append(plan)
             large = sum(len(sweep.nodes) for sweep in plan.tiles) > LARGE
             if not floor and large and plan.seconds > SLOW * ladder[0].seconds:
                 floor = plan.peak
-                if cut_short := budget < NEAR * floor:
-                    break
-        peaks = []
-        for plan in ladder:
-            if plan.peak <= 1.5 * max(budget, floor or ladder[-1].peak):
-                for built, peak in self._ever_leaner(plan):
-                    if peak.size <= budget:
-                        return built
-                    peaks.append(peak)
-        smallest = min(peaks, key=lambda peak: peak.size)
-        caveat = "; plans that recompute still more were not tried" if cut_short else ""
-        if isinstance(smallest.node.callee, Loop) and any(
-            isinstance(node.callee, Loop) and node.name == smallest.node.name
-            for node in self.job.source.cnodes()
-        ):
-            caveat = "; an earlier run made those, so start from the source model"
-        raise _no_fit(budget, smallest, caveat)
+                if self.budget < NEAR * floor:
+                    return ladder, floor, True
+        return ladder, floor or ladder[-1].peak, False
 
     def _ever_leaner(self, plan: Plan) -> Iterator[tuple[Built, Peak]]:
         """The plan and, while a sweep far exceeds its estimate, the plan with that one leaner."""
@@ -127,7 +141,7 @@ class Fitter:
                 and (tile := self.job.planner.leanest(sweep))
                 and tile != old
             }
-            if not leaner or peak.size < 1.25 * plan.peak:
+            if not leaner or peak.size < ERROR * plan.peak:
                 break
             plan = plan._replace(tiles=plan.tiles | leaner)
 
@@ -139,10 +153,15 @@ class Fitter:
         return sum(own_bytes(node) for node in self.job.free if node in returned)
 
     def _search(self, kept: frozenset[CNode], limits: Limits) -> Plan:
+        """The better of the plans with and without parking, with the fastest tiles for it."""
         planner, host = self.job.planner, self.job.host
         best = planner.search(kept, self.candidates, host, limits)
         if self.context.target.cost.host_bandwidth and limits.memory < math.inf:
-            large = {node for node in self.job.free if node.abstract.nbytes > limits.memory / 8}
+            large = {
+                node
+                for node in self.job.free
+                if node.abstract.nbytes > limits.memory * PARKED_SHARE
+            }
             parked = planner.search(self.job.start, self.candidates, host | large, limits)
             if planner.is_better(parked, best):
                 best, host = parked, host | large
@@ -152,25 +171,28 @@ class Fitter:
         """Plans that do not depend on the budget, so that the smallest one can be asked for."""
         best = self._search(self.job.start, Limits(math.inf, self.max_elements))
         yield best
-        for shrink in (0.4, 0.85):
+        for shrink in SHRINKS:
             while True:
                 plan = self._search(best.kept, Limits(best.peak * shrink, self.max_elements))
-                if plan.peak > 0.97 * best.peak or not plan.peak:
+                if plan.peak > LEAST_SHRINK * best.peak or not plan.peak:
                     break
                 best = plan
                 yield best
                 if plan.excess:
                     break
 
-
-def _no_fit(budget: float, smallest: Peak, caveat: str) -> BudgetError:
-    node = smallest.node
-    culprit = f"{node.type_name} {node.name!r}"
-    if isinstance(node.callee, Loop):
-        culprit = f"the strips that end at {unmarked(node.name)!r}"
-    return BudgetError(
-        f"no plan fits {format_size(budget)}: the smallest budget that would is "
-        f"{budget_for(smallest.size)}, set by {culprit}{caveat}",
-        smallest.size,
-        node.name,
-    )
+    def _no_fit(self, smallest: Peak, cut_short: bool) -> BudgetError:
+        node = smallest.node
+        culprit = f"{node.type_name} {node.name!r}"
+        advice = " Plans that recompute still more were not tried." if cut_short else ""
+        if isinstance(node.callee, Loop):
+            culprit = f"the strips that end at {unmarked(node.name)!r}"
+            earlier = (n for n in self.job.source.cnodes() if isinstance(n.callee, Loop))
+            if any(loop.name == node.name for loop in earlier):
+                advice = " An earlier run made those, so start from the source model."
+        return BudgetError(
+            f"no plan fits in {format_size(self.budget)}. The smallest budget that works is "
+            f"{budget_for(smallest.size)}, set by {culprit}.{advice}",
+            smallest.size,
+            node.name,
+        )

@@ -22,7 +22,7 @@ from anfopt.ops import Concat, Loop, Stage, Window
 
 from .axes import Flows, probe
 from .schedule import Run, schedule
-from .steps import Program, Ref, partial
+from .steps import Recipe, Ref, partial
 from .sweep import Output, Sweep, Tile, nesting
 
 Made = dict[AnfNode, AnfNode]
@@ -98,30 +98,30 @@ def _loop(
     """One Loop, and the node for its part of each output that it has a part of."""
     name = _marked(sweep.lead.name)
     axes = [sweep.flows[tiling.label][node].axis for node, _ in sweep.outputs]
-    bodies: dict[Program, tuple[int, FuncGraph]] = {}
+    bodies: dict[Recipe, tuple[int, FuncGraph]] = {}
     sources: dict[AnfNode, int] = {}
-    written = sorted({index for run in runs for index, _ in run.program.writes})
+    written = sorted({index for run in runs for index, _ in run.recipe.writes})
     strips: dict[int, AnfNode] = {}
     rows = dict.fromkeys(written, 0)
     stages = []
-    for program, starts, strides, times in runs:
-        if program not in bodies:
-            bodies[program] = (
+    for recipe, starts, strides, times in runs:
+        if recipe not in bodies:
+            bodies[recipe] = (
                 len(bodies),
-                _body(f"{name}_step{len(bodies)}", program, sweep, tiling),
+                _body(f"{name}_step{len(bodies)}", recipe, sweep, tiling),
             )
-        number, body = bodies[program]
+        number, body = bodies[recipe]
         windows = tuple(
             Window(sources.setdefault(source, len(sources)), axis, start, size, stride)
             for (source, axis, size), start, stride in zip(
-                program.windows, starts, strides, strict=True
+                recipe.windows, starts, strides, strict=True
             )
         )
         assert isinstance(body.output, CNode)
-        for (index, _), strip in zip(program.writes, body.output.args, strict=False):
+        for (index, _), strip in zip(recipe.writes, body.output.args, strict=False):
             strips[index] = strip
             rows[index] += times * strip.tensor.sizes[axes[index]]
-        writes = tuple(written.index(index) for index, _ in program.writes)
+        writes = tuple(written.index(index) for index, _ in recipe.writes)
         stages.append(Stage(number, times, windows, writes))
 
     results = tuple(strips[index].tensor.resized(axes[index], rows[index]) for index in written)
@@ -140,26 +140,26 @@ def _loop(
     }
 
 
-def _body(name: str, program: Program, sweep: Sweep, tiling: Tiling) -> FuncGraph:
-    kept = [Parameter(f"kept{i}", abstract) for i, abstract in enumerate(program.takes)]
+def _body(name: str, recipe: Recipe, sweep: Sweep, tiling: Tiling) -> FuncGraph:
+    kept = [Parameter(f"kept{i}", abstract) for i, abstract in enumerate(recipe.takes)]
     windows = [
         Parameter(f"window{i}", src.abstract if axis is None else src.tensor.resized(axis, size))
-        for i, (src, axis, size) in enumerate(program.windows)
+        for i, (src, axis, size) in enumerate(recipe.windows)
     ]
     calls: list[CNode] = []
-    values: dict[str, Sequence[AnfNode]] = {"kept": kept, "window": windows, "call": calls}
+    values: dict[str, Sequence[AnfNode]] = {"kept": kept, "window": windows, "part": calls}
 
     def value(ref: Ref) -> AnfNode:
         return ref if isinstance(ref, AnfNode) else values[ref[0]][ref[1]]
 
-    for node, op, args, moves in program.calls:
+    for node, op, args, moves in recipe.parts:
         label, origins = (op.type_name, ()) if moves else (node.name, node.origins)
         calls.append(_node(op, map(value, args), label, origins=origins))
-    strips = [value(ref) for _, ref in program.writes]
+    strips = [value(ref) for _, ref in recipe.writes]
     if tiling.inner:
-        stands_for = {new: call.node for new, call in zip(calls, program.calls, strict=True)}
+        stands_for = {new: part.node for new, part in zip(calls, recipe.parts, strict=True)}
         strips = _band(sweep, stands_for, strips, tiling)
-    output = CNode(MakeTuple(), [*strips, *map(value, program.keeps)])
+    output = CNode(MakeTuple(), [*strips, *map(value, recipe.keeps)])
     return FuncGraph(name, [*kept, *windows], output)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -11,12 +12,18 @@ from typing import NamedTuple
 from anfopt.analysis.memory import node_flops, own_bytes
 from anfopt.analysis.scratch import scratch_bytes
 from anfopt.ir import AnfNode, CNode, weight_of
-from anfopt.ops import Normalize, Pointwise
+from anfopt.ops import Op
 from anfopt.target import Target
 
 from .axes import SPATIAL
 from .schedule import MAX_UNEQUAL_STEPS, RAMP
 from .sweep import Sweep, Tile, nesting
+
+_NARROWEST_BAND = 16
+"""A narrower band would be mostly halo."""
+
+_WIDTHS, _HEIGHTS = 6, 5
+"""Only the widest bands and the thinnest strips are combined: bands are a last resort."""
 
 
 class Option(NamedTuple):
@@ -51,166 +58,207 @@ class _Along(NamedTuple):
     """The seconds of the convolutions whose Winograd tiles are cut, by their extents."""
 
 
+class _Reach:
+    """Which rows of each value a piece of the sweep's outputs needs, from the piece's own."""
+
+    def __init__(self, sweep: Sweep, label: str) -> None:
+        ahead: dict[AnfNode, float] = {node: 0.0 for node, _ in sweep.outputs}
+        behind, read_from = dict(ahead), dict[AnfNode, float]()
+        for node in reversed(sweep.nodes):
+            for arg, axis, pace, lo, hi in sweep.flows[label][node].edges:
+                if axis is not None:
+                    rate = float(pace)
+                    ahead[arg] = max(ahead.get(arg, -math.inf), ahead[node] * rate + hi)
+                    behind[arg] = min(behind.get(arg, math.inf), behind[node] * rate + lo)
+                    read_from[arg] = min(read_from.get(arg, math.inf), ahead[node] * rate + lo)
+        self.ahead, self.behind = ahead, behind
+        """The last row past its end, and the first before its start."""
+        self.read_from = read_from
+        """The first row past its end that the next step reads. Those up to `ahead` are kept."""
+
+
+class Facts(NamedTuple):
+    """What one node costs. Sizes are in bytes."""
+
+    arithmetic: float
+    """The seconds that it computes for."""
+    seconds: float
+    """Those, and the time to call it and write its result, if it runs whole."""
+    size: int
+    scratch: int
+    weights: int
+    reuses: bool
+    """Whether its result takes the place of an operand that it is the last to read."""
+
+
 class Estimator:
-    """Estimates for the nodes of one graph on one kind of device."""
+    """Estimates for the nodes of one graph on one target."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.cost = target, target.cost
-        self._nodes: dict[CNode, tuple[float, int, int, int]] = {}
+        self.target = target
+        self.facts = functools.cache(self._facts)
 
-    def facts(self, node: CNode) -> tuple[float, int, int, int]:
-        """Seconds of arithmetic, and bytes of result, scratch and weights."""
-        if node not in self._nodes:
-            weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
-            seconds = node_flops(node) / self.cost.flops
-            seconds *= self.cost.tiled_share() if self.cost.is_tiled(node) else 1
-            scratch = scratch_bytes(node, self.target)
-            self._nodes[node] = seconds, own_bytes(node), scratch, weights
-        return self._nodes[node]
+    def _facts(self, node: CNode) -> Facts:
+        cost, size = self.target.cost, own_bytes(node)
+        # It overwrites its operand, or the kernel before applies it. The built graph tells which.
+        in_place = isinstance(node.callee, Op) and node.callee.is_elementwise
+        arithmetic = node_flops(node) / cost.flops
+        arithmetic *= cost.tiled_share() if cost.is_tiled(node) else 1
+        seconds = arithmetic + cost.call_seconds + size * cost.byte_seconds(size, not in_place)
+        weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
+        scratch = scratch_bytes(node, self.target)
+        return Facts(arithmetic, seconds, size, scratch, weights, reuses=in_place or not size)
 
-    def whole_seconds(self, node: CNode) -> float:
-        seconds, size, _, _ = self.facts(node)
-        fresh = not isinstance(node.callee, Pointwise | Normalize)
-        return seconds + self.cost.call_seconds + size * self.cost.byte_seconds(size, fresh)
+
+class _Cut(NamedTuple):
+    """What a tile makes of a sweep. Fractions are of the whole tensors."""
+
+    steps: int = 1
+    work: float = 1.0
+    """More than 1 where halos are recomputed."""
+    width: float = 1.0
+    """The fraction in a band, with its halo."""
+    height: float = 1.0
+    """The fraction of a band's rows in a strip."""
+    tallest: float = 1.0
+    """The same for the largest step, which is one of those that fill the stream."""
+    kept: float = 0.0
+    halos: int = 0
 
 
 class SweepEstimate:
     def __init__(self, sweep: Sweep, estimator: Estimator) -> None:
-        self.sweep, self.estimator = sweep, estimator
-        self.target, self.cost = estimator.target, estimator.cost
-        facts = [estimator.facts(node) for node in sweep.nodes]
+        self.sweep, self.facts = sweep, estimator.facts
+        self.target, self.cost = estimator.target, estimator.target.cost
+        facts = [self.facts(node) for node in sweep.nodes]
+        self.arithmetic = sum(each.arithmetic for each in facts)
+        # Gathering a statistic of a strip is taken to cost four calls and three passes over it.
         gathered = [output.node for output in sweep.outputs if output.reduction]
-        self.arithmetic = sum(fact[0] for fact in facts)
-        self.sizes = collections.Counter(fact[1] for fact in facts)
+        self.sizes = collections.Counter(each.size for each in facts)
         self.sizes.update(node.abstract.nbytes for node in gathered * 3)
-        weights = sum(fact[3] for fact in facts)
-        calls = len(facts) + 4 * len(gathered) + 1
-        self.step_seconds = calls * self.cost.call_seconds
+        self.step_seconds = (len(facts) + 4 * len(gathered) + 1) * self.cost.call_seconds
+        weights = sum(each.weights for each in facts)  # each step reads them, and writes none
         self.step_seconds += weights * self.cost.byte_seconds(weights, False) / 2
         self.results = sum(output.result.abstract.nbytes for output in sweep.outputs)
-        self.crossing = self.results + sum(
-            source.abstract.nbytes for source in sweep.sources if not weight_of(source)
-        )
+        self.sources = sum(each.abstract.nbytes for each in sweep.sources if not weight_of(each))
         self.elements = max(node.tensor.numel for node in sweep.nodes)
         self.live = self._live()
-        self._along: dict[str, _Along] = {}
+        self.along = functools.cache(self._measure)
 
     def option(self, tile: Tile, keep: bool = True) -> Option:
+        """With `keep`, the innermost axis passes halo rows on; the others make bands."""
         if not tile:
-            seconds = sum(map(self.estimator.whole_seconds, self.sweep.nodes))
-            seconds += sum(self.estimator.whole_seconds(r) for _, r in self.sweep.outputs if r)
-            memory = self.cost.footprint(self.live, max(self.sizes))
-            memory -= self.target.stored(self.results)
-            return Option(tile, seconds, max(0, memory), self.elements)
-        *bands, streamed = nesting(tile)
-        if not keep:
-            bands.append(streamed)
-        steps, work, width = 1, 1.0, 1.0
-        for label in bands:
-            along, part = self.along(label), min(1, tile[label] / self.sweep.extent(label))
-            count = math.ceil(1 / part)
-            steps, work = steps * count, work * (1 + (count - 1) * along.halo)
-            width *= min(1, part + along.widest)
-        arithmetic, share = self.arithmetic, self.cost.tiled_share
-        for label, size in tile.items():
-            for extent, seconds in self.along(label).tiled.items():
-                arithmetic += seconds * (
-                    share(size * extent / self.sweep.extent(label)) / share() - 1
-                )
-        height, tallest, kept, joined = 1.0, 1.0, 0.0, 0
-        consumed: frozenset[AnfNode] = frozenset()
-        if keep:
-            along = self.along(streamed)
-            height = min(1, tile[streamed] / self.sweep.extent(streamed))
-            depth = math.ceil(along.lag / height) + 1
-            tallest = min(1, height * math.ceil(depth / RAMP))
-            steps *= math.ceil(1 / height)
-            kept, joined = along.kept, along.halos
-            consumed = along.consumed if self.target.is_tuned and not bands else consumed
-        piece = width * height
-        moved = sum(
-            n * size * self.cost.byte_seconds(size * piece) for size, n in self.sizes.items()
+            return self._whole()
+        cut, along = self._cut(tile, keep), self.along(nesting(tile)[-1])
+        # A second band would read the rows that the first has overwritten.
+        consumes = keep and len(tile) == 1 and self.target.is_tuned
+        return Option(
+            tile,
+            self._seconds(tile, cut),
+            self._memory(tile, cut) + self.cost.footprint(along.whole),
+            self.elements * cut.width * cut.tallest,
+            along.consumed if consumes else frozenset(),
         )
-        moved += joined * self.cost.byte_seconds(max(self.sizes) * piece)
-        seconds = work * (arithmetic + moved) + steps * self.step_seconds
-        seconds += self.results * self.cost.byte_seconds(self.results, False)
-        working = (self.live + (max(self.sizes) if joined else 0)) * tallest + kept
+
+    def _whole(self) -> Option:
+        seconds = sum(self.facts(node).seconds for node in self.sweep.nodes)
+        seconds += sum(self.facts(r).seconds for _, r in self.sweep.outputs if r)
+        memory = self.cost.footprint(self.live, max(self.sizes)) - self.target.stored(self.results)
+        return Option({}, seconds, max(0, memory), self.elements)
+
+    def _cut(self, tile: Tile, keep: bool) -> _Cut:
+        labels = nesting(tile)
+        parts = {label: min(1, tile[label] / self.sweep.extent(label)) for label in labels}
+        steps = math.prod(math.ceil(1 / part) for part in parts.values())
+        work = width = 1.0
+        for label in labels[:-1] if keep else labels:
+            work *= 1 + (math.ceil(1 / parts[label]) - 1) * self.along(label).halo
+            width *= min(1, parts[label] + self.along(label).widest)
+        if not keep:
+            return _Cut(steps, work, width)
+        along, height = self.along(labels[-1]), parts[labels[-1]]
+        depth = math.ceil(along.lag / height) + 1  # the strips that fill the stream
+        tallest = min(1, height * math.ceil(depth / RAMP))
+        return _Cut(steps, work, width, height, tallest, along.kept, along.halos)
+
+    def _seconds(self, tile: Tile, cut: _Cut) -> float:
+        cost, arithmetic, piece = self.cost, self.arithmetic, cut.width * cut.height
+        for label, size in tile.items():  # thin strips leave Winograd's tiles part empty
+            for extent, seconds in self.along(label).tiled.items():
+                rows = size * extent / self.sweep.extent(label)
+                arithmetic += seconds * (cost.tiled_share(rows) / cost.tiled_share() - 1)
+        moved = sum(n * size * cost.byte_seconds(size * piece) for size, n in self.sizes.items())
+        moved += cut.halos * cost.byte_seconds(max(self.sizes) * piece)
+        seconds = cut.work * (arithmetic + moved) + cut.steps * self.step_seconds
+        return seconds + self.results * cost.byte_seconds(self.results, False)
+
+    def _memory(self, tile: Tile, cut: _Cut) -> int:
+        largest = max(self.sizes)
+        joined = largest if cut.halos else 0  # joining kept rows to new ones copies both
+        working = (self.live + joined) * cut.tallest + cut.kept
         if self.cost.host_bandwidth:  # two steps' windows and strips may be on their way
-            working += 2 * self.crossing * tallest
-        memory = self.cost.footprint(working * width, max(self.sizes) * width * tallest)
-        memory += self.cost.footprint(self.along(streamed).whole)
-        if len(tile) > 1 and not self.target.is_tuned:
-            memory += self.target.stored(int(self.results * width))
-        return Option(tile, seconds, memory, self.elements * width * tallest, consumed)
+            working += 2 * (self.results + self.sources) * cut.tallest
+        memory = self.cost.footprint(working * cut.width, largest * cut.width * cut.tallest)
+        if len(tile) > 1 and not self.target.is_tuned:  # a band's results are made, then joined
+            memory += self.target.stored(int(self.results * cut.width))
+        return memory
 
     def tiles(self, label: str, banded: bool) -> list[Tile]:
         """Tiles worth trying that stream along `label`; if `banded`, cut on other axes too."""
         rows = self._sizes(label)
+        tiles: list[Tile] = [{label: size} for size in rows]
         if not banded:
-            return [{label: size} for size in rows]
+            return tiles
         later = SPATIAL[SPATIAL.index(label) + 1 :] if label in SPATIAL else ()
         others = [other for other in ("N", *later) if other in self.sweep.labels and other != label]
-        choices = [
-            [None, *self._sizes(other, 1 if other == "N" else 16)[::-1][:6]] for other in others
+        widths = [
+            [None, *self._sizes(other, 1 if other == "N" else _NARROWEST_BAND)[::-1][:_WIDTHS]]
+            for other in others
         ]
-        tiles: list[Tile] = [{label: size} for size in rows]
         return tiles + [
             {label: size, **{other: n for other, n in zip(others, bands, strict=True) if n}}
-            for bands in itertools.product(*choices)
+            for bands in itertools.product(*widths)
             if any(bands)
-            for size in rows[:5]
+            for size in rows[:_HEIGHTS]
         ]
 
     def _sizes(self, label: str, least: int = 1) -> list[int]:
+        """About a half, a quarter and so on of the extent, in multiples that keep steps equal."""
         extent, unit = self.sweep.extent(label), self.along(label).unit
-        if 2 * unit > extent:
+        if 2 * unit > extent:  # no two steps can be equal, so there must be few
             unit = math.ceil(extent / MAX_UNEQUAL_STEPS)
         counts = [2**power for power in range(1, extent.bit_length() + 1)]
-        # With this many units, even the coarsest of those convolutions fills its tiles.
+        # With this many units, even the coarsest convolution fills Winograd's tiles of four rows.
         fill = math.ceil(4 * extent / min(self.along(label).tiled, default=4 * extent) / unit)
         units = {unit, unit * 2 ** round(math.log2(fill))}
         sizes = {n * math.ceil(extent / count / n) for count in counts for n in units}
         return sorted(size for size in sizes if least <= size < extent)
 
-    def along(self, label: str) -> _Along:
-        if label not in self._along:
-            self._along[label] = self._measure(label)
-        return self._along[label]
-
     def _measure(self, label: str) -> _Along:
-        sweep, flows = self.sweep, self.sweep.flows[label]
-        ahead: dict[AnfNode, float] = {node: 0.0 for node, _ in sweep.outputs}
-        behind, read_from = dict(ahead), dict[AnfNode, float]()
+        sweep, flows, reach = self.sweep, self.sweep.flows[label], _Reach(self.sweep, label)
         lag = halo = widest = kept = work = 0.0
-        halos, unsafe, tiled = 0, set[AnfNode](), collections.defaultdict[int, float](float)
+        tiled = collections.defaultdict[int, float](float)
         for node in reversed(sweep.nodes):
-            extent = sweep.extent(label, node)
-            extra = min(1, (ahead[node] - behind[node]) / extent)
-            seconds = self.estimator.whole_seconds(node)
-            lag, widest = max(lag, min(1, ahead[node] / extent)), max(widest, extra)
-            halo, work = halo + seconds * extra, work + seconds
+            extent, ahead, facts = sweep.extent(label, node), reach.ahead[node], self.facts(node)
+            extra = min(1, (ahead - reach.behind[node]) / extent)
+            lag, widest = max(lag, min(1, ahead / extent)), max(widest, extra)
+            halo, work = halo + facts.seconds * extra, work + facts.seconds
             if flows[node].axis == node.tensor.rank - 2 and self.cost.is_tiled(node):
-                tiled[extent] += self.estimator.facts(node)[0]
-            if (rows := ahead[node] - read_from.get(node, ahead[node])) > 0:
+                tiled[extent] += facts.arithmetic
+            if (rows := ahead - reach.read_from.get(node, ahead)) > 0:
                 kept += node.abstract.nbytes * min(1, rows / extent)
-            for arg, axis, pace, lo, hi in flows[node].edges:
-                if axis is None:
-                    unsafe.add(arg)
-                    continue
-                rate = float(pace)
-                ahead[arg] = max(ahead.get(arg, -math.inf), ahead[node] * rate + hi)
-                behind[arg] = min(behind.get(arg, math.inf), behind[node] * rate + lo)
-                read_from[arg] = min(read_from.get(arg, math.inf), ahead[node] * rate + lo)
-                halos += arg.abstract.nbytes if hi > lo and arg in sweep.members else 0
-        written = max(ahead[node] for node, _ in sweep.outputs)
-        consumed = (s for s in sweep.sources if s not in unsafe and read_from[s] >= written)
+        edges = [edge for node in sweep.nodes for edge in flows[node].edges]
+        halos = sum(e.arg.abstract.nbytes for e in edges if e.hi > e.lo and e.arg in sweep.members)
+        # A result may overwrite a source that is only ever read ahead of the rows written.
+        written = max(reach.ahead[node] for node, _ in sweep.outputs)
+        by_rows = set(sweep.sources) - {edge.arg for edge in edges if edge.axis is None}
+        consumed = frozenset(source for source in by_rows if reach.read_from[source] >= written)
         whole = max(
             sum(e.arg.abstract.nbytes for e in edges if e.axis is None and not weight_of(e.arg))
             for edges in (flows[node].edges for node in sweep.nodes)
         )
-        unit = sweep.unit(label)
         return _Along(
-            unit, lag, halo / work, widest, kept, halos, frozenset(consumed), whole, tiled
+            sweep.unit(label), lag, halo / work, widest, kept, halos, consumed, whole, tiled
         )
 
     def _live(self) -> int:
@@ -221,14 +269,14 @@ class SweepEstimate:
         }
         live = peak = 0
         for node in self.sweep.nodes:
-            _, size, scratch, _ = self.estimator.facts(node)
+            facts, grown = self.facts(node), node.abstract.nbytes
             spent = [
                 a for a in dict.fromkeys(node.args) if a in self.sweep.members and last[a] is node
             ]
             freed = sum(arg.abstract.nbytes for arg in spent)
-            in_place = not size or isinstance(node.callee, Pointwise | Normalize)
-            grown = node.abstract.nbytes
-            peak = max(peak, live + scratch + (max(0, grown - freed) if in_place else grown))
+            peak = max(
+                peak, live + facts.scratch + (max(0, grown - freed) if facts.reuses else grown)
+            )
             live += grown - freed
         gathered = (node.abstract.nbytes for node, reduction in self.sweep.outputs if reduction)
         return max(peak, live + max(gathered, default=0))

@@ -52,9 +52,10 @@ class Job:
     ) -> None:
         entries.require_few_parts(regions)
         self.source, self.rest = source, rest
-        merges = context.target.has_own_convolutions
+        # Only the planner's own nodes are merged: an entry counts on those that it names.
+        merges = rest is not None and context.target.has_own_convolutions
         self.graph, self.regions = respelt(
-            source, regions, lambda node: merges and bool(rest) and regions.get(node) is rest
+            source, regions, lambda node: merges and regions.get(node) is rest
         )
         order = self.graph.cnodes()
         self.names = _unique_names(order)
@@ -74,27 +75,40 @@ class Job:
         for node, (number, _) in self.home.items():
             self.members[number].append(node)
         self.entries = {id(region): region for region in self.regions.values()}
-        named = {n for r in self.entries.values() for n in self._picked(r, (*r.keep, *r.host))}
+        named = self._always_kept()
+        once = {node for node in self.home if self.regions[node].barriers != "recompute"}
+        self.start = self.partition.without_recomputing(named, once)
+        """The kept tensors that a search starts from."""
+        self.host = self._always_parked()
+        self.free = self._left_to_the_planner(named)
+
+    def _always_kept(self) -> set[CNode]:
+        """The tensors that entries name, and those whose halo rows are exchanged."""
+        kept = {n for r in self.entries.values() for n in self._picked(r, (*r.keep, *r.host))}
         for node in self.home:
             if self.regions[node].halo == "exchange":
-                read = entries.exchanged(node, self.axes[node], flows)
-                named.update(arg for arg in self.partition.links[node] if arg in read)
-        once = {n for n in self.home if self.regions[n].barriers != "recompute"}
-        self.start = self.partition.without_recomputing(named, once)
-        self.host: set[AnfNode] = {
-            n for r in self.entries.values() for n in self._picked(r, r.host)
-        }
-        self.host |= {n for n in self.start if self.regions[n].barriers == "host"}
-        barred = {id(self.regions[node]) for node in self.start - named}
-        self.free = [
+                read = entries.exchanged(node, self.axes[node], self.partition.flows)
+                kept.update(arg for arg in self.partition.links[node] if arg in read)
+        return kept
+
+    def _always_parked(self) -> set[AnfNode]:
+        named = (
+            node for region in self.entries.values() for node in self._picked(region, region.host)
+        )
+        return {*named, *(node for node in self.start if self.regions[node].barriers == "host")}
+
+    def _left_to_the_planner(self, named: set[CNode]) -> list[CNode]:
+        """The nodes that it may keep or not. A region that an entry asks for stays one sweep,
+        unless barriers cut it anyway and the entry does not say what to do at them."""
+        cut = {id(self.rest), *(id(self.regions[node]) for node in self.start - named)}
+        return [
             node
-            for node in self.home
-            if not (region := self.regions[node]).barriers
-            and node not in named
-            and (region is rest or id(region) in barred)
+            for node, (number, _) in self.home.items()
+            if number in cut and node not in named and not self.regions[node].barriers
         ]
 
     def build(self, plan: Plan) -> Built:
+        """The graph of a plan: a loop for each sweep that has a tile, and copies of the rest."""
         made: Made = {}
         notes: list[Note] = []
         split: set[int] = set()
@@ -103,18 +117,12 @@ class Job:
             if not isinstance(task, Sweep):
                 made[task] = copied(task, made)
                 continue
-            region, tile, name = self.regions[task.lead], plan.tiles[task], self.names[task.lead]
+            region = self.regions[task.lead]
             try:
-                if not tile:
-                    raise Refusal("it is too small to divide")
-                tiling = self.tiling(task, name, tile, region)
-                tiling = attrs.evolve(tiling, host=plan.parked, kernels=region.kernels or "auto")
+                tiling = self._tiling_in(plan, task)
             except Refusal as refusal:
-                local = {source: made.get(source, source) for source in task.sources}
-                for node in dict.fromkeys((*task.nodes, *(o.result for o in task.outputs))):
-                    local[node] = copied(node, local)
-                made.update({output.result: local[output.result] for output in task.outputs})
-                if region is not self.rest and name not in region.sweeps:
+                made.update(_left_whole(task, made))
+                if region is not self.rest and self.names[task.lead] not in region.sweeps:
                     refused[id(region)] = str(refusal)
                     notes.append((_span(task), "refused", str(refusal)))
             else:
@@ -122,14 +130,20 @@ class Job:
                 split.add(id(region))
                 notes.append((_span(task), "streamed", _described(task, tiling)))
         self._require_named(split, refused)
+        graph = self.source
         if split:
-            source, output = self.source, made[self.graph.output]
-            return Built(
-                plan, FuncGraph(source.name, source.parameters, output, source.attrs), notes
-            )
-        if not refused and self.home:
-            notes.append((self.source.name, "left whole", "no region would gain from streaming"))
-        return Built(plan, self.source, notes)
+            graph = FuncGraph(graph.name, graph.parameters, made[self.graph.output], graph.attrs)
+        elif not refused and self.home:
+            notes.append((graph.name, "left whole", "no region would gain from streaming"))
+        return Built(plan, graph, notes)
+
+    def _tiling_in(self, plan: Plan, sweep: Sweep) -> Tiling:
+        """Raises Refusal if the sweep is to run whole."""
+        region, tile = self.regions[sweep.lead], plan.tiles[sweep]
+        if not tile:
+            raise Refusal("it is too small to divide")
+        tiling = self.tiling(sweep, self.names[sweep.lead], tile, region)
+        return attrs.evolve(tiling, host=plan.parked, kernels=region.kernels or "auto")
 
     def tiling(self, sweep: Sweep, name: str, tile: Tile, region: RegionStrategy) -> Tiling:
         return entries.tiling(sweep, name, tile, region)
@@ -189,6 +203,15 @@ class Job:
             if named and id(region) not in split and not region.sweeps:
                 reason = refused.get(id(region)) or self._reason(node)
                 raise StrategyError(f"{region.place}: cannot split {min(named)!r}: {reason}")
+
+
+def _left_whole(sweep: Sweep, made: Made) -> Made:
+    """Its results, from copies of its own: another sweep may compute the same nodes."""
+    local = {source: made.get(source, source) for source in sweep.sources}
+    results = [output.result for output in sweep.outputs]
+    for node in dict.fromkeys((*sweep.nodes, *results)):
+        local[node] = copied(node, local)
+    return {result: local[result] for result in results}
 
 
 def is_unfixed(node: CNode) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
-from anfopt.ops import Op, Pointwise
+from anfopt.ops import Op
 from anfopt.target import Target
 
 from .estimate import Estimator, Option, SweepEstimate
@@ -25,6 +26,15 @@ MAX_EFFORT = 300_000
 
 MAX_ESTIMATED = 40_000
 """It also stops once their distinct sweeps hold this many: recomputing makes ever longer ones."""
+
+SMALL_CACHES = 8
+"""Memory within this many times the size of the cache is too little to be worth saving."""
+
+LEAST_GAIN, SAME_EXCESS = 0.002, 0.001
+"""Smaller differences are below what the estimates can tell, and would only prolong a search."""
+
+ELEMENT_BYTES = 8
+"""Where nothing fits, an element over the limit weighs as much as this many bytes."""
 
 
 class Pin(NamedTuple):
@@ -74,14 +84,15 @@ class Planner:
         copied: Set[AnfNode],
     ) -> None:
         self.partition, self.pins, self.given, self.copied = partition, pins, given, copied
-        self.estimator = Estimator(target)
+        self.target, self.estimator = target, Estimator(target)
+        self.small = SMALL_CACHES * target.cost.cache
         self._estimates: dict[Sweep, SweepEstimate] = {}
         self._options: dict[tuple[Sweep, bool], list[Option]] = {}
         self._tasks: dict[frozenset[CNode], list[Task]] = {}
         self.byte_price = 0.0
         free = Limits(math.inf, math.inf)
         unsplit = self._costed(frozenset(), list(partition.order), frozenset(), free)
-        self.byte_price = MEMORY_PRICE * unsplit.seconds / max(8 * target.cost.cache, unsplit.peak)
+        self.byte_price = MEMORY_PRICE * unsplit.seconds / max(self.small, unsplit.peak)
 
     def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
         """The best tiles, if these tensors are kept and streamed results in `host` are parked."""
@@ -126,34 +137,37 @@ class Planner:
         return plan if plan.excess or faster.excess else faster
 
     def is_better(self, plan: Plan, best: Plan) -> bool:
-        if abs(plan.excess - best.excess) > 1e-3 * best.excess:
+        """Closer to the limits or, failing a difference there, cheaper in time and memory."""
+        if abs(plan.excess - best.excess) > SAME_EXCESS * best.excess:
             return plan.excess < best.excess
         mine, theirs = (p.seconds + self.byte_price * p.peak for p in (plan, best))
-        return mine < 0.998 * theirs
+        return mine < (1 - LEAST_GAIN) * theirs
 
     def candidates(self, barriers: Set[CNode], free: Sequence[CNode]) -> list[CNode]:
-        """Those of `free` that may be worth keeping: at barriers, at forks, and where the size
-        changes."""
-        users = self.partition.users
-
-        def promise(node: CNode) -> float:
-            sizes = [user.abstract.nbytes for user in users[node] if user in self.partition.home]
-            if not sizes:
-                return 0
-            made_from = max(arg.abstract.nbytes for arg in node.args)
-            if node in barriers:
-                return 4
-            if len(users[node]) > 1:
-                return 2
-            return 1 if not made_from <= node.abstract.nbytes >= max(sizes) else 0
-
-        ranked = sorted(free, key=lambda node: -promise(node) * node.abstract.nbytes)
-        chosen = [node for node in ranked[:MAX_CANDIDATES] if promise(node)]
+        """Those of `free` that may be worth keeping, in execution order."""
+        promise = {node: self._promise(node, barriers) * node.abstract.nbytes for node in free}
+        ranked = sorted(free, key=lambda node: -promise[node])
+        chosen = [node for node in ranked[:MAX_CANDIDATES] if promise[node]]
         return sorted(chosen, key=self.partition.position.__getitem__)
+
+    def _promise(self, node: CNode, barriers: Set[CNode]) -> int:
+        """How likely it is that keeping the node pays, as a weight for its size."""
+        users = self.partition.users[node]
+        streamed = [user.abstract.nbytes for user in users if user in self.partition.home]
+        if not streamed:
+            return 0  # it is made whole anyway
+        if node in barriers:
+            return 4  # unless it is kept, the next sweep computes all that led to it again
+        if len(users) > 1:
+            return 2  # a fork: it is computed again, or its rows wait for the longer branch
+        # In a chain, only a tensor that is smaller than a neighbour is a cheap place to stop.
+        neighbours = (*streamed, *(arg.abstract.nbytes for arg in node.args))
+        return int(node.abstract.nbytes < max(neighbours))
 
     def _costed(
         self, kept: frozenset[CNode], tasks: list[Task], host: Set[AnfNode], limits: Limits
     ) -> Plan:
+        """Follow the whole tensors from task to task, and tile each sweep in the room left."""
         last = {arg: task for task in tasks for arg in inputs_of(task)}
         held: dict[AnfNode, int] = {}
         tiles: dict[Sweep, Tile] = {}
@@ -161,85 +175,91 @@ class Planner:
         live = seconds = peak = excess = 0.0
         for task in tasks:
             inputs, results = dict.fromkeys(inputs_of(task)), results_of(task)
-            spent = [arg for arg in inputs if last[arg] is task and arg in held]
-            moved = fetched = sum(arg.abstract.nbytes for arg in inputs if arg in parked)
-            outside: list[CNode] = []
+            spent = {arg: held.pop(arg) for arg in inputs if last[arg] is task and arg in held}
+            fetched = sum(arg.abstract.nbytes for arg in inputs if arg in parked)
+            outside: list[CNode] = []  # streamed to where they take no working memory
             if isinstance(task, Sweep):
                 outside = [node for node in results if node in host or node in self.given]
-                option, needed = self._choose(task, spent, outside, fetched, live, limits)
+                room = limits._replace(memory=limits.memory - live)
+                option, needed = self._choose(task, spent, outside, fetched, room)
                 tiles[task], outside = option.tile, outside if option.tile else []
                 seconds += option.seconds
                 excess += max(0, option.elements - limits.elements)
-                parked.update(node for node in outside if node in host)
-                moved += sum(node.abstract.nbytes for node in outside if node in host)
             else:
-                _, size, scratch, _ = self.estimator.facts(task)
-                size, scratch = map(self.estimator.target.stored, (size, scratch))
-                reuses = not size or isinstance(task.callee, Pointwise)
-                freed = sum(held[arg] for arg in spent) if reuses else 0
-                moved = fetched = fetched * isinstance(task.callee, Op | FuncGraph)
-                needed = fetched + scratch + max(0, size - freed)
-                seconds += self.estimator.whole_seconds(task)
-            seconds += moved / (self.estimator.cost.host_bandwidth or math.inf)
+                fetched *= isinstance(task.callee, Op | FuncGraph)  # a tuple reads no data
+                needed = fetched + self._whole_bytes(task, sum(spent.values()))
+                seconds += self.estimator.facts(task).seconds
+            sent = [node for node in outside if node in host]
+            parked.update(sent)
+            moved = fetched + sum(node.abstract.nbytes for node in sent)
+            seconds += moved / (self.target.cost.host_bandwidth or math.inf)
             peak = max(peak, live + needed)
             excess += max(0, live + needed - limits.memory)
-            live -= sum(held.pop(arg) for arg in spent)
-            for node in results:
-                if (
-                    isinstance(node.abstract, AbstractTensor)
-                    and node not in self.partition.returned
-                ):
-                    excess += max(0, node.abstract.numel - limits.elements)
-                if node not in outside:
-                    held[node] = self._stored(node)
-                    live += held[node]
+            excess += sum(self._oversize(node, limits) for node in results)
+            made = {node: self._stored(node) for node in results if node not in outside}
+            held |= made
+            live += sum(made.values()) - sum(spent.values())
         return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
 
+    def _whole_bytes(self, node: CNode, spent: int) -> int:
+        """What a node outside any sweep adds, if it is the last to read `spent` bytes."""
+        facts, stored = self.estimator.facts(node), self.target.stored
+        return stored(facts.scratch) + max(0, stored(facts.size) - spent * facts.reuses)
+
+    def _oversize(self, node: CNode, limits: Limits) -> float:
+        """The elements over the limit. Nothing can be done about an output's."""
+        if node in self.partition.returned or not isinstance(node.abstract, AbstractTensor):
+            return 0
+        return max(0, node.abstract.numel - limits.elements)
+
     def _stored(self, node: CNode) -> int:
-        return self.estimator.target.stored(node.abstract.nbytes, node in self.partition.returned)
+        return self.target.stored(node.abstract.nbytes, node in self.partition.returned)
 
     def _choose(
         self,
         sweep: Sweep,
-        spent: list[AnfNode],
+        spent: Collection[AnfNode],
         outside: list[CNode],
         fetched: int,
-        live: float,
-        limits: Limits,
+        room: Limits,
     ) -> tuple[Option, float]:
         """The best option that fits, or else the smallest; and the memory that it adds."""
         results = results_of(sweep)
         inside = [node for node in results if node not in outside]
         made, made_inside = (sum(map(self._stored, nodes)) for nodes in (results, inside))
         copies = sum(node.abstract.nbytes for node in results if node in self.copied)
-        saved: dict[frozenset[AnfNode], int] = {}
+        recycled: dict[frozenset[AnfNode], int] = {}
 
         def added(option: Option) -> float:
             if not option.tile:
                 return max(option.memory, copies) + made + fetched
-            if option.consumed not in saved:
-                slots = [n.abstract for n in inside if n not in self.partition.returned]
-                saved[option.consumed] = 0
-                for source in spent:
-                    if source in option.consumed and source.abstract in slots:
-                        slots.remove(source.abstract)
-                        saved[option.consumed] += source.abstract.nbytes
-            return option.memory + made_inside - saved[option.consumed]
+            if option.consumed not in recycled:
+                recycled[option.consumed] = self._recycled(option.consumed & {*spent}, inside)
+            return option.memory + made_inside - recycled[option.consumed]
 
-        room, price = limits.memory - live, self.byte_price * limits.thrifty
+        price = self.byte_price * room.thrifty
         for banded in (False, True):
             options = self._options_for(sweep, banded)
-            fitting = [o for o in options if o.elements <= limits.elements and added(o) <= room]
+            fitting = [
+                o for o in options if o.elements <= room.elements and added(o) <= room.memory
+            ]
             if fitting:
                 best = min(fitting, key=lambda option: option.seconds + price * option.memory)
                 # Bands recompute their halos, so they gain only where a row is very large.
-                if banded or best.memory < 8 * self.estimator.cost.cache:
+                if banded or best.memory < self.small:
                     return best, added(best)
-        best = min(options, key=lambda o: added(o) + max(0, o.elements - limits.elements) * 8)
+        best = min(
+            options, key=lambda o: added(o) + max(0, o.elements - room.elements) * ELEMENT_BYTES
+        )
         return best, added(best)
 
+    def _recycled(self, sources: Set[AnfNode], results: list[CNode]) -> int:
+        """The bytes of the results that can each take the place of a source of their type."""
+        wanted = Counter(n.abstract for n in results if n not in self.partition.returned)
+        offered = Counter(source.abstract for source in sources)
+        return sum(abstract.nbytes for abstract in (wanted & offered).elements())
+
     def _options_for(self, sweep: Sweep, banded: bool) -> list[Option]:
-        """The fastest first, leaving out those that save nothing over a faster one."""
         if (sweep, banded) not in self._options:
             if sweep not in self._estimates:
                 self._estimates[sweep] = SweepEstimate(sweep, self.estimator)
@@ -247,17 +267,18 @@ class Planner:
             tiles = [pin.tile] if pin.tile is not None else estimate.tiles(pin.label, banded)
             if not tiles or not (pin.must_split or pin.tile is not None):
                 tiles.append({})
-            options = [estimate.option(tile, pin.keep) for tile in tiles]
-            options.sort(key=lambda option: option.seconds)
-            front: list[Option] = []
-            for option in options:
-                rivals = (o for o in front if o.tile and option.consumed <= o.consumed)
-                if not any(
-                    o.memory <= option.memory and o.elements <= option.elements for o in rivals
-                ):
-                    front.append(option)
-            self._options[sweep, banded] = front
+            self._options[sweep, banded] = _front(estimate.option(tile, pin.keep) for tile in tiles)
         return self._options[sweep, banded]
+
+
+def _front(options: Iterable[Option]) -> list[Option]:
+    """The fastest first, leaving out those that save nothing over a faster one."""
+    front: list[Option] = []
+    for option in sorted(options, key=lambda option: option.seconds):
+        rivals = (o for o in front if o.tile and option.consumed <= o.consumed)
+        if not any(o.memory <= option.memory and o.elements <= option.elements for o in rivals):
+            front.append(option)
+    return front
 
 
 def _moves(

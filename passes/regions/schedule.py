@@ -11,7 +11,7 @@ from typing import NamedTuple
 from anfopt.errors import StrategyError
 from anfopt.ir.limits import MAX_NODES
 
-from .steps import Program, Progress, Step, Stream
+from .steps import Progress, Recipe, Step, Stream
 from .sweep import Sweep
 
 RAMP = 4
@@ -28,9 +28,9 @@ Advance = Callable[[Progress, int, int], tuple[Step, Progress]]
 
 
 class Run(NamedTuple):
-    """`times` steps of one program, whose windows move by `strides`."""
+    """`times` steps of one recipe, whose windows move by `strides`."""
 
-    program: Program
+    recipe: Recipe
     starts: tuple[int, ...]
     strides: tuple[int, ...]
     times: int = 1
@@ -90,9 +90,9 @@ def _walk(
         earlier = progress
         step, progress = advance(earlier, *strip(index))
         index += 1
-        if (calls := calls + len(step.program.calls)) > MAX_NODES:
+        if (calls := calls + len(step.recipe.parts)) > MAX_NODES:
             raise StrategyError(
-                f"the strips that end at {step.program.calls[-1].node.name!r} all differ, and "
+                f"the strips that end at {step.recipe.parts[-1].node.name!r} all differ, and "
                 f"would take more than {MAX_NODES:,} nodes; use larger strips, or `halo: keep`"
             )
         if not _append(runs, step) or not isinstance(borders, range):
@@ -103,7 +103,7 @@ def _walk(
         ) -> bool:
             state = now.extrapolated(earlier, ahead)
             step, after = advance(state, *strip(index + ahead))
-            expected = Step(runs[-1].program, runs[-1].starts_at(runs[-1].times + ahead))
+            expected = Step(runs[-1].recipe, runs[-1].starts_at(runs[-1].times + ahead))
             return step != expected or after != now.extrapolated(earlier, ahead + 1)
 
         equal = _first(differs, len(borders) - index)
@@ -128,9 +128,9 @@ def _first(differs: Callable[[int], bool], count: int) -> int:
 
 def _append(runs: list[Run], step: Step) -> bool:
     """Add a step, and say whether it continues the last run."""
-    if not step.program.calls:
+    if not step.recipe.parts:
         return False
-    if runs and runs[-1].program == step.program:
+    if runs and runs[-1].recipe == step.recipe:
         run = runs[-1]
         if run.times == 1:
             strides = (b - a for a, b in zip(run.starts, step.starts, strict=True))
@@ -138,5 +138,5 @@ def _append(runs: list[Run], step: Step) -> bool:
         if run.starts_at(run.times) == step.starts:
             runs[-1] = run._replace(times=run.times + 1)
             return True
-    runs.append(Run(step.program, step.starts, (0,) * len(step.starts)))
+    runs.append(Run(step.recipe, step.starts, (0,) * len(step.starts)))
     return False

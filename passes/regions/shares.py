@@ -72,6 +72,7 @@ class _Planner(Planner):
         super().__init__(alone.partition, target, alone.pins, frozenset(), frozenset())
         together = attrs.evolve(target.cost, cache=target.cost.cache * count)
         self.estimator = Estimator(attrs.evolve(target, cost=together))
+        self.small *= count
 
     def _costed(
         self, kept: frozenset[CNode], tasks: list[Task], host: Set[AnfNode], limits: Limits

@@ -13,10 +13,10 @@ from .sweep import Sweep
 
 Rows = tuple[int, int]
 Ref = tuple[str, int] | AnfNode
-"""("kept", i), ("window", i) or ("call", i) within a step; or a constant."""
+"""("kept", i), ("window", i) or ("part", i) within a step; or a constant."""
 
 
-class Call(NamedTuple):
+class Part(NamedTuple):
     """`op` yields rows of `node`: by computing them, or (`moves`) by cutting or joining them."""
 
     node: CNode
@@ -25,20 +25,21 @@ class Call(NamedTuple):
     moves: bool = False
 
 
-class Program(NamedTuple):
+class Recipe(NamedTuple):
     """A step without its position, so that equal steps compare equal."""
 
     takes: tuple[AbstractTensor, ...]
+    """The chunks of rows that the step before it kept."""
     windows: tuple[tuple[AnfNode, int | None, int], ...]
     """Source, axis and size."""
-    calls: tuple[Call, ...]
+    parts: tuple[Part, ...]
     writes: tuple[tuple[int, Ref], ...]
     """An index into the sweep's outputs, and its strip."""
     keeps: tuple[Ref, ...]
 
 
 class Step(NamedTuple):
-    program: Program
+    recipe: Recipe
     starts: tuple[int, ...]
     """The first row of each window."""
 
@@ -85,8 +86,7 @@ class Stream:
         done = {**progress.done, **{node: piece.hi for node, piece in pieces.items()}}
         wanted = self._still_wanted(done)
         writer = _Writer(self, progress)
-        kept: dict[CNode, tuple[Rows, ...]] = {}
-        keeps: list[Ref] = []
+        kept: dict[CNode, dict[Rows, Ref]] = {}
         writes: list[tuple[int, Ref]] = []
         for node in self.span:
             if node in pieces:
@@ -94,14 +94,9 @@ class Stream:
                 writes += self._writes(node, progress.done[node], done[node], writer)
             stride = max(1, math.ceil(self.tile * self.scale[node]))
             if chunks := writer.keep(node, wanted.get(node, done[node]), stride):
-                kept[node] = tuple(chunks)
-                keeps += chunks.values()
-        windows = tuple(
-            (source, n and n.axis, n.hi - n.lo if n else 0) for source, n in writer.reads
-        )
-        program = Program(writer.takes, windows, tuple(writer.calls), tuple(writes), tuple(keeps))
-        starts = tuple(need.lo if need else 0 for _, need in writer.reads)
-        return Step(program, starts), Progress(done, kept)
+                kept[node] = chunks
+        step = writer.step(writes, [ref for chunks in kept.values() for ref in chunks.values()])
+        return step, Progress(done, {node: tuple(chunks) for node, chunks in kept.items()})
 
     def _inner_needs(self, node: CNode, piece: Piece) -> list[tuple[CNode, Need]]:
         return [
@@ -122,6 +117,7 @@ class Stream:
         return {node: spans[node] for node in self.sweep.nodes if node in spans}
 
     def _pieces(self, progress: Progress, goals: Mapping[CNode, int]) -> dict[CNode, Piece]:
+        """From the outputs backwards, each piece raises the goals of its operands."""
         goals, pieces = dict(goals), {}
         for node, (_, end) in reversed(self.span.items()):
             goal = min(goals.get(node, 0), end)
@@ -142,17 +138,18 @@ class Stream:
         return wanted
 
     def _writes(self, node: CNode, lo: int, hi: int, writer: _Writer) -> list[tuple[int, Ref]]:
+        """The new rows go to each output of the node, but for halo rows, which a neighbour owns."""
         first, last = self.owned.get(node, (0, 0))
         lo, hi = max(lo, first), min(hi, last)
         if lo >= hi:
             return []
         strip, writes = writer.rows(node, lo, hi), []
         for index, (made, reduction) in enumerate(self.sweep.outputs):
-            if made is node and reduction is None:
+            if made is node and not reduction:
                 writes.append((index, strip))
-            elif made is node and reduction is not None:
+            elif made is node and reduction:
                 op, _ = partial(reduction, self.axis[node])
-                writes.append((index, writer.call(Call(reduction, op, (strip,)))))
+                writes.append((index, writer.add(Part(reduction, op, (strip,)))))
         return writes
 
 
@@ -164,11 +161,11 @@ def partial(reduction: CNode, axis: int) -> tuple[Op, Op | None]:
 
 
 class _Writer:
-    """Collects the calls of one step, and knows which value holds which rows of each node."""
+    """Collects the parts of one step, and knows which value holds which rows of each node."""
 
     def __init__(self, stream: Stream, progress: Progress) -> None:
         self.axis = stream.axis
-        self.calls: dict[Call, Ref] = {}
+        self.parts: dict[Part, Ref] = {}
         self.reads: dict[tuple[AnfNode, Need | None], Ref] = {}
         self.chunks: dict[CNode, dict[Rows, Ref]] = {node: {} for node in stream.span}
         takes: list[AbstractTensor] = []
@@ -178,8 +175,14 @@ class _Writer:
                 takes.append(node.tensor.resized(self.axis[node], hi - lo))
         self.takes = tuple(takes)
 
-    def call(self, call: Call) -> Ref:
-        return self.calls.setdefault(call, ("call", len(self.calls)))
+    def add(self, part: Part) -> Ref:
+        """Equal parts are computed once."""
+        return self.parts.setdefault(part, ("part", len(self.parts)))
+
+    def step(self, writes: list[tuple[int, Ref]], keeps: list[Ref]) -> Step:
+        windows = tuple((source, n and n.axis, n.hi - n.lo if n else 0) for source, n in self.reads)
+        recipe = Recipe(self.takes, windows, tuple(self.parts), tuple(writes), tuple(keeps))
+        return Step(recipe, tuple(need.lo if need else 0 for _, need in self.reads))
 
     def compute(self, node: CNode, piece: Piece, first: int) -> None:
         args = tuple(
@@ -187,10 +190,13 @@ class _Writer:
             for arg, need in zip(node.args, piece.needs, strict=True)
             if need is None or need.lo < need.hi
         )
-        made = self.call(Call(node, piece.op, args))
-        self.chunks[node][first, piece.hi] = self._cut(node, made, piece[2:4], first, piece.hi)
+        made = self.add(Part(node, piece.op, args))
+        self.chunks[node][first, piece.hi] = self._cut(
+            node, made, (piece.lo, piece.hi), first, piece.hi
+        )
 
     def rows(self, node: CNode, lo: int, hi: int) -> Ref:
+        """One value with these rows, which may lie in several chunks."""
         parts = tuple(
             self._cut(node, ref, rows, lo, hi)
             for rows, ref in self.chunks[node].items()
@@ -226,7 +232,7 @@ class _Writer:
         if (lo, hi) == rows:
             return ref
         op = Slice(self.axis[node], lo - rows[0], hi - rows[0])
-        return self.call(Call(node, op, (ref,), moves=True))
+        return self.add(Part(node, op, (ref,), moves=True))
 
     def _join(self, node: CNode, parts: tuple[Ref, ...]) -> Ref:
-        return self.call(Call(node, Concat(self.axis[node]), parts, moves=True))
+        return self.add(Part(node, Concat(self.axis[node]), parts, moves=True))
