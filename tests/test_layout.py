@@ -115,3 +115,57 @@ def test_help_does_not_import_torch():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "--strategy" in done.stdout
+
+
+KNOWS_DEVICES = ("anfopt.target.", "anfopt.runtime.cpu.", "anfopt.runtime.cuda.")
+PICKS_BY_DEVICE = {"anfopt.ops.groups"}
+"""It picks gloo or NCCL, and may not import `target`."""
+
+
+def device_questions(source):
+    """The lines that ask whether a device is a CPU or a GPU, or that go to `torch.cuda`."""
+    lines = set()
+    for node in ast.walk(ast.parse(source)):
+        tested = []
+        if isinstance(node, ast.Compare):
+            tested = [node.left, *node.comparators]
+        elif isinstance(node, ast.MatchValue):
+            tested = [node.value]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "startswith":
+            tested = node.args
+        texts = [ast.unparse(each) for each in tested]
+        kind = r"^[({\[]*(['\"].*, )?['\"](cpu|cuda|gpu)\b|^CPU(\.device)?$|\.processor$"
+        if any(re.search(kind, text) for text in texts):
+            lines.add(node.lineno)
+        name = ast.unparse(node) if isinstance(node, ast.Attribute | ast.Name) else ""
+        if re.search(r"\bis_(cpu|cuda|gpu)$|^torch\.cuda$", name):
+            lines.add(node.lineno)
+    return sorted(lines)
+
+
+def test_only_targets_and_their_kernels_tell_devices_apart():
+    others = (
+        name for name in SOURCES.keys() - PICKS_BY_DEVICE if not name.startswith(KNOWS_DEVICES)
+    )
+    assert not {name: lines for name in others if (lines := device_questions(SOURCES[name]))}
+
+
+@pytest.mark.parametrize(
+    ("line", "asks"),
+    [
+        ("device != 'cpu'", True),
+        ("x.device.type in ('mps', 'cuda')", True),
+        ("set(places) == {'cpu'}", True),
+        ("device.startswith('cuda:')", True),
+        ("match kind:\n case 'cuda': pass", True),
+        ("x.is_cuda", True),
+        ("is_gpu(device)", True),
+        ("target.processor == rule", True),
+        ("device == CPU.device", True),
+        ("torch.cuda.synchronize()", True),
+        ("torch.empty(1, device='cpu')", False),
+        ("target.has_own_memory and device != default", False),
+    ],
+)
+def test_a_question_about_a_device_is_found(line, asks):
+    assert bool(device_questions(line)) == asks

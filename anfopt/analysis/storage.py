@@ -12,7 +12,6 @@ from ..ir import (
     AnfNode,
     CNode,
     FuncGraph,
-    MakeTuple,
     Parameter,
     Shares,
     TupleGetItem,
@@ -118,17 +117,12 @@ def roots(value: AnfNode) -> set[AnfNode]:
     return found
 
 
-def flat_outputs(graph: FuncGraph) -> Sequence[AnfNode]:
-    output = graph.output
-    return output.args if isinstance(output, CNode) and output.callee == MakeTuple() else [output]
-
-
 class Storage:
     """The sharing and the lifetimes of the values in one graph."""
 
     def __init__(self, graph: FuncGraph) -> None:
         self.order = graph.cnodes()
-        self.outputs = {node: place for place, node in enumerate(flat_outputs(graph))}
+        self.outputs = {node: place for place, node in enumerate(graph.outputs)}
         self.users: dict[AnfNode, list[CNode]] = {}
         self._items: dict[tuple[AnfNode, int], int] = {}
         calls = (*self.order, graph.return_node)

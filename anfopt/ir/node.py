@@ -17,7 +17,7 @@ from .abstract import (
     compatible,
 )
 from .errors import IRError, ShapeError
-from .primitive import Primitive, Return
+from .primitive import MakeTuple, Primitive, Return
 from .weight import Weight
 
 _serials = itertools.count()
@@ -185,6 +185,12 @@ class FuncGraph:
     @property
     def output(self) -> AnfNode:
         return self.return_node.inputs[1]
+
+    @property
+    def outputs(self) -> tuple[AnfNode, ...]:
+        """The items of the tuple that the graph builds to return, or else its one output."""
+        node = self.output
+        return node.args if isinstance(node, CNode) and node.callee == MakeTuple() else (node,)
 
     def cnodes(self) -> list[CNode]:
         """This graph's calls in execution order, without the Return."""

@@ -14,16 +14,10 @@ from anfopt.ops.composite import as_sum, is_sum
 from .scope import CPU_LEAST_BYTES
 
 
-def outputs_of(graph: FuncGraph) -> tuple[AnfNode, ...]:
-    output = graph.output
-    is_tuple = isinstance(output, CNode) and isinstance(output.callee, MakeTuple)
-    return output.args if isinstance(output, CNode) and is_tuple else (output,)
-
-
 def readers_of(manager: FuncGraphManager, call: CNode) -> dict[CNode, int]:
     """The nodes that stand for outputs of a composite, and the index of each. Raises Refusal."""
     assert isinstance(call.callee, FuncGraph)
-    if outputs_of(call.callee) == (call.callee.output,):
+    if call.callee.outputs == (call.callee.output,):
         return {call: 0}
     found = {}
     for user in manager.users(call):
@@ -59,7 +53,7 @@ class AtomicAddChecker:
         return candidates
 
     def find_candidates(self, manager: FuncGraphManager, graph: FuncGraph) -> dict[int, CNode]:
-        outputs = enumerate(outputs_of(graph))
+        outputs = enumerate(graph.outputs)
         found = {i: node for i, node in outputs if isinstance(node, CNode) and is_sum(node)}
         if not found:
             raise Refusal("no output is a ReduceSum")

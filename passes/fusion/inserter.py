@@ -23,7 +23,7 @@ from anfopt.ops.composite import ATOMIC_CLEAN, COMPOSITE_TYPE, FUSED, as_sum
 from anfopt.ops.state import InitialState, UpdateState
 from anfopt.ops.statistics import accumulator
 
-from .checkers import outputs_of, readers_of
+from .checkers import readers_of
 
 
 def insert_for_sums(manager: FuncGraphManager, call: CNode, sums: Mapping[int, CNode]) -> None:
@@ -32,7 +32,7 @@ def insert_for_sums(manager: FuncGraphManager, call: CNode, sums: Mapping[int, C
     assert isinstance(graph, FuncGraph)
     parameters = [Parameter(p.name, p.abstract) for p in graph.parameters]
     copy = FuncGraph(graph.name, parameters, inline(graph, parameters))
-    outputs = outputs_of(copy)
+    outputs = copy.outputs
     buffers: dict[int, CNode] = {}
     assigns = []
     for index, node in sums.items():

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from anfopt.analysis.bounds import worst_case
 from anfopt.analysis.memory import Peak, own_bytes, peaks
-from anfopt.analysis.storage import flat_outputs
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, TupleGetItem
 from anfopt.ir.origins import unmarked
@@ -55,7 +54,7 @@ def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
 
 def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
     """The most elements in any tensor that is computed, other than an output."""
-    outputs, spread = flat_outputs(root), Placement(root).virtual
+    outputs, spread = root.outputs, Placement(root).virtual
     return max(
         (
             (node.abstract.numel, node)

@@ -117,8 +117,7 @@ def _loop(
                 recipe.windows, starts, strides, strict=True
             )
         )
-        assert isinstance(body.output, CNode)
-        for (index, _), strip in zip(recipe.writes, body.output.args, strict=False):
+        for (index, _), strip in zip(recipe.writes, body.outputs, strict=False):
             strips[index] = strip
             rows[index] += times * strip.tensor.sizes[axes[index]]
         writes = tuple(written.index(index) for index, _ in recipe.writes)
