@@ -1,11 +1,12 @@
-"""What a release made public keeps working: names, arguments, defaults, passes and flags.
+"""What the docs show keeps working: names, arguments, defaults, passes and flags.
 
-`public_names.json` holds the promises. Run this file at a release to add that release's own.
+`public_names.json` holds the promises. Run this file at a release to record that release's own.
 """
 
 import importlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -15,11 +16,18 @@ from anfopt.cli.commands import app
 from anfopt.passbase import registry
 
 PROMISES = Path(__file__).with_name("public_names.json")
-MODULES = ["anfopt", "anfopt.distributed", "anfopt.errors", "anfopt.ir", "anfopt.ops"]
-MODULES += [f"anfopt.{name}" for name in ("compare", "editor", "formats", "passbase", "passes")]
-MODULES += [f"anfopt.{name}" for name in ("pattern", "report", "runtime", "signature", "strategy")]
-MODULES += ["anfopt.strategy_file", "anfopt.testing"]
-UNMARKED = {"anfopt.passbase": ["Pass", "PassContext", "register_pass"]}
+ROOT = PROMISES.parent.parent
+PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+CODE = " ".join(
+    code for page in PAGES for code in re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL)
+)
+WORDS = set(re.findall(r"\w+", CODE))
+MODULES = ["anfopt", "anfopt.demo", "anfopt.distributed", "anfopt.editor", "anfopt.errors"]
+MODULES += [f"anfopt.{name}" for name in ("ir", "ops", "passbase", "passes", "pattern", "testing")]
+UNMARKED = {
+    "anfopt.demo": ["demo_model"],
+    "anfopt.passbase": ["Pass", "PassContext", "register_pass"],
+}
 
 
 def arguments(function):
@@ -66,6 +74,19 @@ def surface():
     return found
 
 
+def is_documented(name):
+    """A member counts once, on the first class that has it and that the docs name."""
+    module = max((m for m in MODULES if name.startswith(f"{m}.")), key=len, default=None)
+    if module is None:  # a pass, a command or a flag
+        return True
+    words = name.removeprefix(f"{module}.").split(".")
+    if len(words) == 2 and module != "anfopt.errors":
+        bases = getattr(importlib.import_module(module), words[0]).__mro__[1:]
+        if any(base.__name__ in WORDS and hasattr(base, words[1]) for base in bases):
+            return False
+    return WORDS.issuperset(words) or (module == "anfopt.errors" and WORDS.issuperset(words[1:]))
+
+
 def accepts(now, then):
     """Whether every call that suited the arguments `then` means the same with those of `now`."""
 
@@ -85,6 +106,10 @@ def test_what_was_released_still_works():
     assert not {
         name: found[name] for name, then in promised.items() if not accepts(found[name], then)
     }
+
+
+def test_only_what_the_docs_show_is_promised():
+    assert not [name for name in json.loads(PROMISES.read_text()) if not is_documented(name)]
 
 
 @pytest.mark.parametrize(
@@ -107,5 +132,6 @@ def test_only_changes_that_break_no_call_are_accepted(now, works):
 
 
 if __name__ == "__main__":
-    lines = (f"{json.dumps(name)}: {json.dumps(args)}" for name, args in sorted(surface().items()))
+    shown = sorted((name, args) for name, args in surface().items() if is_documented(name))
+    lines = (f"{json.dumps(name)}: {json.dumps(args)}" for name, args in shown)
     PROMISES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
