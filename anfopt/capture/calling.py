@@ -10,7 +10,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import fx, nn
@@ -18,12 +18,14 @@ from torch._dynamo import config, exc
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch.utils import _pytree as pytree
 
-from .backend import capture
 from .captured import Job
+from .dynamo import capture
 from .gradients import require_no_gradient
 from .ledger import Ledger, unmetered
 from .plans import Plans
 from .settings import Settings
+
+Function: TypeAlias = Callable[..., Any]
 
 _job: contextvars.ContextVar[Job] = contextvars.ContextVar("job")
 _serial = itertools.count()
@@ -34,6 +36,10 @@ _CONFIG = {
     "accumulated_recompile_limit": sys.maxsize,
     # A module that counts its calls is not captured again for each.
     "allow_unspec_int_on_nn_module": True,
+    # Each of these would otherwise break the graph.
+    "allow_rnn": True,
+    "capture_scalar_outputs": True,
+    "use_numpy_random_stream": True,  # rather than torch's
     # These run after the graph, instead of breaking it.
     "reorderable_logging_functions": {
         print,
@@ -51,8 +57,9 @@ _MOST_CAPTURES = 64
 """Dynamo forgets no graph, and a list that grows with each call makes a new one each time."""
 
 
-def _call(module: nn.Module, name: str | None, args: Any, kwargs: Any) -> Any:
-    return (module if name is None else getattr(module, name))(*args, **kwargs)
+def _call(module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
+    module.training  # noqa: B018  (dynamo names each layer by the path on which it first met it)
+    return function(*args, **kwargs)
 
 
 def _backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -82,14 +89,14 @@ class Caller:
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         self.module, self.plans = module, Plans(settings)
-        self._entries: dict[tuple[str | None, bool], _Entry] = {}
+        self._entries: dict[bool, _Entry] = {}
         self._untraceable: set[frozenset[type]] = set()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, name: str | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Call the method `name`, or the module itself."""
+    def __call__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`function` is the module, or one of its methods."""
         if torch._C._is_tracing() or torch._guards.active_fake_mode():
-            return _call(self.module, name, args, kwargs)
+            return _call(self.module, function, args, kwargs)
         leaves = pytree.tree_leaves((args, kwargs))
         outer = _job.get(None)
         if outer is None:
@@ -101,20 +108,21 @@ class Caller:
         try:
             with config.patch(_CONFIG), unmetered():
                 if special := [x for x in leaves if _is_subclass(x)]:
-                    return self._with_subclasses(special, name, args, kwargs)
-                return self._captured(name, args, kwargs)
+                    return self._with_subclasses(special, function, args, kwargs)
+                return self._captured(function, args, kwargs)
         finally:
             _job.reset(token)
 
-    def _captured(self, name: str | None, args: Any, kwargs: Any, fullgraph: bool = False) -> Any:
-        entry = self._entries.get((name, fullgraph))
+    def _captured(self, function: Function, args: Any, kwargs: Any, fullgraph: bool = False) -> Any:
+        entry = self._entries.get(fullgraph)
         if entry is None or entry.is_full():
-            entry = self._entries[name, fullgraph] = _Entry(fullgraph)
-        with _job.get().ledger.watching():
-            return entry.call(self.module, name, args, kwargs)
+            entry = self._entries[fullgraph] = _Entry(fullgraph)
+        # Code that dynamo fails on is left to Python, under the ledger.
+        with config.patch(suppress_errors=not fullgraph), _job.get().ledger.watching():
+            return entry.call(self.module, function, args, kwargs)
 
     def _with_subclasses(
-        self, special: Sequence[torch.Tensor], name: str | None, args: Any, kwargs: Any
+        self, special: Sequence[torch.Tensor], function: Function, args: Any, kwargs: Any
     ) -> Any:
         """If dynamo cannot follow a subclass through each operator, as with MONAI's MetaTensor,
         the subclass is shown the whole call as one torch function."""
@@ -122,11 +130,11 @@ class Caller:
         if kinds not in self._untraceable:
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    return self._captured(name, args, kwargs, fullgraph=True)
+                    return self._captured(function, args, kwargs, fullgraph=True)
             except exc.TorchDynamoException:
                 self._untraceable.add(kinds)
         with torch._C.DisableTorchFunctionSubclass():
-            result = self._captured(name, args, kwargs)
+            result = self._captured(function, args, kwargs)
 
         def converted(output: torch.Tensor) -> Any:
             def forward(*inputs: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,9 @@ from typing import Any
 import attrs
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.utils._pytree import tree_map_only
 
 from ..errors import BudgetError, InputError, ModelError
 from ..ir import FuncGraph, Parameter, Weight
@@ -21,11 +23,10 @@ from ..runtime.buffers import is_opaque
 from .gradients import bar_backward
 from .ledger import BREAKS, Ledger, unmetered
 from .plans import PLANNING, Plans
-from .tracing import Trace, name_of, without_autocast
+from .tracing import SYMBOLIC, Trace, name_of, without_autocast
 from .views import View, overlap
 
 _MOST_TRACES = 64
-_SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _Traced = tuple[Trace | None, dict[int, str]]
 """A trace, unless torch could make none, and the names of the arguments that are its weights."""
@@ -64,10 +65,7 @@ class Captured:
         self._is_plain = all(_is_plain(examples[node]) for node in self._tensors)
         self._switches = [n for n in graph.graph.nodes if name_of(n) == "_set_grad_enabled"]
         self._traces: dict[Hashable, _Traced] = {}
-        # As when a method merges or resets layers. A convolution of mere noise is work to plan.
-        self._only_weights = all(node in weights for node in self._tensors) and not any(
-            "conv" in name_of(node) for node in graph.graph.nodes
-        )
+        self._only_weights = _tends_weights(graph.graph, weights, self._tensors)
         self.ends_at_break: bool = graph.compile_subgraph_reason.graph_break  # type: ignore[assignment, union-attr]
 
     def inputs(self, args: Sequence[Any]) -> list[Any]:
@@ -87,7 +85,7 @@ class Captured:
     def _planned(self, job: Job, given: Mapping[fx.Node, Any]) -> list[Any] | None:
         """The outputs; None if only torch itself can run this call."""
         tensors = [given[node] for node in self._tensors]
-        if is_traced() or not self._is_plain:
+        if is_traced() or forward_ad._current_level >= 0 or not self._is_plain:
             return None
         numbers = _evaluated(self._numbers, given)
         weights = (given[node] for node in self._weights)
@@ -99,7 +97,7 @@ class Captured:
         with without_autocast():
             module = self._module(job, trace, tensors, fixed, home)
             # Autograd must not take a result for a view of the runtime's buffer.
-            results = [result.detach() for result in module.run_flat(inputs)]
+            results = tree_map_only(torch.Tensor, torch.Tensor.detach, module.run_flat(inputs))
         job.ledger.add(results)
         return self._finished(trace, [*tensors, *results], numbers)
 
@@ -176,7 +174,7 @@ class Captured:
         bases = {
             end.base if isinstance(end, View) else end
             for node, end in ends
-            if isinstance(end, View | int) and node.meta["example_value"].requires_grad
+            if isinstance(end, View | int) and _requires_grad(node)
         }
         for base in bases:
             if base >= count or not tensors[base].requires_grad:
@@ -197,9 +195,28 @@ def _output(node: fx.Node | None, end: Any, tensors: Sequence[torch.Tensor]) -> 
     if isinstance(end, list):
         return end[0]
     value = end.of(tensors) if isinstance(end, View) else tensors[end]
-    if isinstance(value, torch.Tensor) and node and not node.meta["example_value"].requires_grad:
+    if isinstance(value, torch.Tensor) and node and not _requires_grad(node):
         return value.detach() if value.requires_grad else value
     return value
+
+
+def _requires_grad(node: fx.Node) -> bool:
+    return bool(getattr(node.meta["example_value"], "requires_grad", False))
+
+
+def _tends_weights(
+    graph: fx.Graph, weights: Collection[fx.Node], tensors: Sequence[fx.Node]
+) -> bool:
+    """Whether the graph only makes weights from weights, as when a method merges or resets layers.
+    A convolution, or a tensor much larger than the weights, is work to plan."""
+    if not all(node in weights for node in tensors) or any(
+        "conv" in name_of(n) for n in graph.nodes
+    ):
+        return False
+    values = {node: node.meta.get("example_value") for node in graph.nodes}
+    sizes = {node: x.numel() for node, x in values.items() if isinstance(x, torch.Tensor)}
+    most = 2 * sum(sizes[node] for node in tensors)
+    return all(isinstance(size, int) and size <= most for size in sizes.values())
 
 
 def _numbers(graph: fx.Graph) -> dict[fx.Node, None]:
@@ -213,7 +230,7 @@ def _numbers(graph: fx.Graph) -> dict[fx.Node, None]:
             )
         else:
             operands = node.all_input_nodes
-            is_scalar = isinstance(node.meta.get("example_value"), _SCALARS)
+            is_scalar = isinstance(node.meta.get("example_value"), (int, float, *SYMBOLIC))
             is_number = is_scalar and bool(operands) and all(each in found for each in operands)
         if is_number:
             found[node] = None

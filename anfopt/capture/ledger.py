@@ -21,6 +21,9 @@ from ..errors import BudgetError
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
+_MOST_GROWTH = 8
+"""What needs more than this many times the weights that it reads is no weight."""
+
 BREAKS = "TORCH_LOGS=graph_breaks shows what torch.compile cannot follow"
 
 
@@ -90,9 +93,11 @@ class Ledger(dispatch.TorchDispatchMode):
         if self._model is not None:
             self._weights.update(_storages((*self._model.parameters(), *self._model.buffers())))
             self._model = None
-        of_weights = bool(operands) and all(storage in self._weights for storage in operands)
+        needed = _needed(func, args, kwargs)
+        modest = needed <= _MOST_GROWTH * sum(storage.nbytes() for storage in operands)
+        of_weights = modest and bool(operands) and all(s in self._weights for s in operands)
         if not of_weights:
-            self._require_room(func, _needed(func, args, kwargs))
+            self._require_room(func, needed)
         result = func(*args, **kwargs)
         made = [x for x in pytree.tree_leaves(result) if set(_storages([x])) - set(operands)]
         if of_weights:

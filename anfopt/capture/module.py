@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import types
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -59,20 +59,20 @@ class Compiled(nn.Module):
         vars(self).update(_original=original, _caller=Caller(original, settings))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._caller(None, args, kwargs)
+        return self._caller(self._original, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         value = getattr(self._original, name)
-        is_method = inspect.ismethod(value) and value.__self__ is self._original
+        is_method = isinstance(value, types.MethodType | types.FunctionType | functools.partial)
         return self._method(name, value) if is_method else value
 
     def _method(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def method(*args: Any, **kwargs: Any) -> Any:
             if _may_compute(self._original, name, (args, kwargs)):
-                result = self._caller(name, args, kwargs)
+                result = self._caller(original, args, kwargs)
             else:
                 result = original(*args, **kwargs)
             return self if result is self._original else result

@@ -16,6 +16,7 @@ from ..formats.pt2.exported import torch_errors
 from ..formats.pt2.functions import SCOPE, ExportedFunction
 from .views import Results, extent
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _GRAD_MODE = ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 _DATA_ASSIGNMENTS = ("shallow_copy_data_", "set_")
 
@@ -60,6 +61,8 @@ class Trace:
         self.shapes = {tensor.shape for tensor in tensors}
         results = Results(args)
         found = {id(t): results.find(t) for t in sorted(tensors, key=lambda t: -extent(t))}
+        computed = [value for value in values if isinstance(value, SYMBOLIC)]  # by `.item()`
+        found |= {id(value): results.add(value) for value in computed}
         self.outputs = [found.get(id(value), [value]) for value in values]
         self.assigned = {place: found[id(value)] for place, value in assigned.items()}
         return tuple(results.dense)
@@ -79,6 +82,9 @@ class _Replay(fx.Interpreter):
             return None
         if name == "_get_data_attr":
             return self.env[node.all_input_nodes[0]].detach()
+        if name == "tag_activation_checkpoint":  # it matters only to a backward pass
+            body, *args = self.fetch_args_kwargs_from_env(node)[0]
+            return _Replay(body).run(*args)
         if name in _DATA_ASSIGNMENTS and len(node.all_input_nodes) == 2:
             target, value = node.all_input_nodes
             self.env[target] = self.env[value]

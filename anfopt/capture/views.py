@@ -7,7 +7,7 @@ result, in any layout, and a caller can tell. So each output is rebuilt as the s
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
@@ -50,6 +50,11 @@ class Results:
         else:
             self.dense.append(output)
         return place
+
+    def add(self, number: Any) -> int:
+        """A result that is no tensor. These come after all that are."""
+        self.dense.append(number)
+        return self._arguments + len(self.dense) - 1
 
 
 def extent(x: torch.Tensor) -> int:

@@ -201,7 +201,9 @@ class Foreign(Op):
         if self.domain == "aten" and self.name.startswith(_STRIDED):
             return "copy"
         if self.domain == "aten":
-            return "contiguous" if self.name.startswith(_DENSE) else "any"
+            # Random numbers are drawn in the order of memory.
+            random = torch.Tag.nondeterministic_seeded in self.function.tags
+            return "contiguous" if random or self.name.startswith(_DENSE) else "any"
         return "contiguous" if self.schema is not None and not self.has_effect else "any"
 
     def on_device(self, device: str | torch.device) -> Foreign:

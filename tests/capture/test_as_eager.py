@@ -138,6 +138,21 @@ def test_attributes_and_methods_are_read_on_every_call(as_eager):
     as_eager(forward, script)
 
 
+def test_methods_of_classes_and_hooks_of_all_modules_are_read_on_every_call(as_eager, monkeypatch):
+    def script(call, model):
+        first = call(image())
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.Conv2d, "_conv_forward", lambda self, x, *weights: x.sin())
+            second = call(image())
+        with nn.modules.module.register_module_forward_pre_hook(double_for_convolutions):
+            return first, second, call(image())
+
+    def double_for_convolutions(module, args):
+        return 2 * args[0] if isinstance(module, nn.Conv2d) else None
+
+    as_eager(lambda self, x: self.a(x), script)
+
+
 def test_data_may_be_read_assigned_and_written(as_eager):
     def forward(self, x):
         self.a.weight.data = 2 * self.b.weight
@@ -185,7 +200,7 @@ def test_outputs_have_the_layout_of_eager(as_eager):
 
 def test_random_numbers_and_branches_on_data(as_eager):
     def forward(self, x):
-        y = self.a(x + torch.randn_like(x))
+        y = F.dropout(self.a(x + torch.randn_like(x)), 0.5, True)
         return self.b(y) if y[0, 0, 0, 0] > 0 else y * y.max().item()
 
     as_eager(forward, lambda call, model: [call(image()) for _ in range(4)])

@@ -1,9 +1,12 @@
 """The budget binds whatever computes, or the call fails."""
 
+import functools
+
 import diffusers
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anfopt
 from anfopt.errors import BudgetError
@@ -92,7 +95,11 @@ def test_models_past_the_limit_of_dynamo_are_planned(planned):
 
 
 def test_printing_breaks_no_graph(planned, capsys):
-    net, x = Wide(lambda y: print("rows", y.shape[2]) or y), image()
+    def shown(y):
+        print("rows", y.shape[2])
+        return y
+
+    net, x = Wide(shown), image()
     fast = anfopt.compile(net, max_memory=BUDGET)
     fast(x), fast(x)
     assert capsys.readouterr().out == "rows 160\n" * 2
@@ -125,3 +132,46 @@ def test_a_compiled_part_keeps_within_the_budget_of_the_whole(planned):
     outer = nn.Sequential(anfopt.compile(net)).eval()
     same(anfopt.compile(outer, max_memory=BUDGET)(x), net(x))
     assert len(planned) == 1 and within(planned, BUDGET)
+
+
+def test_a_method_that_is_set_on_the_instance_is_planned(planned):
+    net = Wide()
+    fast, want = anfopt.compile(net, max_memory=BUDGET), net.sample(320)
+    net.sample = torch.no_grad()(net.sample)
+    same(fast.sample(320), want)
+    fast.sample = functools.partial(fast.sample, 320)
+    same(fast.sample(), want)
+    assert len(planned) == 1 and within(planned, BUDGET)
+
+
+def test_work_on_a_weight_alone_is_planned(planned):
+    net = Wide()
+    net.forward = lambda: nn.functional.interpolate(net.a.weight, scale_factor=32).amax(0)
+    same(anfopt.compile(net, max_memory="2MiB")(), net())
+    assert len(planned) == 1 and within(planned, 2 << 20)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(3, 3)
+
+    def forward(self, x):
+        self.rnn.flatten_parameters()
+        return self.rnn(x[0, :, :4, 0].T)[0]
+
+
+def test_checkpoints_recurrent_layers_and_numbers_from_tensors_break_no_graph(planned):
+    net = Wide(lambda y: checkpoint(torch.relu, y, use_reentrant=False))
+    net, x, seen = nn.Sequential(net, Recurrent()).eval(), image(), {}
+    net[0].register_forward_hook(lambda module, args, y: seen.update(largest=y.max().item()))
+    want, largest = net(x), seen.pop("largest")
+    same(anfopt.compile(net, max_memory=BUDGET)(x), want)
+    assert seen == {"largest": pytest.approx(largest, rel=1e-4)}
+    assert len(planned) == 1 and within(planned, BUDGET)
+
+
+def test_the_backend_refuses_a_budget_that_a_break_in_a_loop_would_pass():
+    net = nn.Sequential(Wide(), Wide(broken)).eval()
+    with pytest.raises(BudgetError, match=r"Sequential\.forward in plain torch"):
+        torch.compile(net, backend="anfopt", options={"max_memory": "8MiB"})(image())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from anfopt.errors import InputError
 
@@ -19,8 +20,8 @@ def image():
 def test_training_mode_is_an_error_whenever_it_is_set(compiled, body):
     fast = compiled(body)
     fast(image())
-    body[0].train()
-    with pytest.raises(InputError, match=r"layer '0' is training: call \.eval"):
+    body[1].train()
+    with pytest.raises(InputError, match=r"layer '1' is training: call \.eval"):
         fast(image())
     with torch.no_grad(), pytest.raises(InputError, match="Sequential is training"):
         compiled(body.train())(image())
@@ -47,3 +48,19 @@ def test_a_frozen_model_can_feed_one_that_trains(compiled, body):
     head = nn.Conv2d(3, 1, 1)
     head(compiled(body.requires_grad_(False))(image())).sum().backward()
     assert head.weight.grad is not None
+
+
+def test_layers_that_have_no_mode_are_not_refused(compiled, body):
+    x = image()
+    for module in (torch.export.export(body, (x,)).module(), body.append(nn.Tanh())):
+        torch.testing.assert_close(compiled(module)(x), module(x))
+
+
+def test_a_tangent_is_carried_through(compiled, body):
+    fast, x = compiled(body), image()
+    with torch.no_grad():
+        fast(x)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, image())
+            got, want = (forward_ad.unpack_dual(f(dual)).tangent for f in (fast, body))
+            torch.testing.assert_close(got, want)
