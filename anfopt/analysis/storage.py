@@ -53,7 +53,7 @@ def shared(node: AnfNode) -> Sequence[AnfNode]:
     """The operands whose memory the value may lie in."""
     if not isinstance(node, CNode):
         return ()
-    return {Shares.NONE: (), Shares.FIRST: node.args[:1], Shares.ANY: node.args}[_shares(node)]
+    return {Shares.FIRST: node.args[:1], Shares.ANY: node.args}.get(_shares(node), ())
 
 
 def allocates(node: AnfNode) -> bool:

@@ -18,6 +18,8 @@ class Shares(enum.Enum):
 
     NONE = enum.auto()
     """It is a new buffer."""
+    PART = enum.auto()
+    """It is a part of a new buffer, and so may not be dense."""
     FIRST = enum.auto()
     """It may be a view of the first operand, unless the two differ in dtype."""
     ANY = enum.auto()

@@ -50,9 +50,10 @@ class Pad(Portable):
 
     @property
     def shares(self) -> Shares:
-        """A crop is a view. So is padding by nothing."""
         amounts = flat_pads(self.pads)
-        return Shares.NONE if any(amounts) and min(amounts) >= 0 else Shares.FIRST
+        if max(amounts, default=0) <= 0:  # a crop is a view
+            return Shares.FIRST
+        return Shares.PART if min(amounts) < 0 else Shares.NONE
 
     def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)

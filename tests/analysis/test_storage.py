@@ -42,6 +42,11 @@ def test_an_operator_says_whether_it_is_a_view(op, is_view):
     assert is_view or not lies_in_an_operand(node)
 
 
+def test_padding_that_also_crops_is_neither_a_view_nor_a_whole_buffer():
+    node = CNode(ops.Pad(((2, -1),), mode="reflect"), [X])
+    assert not shared(node) and not lies_in_an_operand(node) and not allocates(node)
+
+
 @settings(max_examples=25)
 @given(graphs())
 def test_a_new_buffer_never_lies_in_an_operand(graph):
