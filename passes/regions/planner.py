@@ -197,7 +197,7 @@ class Planner:
             excess += max(0, live + needed - limits.memory)
             excess += sum(self._oversize(node, limits) for node in results)
             made = {node: self._stored(node) for node in results if node not in outside}
-            held |= made
+            held.update(made.items())
             live += sum(made.values()) - sum(spent.values())
         return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
 
