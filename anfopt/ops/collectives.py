@@ -14,11 +14,12 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from ..ir import Abstract, AbstractState, AbstractTensor, AbstractTuple
+from ..ir import Abstract, AbstractState, AbstractTensor, AbstractTuple, Dim
 from ..ir.errors import RankError
 from .base import Inputs, require, tensors
 from .groups import WORLD, Group, communicating, communicator, is_index, world
 from .state import StateOp
+from .window import over, times
 
 REDUCTIONS = {"sum": "SUM", "max": "MAX", "min": "MIN", "prod": "PRODUCT"}
 REDUCIBLE = (
@@ -217,7 +218,7 @@ class AllGather(Bucketed):
 
     def result(self, x: AbstractTensor) -> AbstractTensor:
         size, count = _extent(x, self.axis, self.group)
-        return x.resized(self.axis, None if size is None else size * count)
+        return x.resized(self.axis, times(size, count))
 
     def _joined(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.movedim(0, self.axis).flatten(self.axis, self.axis + 1)
@@ -241,9 +242,9 @@ class ReduceScatter(Bucketed):
 
     def result(self, x: AbstractTensor) -> AbstractTensor:
         size, count = _extent(x, self.axis, self.group)
-        divides = size is not None and size % count == 0
+        divides = isinstance(size, int) and size % count == 0
         require(divides, f"{count} ranks do not divide the extent {x.dims[self.axis]}")
-        return x.resized(self.axis, (size or 0) // count)
+        return x.resized(self.axis, over(size, count))
 
     def _rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         rows: torch.Tensor = x.unflatten(self.axis, (count, x.shape[self.axis] // count))
@@ -335,9 +336,8 @@ def _reducing(options: Any, op: str) -> Any:
     return options
 
 
-def _extent(x: AbstractTensor, axis: int, group: Group) -> tuple[int | None, int]:
-    """The extent of `axis` if it is known, and the size of the group."""
+def _extent(x: AbstractTensor, axis: int, group: Group) -> tuple[Dim, int]:
+    """The extent of `axis`, and the size of the group."""
     require(group.ranks, f"group {group.name!r} must list its ranks, as the shape depends on them")
     require(is_index(axis) and axis < x.rank, f"has no axis {axis}")
-    size = x.dims[axis]
-    return size if isinstance(size, int) else None, len(group.ranks)
+    return x.dims[axis], len(group.ranks)

@@ -258,11 +258,11 @@ class ConvTranspose(ConvBase):
         return 2 * as_tensor(inputs[0]).numel * math.prod(as_tensor(inputs[1]).sizes[1:])
 
     def _extent(self, i: int, size: Dim, kernel: int) -> Dim:
-        if not isinstance(size, int):
+        if size is None:
             return None
-        result = (size - 1) * self.stride[i] + self.dilation[i] * (kernel - 1) + 1
-        require(result > sum(self.pads[i]), "the padding leaves no output")
-        return result - sum(self.pads[i])
+        rows = (size - 1) * self.stride[i] + self.dilation[i] * (kernel - 1) + 1 - sum(self.pads[i])
+        require(not isinstance(rows, int) or rows > 0, "the padding leaves no output")
+        return rows
 
     def _spatial_piece(self, axis: int, lo: int, hi: int, size: int, kernel: int) -> Piece:
         i = axis - 2

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -115,8 +117,9 @@ class Concat(Portable):
         require(all(0 <= self.axis < part.rank for part in parts), f"has no axis {self.axis}")
         outline = parts[0].resized(self.axis, None)
         require(all(compatible(outline, part) for part in parts), "operands do not line up")
-        known = [n for part in parts if isinstance(n := part.dims[self.axis], int)]
-        return outline.resized(self.axis, sum(known) if len(known) == len(parts) else None)
+        known = [n for part in parts if (n := part.dims[self.axis]) is not None]
+        total = functools.reduce(operator.add, known) if len(known) == len(parts) else None
+        return outline.resized(self.axis, total)
 
     def lower(self, *args: Any) -> Any:
         return torch.cat(args, self.axis)

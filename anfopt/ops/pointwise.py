@@ -22,6 +22,7 @@ from ..ir import (
     as_tensor,
     weight_of,
 )
+from ..ir.size import dims_equal
 from .base import Inputs, Need, Piece, extent, operands_of, require
 from .functions import MASKS, ONNX_ATTRIBUTES, ONNX_NAMES, POINTWISE_FUNCTIONS, written
 from .layout import Slice
@@ -55,7 +56,9 @@ def broadcast(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
         dims = list(dict.fromkeys(s[-back] for s in shapes if len(s) >= back and s[-back] != 1))
         known = [n for n in dims if isinstance(n, int)]
         require(len(known) <= 1, f"shapes {', '.join(map(str, shapes))} do not broadcast")
-        result.append(known[0] if known else None if len(dims) > 1 else (*dims, 1)[0])
+        # Of two sizes that may differ, either could be 1.
+        agree = all(dims_equal(dims[0], other) for other in dims[1:])
+        result.append(known[0] if known else (*dims, 1)[0] if agree else None)
     return tuple(result)
 
 

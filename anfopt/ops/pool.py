@@ -112,8 +112,9 @@ class PoolBase(Portable):
 
     def _extent(self, i: int, size: Dim) -> Dim:
         before, after = self.pads[i]
-        if self.ceil_mode and isinstance(size, int):
-            after += self._overhang(i, size)
+        if self.ceil_mode:  # by the most that `_overhang` can be
+            reach = self.dilations[i] * (self.kernel[i] - 1)
+            after += min(max(reach - after, 0), self.stride[i] - 1)
         return slid(size, self.kernel[i], self.stride[i], self.dilations[i], (before, after))
 
     @classmethod

@@ -24,7 +24,7 @@ from .base import (
 from .portable import ATEN, Found, Portable, rule
 from .reshape import Permute, Reshape, reshaped
 from .source import AtenCall, OnnxCall
-from .window import in_blocks, times
+from .window import in_blocks, over, times
 from .writer import OnnxWriter, Value
 
 
@@ -62,12 +62,8 @@ class PixelShuffle(_Shuffle):
     def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         require(x.rank >= 3 and self.factor > 0, "needs three axes and a positive factor")
-        channels, area = x.dims[-3], self.factor**2
-        if isinstance(channels, int):
-            require(channels % area == 0, f"{area} does not divide {channels} channels")
-        fewer = channels // area if isinstance(channels, int) else None
         spatial = (times(size, self.factor) for size in x.dims[-2:])
-        return AbstractTensor(x.dtype, (*x.dims[:-3], fewer, *spatial))
+        return AbstractTensor(x.dtype, (*x.dims[:-3], over(x.dims[-3], self.factor**2), *spatial))
 
     def lower(self, *args: Any) -> Any:
         return torch.pixel_shuffle(args[0], self.factor)
@@ -98,9 +94,7 @@ class PixelUnshuffle(_Shuffle):
     def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         require(x.rank >= 3 and self.factor > 0, "needs three axes and a positive factor")
-        fits = all(n % self.factor == 0 for n in x.dims[-2:] if isinstance(n, int))
-        require(fits, f"{self.factor} does not divide {x.dims[-2:]}")
-        spatial = (n // self.factor if isinstance(n, int) else None for n in x.dims[-2:])
+        spatial = (over(size, self.factor) for size in x.dims[-2:])
         return AbstractTensor(x.dtype, (*x.dims[:-3], times(x.dims[-3], self.factor**2), *spatial))
 
     def lower(self, *args: Any) -> Any:

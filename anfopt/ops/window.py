@@ -21,9 +21,10 @@ Pads: TypeAlias = tuple[tuple[int, int], ...]
 def slid(size: Dim, kernel: int, stride: int, dilation: int, pads: tuple[int, int]) -> Dim:
     """How many positions a window takes along an axis."""
     growth = sum(pads) - dilation * (kernel - 1)
-    if not isinstance(size, int):
-        return size if (growth, stride) == (0, 1) else None
-    require(size + growth > 0, f"a window of {kernel} does not fit an extent of {size}")
+    if isinstance(size, int):
+        require(size + growth > 0, f"a window of {kernel} does not fit an extent of {size}")
+    if size is None or (growth, stride) == (0, 1):
+        return size
     return (size + growth - 1) // stride + 1
 
 
@@ -153,7 +154,13 @@ def onnx_window(
 
 
 def times(size: Dim, factor: int) -> Dim:
-    return size * factor if isinstance(size, int) else size if factor == 1 else None
+    return size if size is None or factor == 1 else size * factor
+
+
+def over(size: Dim, divisor: int) -> Dim:
+    """An extent that `divisor` must divide."""
+    require(not isinstance(size, int) or size % divisor == 0, f"{divisor} does not divide {size}")
+    return size if size is None or divisor == 1 else size // divisor
 
 
 def in_blocks(op: Op, axis: int, lo: int, hi: int, factor: int) -> Piece:

@@ -26,7 +26,7 @@ def graph(call):
         (f'CollectiveReduce{{{PAIR}, op="prod", root_id=3, ring_id=2}}(%x, %s)', "f32[4, 3]"),
         ("AllReduce{use_calc_stream=true}(%x, %d, %s)", '(f32[4, 3], f32["n", 3])'),
         (f"AllGather{{{PAIR}, axis=1}}(%x, %s)", "f32[4, 6]"),
-        (f"AllGather{{{PAIR}}}(%d, %s)", "f32[?, 3]"),
+        (f"AllGather{{{PAIR}}}(%d, %s)", 'f32["2*n", 3]'),
         (f"ReduceScatter{{{PAIR}}}(%x, %s)", "f32[2, 3]"),
         ("Broadcast{root_id=7}(%b, %s)", "bool[2]"),
         ("Send{peer=1}(%x, %s)", "AbstractState"),

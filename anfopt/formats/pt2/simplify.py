@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from ...analysis.storage import shared
@@ -14,6 +15,7 @@ from ...ir import (
     AnfNode,
     CNode,
     Depend,
+    Dim,
     FuncGraph,
     MakeTuple,
     Parameter,
@@ -139,15 +141,21 @@ def _constant(abstract: Abstract) -> ValueNode | None:
 
 
 def _sharper(inferred: Abstract, source: Abstract) -> Abstract:
-    """`inferred`, with the source's expressions for the extents that it does not know."""
+    """`inferred`, with the source's expressions for all but its numbers and plain symbols.
+
+    A saved program then spells its sizes as torch did.
+    """
     if not (isinstance(inferred, AbstractTensor) and isinstance(source, AbstractTensor)):
         return inferred
     if inferred.shape is None or source.shape is None or inferred.rank != source.rank:
         return inferred
     pairs = zip(inferred.shape, source.shape, strict=True)
-    return AbstractTensor(
-        inferred.dtype, tuple(m if n is None or isinstance(m, int) else n for m, n in pairs)
-    )
+    return AbstractTensor(inferred.dtype, tuple(itertools.starmap(_better, pairs)))
+
+
+def _better(inferred: Dim, source: Dim) -> Dim:
+    is_plain = isinstance(inferred, int) or (inferred is not None and inferred.isidentifier())
+    return inferred if source is None or (is_plain and not isinstance(source, int)) else source
 
 
 def _emit(source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
