@@ -1,7 +1,8 @@
 """Writes operators.md from the code: `python docs/operators.py`."""
 
+import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import attrs
@@ -20,8 +21,8 @@ such as an antialiased resize. [new-operator.md](new-operator.md) shows how to a
 
 ## Read from `.pt2` and torch modules
 
-These ATen operators, with their in-place forms, become primitives or are removed.
-[formats.md](formats.md#reading) has the conditions.
+These ATen operators, with their in-place forms, become primitives or are removed. `{{n}}` is 1, 2
+or 3. [formats.md](formats.md#reading) has the conditions.
 
 {aten}
 
@@ -43,16 +44,18 @@ a region rule, which may still refuse an axis; the report then says why. A
 """
 
 
-def listed(names: Iterable[str]) -> str:
-    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100)
+def listed(names: Collection[str]) -> str:
+    def shortened(name: str) -> str:
+        general = re.sub("[123]d", "{n}d", name)
+        return general if all(general.format(n=n) in names for n in (1, 2, 3)) else name
+
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted({*map(shortened, names)})), 100)
 
 
 def splits(kind: type[Op]) -> str:
     if issubclass(kind, Reduction):
         return "Barrier"
-    if kind.region is not Op.region:
-        return "Yes"
-    return "No" if kind.expand is Op.expand else "As its parts"
+    return "No" if kind.region is Op.region else "Yes"
 
 
 def row(kind: type[Op]) -> str:

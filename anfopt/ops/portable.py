@@ -1,4 +1,4 @@
-"""How operators get into and out of other formats, which know none of them by name.
+"""How operators get into and out of other formats, which know none of their names.
 
 An operator's class says how it is read and written. A source operator that is a few existing
 primitives has a `rule` instead, in the module of the family that it belongs to.
@@ -95,10 +95,7 @@ def recognized(call: SourceCall[Any], used: Set[int | None]) -> list[AnfNode] | 
             continue
         made = [found] if isinstance(found, AnfNode) else list(found or ())
         enough = len(made) == len(call.results) or used <= set(range(len(made)))
-        if (
-            found is not None
-            and enough
-            and all(map(compatible, (n.abstract for n in made), call.results))
-        ):
+        fits = all(map(compatible, (node.abstract for node in made), call.results))
+        if found is not None and enough and fits:
             return made
     return None

@@ -96,10 +96,8 @@ class SourceCall(Generic[Source]):
 
     def axis(self, axis: int | str, default: int | None = None) -> int:
         """An axis of `x`, or the argument that holds one, made non-negative."""
-        number, rank = (
-            fixed(self.get(axis, default) if isinstance(axis, str) else axis),
-            self.x.tensor.rank,
-        )
+        number = fixed(self.get(axis, default) if isinstance(axis, str) else axis)
+        rank = self.x.tensor.rank
         require(-rank <= number < rank, f"has no axis {number}")
         return number % rank
 
