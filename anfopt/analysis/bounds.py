@@ -29,6 +29,8 @@ from ..ir import (
     ShapeError,
     ValueNode,
     graph_of,
+    items_of,
+    with_extents,
 )
 from ..ir.symbolic import symbols_in, value_of
 from ..ops import Foreign, OnnxOp
@@ -42,6 +44,8 @@ _SELECTING = ("nonzero", "argwhere", "where.default", "masked_select", "unique",
 _CUTTING = ("slice.", "slice_copy", "narrow", "split", "tensor_split", "topk")
 _RESHAPING = ("onnx.Reshape", "onnx.Flatten", "onnx.Squeeze", "onnx.Unsqueeze")
 _BRANCHING = ("onnx.If", "higher_order.cond")
+_MOST_SYMBOLS = 8
+"""Each doubles the corners to try. With more, the rule of the operator gives the bound."""
 
 
 def worst_case(root: FuncGraph, largest: Largest | None = None) -> FuncGraph:
@@ -115,23 +119,23 @@ class _Bounder:
                 return AbstractTuple(tuple(map(self._limited, items)))
             case AbstractTensor(dtype, shape) if shape in self.regrouped:
                 return AbstractTensor(dtype, self.regrouped[shape])
-            case AbstractTensor(dtype, tuple() as shape):
-                return AbstractTensor(dtype, tuple(map(self._most, shape)))
             case AbstractScalar("int", str() as symbol):
                 most = self._most(symbol)
                 return AbstractScalar("int", None if most is None else str(most))
-        return abstract
+        return with_extents(abstract, self._most)
 
-    def _most(self, dim: int | str | None) -> int | None:
+    def _most(self, dim: str | None) -> int | None:
         """The largest value of an expression that only rises or falls with each of its symbols."""
-        if not isinstance(dim, str):
-            return dim
+        if dim is None:
+            return None
         if dim in self.limits:
             return self.limits[dim]
         symbols = symbols_in(dim)
         falls = re.search(r"-|// ?[^ \d]", dim)  # it subtracts, or divides by a symbol
         may_turn = falls and any(dim.count(symbol) > 1 for symbol in symbols)
         if may_turn or "Mod" in dim or "%" in dim or not self.limits.keys() >= set(symbols):
+            return None
+        if len(symbols) > _MOST_SYMBOLS:
             return None
         corners = itertools.product(*((0, self.limits[symbol]) for symbol in symbols))
         values = [value_of(dim, dict(zip(symbols, corner, strict=True))) for corner in corners]
@@ -149,7 +153,8 @@ class _Bounder:
                     for name, size in zip(names, sizes, strict=True):
                         if isinstance(name, str) and isinstance(size, int):
                             self.limits[name] = min(size, self.limits.get(name, size))
-                    pairs = zip(map(self._most, names), sizes, strict=True)
+                    most = (n if isinstance(n, int) else self._most(n) for n in names)
+                    pairs = zip(most, sizes, strict=True)
                     return AbstractTensor(dtype, tuple(m if n is None else n for n, m in pairs))
         return limited
 
@@ -176,7 +181,7 @@ class _Bounder:
             if twin.type_name in _BRANCHING:
                 branches = [body.output.abstract for body in map(graph_of, twin.args) if body]
                 either = _larger(*branches)
-                return either if isinstance(twin.abstract, AbstractTuple) else _items(either)[0]
+                return either if isinstance(twin.abstract, AbstractTuple) else items_of(either)[0]
             if isinstance(op, OnnxOp):
                 return self.largest(op, twin.args) if self.largest else twin.abstract
             if isinstance(op, Foreign):
@@ -190,7 +195,7 @@ def _selected(op: Foreign, call: CNode) -> Abstract:
     """The largest result of a torch operator that picks some of its operand."""
     tensors = [a.abstract for a in call.args if isinstance(a.abstract, AbstractTensor)]
     masks = [t for t in tensors[1:] if t.dtype in (torch.bool, torch.uint8)]
-    items = _items(call.abstract)
+    items = items_of(call.abstract)
     if op.domain != "aten" or not all(isinstance(item, AbstractTensor) for item in items):
         return call.abstract
 
@@ -210,10 +215,6 @@ def _selected(op: Foreign, call: CNode) -> Abstract:
 
     bounds = tuple(map(bound, items))
     return AbstractTuple(bounds) if isinstance(call.abstract, AbstractTuple) else bounds[0]
-
-
-def _items(abstract: Abstract) -> tuple[Abstract, ...]:
-    return abstract.items if isinstance(abstract, AbstractTuple) else (abstract,)
 
 
 def _larger(a: Abstract, b: Abstract) -> Abstract:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-import attrs
 import numpy as np
 import torch
 
-from ..ir import Abstract, AbstractTensor, AbstractTuple, AnfNode, CNode, FuncGraph, ValueNode
+from ..ir import (
+    Abstract,
+    AnfNode,
+    CNode,
+    FuncGraph,
+    ValueNode,
+    items_of,
+    with_extents,
+)
 from ..ir.size import UNNAMED, Dim, Extent, Size, product
 from ..ir.symbolic import symbols_in
 from ..ops import Cast, Expand, Flip, OnnxOp
@@ -72,12 +80,13 @@ class Shapes:
 
     def named(self, abstract: Abstract) -> Abstract:
         """With a symbol for each unknown extent, so that it is seen where two are equal."""
-        if isinstance(abstract, AbstractTuple):
-            return AbstractTuple(tuple(map(self.named, abstract.items)))
-        if isinstance(abstract, AbstractTensor) and abstract.shape and None in abstract.shape:
-            dims = tuple(self.fresh() if n is None else n for n in abstract.shape)
-            return attrs.evolve(abstract, shape=dims)
-        return abstract
+        return with_extents(abstract, lambda size: size or self.fresh())
+
+    def nested(self) -> Shapes:
+        """For a subgraph. What it shows, such as that `n - 5` is an extent, holds only inside."""
+        inner = copy.copy(self)
+        inner._dims, inner._values, inner._naturals = {}, {}, set(self._naturals)
+        return inner
 
     def dims(self, node: AnfNode) -> Dims | None:
         """The extents of a tensor whose rank is known."""
@@ -223,7 +232,7 @@ def _has_values(node: AnfNode) -> bool:
 
 def _unused_symbols(root: FuncGraph) -> Iterator[Size]:
     nodes = (node for graph in root.graphs() for node in (*graph.parameters, *graph.cnodes()))
-    items = (item for node in nodes for item in getattr(node.abstract, "items", [node.abstract]))
+    items = (item for node in nodes for item in items_of(node.abstract))
     dims = {n for item in items for n in getattr(item, "shape", None) or ()}
     taken = {symbol for n in dims if isinstance(n, Size) for symbol in symbols_in(n)}
     for serial in itertools.count():

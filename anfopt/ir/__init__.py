@@ -9,6 +9,8 @@ from .abstract import (
     AbstractTuple,
     as_tensor,
     compatible,
+    items_of,
+    with_extents,
 )
 from .errors import IRError, ParseError, ShapeError
 from .manager import FuncGraphManager
@@ -62,10 +64,12 @@ __all__ = [
     "callee_of",
     "compatible",
     "graph_of",
+    "items_of",
     "parse",
     "to_text",
     "toposort",
     "verify",
     "weight_names",
     "weight_of",
+    "with_extents",
 ]

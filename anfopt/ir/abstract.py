@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import cast
 
 import attrs
@@ -125,6 +126,21 @@ def compatible(a: Abstract, b: Abstract) -> bool:
 
 def dims_agree(a: Dim, b: Dim) -> bool:
     return not (isinstance(a, int) and isinstance(b, int)) or a == b
+
+
+def items_of(abstract: Abstract) -> tuple[Abstract, ...]:
+    """An abstract for each result of a node."""
+    return abstract.items if isinstance(abstract, AbstractTuple) else (abstract,)
+
+
+def with_extents(abstract: Abstract, new: Callable[[Size | None], int | str | None]) -> Abstract:
+    """With `new(extent)` for each extent of its tensors that is not fixed."""
+    if isinstance(abstract, AbstractTuple):
+        return AbstractTuple(tuple(with_extents(item, new) for item in abstract.items))
+    if not isinstance(abstract, AbstractTensor) or abstract.shape is None or abstract.is_static:
+        return abstract
+    dims = (n if isinstance(n, int) else new(n) for n in abstract.shape)
+    return AbstractTensor(abstract.dtype, tuple(dims))
 
 
 def as_tensor(abstract: Abstract) -> AbstractTensor:

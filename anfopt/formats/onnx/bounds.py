@@ -16,11 +16,11 @@ from ...ir import (
     Dim,
     as_tensor,
     graph_of,
+    items_of,
     weight_of,
 )
 from ...ops import OnnxOp
 from .inference import inferred
-from .values import items_of
 
 
 def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:

@@ -9,7 +9,15 @@ import attrs
 import onnx
 
 from ...errors import ModelError, ShapeError
-from ...ir import AbstractTensor, AbstractTuple, CNode, Depend, FuncGraph, callee_of
+from ...ir import (
+    AbstractTensor,
+    AbstractTuple,
+    CNode,
+    Depend,
+    FuncGraph,
+    callee_of,
+    items_of,
+)
 from ...ops import Foreign, Loop, OnnxOp, Op
 from ...ops.evaluate import lowering
 from ...ops.portable import ATEN_AS_ONNX, RULES, Portable
@@ -19,7 +27,7 @@ from .assertions import after
 from .decode import OWN
 from .emitter import Initializer, Scope
 from .loops import encode_loop
-from .values import ABSENT, attribute_proto, items_of, type_of, unpacked
+from .values import ABSENT, attribute_proto, type_of, unpacked
 
 
 def require_convertible(root: FuncGraph) -> None:

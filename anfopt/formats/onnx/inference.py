@@ -24,12 +24,14 @@ from ...ir import (
     ShapeError,
     Size,
     ValueNode,
+    items_of,
     weight_of,
+    with_extents,
 )
 from ...ir.size import product
 from ...ops import OnnxOp
 from ...ops.layout import END, onnx_rows
-from .values import ABSENT, UNKNOWN, abstract_of, attribute_proto, items_of, tensor_proto, type_of
+from .values import ABSENT, UNKNOWN, abstract_of, attribute_proto, tensor_proto, type_of
 
 
 def node_proto(op: OnnxOp, args: Sequence[AnfNode]) -> onnx.NodeProto:
@@ -53,7 +55,7 @@ def inferred(op: OnnxOp, args: Sequence[AnfNode], shapes: Shapes | None = None) 
     if onnx.defs.has(op.op_type, op.version, op.domain):
         items = list(map(_merged, _by_onnx(op, args), declared))
     else:
-        items = list(map(_plainly_named, declared))
+        items = [with_extents(item, _if_a_name) for item in declared]
     if shapes and items and not op.domain and op.op_type in _RULES:
         items[0] = _refined(items[0], _Operands(op, args, shapes))
     return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
@@ -87,13 +89,9 @@ def _merged(found: Abstract, declared: Abstract) -> Abstract:
     return declared if found == UNKNOWN else found
 
 
-def _plainly_named(declared: Abstract) -> Abstract:
-    """Without placeholders, and without expressions, which no runtime checks."""
-    if not isinstance(declared, AbstractTensor) or declared.shape is None:
-        return declared
-    vague = {n for n in declared.shape if isinstance(n, Size)}
-    vague = {n for n in vague if not (n.isidentifier() and is_a_name(n))}
-    return attrs.evolve(declared, shape=tuple(None if n in vague else n for n in declared.shape))
+def _if_a_name(size: Size | None) -> Size | None:
+    """Placeholders are dropped, and so are expressions, which no runtime checks."""
+    return size if size and size.isidentifier() and is_a_name(size) else None
 
 
 def _refined(result: Abstract, operands: _Operands) -> Abstract:

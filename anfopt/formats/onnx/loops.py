@@ -15,11 +15,11 @@ from typing import Any
 import onnx
 import torch
 
-from ...ir import Abstract, AbstractTensor, FuncGraph, as_tensor
+from ...ir import Abstract, AbstractTensor, FuncGraph, as_tensor, items_of
 from ...ops import Loop, Stage, Window
 from ...ops.writer import Value
 from .emitter import Scope
-from .values import abstract_of, code_of, items_of
+from .values import abstract_of, code_of
 
 Inline = Callable[[Scope, FuncGraph, Sequence[Any]], Any]
 

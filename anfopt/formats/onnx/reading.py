@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 
 from ...analysis.shapes import is_a_name
 from ...errors import InputError, IRError, ModelError, ShapeError
-from ...ir import AbstractTensor, FuncGraph, Size, verify
+from ...ir import Abstract, FuncGraph, Size, as_tensor, items_of, verify, with_extents
 from ...ir.limits import MAX_DEPTH, MAX_NODES, MAX_ONNX_BYTES, require_few_nodes
 from ...ir.symbolic import symbols_in
 from ...signature import structure
@@ -30,7 +30,6 @@ from .external import Store, tensors_in
 from .header import KEY, graphs_in, header_of, opsets_of
 from .simplify import simplify
 from .upgrade import upgrade
-from .values import items_of
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
@@ -101,9 +100,7 @@ def read(path: Path) -> FuncGraph:
 def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
     decoded = decode(model, store)
     for parameter in decoded.parameters:
-        if isinstance(tensor := parameter.abstract, AbstractTensor) and tensor.shape:
-            dims = (None if _is_placeholder(n, tensor) else n for n in tensor.shape)
-            parameter.abstract = AbstractTensor(tensor.dtype, tuple(dims))
+        parameter.abstract = _without_placeholders(parameter.abstract)
     graph = simplify(decoded)
     names = [info.name for info in model.graph.output]
     graph.attrs["signature"] = Signature(
@@ -126,12 +123,15 @@ def _batch_symbols(graph: FuncGraph) -> list[str]:
     return [s[0] for s in shapes if len(s) > 1 and isinstance(s[0], str) and s[0].isidentifier()]
 
 
-def _is_placeholder(dim: object, tensor: AbstractTensor) -> bool:
-    """Whether a name, such as "?" or one that a shape repeats, only says that an extent is free."""
-    if not isinstance(dim, Size):
-        return False
-    words = symbols_in(dim) if is_a_name(dim) else []
-    return not words or not all(map(str.isidentifier, words)) or tensor.dims.count(dim) > 1
+def _without_placeholders(abstract: Abstract) -> Abstract:
+    """A name such as "?", or one that a shape repeats, only says that an extent is free."""
+
+    def kept(size: Size | None) -> Size | None:
+        words = symbols_in(size) if size and is_a_name(size) else []
+        is_unique = as_tensor(abstract).dims.count(size) == 1
+        return size if words and all(map(str.isidentifier, words)) and is_unique else None
+
+    return with_extents(abstract, kept)
 
 
 def refined(graph: FuncGraph) -> FuncGraph:

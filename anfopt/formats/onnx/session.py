@@ -13,11 +13,11 @@ import onnxruntime
 import torch
 
 from ...errors import ModelError
-from ...ir import AbstractTensor, AbstractTuple, Parameter, ValueNode
+from ...ir import AbstractTensor, AbstractTuple, Parameter, ValueNode, items_of
 from ...ops import OnnxOp
 from ...ops.folding import elements_in
 from .inference import inferred, node_proto
-from .values import DTYPES, code_of, from_bytes, items_of, to_bytes, type_of
+from .values import DTYPES, code_of, from_bytes, to_bytes, type_of
 
 _NOT_IN_NUMPY = ("bfloat16", "float8")
 _QUANTIZING = ("DequantizeLinear", "QuantizeLinear")

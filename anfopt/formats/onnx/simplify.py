@@ -21,7 +21,9 @@ from ...ir import (
     TupleGetItem,
     ValueNode,
     graph_of,
+    items_of,
     weight_of,
+    with_extents,
 )
 from ...ir.limits import MAX_NODES
 from ...ops import Concat, Loop, OnnxOp, Op, Pointwise, Reshape
@@ -34,7 +36,7 @@ from ...ops.source import SourceCall
 from .header import OLDEST_OPSET
 from .inference import inferred
 from .session import evaluate
-from .values import ABSENT, ORDINARY, UNKNOWN, items_of
+from .values import ABSENT, ORDINARY, UNKNOWN
 
 _SMALL = 1024
 
@@ -121,12 +123,12 @@ class _Builder:
             node.abstract = self._derived(node, result)
         node.abstract = self.shapes.named(node.abstract)
         try:
-            value = folded(
-                node, lambda made: elements_in(made) <= self.limit, evaluate, source.name
-            )
+            return folded(node, self._is_small, evaluate, source.name) or node
         except RuntimeError:
             return node  # a division by zero, say, perhaps in a branch that never runs
-        return value or node
+
+    def _is_small(self, abstract: Abstract) -> bool:
+        return elements_in(abstract) <= self.limit
 
     def _derived(self, node: CNode, result: AbstractTensor) -> AbstractTensor:
         """With symbols for what a shape rule leaves open, which the operands' shapes decide."""
@@ -202,7 +204,8 @@ class _Builder:
             fresh = [Parameter(p.name, self.shapes.named(_unnamed(p.abstract))) for p in own]
             lifted = [Parameter(value.name, value.abstract) for value in captured]
             given = [v if weight_of(v) else p for v, p in zip(captured, lifted, strict=True)]
-            output = self.inline(body, [*fresh, *given])
+            outer, self.shapes = self.shapes, self.shapes.nested()
+            output, self.shapes = self.inline(body, [*fresh, *given]), outer
             nodes = {arg for user in FuncGraph("", (), output).cnodes() for arg in user.args}
             read |= {i for i, parameter in enumerate(lifted) if parameter in nodes}
             built.append((body.name, fresh, lifted, output))
@@ -239,12 +242,7 @@ def _number(node: AnfNode) -> int | None:
 
 def _unnamed(abstract: Abstract) -> Abstract:
     """Without the symbols that a file declares, which need not mean what they do elsewhere."""
-    if isinstance(abstract, AbstractTuple):
-        return AbstractTuple(tuple(map(_unnamed, abstract.items)))
-    if isinstance(abstract, AbstractTensor) and abstract.shape:
-        dims = (n if isinstance(n, int) else None for n in abstract.shape)
-        return AbstractTensor(abstract.dtype, tuple(dims))
-    return abstract
+    return with_extents(abstract, lambda size: None)
 
 
 def _either(a: Abstract, b: Abstract, declared: Abstract) -> Abstract:

@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from onnx import TensorProto, numpy_helper
 
 from ...errors import ModelError
-from ...ir import Abstract, AbstractOpaque, AbstractTensor, AbstractTuple
+from ...ir import Abstract, AbstractOpaque, AbstractTensor
 from ...ops.foreign_onnx import Attribute
 
 UNKNOWN, ABSENT = AbstractOpaque("unknown"), AbstractOpaque("none")
@@ -108,11 +108,6 @@ def type_of(abstract: Abstract, symbols: Container[str] | None = None) -> onnx.T
 @functools.lru_cache(maxsize=256)
 def _parsed_type(text: str) -> onnx.TypeProto:
     return text_format.Parse(text, onnx.TypeProto())
-
-
-def items_of(abstract: Abstract) -> tuple[Abstract, ...]:
-    """An abstract for each output of a node."""
-    return abstract.items if isinstance(abstract, AbstractTuple) else (abstract,)
 
 
 def attribute_of(proto: onnx.AttributeProto) -> Attribute:

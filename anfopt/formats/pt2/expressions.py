@@ -21,6 +21,7 @@ _INFIX: dict[str, type[ast.operator]] = {
 }
 _OTHERS = re.compile(r"(OpaqueUnaryFn|BitwiseFn)_[a-z0-9_]+|[LR]Shift|Piecewise|ExprCondPair|Xor")
 _GUARD_CALLS = re.compile(rf"len|math\.\w+|torch\._?sym_\w+|{_OTHERS.pattern}")
+_REFERENCES = (ast.Name, ast.Subscript, ast.Attribute, ast.Call)
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _NUMBER = re.compile(r"[-+0-9.e]+")
 
@@ -100,18 +101,20 @@ def to_sympy(text: str, rename: Callable[[str], str]) -> str:
     return convert(parsed(text))
 
 
+def translated(text: str, spelled: Callable[[ast.expr], object]) -> str:
+    """An expression with other text for each outermost part whose spelling is not None."""
+
+    class Translator(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            found = spelled(node) if isinstance(node, _REFERENCES) else None
+            return self.generic_visit(node) if found is None else parsed(str(found))
+
+    return _unparsed(Translator().visit(copy.deepcopy(parsed(text))))
+
+
 def replaced(text: str, parts: Mapping[str, object]) -> str:
     """An expression with other text in place of the names and subscripts that `parts` lists."""
-
-    class Replacer(ast.NodeTransformer):
-        def visit(self, node: ast.AST) -> ast.AST:
-            if isinstance(node, ast.Name | ast.Subscript | ast.Attribute | ast.Call):
-                found = parts.get(ast.unparse(node))
-                if found is not None:
-                    return parsed(str(found))
-            return self.generic_visit(node)
-
-    return _unparsed(Replacer().visit(copy.deepcopy(parsed(text))))
+    return translated(text, lambda node: parts.get(ast.unparse(node)))
 
 
 def substituted(text: str, known: Mapping[str, int]) -> int | str:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import ast
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ...errors import ModelError
 from ...ir import AbstractTensor, Parameter
-from ...ir.symbolic import is_computable, parsed, value_of
+from ...ir.symbolic import is_computable, value_of
 from ...signature import structure
 from ...signature.model import Signature
 from ...signature.structure import Tree
-from .expressions import replaced
+from .expressions import replaced, translated
 
 _LAYOUT = ("._base", ".stride(", ".storage_offset(")
 
@@ -24,7 +23,7 @@ def read_guards(code: Sequence[str], signature: Signature) -> list[str]:
     fixed = {name: size for name, size in extents.items() if isinstance(size, int)}
     guards: dict[str, None] = {}
     for text in dict.fromkeys(code):
-        guard = _translated(text, lambda node: _extent(node, signature))
+        guard = translated(text, lambda node: _extent(node, signature))
         if not is_computable(guard, extents):
             advice = (
                 "it tests the memory layout of an example input; export with contiguous ones"
@@ -35,17 +34,6 @@ def read_guards(code: Sequence[str], signature: Signature) -> list[str]:
         if not value_of(guard, fixed):
             guards[guard] = None
     return list(guards)
-
-
-def _translated(text: str, spelled: Callable[[ast.expr], str | None]) -> str:
-    """An expression with other text for each outermost part that has a spelling."""
-
-    class Translator(ast.NodeTransformer):
-        def visit(self, node: ast.AST) -> ast.AST:
-            found = spelled(node) if isinstance(node, ast.expr) else None
-            return self.generic_visit(node) if found is None else parsed(found)
-
-    return replaced(ast.unparse(Translator().visit(copy.deepcopy(parsed(text)))), {})
 
 
 def _extent(node: ast.expr, signature: Signature) -> str | None:

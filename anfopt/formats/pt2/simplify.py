@@ -24,6 +24,8 @@ from ...ir import (
     ValueNode,
     callee_of,
     graph_of,
+    items_of,
+    with_extents,
 )
 from ...ir.symbolic import value_of
 from ...ops import Foreign, inline
@@ -80,14 +82,11 @@ class _Builder:
 
     def _fixed(self, abstract: Abstract) -> Abstract:
         known = self.known
-        if known and isinstance(abstract, AbstractTensor) and abstract.shape is not None:
-            dims = (substituted(n, known) if isinstance(n, str) else n for n in abstract.shape)
-            return AbstractTensor(abstract.dtype, tuple(dims))
         if known and isinstance(abstract, AbstractScalar) and abstract.symbol:
             return AbstractScalar(abstract.kind, str(substituted(abstract.symbol, known)))
         if isinstance(abstract, AbstractTuple):
             return AbstractTuple(tuple(map(self._fixed, abstract.items)))
-        return abstract
+        return with_extents(abstract, lambda n: n and substituted(n, known)) if known else abstract
 
     def _rebuilt(self, node: CNode, args: list[AnfNode], used: set[int | None]) -> AnfNode:
         callee, wanted = node.callee, self._fixed(node.abstract)
@@ -125,8 +124,7 @@ class _Builder:
             made = recognized(SourceCall(op, args, lambda op, *xs: _emit(node, op, xs)), used)
         if made is None:
             return _emit(node, op, args)
-        items = wanted.items if isinstance(wanted, AbstractTuple) else [wanted]
-        for found, item in zip(made, items, strict=False):
+        for found, item in zip(made, items_of(wanted), strict=False):
             if isinstance(found, CNode):
                 found.abstract = _sharper(found.abstract, item)
         return node.like(MakeTuple(), made) if isinstance(wanted, AbstractTuple) else made[0]
