@@ -47,6 +47,11 @@ def cleaned(path):
     [
         ("y = Flatten<axis = 2>(x)", ("2*N", "H*W")),
         ("t = Concat<axis = 0>(n, w, open)  y = Reshape(x, t)", ("N", "W", "2*H")),
+        (
+            "c = Cast<to = 7>(x)  i = Transpose<perm = [0, 2, 3, 1]>(c)"
+            "k = Sub(i, i)  y = GatherND(x, k)",
+            ("N", "H", "W", "H", "W"),
+        ),
         ("y = Concat<axis = 3>(x, x, x)", ("N", 2, "H", "3*W")),
         ("t = Concat<axis = 0>(i1, i1, i2, n)  y = Tile(x, t)", ("N", 2, "2*H", "N*W")),
         ("k = Div(h, i2)  t = Concat<axis = 0>(k, w)  y = ConstantOfShape(t)", ("H//2", "W")),

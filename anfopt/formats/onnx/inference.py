@@ -212,6 +212,12 @@ def _concat(x: _Operands) -> Sequence[Dim]:
     return dims
 
 
+@_rule("GatherND")
+def _gather_nd(x: _Operands) -> Sequence[Dim]:
+    *outer, depth = x.dims(1)
+    return [*outer, *x.dims()[depth + x.op.get("batch_dims", 0) :]]
+
+
 @_rule("Pad")
 def _pad(x: _Operands) -> Sequence[Dim]:
     dims, pads = list(x.dims()), x.values(1)
