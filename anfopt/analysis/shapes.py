@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import fractions
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -203,7 +204,7 @@ class Shapes:
         if name == "div" and not natural and result * b != a:  # ONNX rounds towards zero
             if not (isinstance(a, int) and isinstance(b, int)):
                 return self.derived("div", of=(a, b))
-            result += result < 0
+            result = int(fractions.Fraction(a, b))
         if isinstance(result, int) and abs(result) >= 2**63:
             raise OverflowError
         if natural and name != "sub":

@@ -95,7 +95,7 @@ def dims_equal(a: Dim, b: Dim) -> bool:
 
 def _computed(operation: Callable[[_Terms, _Terms], _Terms], a: Extent, b: Extent) -> Extent:
     if not isinstance(a, int | Size) or not isinstance(b, int | Size):
-        return NotImplemented  # type: ignore[no-any-return]
+        return NotImplemented
     try:
         terms = operation(_terms(a), _terms(b))
     except OverflowError:

@@ -150,7 +150,7 @@ class Signature:
         Raises InputError for a shape that is not allowed.
         """
         known: dict[str, int] = {}
-        extents: list[tuple[str, int, str, int]] = []
+        extents: list[tuple[str, int, Size, int]] = []
         for parameter in self.parameters:
             name, dims = parameter.name, _dims(parameter)
             if name not in shapes or dims is None:

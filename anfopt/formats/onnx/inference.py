@@ -30,7 +30,8 @@ from ...ir import (
 )
 from ...ir.size import product
 from ...ops import OnnxOp
-from ...ops.layout import END, onnx_rows
+from ...ops.layout import onnx_rows
+from ...ops.writer import END
 from .values import ABSENT, UNKNOWN, abstract_of, attribute_proto, tensor_proto, type_of
 
 

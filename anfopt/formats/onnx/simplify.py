@@ -139,11 +139,11 @@ class _Builder:
         if isinstance(op, Pointwise):
             return AbstractTensor(result.dtype, self.shapes.broadcast(shapes))
         recipe, sizes = (op, [x.abstract for x in node.args]), [n for dims in shapes for n in dims]
-        dims = (
+        extents = (
             self.shapes.derived(recipe, axis, of=sizes) if n is None else n
             for axis, n in enumerate(result.dims)
         )
-        return AbstractTensor(result.dtype, tuple(dims))
+        return AbstractTensor(result.dtype, tuple(extents))
 
     def _unrolled(self, node: CNode, op: OnnxOp, args: list[AnfNode]) -> AnfNode | None:
         """The steps of a `Loop` that is known to run a fixed number of them, such as anfopt's."""
