@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, TupleGetItem, callee_of, graph_of
 from ..ops import Load, Loop, Op, Permute, Reshape, Slice
-from ..ops.composite import Kernel
+from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..target import CPU, Target
 from .scratch import scratch_bytes
@@ -160,8 +160,8 @@ class _Buffers:
         op, device, footprint = node.callee, target.device, target.cost.footprint
         if isinstance(op, Loop):
             return self._loop(node, op, target)
-        if kernel := Kernel.of(op):
-            return self._composite(node, kernel, target) + self._fetched(node, device)
+        if fusion := Fusion.of(op):
+            return self._composite(node, fusion, target) + self._fetched(node, device)
         if isinstance(op, FuncGraph):
             self.hold(node, device, node.abstract.nbytes)
             return max(0, _called_bytes(op, target) - node.abstract.nbytes)
@@ -186,14 +186,14 @@ class _Buffers:
         # Plain torch stacks the strips, reorders the stack, and then joins the stages.
         return max(step, 2 * node.abstract.nbytes) if target.is_plain else step
 
-    def _composite(self, node: CNode, kernel: Kernel, target: Target) -> int:
-        size = sum(target.cost.footprint(output.abstract.nbytes) for output in kernel.outputs)
+    def _composite(self, node: CNode, fusion: Fusion, target: Target) -> int:
+        size = sum(target.cost.footprint(output.abstract.nbytes) for output in fusion.outputs)
         self.hold(node, target.device, size)
-        if kernel.is_tuple:
+        if fusion.is_tuple:
             self.tuples.add(node)
         if not target.is_tuned:  # its operators run one by one
-            return _called_bytes(kernel.graph, target) - size
-        return target.cost.footprint(kernel.block_bytes) if target.fuses_in_blocks else 0
+            return _called_bytes(fusion.graph, target) - size
+        return target.cost.footprint(fusion.block_bytes) if target.fuses_in_blocks else 0
 
     def _fetched(self, node: CNode, device: str) -> int:
         """The bytes of the operands that are copied from other devices."""

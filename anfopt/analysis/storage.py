@@ -38,7 +38,7 @@ from ..ops import (
     Softmax,
     Window,
 )
-from ..ops.composite import Kernel
+from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 
 _ROW_MAJOR = Linear | MatMul | Softmax | LayerNorm | GroupNorm
@@ -62,14 +62,14 @@ def allocates(node: AnfNode) -> bool:
         return False
     if isinstance(node.callee, TupleGetItem):  # these two make a buffer for each item
         source = callee_of(node.args[0])
-        return isinstance(source, Loop) or Kernel.of(source) is not None
+        return isinstance(source, Loop) or Fusion.of(source) is not None
     return _shares(node) is Shares.NONE
 
 
 def _shares(node: CNode) -> Shares:
     op = node.callee
     if isinstance(op, FuncGraph):
-        return Shares.NONE if Kernel.of(op) else Shares.ANY
+        return Shares.NONE if Fusion.of(op) else Shares.ANY
     if op.shares is Shares.FIRST and isinstance(source := node.args[0].abstract, AbstractTensor):
         return Shares.FIRST if source.dtype == node.tensor.dtype else Shares.NONE
     return op.shares

@@ -42,8 +42,8 @@ def space_of(node: CNode) -> tuple[int, ...] | None:
 
 
 @attrs.frozen
-class Kernel:
-    """A composite that one sweep over `shape` computes: pointwise steps, and sums over `axes`."""
+class Fusion:
+    """A composite that one kernel computes over `shape`: pointwise steps, and sums over `axes`."""
 
     graph: FuncGraph
     shape: tuple[int, ...]
@@ -56,7 +56,7 @@ class Kernel:
     """Buffers, and what is added into each."""
 
     @classmethod
-    def of(cls, callee: object) -> Kernel | None:
+    def of(cls, callee: object) -> Fusion | None:
         """None for anything but a composite of this form; other graphs are ordinary calls."""
         if not isinstance(callee, FuncGraph) or callee.attrs.get(COMPOSITE_TYPE) != FUSED:
             return None

@@ -21,7 +21,7 @@ from ..ir import (
 )
 from ..ir.abstract import described
 from ..ops import Concat, Loop, Op, Reduction, Refusal, Slice, node_type, piece_of
-from ..ops.composite import Kernel
+from ..ops.composite import Fusion
 from ..passbase import PassContext
 from .model import Decision, Node, Outcome
 from .regions import SPAN, plain_name, region_numbers
@@ -104,7 +104,7 @@ class _Fates:
                     self.devices[name][node.device or context.device] = None
                     if node in numbers:
                         self.regions[name][numbers[node]] = None
-                    elif Kernel.of(node.callee):
+                    elif Fusion.of(node.callee):
                         self.kernels[name] = node.name
         keys = {node.name: _key(node) for node in calls}
         for node in order:
@@ -121,7 +121,7 @@ class _Fates:
         if isinstance(node.callee, _PLUMBING):
             return set()
         key = _key(node)
-        if not isinstance(node.callee, Loop) and not Kernel.of(node.callee):
+        if not isinstance(node.callee, Loop) and not Fusion.of(node.callee):
             if key not in self.own or node.is_split:
                 self.own[key] = node
             self.heirs.update(dict.fromkeys(node.origins[1:], key))
@@ -225,7 +225,7 @@ def _is_input(node: AnfNode) -> bool:
 
 def _key(node: CNode) -> str:
     """The name that a node hands on to whatever is made of it."""
-    if isinstance(node.callee, Loop) or Kernel.of(node.callee):
+    if isinstance(node.callee, Loop) or Fusion.of(node.callee):
         return node.name
     return node.origins[0] if node.origins else plain_name(node)
 

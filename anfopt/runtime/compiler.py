@@ -73,7 +73,7 @@ class Compiler:
 
     def _function(self, node: CNode, device: Device, scope: Scope) -> Callable[..., Any]:
         callee = node.callee
-        if group := composite.Kernel.of(callee):
+        if group := composite.Fusion.of(callee):
             return device.fused(group)
         if isinstance(callee, FuncGraph):
             return self.program(callee, device, "call", scope.kernels)

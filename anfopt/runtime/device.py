@@ -91,7 +91,7 @@ class Device:
         """For a primitive. It may write its result into operand `overwritten`."""
         return kernels.select(node, self.place, overwritten)
 
-    def fused(self, group: composite.Kernel) -> Callable[..., Any]:
+    def fused(self, group: composite.Fusion) -> Callable[..., Any]:
         raise DeviceError(f"a fused kernel cannot run on {self.name}")
 
     def tuned(self, plain: dict[CNode, Kernel], scope: Scope) -> tuple[dict[CNode, Kernel], int]:

@@ -12,7 +12,7 @@ import torch
 from ...analysis.storage import Storage
 from ...ir import AnfNode, CNode, ValueNode
 from ...ops import Expand
-from ...ops.composite import BLOCK, Kernel, as_sum, is_sum
+from ...ops.composite import BLOCK, Fusion, as_sum, is_sum
 from ...ops.statistics import accumulator
 from ..buffers import memory_order
 from . import kernels, pages
@@ -31,10 +31,10 @@ class _Step(NamedTuple):
 class BlockRunner:
     """Keeps nothing between calls. Blocks follow one another, so every run gives the same bits."""
 
-    def __init__(self, kernel: Kernel, block: int = BLOCK) -> None:
-        self.kernel, self.block = kernel, block
-        storage = Storage(kernel.graph)
-        last = {arg: node for node in kernel.steps for arg in (node, *node.args)}
+    def __init__(self, fusion: Fusion, block: int = BLOCK) -> None:
+        self.fusion, self.block = fusion, block
+        storage = Storage(fusion.graph)
+        last = {arg: node for node in fusion.steps for arg in (node, *node.args)}
         self._constants: dict[AnfNode, Any] = {a: a.value for a in last if isinstance(a, ValueNode)}
         self._steps = [
             _Step(
@@ -42,38 +42,38 @@ class BlockRunner:
                 self._function(node, storage),
                 tuple(each for each in {node, *node.args} if last[each] is node),
             )
-            for node in kernel.steps
+            for node in fusion.steps
         ]
 
     def _function(self, node: CNode, storage: Storage) -> Callable[..., torch.Tensor] | None:
         if is_sum(node):
-            axes, wide = self.kernel.axes, accumulator(node.args[0].tensor.dtype)
+            axes, wide = self.fusion.axes, accumulator(node.args[0].tensor.dtype)
             return lambda x: x.sum(axes, True, dtype=wide)
         if isinstance(node.callee, Expand):
             return None
         return kernels.select(node, storage.overwritten(node))
 
     def __call__(self, *args: torch.Tensor) -> Any:
-        kernel = self.kernel
-        inputs: dict[AnfNode, torch.Tensor] = dict(zip(kernel.graph.parameters, args, strict=True))
-        totals = {value: inputs.pop(buffer) for buffer, value in kernel.added}
-        order = memory_order(kernel.shape, list(inputs.values()))
+        fusion = self.fusion
+        inputs: dict[AnfNode, torch.Tensor] = dict(zip(fusion.graph.parameters, args, strict=True))
+        totals = {value: inputs.pop(buffer) for buffer, value in fusion.added}
+        order = memory_order(fusion.shape, list(inputs.values()))
         results: dict[AnfNode, torch.Tensor] = {}
-        for node in kernel.outputs:
+        for node in fusion.outputs:
             if isinstance(node, CNode) and is_sum(node):
                 wide = accumulator(node.args[0].tensor.dtype)
                 totals[node] = _empty(node, order, wide).zero_()
             else:
                 results[node] = _empty(node, order, node.tensor.dtype)
-        for box in _boxes(kernel.shape, order, self.block):
+        for box in _boxes(fusion.shape, order, self.block):
             self._run(box, inputs, results, totals)
-        for node in kernel.outputs:
+        for node in fusion.outputs:
             if isinstance(node, CNode) and is_sum(node):
                 divisor = as_sum(node).divisor
                 total = totals[node].div_(divisor) if divisor else totals[node]
                 results[node] = total.to(node.tensor.dtype)
-        outputs = tuple(results[node] for node in kernel.outputs)
-        return outputs if kernel.is_tuple else outputs[0]
+        outputs = tuple(results[node] for node in fusion.outputs)
+        return outputs if fusion.is_tuple else outputs[0]
 
     def _run(
         self,
@@ -82,7 +82,7 @@ class BlockRunner:
         results: dict[AnfNode, torch.Tensor],
         totals: dict[AnfNode, torch.Tensor],
     ) -> None:
-        shape = list(self.kernel.shape)
+        shape = list(self.fusion.shape)
         for axis, _, length in box:
             shape[axis] = length
         values: dict[AnfNode, Any] = {p: _cut(x, box, len(shape)) for p, x in inputs.items()}

@@ -24,7 +24,7 @@ class Cpu(Device):
     def kernel(self, node: CNode, overwritten: int | None) -> Callable[..., Any]:
         return kernels.select(node, overwritten)
 
-    def fused(self, group: composite.Kernel) -> Callable[..., Any]:
+    def fused(self, group: composite.Fusion) -> Callable[..., Any]:
         return BlockRunner(group)
 
     def tuned(self, plain: dict[CNode, Kernel], scope: Scope) -> tuple[dict[CNode, Kernel], int]:

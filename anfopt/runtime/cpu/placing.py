@@ -60,7 +60,7 @@ def _suits_block(node: CNode) -> bool:
     only while it counts strips twice.
     """
     op = node.callee
-    is_call = isinstance(op, FuncGraph) and not composite.Kernel.of(op)
+    is_call = isinstance(op, FuncGraph) and not composite.Fusion.of(op)
     has_graphs = is_call or any(map(graph_of, node.args))
     return not (has_graphs or _is_large(node) or isinstance(op, Collective))
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ...ir import AnfNode, CNode
-from ...ops.composite import Kernel, as_sum, is_sum
+from ...ops.composite import Fusion, as_sum, is_sum
 from ...ops.formulas import formula
 from ...ops.statistics import accumulator
 
@@ -80,10 +80,10 @@ class _Axis(NamedTuple):
 
 
 def generate(
-    kernel: Kernel, order: Sequence[int], strides: Sequence[Sequence[int]], atomic: bool
+    fusion: Fusion, order: Sequence[int], strides: Sequence[Sequence[int]], atomic: bool
 ) -> Source:
     """`strides` are those of each operand and result, with 0 along the axes that it lacks."""
-    return _Writer(kernel, order, strides, atomic).source()
+    return _Writer(fusion, order, strides, atomic).source()
 
 
 def _merged(
@@ -124,18 +124,18 @@ def _number(value: float, dtype: torch.dtype) -> str:
 
 class _Writer:
     def __init__(
-        self, kernel: Kernel, order: Sequence[int], strides: Sequence[Sequence[int]], atomic: bool
+        self, fusion: Fusion, order: Sequence[int], strides: Sequence[Sequence[int]], atomic: bool
     ) -> None:
-        self.kernel, self.atomic = kernel, atomic
-        shape, parameters = kernel.shape, kernel.graph.parameters
+        self.fusion, self.atomic = fusion, atomic
+        shape, parameters = fusion.shape, fusion.graph.parameters
         moving = [axis for axis in order if shape[axis] > 1]
         self.axes = {
-            "x": _merged(shape, [a for a in moving if a not in kernel.axes], strides),
-            "r": _merged(shape, [a for a in moving if a in kernel.axes], strides),
+            "x": _merged(shape, [a for a in moving if a not in fusion.axes], strides),
+            "r": _merged(shape, [a for a in moving if a in fusion.axes], strides),
         }
         self.kept, self.summed = (math.prod(a.size for a in self.axes[index]) for index in "xr")
         # The tile is long in the direction of memory.
-        if moving and moving[-1] in kernel.axes:
+        if moving and moving[-1] in fusion.axes:
             self.columns = min(_power_of_two(self.summed), _TILE)
             self.rows = min(_power_of_two(self.kept), _TILE // self.columns)
         else:
@@ -153,14 +153,14 @@ class _Writer:
         reach = max(sum(n * step for n, step in zip(shape, own, strict=True)) for own in strides)
         self.is_large = max(reach, 2 * math.prod(shape)) + _TILE >= 1 << 31
         self.pointers = len(strides)
-        self.targets = {node: i for i, node in enumerate(kernel.outputs, len(parameters))}
-        self.targets |= {value: parameters.index(buffer) for buffer, value in kernel.added}
+        self.targets = {node: i for i, node in enumerate(fusion.outputs, len(parameters))}
+        self.targets |= {value: parameters.index(buffer) for buffer, value in fusion.added}
         self.names: dict[AnfNode, str] = {
-            node: f"v{i}" for i, node in enumerate((*parameters, *kernel.steps))
+            node: f"v{i}" for i, node in enumerate((*parameters, *fusion.steps))
         }
 
     def source(self) -> Source:
-        sums = [node for node in self.kernel.steps if is_sum(node)]
+        sums = [node for node in self.fusion.steps if is_sum(node)]
         tile = f"[{self.rows}, {self.columns}]"
 
         def zeros(suffix: str) -> list[str]:
@@ -197,15 +197,15 @@ class _Writer:
         return Source(text, self.tiles * self.parts)
 
     def _body(self) -> list[str]:
-        lines, buffers = [], dict(self.kernel.added)
-        for index, node in enumerate(self.kernel.graph.parameters):
+        lines, buffers = [], dict(self.fusion.added)
+        for index, node in enumerate(self.fusion.graph.parameters):
             if node not in buffers:
                 address, mask = self._address(index)
                 widen = f".to({_type(accumulator(node.tensor.dtype))})"
                 widen *= node.tensor.dtype.is_floating_point
                 lines.append(f"{self.names[node]} = tl.load({address}, {mask}){widen}")
                 lines += self._store(node)
-        for step in self.kernel.steps:
+        for step in self.fusion.steps:
             name, dtype = self.names[step], step.tensor.dtype
             if is_sum(step):
                 lines.append(f"{name}_run += tl.where(r_in, {self.names[step.args[0]]}, 0.0)")
@@ -236,7 +236,7 @@ class _Writer:
         index = self.targets[node]
         address, mask = self._address(index)
         value = f"{self.names[node]}{suffix}.to({_type(node.tensor.dtype)})"
-        if index < len(self.kernel.graph.parameters):
+        if index < len(self.fusion.graph.parameters):
             if self.atomic:
                 return [f'tl.atomic_add({address}, {value}, {mask}, sem="relaxed")']
             value = f"tl.load({address}, {mask}) + {value}"

@@ -36,7 +36,7 @@ class Cuda(Device):
             return lambda x, *rest: op.lower(channels_last(x), *rest)  # as tensor cores want it
         return super().kernel(node, overwritten)
 
-    def fused(self, group: composite.Kernel) -> Callable[..., Any]:
+    def fused(self, group: composite.Fusion) -> Callable[..., Any]:
         if importlib.util.find_spec("triton") is None:
             raise DeviceError(
                 f"a fused kernel needs Triton to run on {self.name}: pip install triton, "

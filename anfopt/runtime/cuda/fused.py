@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...ops.composite import Kernel
+from ...ops.composite import Fusion
 from ..buffers import memory_order
 from .codegen import Source, generate
 
@@ -40,37 +40,37 @@ def jit_function(text: str) -> Any:
 class TritonRunner:
     """Keeps code between calls, and never a buffer."""
 
-    def __init__(self, kernel: Kernel, device: torch.device) -> None:
-        self.kernel, self.device = kernel, device
-        self._is_atomic = kernel.is_atomic
+    def __init__(self, fusion: Fusion, device: torch.device) -> None:
+        self.fusion, self.device = fusion, device
+        self._is_atomic = fusion.is_atomic
         self._variants: dict[Hashable, Variant] = {}
 
     def __call__(self, *args: torch.Tensor) -> Any:
         source, strides = self.variant(args)
         results = tuple(
             torch.empty_strided(node.tensor.sizes, own, dtype=node.tensor.dtype, device=self.device)
-            for node, own in zip(self.kernel.outputs, strides, strict=True)
+            for node, own in zip(self.fusion.outputs, strides, strict=True)
         )
         on_gpu = self.device.type == "cuda"  # else Triton's interpreter runs it
         with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
             jit_function(source.text)[(source.programs,)](*args, *results)
-        return results if self.kernel.is_tuple else results[0]
+        return results if self.fusion.is_tuple else results[0]
 
     def variant(self, args: Sequence[torch.Tensor]) -> Variant:
         """The code for these operands, under torch's present setting for determinism."""
         atomic = self._is_atomic and not torch.are_deterministic_algorithms_enabled()
         key = atomic, *(x.stride() for x in args)
         if key not in self._variants:
-            kernel, buffers = self.kernel, dict(self.kernel.added)
-            pairs = zip(kernel.graph.parameters, args, strict=True)
-            order = memory_order(kernel.shape, [x for p, x in pairs if p not in buffers])
-            shapes = [node.tensor.sizes for node in kernel.outputs]
+            fusion, buffers = self.fusion, dict(self.fusion.added)
+            pairs = zip(fusion.graph.parameters, args, strict=True)
+            order = memory_order(fusion.shape, [x for p, x in pairs if p not in buffers])
+            shapes = [node.tensor.sizes for node in fusion.outputs]
             made = [torch.empty_permuted(shape, order, device="meta").stride() for shape in shapes]
             layouts = [*((x.shape, x.stride()) for x in args), *zip(shapes, made, strict=True)]
             strides = [
-                [0] * (len(kernel.shape) - len(shape))
+                [0] * (len(fusion.shape) - len(shape))
                 + [step * (n > 1) for n, step in zip(shape, own, strict=True)]
                 for shape, own in layouts
             ]
-            self._variants[key] = Variant(generate(kernel, order, strides, atomic), made)
+            self._variants[key] = Variant(generate(fusion, order, strides, atomic), made)
         return self._variants[key]

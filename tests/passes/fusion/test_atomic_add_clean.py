@@ -19,7 +19,7 @@ from anfopt.ir import (
     to_text,
 )
 from anfopt.ops import Pointwise, Reduce
-from anfopt.ops.composite import Kernel
+from anfopt.ops.composite import Fusion
 from anfopt.ops.state import UpdateState
 from anfopt.pipeline.running import available_passes
 from anfopt.runtime.cpu.blocks import BlockRunner
@@ -137,7 +137,7 @@ def test_the_rewrite(traced):
     assert buffer.callee.attrs == {"composite_type": "atomic_clean"}
     assert buffer.abstract == AbstractTensor(torch.float32, (1, 7))
     assert call.callee.output.callee == Depend() and len(call.abstract.items) == 2
-    ((_, added),) = Kernel.of(call.callee).added
+    ((_, added),) = Fusion.of(call.callee).added
     assert added.callee.enable_atomic_add
     assert_equivalent(source, graph)
     assert to_text(anfopt.optimize(graph, passes=ATOMIC[1:]).graph) == to_text(graph)
@@ -196,7 +196,7 @@ def test_no_clean_up_removes_merges_or_reorders_the_zeroing(case):
         assert effects(cleaned) == effects(graph), name
         for node in cleaned.all_cnodes():
             if isinstance(node.callee, FuncGraph) and node.args:
-                assert Kernel.of(node.callee), name
+                assert Fusion.of(node.callee), name
         module = anfopt.to_module(cleaned)
         for seed in range(2):
             assert_equivalent(source, module, seed=seed)

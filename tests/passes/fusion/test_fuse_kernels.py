@@ -9,7 +9,7 @@ from anfopt.check.compare import relative_error
 from anfopt.formats import for_torch, source_runner
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter, to_text
 from anfopt.ops import Flip, Moments, Pointwise, Reduce
-from anfopt.ops.composite import Kernel
+from anfopt.ops.composite import Fusion
 from anfopt.passes.fusion.grouping import MAX_NODES
 from anfopt.passes.selection import origin_names
 from anfopt.testing import assert_equivalent, graphs, strategies
@@ -24,7 +24,7 @@ def fuse(graph, *passes, inputs=None, **options):
 
 def kernels(graph):
     calls = [node for node in graph.all_cnodes() if isinstance(node.callee, FuncGraph)]
-    return [[step.type_name for step in Kernel.of(node.callee).steps] for node in calls]
+    return [[step.type_name for step in Fusion.of(node.callee).steps] for node in calls]
 
 
 def test_pointwise_broadcast_cast_and_sum_share_a_kernel(traced):

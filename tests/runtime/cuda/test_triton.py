@@ -17,7 +17,7 @@ from anfopt.check.compare import compare_outputs
 from anfopt.errors import DeviceError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ValueNode
 from anfopt.ops import Pointwise, Reduce
-from anfopt.ops.composite import Kernel
+from anfopt.ops.composite import Fusion
 from anfopt.ops.formulas import FLOATS
 from anfopt.runtime.cuda.fused import TritonRunner, jit_function
 from anfopt.runtime.devices import device_named
@@ -48,10 +48,10 @@ def sources(graph, inputs=()):
     """For each kernel of the graph, its source and the types of its pointers."""
     known = dict(zip(graph.parameters, inputs, strict=False))
     for node in graph.cnodes():
-        if kernel := Kernel.of(node.callee):
+        if fusion := Fusion.of(node.callee):
             args = [known.get(a, torch.empty(a.tensor.sizes, device="meta")) for a in node.args]
-            source = TritonRunner(kernel, torch.device("cuda")).variant(args).source
-            yield source, [each.tensor.dtype for each in (*node.args, *kernel.outputs)]
+            source = TritonRunner(fusion, torch.device("cuda")).variant(args).source
+            yield source, [each.tensor.dtype for each in (*node.args, *fusion.outputs)]
 
 
 def compiled(graph, inputs=()):
@@ -134,7 +134,7 @@ def test_triton_is_optional(fused, monkeypatch):
     assert_equivalent(long_sum((4, 99)), anfopt.to_module(graph))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(DeviceError, match="needs Triton to run on cuda:0"):
-        device_named("cuda:0").fused(Kernel.of(graph.output.callee))
+        device_named("cuda:0").fused(Fusion.of(graph.output.callee))
 
 
 def on_gpu(x):
