@@ -108,6 +108,12 @@ def test_links_and_commands_in_the_text(page, mention):
             assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
 
 
+@each_page
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:anfopt|passes|tests|benchmarks)/[^`\s]*)`", prose_of(page))
+    assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
 def test_the_readme_lists_every_page():
     pages = [*PAGES[1:], "CHANGELOG.md"]
     assert [page for page in pages if f"]({page})" not in text_of("README.md")] == []
