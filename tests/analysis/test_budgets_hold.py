@@ -5,7 +5,6 @@ The allocations are those that torch's profiler counts, so no result depends on 
 
 from unittest import mock
 
-import attrs
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,8 +106,10 @@ def as_if_large():
     """Small buffers are counted twice, for gaps in the heap. That would hide a fault here."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # kernels also take a small buffer for each thread
-    with mock.patch.object(cost, "_CPU", attrs.evolve(cost._CPU, heap_limit=0)):
-        yield
+    limit = cost.CPU.heap_limit
+    object.__setattr__(cost.CPU, "heap_limit", 0)  # in place: the runtime's target holds it too
+    yield
+    object.__setattr__(cost.CPU, "heap_limit", limit)
     torch.set_num_threads(threads)
 
 
