@@ -14,10 +14,11 @@ import typer
 from anfopt.check.measure import Job, matmul_rate, measure
 from anfopt.cli import execute
 from anfopt.cli.paths import require_writable
-from anfopt.cli.terminal import complain, flops, say
+from anfopt.cli.terminal import complain, say
 from anfopt.errors import InputError
 from anfopt.pipeline.arguments import default_device
 from anfopt.support.files import replacing
+from anfopt.support.sizes import format_flops
 from anfopt.target.machine import require_present
 
 from .budgets import print_budgets, run_budgets
@@ -86,7 +87,9 @@ def benchmark(
         require_writable(json_path, (".json",))
     require_present(device)
     rate, threads = matmul_rate(device), torch.get_num_threads()
-    say(f"torch {torch.__version__}, {device}, {threads} threads, matmul {flops(rate)}FLOP/s\n")
+    say(
+        f"torch {torch.__version__}, {device}, {threads} threads, matmul {format_flops(rate)}FLOP/s\n"
+    )
     setting = {"torch": torch.__version__, "device": device, "threads": threads, "scale": scale}
     done: dict[str, list] = {"workloads": [], "small": [], "budgets": []}
     for name in dict.fromkeys(workloads or SIZES[sizes]):

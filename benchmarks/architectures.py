@@ -24,8 +24,9 @@ import anfopt
 from anfopt.check.compare import tolerance
 from anfopt.check.engines import tuned_file
 from anfopt.check.measure import Job, Measurement, Runner, measure
-from anfopt.cli.terminal import complain, say, size, table
+from anfopt.cli.terminal import complain, say, table
 from anfopt.errors import BudgetError
+from anfopt.support.sizes import format_size
 
 from .workloads import enliven, ramp_input
 
@@ -225,7 +226,7 @@ class Outcome:
         return error <= tolerance(torch.float32) and memory <= self.budget + SLACK
 
     def row(self) -> list[str]:
-        sizes = map(size, (self.eager, self.budget, self.predicted, self.measured.memory))
+        sizes = map(format_size, (self.eager, self.budget, self.predicted, self.measured.memory))
         verdict = "FAILED" if not self.is_right else "refused" if self.refusal else "fits"
         times = (self.eager_seconds, self.library_seconds, self.measured.seconds)
         rest = f"{self.recomputed:.0%}", f"{self.measured.error:.1e}", verdict

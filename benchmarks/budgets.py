@@ -13,9 +13,10 @@ import anfopt
 from anfopt.check.compare import relative_error, tolerance
 from anfopt.check.engines import tuned_file
 from anfopt.check.measure import Job, Measurement, measure
-from anfopt.cli.terminal import complain, say, size, table
+from anfopt.cli.terminal import complain, say, table
 from anfopt.errors import BudgetError
 from anfopt.ir import FuncGraph
+from anfopt.support.sizes import format_size
 
 from .results import Target
 from .workloads import WORKLOADS, build
@@ -143,7 +144,7 @@ def _used(eager: Measurement) -> int:
 
 
 def _trial(name: str, label: str, graph: FuncGraph, budget: int, job: Job) -> Trial:
-    complain(f"{name}: {label}, {size(budget)}...")
+    complain(f"{name}: {label}, {format_size(budget)}...")
     output, start = graph.output.abstract.nbytes, time.perf_counter()
     try:
         result = anfopt.optimize(graph, max_memory=budget, device=job.device)
@@ -189,13 +190,28 @@ def print_budgets(outcome: Budgets) -> None:
     eager = outcome.eager
     trials: Sequence[Trial] = [*outcome.trials.values(), *filter(None, [outcome.grown])]
     rows = [
-        ["eager torch", "", "", "", size(eager.memory), "", f"{eager.seconds:.3f} s", "", "", ""]
+        [
+            "eager torch",
+            "",
+            "",
+            "",
+            format_size(eager.memory),
+            "",
+            f"{eager.seconds:.3f} s",
+            "",
+            "",
+            "",
+        ]
     ]
     for trial in trials:
-        cells = [size(trial.budget), f"{trial.planning_seconds:.2f} s", size(trial.predicted)]
+        cells = [
+            format_size(trial.budget),
+            f"{trial.planning_seconds:.2f} s",
+            format_size(trial.predicted),
+        ]
         if got := trial.measured:
             cells += [
-                size(got.memory),
+                format_size(got.memory),
                 "yes" if trial.memory <= trial.budget + outcome.slack else "NO",
                 f"{got.seconds:.3f} s",
                 "-" if trial is outcome.grown else f"{got.seconds / eager.seconds:.2f}x",

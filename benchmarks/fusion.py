@@ -18,9 +18,10 @@ import torch
 import anfopt
 from anfopt.check.compare import tolerance
 from anfopt.check.measure import Job, Runner, measure
-from anfopt.cli.terminal import complain, say, size, table
+from anfopt.cli.terminal import complain, say, table
 from anfopt.errors import AnfoptError
 from anfopt.pipeline.arguments import default_device
+from anfopt.support.sizes import format_size
 from anfopt.target.machine import require_present
 
 from .results import Target
@@ -113,7 +114,7 @@ def run_case(case: str, device: str, compiled: bool, bandwidth: float) -> list[T
                 f"{got.seconds * 1e3:.2f} ms",
                 f"{eager.seconds / got.seconds:.1f}x",
                 f"{read / got.seconds / bandwidth:.0%}",
-                size(got.memory),
+                format_size(got.memory),
                 "-" if got.error is None else f"{got.error:.1e}",
             ]
             for name, got in found.items()

@@ -15,8 +15,9 @@ from anfopt.check.compare import tolerance
 from anfopt.check.engines import plain_file
 from anfopt.check.measure import Job, measure
 from anfopt.cli import execute
-from anfopt.cli.terminal import complain, size, table
+from anfopt.cli.terminal import complain, table
 from anfopt.errors import InputError
+from anfopt.support.sizes import format_size
 
 from .engines import export_onnx
 from .results import Target, print_targets
@@ -48,15 +49,22 @@ def run(name: str, scale: float, calls: int, overlapped: bool, folder: Path) -> 
     if overlapped and slowdown:
         strategy = {"regions": [{"halo": "recompute"}]}
         results["overlapped tiles"] = anfopt.optimize(graph, strategy=strategy, max_memory=budget)
-    rows = [["original", f"{before.seconds:.2f} s", "", size(before.memory), "", ""]]
+    rows = [["original", f"{before.seconds:.2f} s", "", format_size(before.memory), "", ""]]
     measured = []
     for label, result in results.items():
         anfopt.save(result.graph, saved)
         measured.append(got := measure(job))
-        cells = [f"{got.seconds:.2f} s", f"{got.seconds / before.seconds:.2f}x", size(got.memory)]
-        rows.append([label, *cells, size(result.report.after.memory_plain), f"{got.error:.1e}"])
+        cells = [
+            f"{got.seconds:.2f} s",
+            f"{got.seconds / before.seconds:.2f}x",
+            format_size(got.memory),
+        ]
+        rows.append(
+            [label, *cells, format_size(result.report.after.memory_plain), f"{got.error:.1e}"]
+        )
     table(
-        [f"{name} in {size(budget)}", "time", "of original", "memory", "predicted", "error"], rows
+        [f"{name} in {format_size(budget)}", "time", "of original", "memory", "predicted", "error"],
+        rows,
     )
     after = measured[0]
     targets = [

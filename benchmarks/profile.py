@@ -16,13 +16,14 @@ import typer
 import anfopt
 from anfopt.check.measure import matmul_rate
 from anfopt.cli import execute
-from anfopt.cli.terminal import complain, flops, say, table
+from anfopt.cli.terminal import complain, say, table
 from anfopt.errors import InputError
 from anfopt.runtime.cpu import arena, heap
 from anfopt.runtime.cpu.native.abi import Kind
 from anfopt.runtime.cpu.native.batch import Batch
 from anfopt.runtime.device import Workspace
 from anfopt.runtime.program import Instruction, Program
+from anfopt.support.sizes import format_flops
 
 from .workloads import WORKLOADS, build
 
@@ -166,7 +167,7 @@ def profile(
             ]
         )
     table(["workload", "time", "of matmul", *KINDS, "page faults", "system time"], rows)
-    say(f"{torch.get_num_threads()} threads, matmul {flops(rate)}FLOP/s")
+    say(f"{torch.get_num_threads()} threads, matmul {format_flops(rate)}FLOP/s")
 
 
 def _print_labels(name: str, got: Profile) -> None:

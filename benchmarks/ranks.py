@@ -18,13 +18,14 @@ import typer
 import anfopt
 from anfopt.check.compare import relative_error, tolerance
 from anfopt.cli import execute
-from anfopt.cli.terminal import complain, say, size, table
+from anfopt.cli.terminal import complain, say, table
 from anfopt.distributed import shard_inference
 from anfopt.distributed.inference import plan_rank
 from anfopt.ops import Collective
 from anfopt.passbase import Ranks
 from anfopt.support.files import replacing
 from anfopt.support.host import ResidentMeter
+from anfopt.support.sizes import format_size
 
 from .results import Target
 from .workloads import WORKLOADS, build
@@ -127,7 +128,7 @@ def traffic(name: str, scale: float, counts: list[int]) -> list[list[str]]:
         report = context.report
         work = max(rank.flops for rank in report.ranks)
         messages = sum(isinstance(node.callee, Collective) for node in local.cnodes())
-        sent = size(max(rank.sent for rank in report.ranks))
+        sent = format_size(max(rank.sent for rank in report.ranks))
         rows.append([name, str(count), f"{work / 1e9:.1f}", sent, str(messages)])
     return rows
 
@@ -159,7 +160,7 @@ def main(
         [
             [
                 *(name, str(count), f"{trial.seconds:.2f} s"),
-                *(size(max(each)) for each in (trial.memory, trial.predicted, trial.sent)),
+                *(format_size(max(each)) for each in (trial.memory, trial.predicted, trial.sent)),
                 f"{trial.error:.1e}",
             ]
             for name, trials in results.items()

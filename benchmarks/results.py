@@ -9,7 +9,8 @@ import torch
 
 from anfopt.check.compare import tolerance
 from anfopt.check.measure import Measurement
-from anfopt.cli.terminal import flops, say, size, table
+from anfopt.cli.terminal import say, table
+from anfopt.support.sizes import format_flops, format_size
 
 ENGINES = {
     "eager": "eager torch",
@@ -158,14 +159,14 @@ def print_outcome(outcome: Outcome, rate: float) -> None:
             f"{got.seconds:.3f} s",
             f"{eager.seconds / got.seconds:.2f}x" if eager else "-",
             f"{outcome.flops / got.seconds / rate:.0%}",
-            size(got.memory),
-            size(outcome.predicted.get(name)),
+            format_size(got.memory),
+            format_size(outcome.predicted.get(name)),
             "-" if got.error is None else f"{got.error:.1e}",
         ]
         for name, got in outcome.engines.items()
     ]
-    title = f"{outcome.workload}, {flops(outcome.flops)}FLOP"
-    title += f", budget {size(outcome.budget)}" if outcome.budget else ""
+    title = f"{outcome.workload}, {format_flops(outcome.flops)}FLOP"
+    title += f", budget {format_size(outcome.budget)}" if outcome.budget else ""
     table([title, "time", "speed-up", "of matmul", "memory", "predicted", "error"], rows)
     say()
 

@@ -15,8 +15,9 @@ import torch
 import anfopt
 from anfopt.check.engines import plain_file, tuned_file
 from anfopt.check.measure import Job
-from anfopt.cli.terminal import complain, size
+from anfopt.cli.terminal import complain
 from anfopt.errors import ModelError
+from anfopt.support.sizes import format_size
 
 from .budgets import MIB
 from .engines import compiled, eager, export_onnx, onnx_runtime, tuned
@@ -114,7 +115,7 @@ def run_small(case: Case, engines: Engines) -> Small:
 
 def _optimize(case: Case, saved: Path, budget: int | None) -> _Optimized | None:
     """Run the real command. None if the budget cannot be met; `saved` is then as it was."""
-    complain(f"{case.name}: optimizing{f' for {size(budget)}' if budget else ''}...")
+    complain(f"{case.name}: optimizing{f' for {format_size(budget)}' if budget else ''}...")
     report = saved.with_name("report.json")
     flags = ["-o", saved, "--device", case.job.device, "--report", report, "--no-verify"]
     flags += ["--max-memory", f"{budget}B"] if budget else []

@@ -20,9 +20,10 @@ import typer
 from torch import nn
 
 from anfopt.cli import execute
-from anfopt.cli.terminal import say, size, table
+from anfopt.cli.terminal import say, table
 from anfopt.distributed import ShardedOptimizer, shard_gradients
 from anfopt.support.host import ResidentMeter
+from anfopt.support.sizes import format_size
 
 from .results import Target, print_targets
 
@@ -126,11 +127,16 @@ def main(
     for name in MODELS:
         found = compare(name, ranks, steps, rounds)
         rows = [
-            [engine, f"{got['seconds']:.3f} s", size(int(got["memory"])), f"{got['loss']:.6f}"]
+            [
+                engine,
+                f"{got['seconds']:.3f} s",
+                format_size(int(got["memory"])),
+                f"{got['loss']:.6f}",
+            ]
             for engine, got in found.items()
         ]
         ours = found.pop(OURS)
-        table([f"{name}, {size(int(ours['weights']))}", "step", "memory", "last loss"], rows)
+        table([f"{name}, {format_size(int(ours['weights']))}", "step", "memory", "last loss"], rows)
         say()
         for key, label, bound in (("seconds", "step time", 1.1), ("memory", "memory", 1.0)):
             best = min(got[key] for got in found.values())

@@ -29,7 +29,7 @@ from ..support.files import replacing
 from ..support.host import available_memory
 from ..support.sizes import format_flops, format_size
 from ..target.machine import device_of_rank, enter_rank, require_present
-from . import _explained
+from .failures import explained
 from .inputs import read_inputs
 from .optimizing import print_refusals
 from .options import Plan
@@ -137,7 +137,7 @@ def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder:
         store.set_timeout(datetime.timedelta(seconds=run.timeout))
         _serve(run, rank, target, store=store, rank=rank, world_size=count)
     except Exception as error:
-        status, message = _explained(error)
+        status, message = explained(error)
         if not isinstance(error, AnfoptError):
             message = f"rank {rank} failed: {message}"
         lost = isinstance(error, RankError) and isinstance(error.__cause__, RuntimeError)
