@@ -128,3 +128,10 @@ def test_a_sum_of_many_selections_has_a_bound(written):
     body = f"{picks}  y = Concat<axis = 1>({', '.join(f'p{i}' for i in range(22))})"
     graph = anfopt.load(written(body, "float[1, 2, 3, 4] x", "int64[] y"))
     assert worst_case(graph, largest_result).output.abstract.items[0].shape == (4, 22 * 24)
+
+
+def test_equal_selections_have_one_size(written):
+    body = "a = NonZero(x)  b = NonZero(x)  r = Relu(x)  c = NonZero(r)"
+    outputs = anfopt.load(written(body, output="int64[] a, int64[] b, int64[] c")).output
+    a, b, c = (item.shape for item in outputs.abstract.items)
+    assert a == b != c

@@ -71,6 +71,7 @@ class _Builder:
     def __init__(self, shapes: Shapes, limit: float, room: int) -> None:
         self.shapes, self.limit, self.room = shapes, limit, room
         self.sequences: dict[AnfNode, list[AnfNode]] = {}
+        self.results: dict[tuple[object, ...], Abstract] = {}
 
     def inline(self, graph: FuncGraph, args: Sequence[AnfNode]) -> AnfNode:
         new: dict[AnfNode, AnfNode] = dict(zip(graph.parameters, args, strict=True))
@@ -117,7 +118,10 @@ class _Builder:
     def _emit(self, source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
         """A call in the place of `source`, or its value if that is a small constant."""
         if isinstance(op, OnnxOp):
-            op = attrs.evolve(op, result=self.shapes.named(op.result))
+            result = self.shapes.named(op.result)
+            if op.is_pure and result != op.result:  # equal calls select equally many elements
+                result = self.results.setdefault((op, *args), result)
+            op = attrs.evolve(op, result=result)
         node = source.like(op, args)
         if isinstance(result := node.abstract, AbstractTensor) and None in (result.shape or ()):
             node.abstract = self._derived(node, result)
