@@ -87,9 +87,8 @@ def benchmark(
         require_writable(json_path, (".json",))
     require_present(device)
     rate, threads = matmul_rate(device), torch.get_num_threads()
-    say(
-        f"torch {torch.__version__}, {device}, {threads} threads, matmul {format_flops(rate)}FLOP/s\n"
-    )
+    matmul = format_flops(rate, "FLOP/s")
+    say(f"torch {torch.__version__}, {device}, {threads} threads, matmul {matmul}\n")
     setting = {"torch": torch.__version__, "device": device, "threads": threads, "scale": scale}
     done: dict[str, list] = {"workloads": [], "small": [], "budgets": []}
     for name in dict.fromkeys(workloads or SIZES[sizes]):
