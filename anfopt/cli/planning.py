@@ -48,7 +48,7 @@ def _header(model: Path, result: Result, plan: Plan) -> str:
             for p in result.source.parameters
             if isinstance(p.abstract, AbstractTensor)
         ),
-        f"Predicted working memory: {format_size(memory)}.",
+        f"Predicted working memory: {format_size(memory)}, on {report.runtime}.",
         "Apply it with --strategy, and the same --device and --shape.",
     ]
     return "".join(f"# {line}\n" for line in lines)

@@ -153,7 +153,9 @@ def described(abstract: Abstract) -> str:
     """For people to read, as in "float32 1x3x720x1280"."""
     match abstract:
         case AbstractTensor(dtype, shape):
-            dims = "?" if shape is None else "x".join("?" if n is None else str(n) for n in shape)
+            extents = ["?" if n is None else str(n) for n in shape or ()]
+            computed = any(" " in n or "//" in n or "*" in n for n in extents)
+            dims = "?" if shape is None else (" x " if computed else "x").join(extents)
             return f"{str(dtype).removeprefix('torch.')} {dims or 'scalar'}"
         case AbstractTuple(items):
             return f"({', '.join(map(described, items))})"

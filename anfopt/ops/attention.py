@@ -33,6 +33,7 @@ class Attention(Portable):
     scale: float | None = None
     causal: int | None = None
 
+    has_queries = True
     aten_names = ("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu")
     onnx_names = ("Attention",)
 

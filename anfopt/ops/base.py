@@ -120,6 +120,9 @@ class Op(Primitive):
         """New nodes that compute `node` and that regions can pass through, if it needs them."""
         return None
 
+    has_queries: ClassVar[bool] = False
+    """Whether the rows of its result are the queries of an attention, which can be cut as H."""
+
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         """Which output axes a strategy's N, D, H and W mean, for operators that define it."""
         return {}

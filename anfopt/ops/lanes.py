@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, as_tensor
-from .base import Inputs, Piece, Refusal, Site, passed_through, require, tensors, with_axis
+from .base import Inputs, Op, Piece, Refusal, Site, passed_through, require, tensors, with_axis
 from .cast import cast
 from .foreign import Foreign
 from .norm import affine, filled, written_affine
@@ -20,7 +20,7 @@ from .statistics import Reduce, accumulator, reduced_axes, squeezed
 from .writer import OnnxWriter, Value
 
 
-class Lanewise(Portable):
+class Lanewise(Op):
     """Can be cut along every axis but those that it reads whole."""
 
     __slots__ = ()
@@ -38,7 +38,7 @@ class Lanewise(Portable):
 
 
 @attrs.frozen
-class LayerNorm(Lanewise):
+class LayerNorm(Lanewise, Portable):
     """Normalizes over the last `count` axes. Operands: input, weight, bias."""
 
     count: int = 1
@@ -90,7 +90,7 @@ class LayerNorm(Lanewise):
 
 
 @attrs.frozen
-class RMSNorm(Lanewise):
+class RMSNorm(Lanewise, Portable):
     """Divides by the root mean square of the last `count` axes. Operands: input, optional weight.
 
     An `eps` of None is that of the type that the squares are summed in.
@@ -148,7 +148,7 @@ class RMSNorm(Lanewise):
 
 
 @attrs.frozen
-class _AlongAxis(Lanewise):
+class _AlongAxis(Lanewise, Portable):
     axis: int
 
     def whole_axes(self, rank: int) -> Container[int]:
@@ -161,6 +161,7 @@ class Softmax(_AlongAxis):
 
     log: bool = False
 
+    has_queries = True
     aten_names = ("softmax _softmax log_softmax _log_softmax special_softmax special_log_softmax",)
     onnx_names = ("Softmax", "LogSoftmax")
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -76,8 +76,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             with written.open("r+b") as file:
                 os.fsync(file.fileno())
             written.chmod(mode)
-        for written, place in moves.items():
-            written.replace(place)
+        with ExitStack() as undo:
+            for written, place in moves.items():
+                written.replace(place)
+                if place != target:
+                    undo.callback(place.unlink)
+            undo.pop_all()
 
 
 def keep_beside(written: Path, target: Path, tag: str, suffix: str, plain: bool = False) -> str:

@@ -13,6 +13,8 @@ from ..ir.limits import MAX_BUDGET
 
 Size: TypeAlias = int | float | str
 
+_LONGEST = 4096
+
 _LEAST_WITHOUT_UNIT = 1 << 20
 """Text such as "512" more likely means mebibytes than bytes."""
 
@@ -27,7 +29,7 @@ _SIZE = re.compile(
 def parse_size(size: Size, what: str = "the memory budget") -> int:
     """The bytes in a number, or in text such as 300MiB, 1.5 GB or 2g (kB is 1000, KiB 1024)."""
     count = _from_text(size.strip(), what) if isinstance(size, str) else size
-    if isinstance(count, bool) or not isinstance(count, numbers.Real) or not 1 <= count < math.inf:
+    if isinstance(count, bool) or not isinstance(count, numbers.Real) or not count >= 1:
         raise InputError(f"{what} must be a positive size such as 300MiB or 1.5GB, not {size!r}")
     if not count <= MAX_BUDGET:
         raise InputError(f"{what} must be at most {MAX_BUDGET >> 60} EiB")
@@ -35,7 +37,7 @@ def parse_size(size: Size, what: str = "the memory budget") -> int:
 
 
 def _from_text(text: str, what: str) -> float | None:
-    if not (match := _SIZE.fullmatch(text)):
+    if len(text) > _LONGEST or not (match := _SIZE.fullmatch(text)):
         return None
     count = float(match["number"])
     if prefix := (match["prefix"] or "").lower():

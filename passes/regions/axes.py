@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode
-from anfopt.ops import Attention, Op, Refusal, Softmax, piece_of
+from anfopt.ops import Op, Refusal, piece_of
 from anfopt.ops.base import put
 
 SPATIAL = ("D", "H", "W")
@@ -62,7 +62,8 @@ def all_flows(order: Sequence[CNode]) -> dict[str, Flows]:
     queries = {
         node: node.tensor.rank - 2
         for node in rest
-        if isinstance(node.callee, Attention | Softmax)
+        if isinstance(node.callee, Op)
+        and node.callee.has_queries
         and node.tensor.is_static
         and node.tensor.rank > 2
     }

@@ -190,7 +190,7 @@ class Fitter:
             if any(loop.name == node.name for loop in earlier):
                 advice = " An earlier run made those, so start from the source model."
         return BudgetError(
-            f"no plan fits in {format_size(self.budget)}. The smallest budget that works is "
+            f"no plan fits in {format_size(self.budget)}. The smallest budget found is "
             f"{budget_for(smallest.size)}, set by {culprit}.{advice}",
             smallest.size,
             node.name,

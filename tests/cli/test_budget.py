@@ -59,7 +59,7 @@ def test_under_onnx_runtime_the_peak_beside_the_budget_is_that_runtimes(normed, 
 def test_a_budget_too_small_exits_1_with_one_that_fits(anfopt, normed):
     ran = anfopt("plan", normed, "-o", "p.yaml", "--max-memory", "10KiB")
     assert (ran.status, os.listdir()) == (1, [])
-    smallest = re.search(r"works is (\w+)", ran.err)[1]
+    smallest = re.search(r"found is (\w+)", ran.err)[1]
     assert anfopt("plan", normed, "-o", "p.yaml", "--max-memory", smallest).status == 0
 
 

@@ -22,6 +22,7 @@ def test_show_lists_the_steps_of_a_loop(anfopt, model, strategy):
     assert "Loop" in out
     assert "Conv2D" in out.partition("figures are for one call")[2]
     with open("o.anf") as file:
+        assert file.readline().startswith("# weights:")
         assert anfopt("show", "o.anf", "--ir").out == file.read()
 
 

@@ -224,7 +224,7 @@ def reads_its_own_file(folder):
     """As two hosts do. Rank 1's second file differs only in the last rows."""
     rank = dist.get_rank()
     for name, refused in (("x", None), (f"x{rank}", "rank 1 was given different inputs")):
-        files = {"input": str(folder / f"{name}.npy")}
+        files = [str(folder / f"{name}.npy")]
         run = Run(folder / "model.anf", files, folder / f"y_{name}.npy", Plan(), False, 60)
         with pytest.raises(RankError, match=refused) if refused else contextlib.nullcontext():
             _run_rank(run, "cpu", None)

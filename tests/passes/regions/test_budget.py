@@ -88,7 +88,7 @@ def test_work_is_recomputed_only_when_memory_is_short():
 
 def test_the_smallest_budget_that_is_named_can_be_met():
     graph = network()
-    with pytest.raises(BudgetError, match="The smallest budget that works is") as raised:
+    with pytest.raises(BudgetError, match="The smallest budget found is") as raised:
         anfopt.optimize(graph, max_memory=1000)
     named = re.search(r"works is (\w+), set by .*'", str(raised.value))[1]
     assert peak_memory(anfopt.optimize(graph, max_memory=named).graph) < peak_memory(graph) / 10
