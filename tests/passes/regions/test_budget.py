@@ -90,7 +90,7 @@ def test_the_smallest_budget_that_is_named_can_be_met():
     graph = network()
     with pytest.raises(BudgetError, match="The smallest budget found is") as raised:
         anfopt.optimize(graph, max_memory=1000)
-    named = re.search(r"works is (\w+), set by .*'", str(raised.value))[1]
+    named = re.search(r"found is (\w+), set by .*'", str(raised.value))[1]
     assert peak_memory(anfopt.optimize(graph, max_memory=named).graph) < peak_memory(graph) / 10
 
 
