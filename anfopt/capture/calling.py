@@ -40,6 +40,7 @@ _CONFIG = {
     "allow_rnn": True,
     "capture_scalar_outputs": True,
     "use_numpy_random_stream": True,  # rather than torch's
+    "suppress_errors": True,  # code that dynamo fails on is left to Python, under the ledger
     # These run after the graph, instead of breaking it.
     "reorderable_logging_functions": {
         print,
@@ -105,8 +106,10 @@ class Caller:
             self.plans.settings.max_memory, self.module, outer.ledger if outer else None
         )
         token = _job.set(Job(self.plans, ledger))
+        # In older torch the settings are the process's: never restore what another call has set.
+        changes = {key: value for key, value in _CONFIG.items() if getattr(config, key) != value}
         try:
-            with config.patch(_CONFIG), unmetered():
+            with config.patch(changes), unmetered():
                 if special := [x for x in leaves if _is_subclass(x)]:
                     return self._with_subclasses(special, function, args, kwargs)
                 return self._captured(function, args, kwargs)
@@ -117,8 +120,7 @@ class Caller:
         entry = self._entries.get(fullgraph)
         if entry is None or entry.is_full():
             entry = self._entries[fullgraph] = _Entry(fullgraph)
-        # Code that dynamo fails on is left to Python, under the ledger.
-        with config.patch(suppress_errors=not fullgraph), _job.get().ledger.watching():
+        with _job.get().ledger.watching():
             return entry.call(self.module, function, args, kwargs)
 
     def _with_subclasses(

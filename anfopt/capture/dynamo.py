@@ -68,7 +68,8 @@ def _guard_on_code(classes: Iterable[type]) -> Callable[[GuardBuilder, Guard], N
 
     def methods_and_hooks(builder: GuardBuilder, guard: Guard) -> None:
         reason = "no method of a class and no global hook has changed"
-        builder.get_guard_manager(guard).add_lambda_guard(holds, [reason], None)
+        # Under an object's own guards it would be skipped while the object is unchanged.
+        builder.guard_manager.root.add_lambda_guard(holds, [reason], None)
 
     return methods_and_hooks
 
