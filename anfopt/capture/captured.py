@@ -72,9 +72,9 @@ class Captured:
         return [x for n, x in zip(self._arguments, args, strict=True) if n not in self._weights]
 
     def run(self, job: Job, args: Sequence[Any]) -> Any:
-        if self._refusal and not self._only_weights:
-            raise InputError(self._refusal)
         if not self._only_weights:
+            if self._refusal:
+                raise InputError(self._refusal)
             with unmetered(), torch._C.DisableTorchFunction():
                 given = dict(zip(self._arguments, args, strict=True))
                 if (outputs := self._planned(job, given)) is not None:
