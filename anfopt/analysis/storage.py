@@ -20,31 +20,11 @@ from ..ir import (
     graph_of,
     weight_of,
 )
-from ..ops import (
-    Cast,
-    Concat,
-    ConvBase,
-    GroupNorm,
-    LayerNorm,
-    Linear,
-    Loop,
-    MatMul,
-    Normalize,
-    Op,
-    Permute,
-    Pointwise,
-    Reshape,
-    Slice,
-    Softmax,
-    Window,
-)
+from ..ops import Loop, Op, Window
+from ..ops.base import Layout
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 
-_ROW_MAJOR = Linear | MatMul | Softmax | LayerNorm | GroupNorm
-_KEEP_LAYOUT = Pointwise | Normalize | Cast | Concat
-"""These give a contiguous result if their operands are contiguous."""
-_REARRANGE = Slice | Permute | Reshape | Cast | Concat
 _FARTHEST = 64
 """How many nodes are searched for the origin of a layout."""
 
@@ -80,7 +60,7 @@ def is_constant(value: AnfNode) -> bool:
     stack = [value]
     while stack:
         node = stack.pop()
-        if isinstance(node, CNode) and isinstance(node.callee, _REARRANGE):
+        if isinstance(node, CNode) and isinstance(node.callee, Op) and node.callee.rearranges:
             stack += node.args
         elif not weight_of(node):
             return False
@@ -93,14 +73,15 @@ def is_contiguous(value: AnfNode) -> bool:
     while stack:
         node = stack.pop()
         op, shape = callee_of(node), getattr(node.abstract, "shape", ())
-        if weight_of(node) or isinstance(node, ValueNode) or isinstance(op, _ROW_MAJOR):
+        layout = op.result_layout if isinstance(op, Op) else Layout.UNKNOWN
+        if weight_of(node) or isinstance(node, ValueNode) or layout is Layout.ROW_MAJOR:
             continue
         extents = [axis for axis, extent in enumerate(shape or ()) if extent != 1]
         if len(extents) < 2 and (node is not value or allocates(node)):
             continue  # a vector has one layout, and passes none on
-        if isinstance(op, ConvBase) and 1 not in extents:
+        if layout is Layout.MAY_BE_CHANNELS_LAST and 1 not in extents:
             continue  # with one channel, channels-last is the same
-        if not isinstance(node, CNode) or not isinstance(op, _KEEP_LAYOUT) or len(seen) > _FARTHEST:
+        if not isinstance(node, CNode) or layout is not Layout.KEPT or len(seen) > _FARTHEST:
             return False
         stack += (arg for arg in node.args if arg not in seen)
         seen.update(node.args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple, TypeAlias
@@ -52,6 +53,18 @@ class Piece(NamedTuple):
     pace: Fraction | int = 1
 
 
+class Layout(enum.Enum):
+    """When a result is sure to lie in row-major order, so that no kernel has to copy it."""
+
+    UNKNOWN = enum.auto()
+    ROW_MAJOR = enum.auto()
+    """Always."""
+    KEPT = enum.auto()
+    """If its operands do."""
+    MAY_BE_CHANNELS_LAST = enum.auto()
+    """If it has one channel."""
+
+
 class Site(NamedTuple):
     """A node, and what its scratch depends on beside types: its target, and where operands lie.
 
@@ -82,6 +95,11 @@ class Op(Primitive):
 
     is_elementwise: ClassVar[bool] = False
     """Whether each element comes from the same element of each broadcast operand."""
+
+    result_layout: ClassVar[Layout] = Layout.UNKNOWN
+
+    rearranges: ClassVar[bool] = False
+    """Whether it only moves or converts elements. Of weights, the runtime computes that once."""
 
     @property
     def shares(self) -> Shares:

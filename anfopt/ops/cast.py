@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, Shares
-from .base import Inputs, Piece, passed_through, tensors
+from .base import Inputs, Layout, Piece, passed_through, tensors
 from .foreign import Foreign, Literal
 from .portable import ATEN, ATEN_AS_ONNX, ONNX, Found, Portable, rule
 from .source import AtenCall, OnnxCall, SourceCall
@@ -22,6 +22,8 @@ class Cast(Portable):
     dtype: torch.dtype
 
     shares = Shares.FIRST
+    result_layout = Layout.KEPT
+    rearranges = True
     aten_names = ("to", "_to_copy", "type_as")
     onnx_names = ("Cast", "CastLike")
 

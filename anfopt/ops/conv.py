@@ -13,6 +13,7 @@ from ..ir import Abstract, AbstractTensor, Dim, as_tensor
 from ..ir.abstract import dims_agree
 from .base import (
     Inputs,
+    Layout,
     Need,
     Piece,
     Site,
@@ -61,6 +62,7 @@ class ConvBase(Portable):
     dilation: tuple[int, ...]
     groups: int = 1
 
+    result_layout = Layout.MAY_BE_CHANNELS_LAST
     aten_names = ("conv{n}d", "conv_transpose{n}d", "convolution", "_convolution")
 
     def channels(self, weight: AbstractTensor) -> tuple[int, int]:

@@ -9,7 +9,18 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, as_tensor
-from .base import Inputs, Op, Piece, Refusal, Site, passed_through, require, tensors, with_axis
+from .base import (
+    Inputs,
+    Layout,
+    Op,
+    Piece,
+    Refusal,
+    Site,
+    passed_through,
+    require,
+    tensors,
+    with_axis,
+)
 from .cast import cast
 from .foreign import Foreign
 from .norm import affine, filled, written_affine
@@ -44,6 +55,7 @@ class LayerNorm(Lanewise, Portable):
     count: int = 1
     eps: float = 1e-5
 
+    result_layout = Layout.ROW_MAJOR
     aten_names = ("layer_norm", "native_layer_norm")
     onnx_names = ("LayerNormalization",)
 
@@ -162,6 +174,7 @@ class Softmax(_AlongAxis):
     log: bool = False
 
     has_queries = True
+    result_layout = Layout.ROW_MAJOR
     aten_names = ("softmax _softmax log_softmax _log_softmax special_softmax special_log_softmax",)
     onnx_names = ("Softmax", "LogSoftmax")
 

@@ -24,6 +24,7 @@ from ..ir import (
 from ..ir.errors import ModelError
 from .base import (
     Inputs,
+    Layout,
     Need,
     Piece,
     Refusal,
@@ -54,6 +55,7 @@ class Slice(Portable):
     step: int = 1
 
     shares = Shares.FIRST
+    rearranges = True
     aten_names = ("slice", "slice_copy", "narrow")
     onnx_names = ("Slice",)
 
@@ -109,6 +111,8 @@ class Concat(Portable):
 
     axis: int
 
+    result_layout = Layout.KEPT
+    rearranges = True
     aten_names = ("cat", "concat", "concatenate")
     onnx_names = ("Concat",)
 

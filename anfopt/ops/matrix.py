@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, AnfNode, Parameter, Weight, as_tensor, weight_of
 from ..ir.abstract import dims_agree
-from .base import Inputs, Need, Piece, Site, dense, passed_through, require, tensors
+from .base import Inputs, Layout, Need, Piece, Site, dense, passed_through, require, tensors
 from .foreign import Foreign
 from .pointwise import Pointwise, broadcast, broadcast_needs, pointwise
 from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
@@ -26,6 +26,7 @@ from .writer import OnnxWriter, Value
 class Linear(Portable):
     """Operands: input (..., in), weight (out, in), and optionally a bias (out)."""
 
+    result_layout = Layout.ROW_MAJOR
     aten_names = ("linear",)
     onnx_names = ("Gemm",)
 
@@ -85,6 +86,7 @@ class Linear(Portable):
 class MatMul(Portable):
     """(..., n, k) times (..., k, m). The leading axes broadcast."""
 
+    result_layout = Layout.ROW_MAJOR
     aten_names = ("mm", "bmm", "matmul", "linalg_matmul")
     onnx_names = ("MatMul",)
 

@@ -12,6 +12,7 @@ import torch
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Dim, Parameter, as_tensor
 from .base import (
     Inputs,
+    Layout,
     Need,
     Piece,
     Refusal,
@@ -36,6 +37,7 @@ class GroupNorm(Portable):
     groups: int
     eps: float = 1e-5
 
+    result_layout = Layout.ROW_MAJOR
     aten_names = ("group_norm", "native_group_norm")
     onnx_names = ("InstanceNormalization", "GroupNormalization")
 
@@ -142,6 +144,7 @@ class Normalize(Portable):
     """`(x - mean) * scale + shift`, computed in the dtype of the second operand, which holds the
     three terms along an extra last axis."""
 
+    result_layout = Layout.KEPT
     is_elementwise = True
 
     def infer(self, inputs: Inputs) -> Abstract:

@@ -23,7 +23,7 @@ from ..ir import (
     weight_of,
 )
 from ..ir.size import dims_equal
-from .base import Inputs, Need, Piece, extent, operands_of, require
+from .base import Inputs, Layout, Need, Piece, extent, operands_of, require
 from .functions import MASKS, ONNX_ATTRIBUTES, ONNX_NAMES, POINTWISE_FUNCTIONS, written
 from .layout import Slice
 from .portable import ATEN, ONNX, ONNX_AS_ATEN, Found, Portable, rule
@@ -84,6 +84,7 @@ class Pointwise(Portable):
     fn: str
     options: tuple[tuple[str, bool | int | float | str | None], ...] = ()
 
+    result_layout = Layout.KEPT
     is_elementwise = True
     aten_names = (*POINTWISE_FUNCTIONS, *_ALIASES)
     onnx_names = (*ONNX_NAMES, *ONNX_ATTRIBUTES)

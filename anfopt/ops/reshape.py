@@ -25,6 +25,7 @@ class Permute(Portable):
     order: tuple[int, ...]
 
     shares = Shares.FIRST
+    rearranges = True
     aten_names = ("permute permute_copy transpose swapaxes swapdims t mT numpy_T movedim moveaxis",)
     onnx_names = ("Transpose",)
 
@@ -65,6 +66,7 @@ class Reshape(Portable):
     shape: tuple[int, ...]
 
     shares = Shares.FIRST
+    rearranges = True
     aten_names = (
         "view view_copy _unsafe_view reshape view_as reshape_as flatten unflatten ravel",
         "squeeze squeeze_copy unsqueeze unsqueeze_copy",
