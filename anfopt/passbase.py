@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import attrs
@@ -48,6 +48,8 @@ class PassContext:
     """Set when the graph is to be sharded; `device` and `max_memory` are then each rank's."""
     largest_result: Largest | None = None
     """Bounds the result of an ONNX operator whose size depends on the data."""
+    max_shape: Mapping[str, tuple[int, ...]] = attrs.field(factory=dict)
+    """The largest sizes of every dynamic input, by name. The budget holds up to them."""
 
 
 class Pass:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import attrs
@@ -11,15 +12,17 @@ from .. import formats
 from ..errors import MismatchError, ModelError
 from ..ir import FuncGraph, FuncGraphManager, ValueNode
 from ..ops import Loop
+from ..pipeline.arguments import shapes_of, unfixed_inputs, with_shapes
+from ..pipeline.sizes import Sizes, described, roomy_sizes, small_sizes
 from ..report.differences import failure_of
-from ..report.model import Report
+from ..report.model import Check, Report
 from ..target import CPU, PLAIN_TORCH
 from ..target.machine import present_devices
 from .engines import own_runtime, torch_obstacle, tuned_runner
 from .measure import Runner
 from .reference import compared
 from .running import NotComparedError, Source, fits
-from .samples import Sample, sized_for
+from .samples import Sample
 
 
 def check_saved(
@@ -29,6 +32,7 @@ def check_saved(
     report: Report,
     *,
     given: Sample | None,
+    max_shape: Sizes | None = None,
     device: str,
     trust: bool,
     progress: Callable[[str], None],
@@ -37,33 +41,64 @@ def check_saved(
     """Compare a saved file, plain and tuned, with its source; note in `report` what was done.
 
     Raises MismatchError if either differs, once both are in the report, and NotComparedError if
-    neither could be compared.
+    neither could be compared. A dynamic model is compared on `given`, or else at `max_shape`, and
+    then at a few small sizes.
     """
     progress("Reading the saved file back")
     saved, device = _on_present_devices(formats.load(saved_path, trust=trust), device, report)
     subjects: dict[str, Callable[[], Runner]] = {}
+    runnable: dict[str, Callable[[], Runner]] = {}
     plain = f"{saved_path.name} under {own_runtime(saved_path)}"
     tuned = f"{saved_path.name} on the tuned runtime"
-    sized = sized_for(saved, given)
+    first = shapes_of(source, given.inputs) if given else max_shape
+    sized = with_shapes(saved, first)
     for name, room, load in (
         (plain, fits(sized, PLAIN_TORCH), lambda: formats.source_runner(saved_path, trust=trust)),
         (tuned, fits(sized, CPU), lambda: tuned_runner(saved, device)),
     ):
         if name == tuned and (obstacle := torch_obstacle(saved)):
             report.notes.append(f"Not checked: {name}, since {obstacle}.")
-        elif room:
+            continue
+        runnable[name] = functools.cache(load)
+        if room:
             subjects[name] = load
         else:
             report.notes.append(f"Not checked: {name} would not fit in this machine's memory.")
     if not subjects:
         raise NotComparedError(f"{saved_path.name} would not fit in this machine's memory")
     try:
-        original = Source.of_file(sized_for(source, given), source_path, trust=trust)
+        original = Source.of_file(with_shapes(source, first), source_path, trust=trust)
     except ModelError as error:
         raise NotComparedError(f"the source does not run: {error}") from error
     checks, notes = compared(original, subjects, given, progress=progress, pictures=pictures)
-    report.checks += checks
     report.notes += notes
+    _record(checks, report)
+    if unfixed_inputs(source):
+        run = functools.cache(lambda: formats.source_runner(source_path, trust=trust))
+        name, in_onnx_runtime = own_runtime(source_path), source_path.suffix.lower() == ".onnx"
+        for sizes, fixed in small_sizes(source, max_shape or roomy_sizes(source)):
+            progress(f"Comparing at {described(sizes)}")
+            small = Source(fixed, f"{source_path.name} under {name}", run(), in_onnx_runtime)
+            _record(_compared_at(sizes, small, runnable, pictures), report)
+
+
+def _compared_at(
+    sizes: Sizes, source: Source, subjects: Mapping[str, Callable[[], Runner]], pictures: bool
+) -> list[Check]:
+    """No checks if the source refuses this size, or if no check could fail at it."""
+    try:
+        checks, _ = compared(source, subjects, None, progress=lambda _: None, pictures=pictures)
+    except NotComparedError:
+        return []
+    return [
+        attrs.evolve(check, input=f"{check.input} at {described(sizes)}")
+        for check in checks
+        if check.ok or any(not each.ok and each.rule != "undecided" for each in check.outputs)
+    ]
+
+
+def _record(checks: list[Check], report: Report) -> None:
+    report.checks += checks
     report.failure = next(filter(None, map(failure_of, checks)), None)
     if report.failure:
         raise MismatchError(report.failure.message)

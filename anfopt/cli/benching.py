@@ -20,7 +20,8 @@ from ..check.running import NotComparedError, Source
 from ..check.samples import samples
 from ..errors import InputError, MismatchError
 from ..ir import FuncGraph
-from ..pipeline.arguments import Shapes, default_device, require_fixed, with_shapes
+from ..pipeline.arguments import Shapes, default_device, with_shapes
+from ..pipeline.sizes import largest_sizes, require_bounded
 from ..report.differences import failure_of
 from ..report.model import Check
 from ..signature.model import example_inputs
@@ -41,13 +42,15 @@ _HEADER = ["time", "speed-up", "working memory", "error"]
 def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
     """Models with the same inputs and outputs are compared with the first of them."""
     keywords, device = plan.keywords(), default_device(plan.device)
-    shape = keywords.pop("shape")
+    shape, max_shape = keywords.pop("shape"), keywords.pop("max_shape")
     require_present(device)
     rows: list[list[str]] = []
     notes: list[str] = []
     with progress() as step, tempfile.TemporaryDirectory() as folder:
         step("Reading the models")
-        graphs = [_fixed(path, shape, trust) for path in models]
+        graphs, shapes = zip(
+            *(_fixed(path, shape, max_shape, trust) for path in models), strict=True
+        )
         planned = {}
         if plan.strategy is not None or plan.max_memory is not None or plan.tune:
             for number, (path, graph) in enumerate(zip(models, graphs, strict=True)):
@@ -62,7 +65,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
         rate = matmul_rate(device)
         baselines: dict[int, Measurement] = {}
         judges: dict[int, Reference] = {}
-        for path, graph in zip(models, graphs, strict=True):
+        for path, graph, sizes in zip(models, graphs, shapes, strict=True):
             first = next(i for i, other in enumerate(graphs) if _alike(graph, other))
             inputs, outputs = Path(folder, f"inputs{first}"), Path(folder, "outputs")
             if first not in judges:
@@ -78,7 +81,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                 (own_runtime(path, device), functools.partial(plain_file, path, trust=trust)),
                 (
                     "the tuned runtime",
-                    functools.partial(tuned_file, path, shape=shape, trust=trust),
+                    functools.partial(tuned_file, path, shape=sizes, trust=trust),
                 ),
                 *(
                     [("the tuned runtime, optimized", functools.partial(tuned_file, planned[path]))]
@@ -133,10 +136,12 @@ def run_demo(extent: int) -> None:
         raise MismatchError("the optimized U-Net does not give the same answer")
 
 
-def _fixed(path: Path, shape: Shapes, trust: bool) -> FuncGraph:
+def _fixed(path: Path, shape: Shapes, max_shape: Shapes, trust: bool) -> tuple[FuncGraph, Shapes]:
+    """The model at its largest, and the sizes that make it so."""
     graph = with_shapes(formats.load(path, trust=trust), shape)
-    require_fixed(graph, str(path))
-    return graph
+    largest = largest_sizes(graph, max_shape)
+    require_bounded(graph, largest, f"measuring {path}")
+    return with_shapes(graph, largest), {**shape, **largest}
 
 
 def _reference(graph: FuncGraph, path: Path, device: str, trust: bool) -> Reference:

@@ -118,6 +118,8 @@ def run(
         raise typer.BadParameter("torchrun has already started the ranks", param_hint="--ranks")
     if (ranks or launched) and plan.tune:
         raise typer.BadParameter("it times one process, not several ranks", param_hint="--tune")
+    if (ranks or launched) and plan.max_shape:
+        raise typer.BadParameter("ranks plan for their input's own size", param_hint="--max-shape")
     if ranks or launched:
         from .launching import Run, join_job, launch
 

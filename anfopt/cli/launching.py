@@ -168,7 +168,7 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
     """Rank 0 alone reports and writes: to `target`, or else to a file that becomes the output."""
     first, keywords = dist.get_rank() == 0, run.plan.keywords()
     keywords["device"] = device
-    del keywords["tune"]  # the command has refused it
+    del keywords["tune"], keywords["max_shape"]  # the command has refused them
     with contextlib.ExitStack() as stack:
         step: Callable[[str], None] = stack.enter_context(progress()) if first else lambda _: None
         with agreeing():

@@ -98,6 +98,7 @@ def optimize_file(
                     saved,
                     report,
                     given=given,
+                    max_shape=result.max_shape,
                     device=device,
                     trust=trust,
                     progress=step,

@@ -51,6 +51,13 @@ class Plan:
     ] = None
     device: Device = None
     shape: Shape = None
+    max_shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]1x3x4320x7680",
+            help="Leave an input dynamic, and hold the budget up to this shape. Repeatable.",
+        ),
+    ] = None
     tune: Annotated[
         bool,
         typer.Option("--tune", help="Time a few plans and kernels here, and keep the fastest."),
@@ -61,7 +68,10 @@ class Plan:
         return "Planning and timing" if self.tune else "Planning"
 
     def keywords(self) -> dict[str, Any]:
-        return attrs.asdict(self) | {"shape": assignments("--shape", self.shape)}
+        return attrs.asdict(self) | {
+            "shape": assignments("--shape", self.shape),
+            "max_shape": assignments("--max-shape", self.max_shape, unnamed=True),
+        }
 
 
 def with_plan(command: Callable[..., None]) -> Callable[..., None]:
@@ -85,14 +95,18 @@ def with_plan(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def assignments(flag: str, items: Sequence[str] | None) -> dict[str, str]:
-    """The NAME=VALUE arguments of a repeated flag."""
+def assignments(flag: str, items: Sequence[str] | None, unnamed: bool = False) -> dict[str, str]:
+    """The NAME=VALUE arguments of a repeated flag. If `unnamed`, a bare VALUE has the name ""."""
     found: dict[str, str] = {}
     for item in items or ():
         name, _, value = (part.strip() for part in item.partition("="))
-        if not name or not value:
+        if unnamed and name and "=" not in item:
+            name, value = "", name
+        elif not name or not value:
             raise typer.BadParameter(f"expected NAME=VALUE, not {item!r}", param_hint=flag)
         if name in found:
-            raise typer.BadParameter(f"{name!r} is given twice", param_hint=flag)
+            raise typer.BadParameter(
+                f"{repr(name) if name else 'it'} is given twice", param_hint=flag
+            )
         found[name] = value
     return found

@@ -18,6 +18,7 @@ from ..errors import InputError, ModelError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph
 from ..pipeline.arguments import default_device, shapes_of, with_shapes
 from ..pipeline.modules import tuned_module
+from ..pipeline.sizes import largest_sizes
 from ..signature.model import Signature
 from ..support.files import replacing
 from ..target.machine import require_present
@@ -44,6 +45,7 @@ def run_file(model: Path, files: Sequence[str], output: Path, plan: Plan, *, tru
         graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
         require_room(graph, output)
         inputs = read_inputs(graph, files, Path(scratch))
+        largest_sizes(graph, keywords.pop("max_shape"))
         if plan != Plan() or formats.has_onnx_operators(graph):
             graph = _for_torch(with_shapes(graph, shapes_of(graph, inputs)), plan)
         if plan != Plan():

@@ -20,9 +20,10 @@ from ..strategy.model import Strategy
 from ..support.suggest import did_you_mean
 from . import plugins
 
-DEFAULT_PASSES = ("cleanup", "parallel", "eliminate_concat_split", "split_regions")
+PLANNER = "split_regions"
+DEFAULT_PASSES = ("cleanup", "parallel", "eliminate_concat_split", PLANNER)
 
-_APPLIED_BY = {"regions": "split_regions", "nodes": "parallel", "ops": "parallel"}
+_APPLIED_BY = {"regions": PLANNER, "nodes": "parallel", "ops": "parallel"}
 _BUILT_IN = "anfopt.passes"
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 

@@ -1,0 +1,104 @@
+"""Running passes for a result: with its report, and with its budget verified."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from .. import formats
+from ..analysis.bounds import worst_case
+from ..analysis.memory import peaks, total_flops
+from ..errors import BudgetError
+from ..ir import FuncGraph, MakeTuple, TupleGetItem
+from ..passbase import Pass, PassContext
+from ..report.facts import attach_report, explain
+from ..report.model import Summary
+from ..report.regions import timeline
+from ..strategy.model import Strategy
+from ..support.sizes import budget_for
+from ..target import Target
+from .arguments import unfixed_inputs, with_shapes
+from .result import Result
+from .running import PLANNER, run_passes
+from .sizes import described
+
+
+def optimized(source: FuncGraph, pipeline: Sequence[Pass], context: PassContext) -> Result:
+    """`source` after `pipeline`. The report of a dynamic graph is for the context's `max_shape`."""
+    largest = with_shapes(source, context.max_shape)
+    with explaining(largest, context):
+        graph = run_passes(source, pipeline, context)
+    return reported(source, graph, largest, with_shapes(graph, context.max_shape), context)
+
+
+@contextlib.contextmanager
+def explaining(source: FuncGraph, context: PassContext) -> Iterator[None]:
+    """A BudgetError then carries the report of `source`."""
+    try:
+        yield
+    except BudgetError as error:
+        context.report.before = summarize(source, context.target)
+        explain(source, None, context)
+        attach_report(error, context.report)
+        raise
+
+
+def reported(
+    source: FuncGraph, graph: FuncGraph, before: FuncGraph, after: FuncGraph, context: PassContext
+) -> Result:
+    """The result `graph`, with the figures of what it and `source` are at their largest."""
+    report = context.report
+    report.before = summarize(before, context.target)
+    report.after = summarize(after, context.target, context.mapped_outputs)
+    explain(before, after, context)
+    if context.max_memory:
+        try:
+            _require_within_budget(after, context)
+        except BudgetError as error:
+            attach_report(error, report)
+            raise
+    elif node := report.after.unbounded:
+        report.notes.append(f"Memory is not predicted: the size of {node!r} depends on the data.")
+    if context.max_shape:
+        report.notes.append(
+            f"The figures are for the largest size, {described(context.max_shape)}."
+        )
+    given = context.strategy or Strategy()
+    settled = attrs.evolve(given, regions=tuple(context.plan) or given.regions)
+    return Result(graph, report, source, settled, context.max_shape)
+
+
+def summarize(
+    graph: FuncGraph, target: Target | None = None, mapped_outputs: bool = False
+) -> Summary:
+    """Nodes are counted once each, also in a step that loops; tuples are not counted."""
+    nodes = sum(not isinstance(n.callee, MakeTuple | TupleGetItem) for n in graph.all_cnodes())
+    weights = sum(weight.abstract.nbytes for weight in graph.weights())
+    if unfixed_inputs(graph):
+        return Summary(nodes, weights, None, None, None)
+    try:
+        graph = worst_case(graph, formats.largest_result)
+    except BudgetError as error:
+        return Summary(nodes, weights, None, None, None, unbounded=error.node)
+    target = target or Target.of(graph)
+    plain = timeline(graph, Target(target.device, "plain") if target.is_tuned else target)
+    fast = timeline(graph, Target(target.device), mapped_outputs)
+    each = dict(sorted((step.device, step.memory) for step in fast))  # the largest comes last
+    most = [max((step.memory for step in steps), default=0) for steps in (fast, plain)]
+    return Summary(nodes, weights, total_flops(graph), most[0], most[1], each, fast, plain)
+
+
+def _require_within_budget(graph: FuncGraph, context: PassContext) -> None:
+    """The planner has seen to it, unless other passes ran after that."""
+    graph = worst_case(graph, context.largest_result)
+    found = peaks(graph, Target(context.device), context.mapped_outputs)
+    for device, (size, node) in sorted(found.items(), key=lambda item: -item[1].size):
+        if size > (context.max_memory or size):
+            raise BudgetError(
+                f"the result needs {budget_for(size)} on {device} at {node.name!r}, over the "
+                f"budget: run {PLANNER!r} after the passes that add to the memory",
+                size,
+                node.name,
+            )
