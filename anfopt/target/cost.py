@@ -8,8 +8,8 @@ import math
 import attrs
 import torch
 
-from ..ir import CNode
-from ..ops import Conv
+from ..ir import AbstractTensor, CNode
+from ..ops import Conv, ConvBase
 
 
 @functools.cache
@@ -29,6 +29,7 @@ class CostModel:
     """Round figures for a kind of device. Rates are per second, sizes in bytes."""
 
     flops: float
+    """In float32, and in any type that `rates` lacks."""
     cache: int
     cache_bandwidth: float
     memory_bandwidth: float
@@ -44,6 +45,21 @@ class CostModel:
     """Resident over live bytes in that heap."""
     winograd: bool = False
     """Whether 3x3 convolutions run in Winograd's tiles of four rows, or less well of two or one."""
+    rates: tuple[tuple[torch.dtype, float], ...] = ()
+    """The rates of convolutions and matrix products in other types."""
+    tf32: float | None = None
+    """The rate of float32 convolutions, which torch runs in TF32 unless it is told not to."""
+
+    def rate(self, node: CNode) -> float:
+        """The floating-point operations per second of a node's kernel."""
+        if not self.rates or not isinstance(node.abstract, AbstractTensor):
+            return self.flops
+        return self.rate_of(node.tensor.dtype, isinstance(node.callee, ConvBase))
+
+    def rate_of(self, dtype: torch.dtype, convolves: bool) -> float:
+        if dtype == torch.float32 and convolves and self.tf32:
+            return self.tf32
+        return dict(self.rates).get(dtype, self.flops)
 
     def is_tiled(self, node: CNode) -> bool:
         """Whether the node is a convolution that gains from Winograd's tiles."""
@@ -79,7 +95,6 @@ class CostModel:
 CPU = CostModel(
     120e9, 16 << 20, 60e9, 15e9, 2e9, 30e-6, heap_limit=32 << 20, heap_slack=2, winograd=True
 )
-GPU = CostModel(20e12, 32 << 20, 1.2e12, 1e12, 1e12, 15e-6, 12e9)
 
 ONNX_RUNTIME = attrs.evolve(CPU, heap_limit=math.inf, heap_slack=4.5, winograd=False)
 """With default options its arena grows by doubling and never shrinks, and a second call adds a

@@ -9,6 +9,7 @@ import attrs
 from ..errors import InputError
 from ..ir import FuncGraph
 from . import cost as costs
+from . import gpus
 from .devices import is_gpu, rank_of
 
 Runtime: TypeAlias = Literal["torch", "onnxruntime", "plain"]
@@ -27,7 +28,7 @@ class Target:
     def _cost(self) -> costs.CostModel:
         if self.runtime == "onnxruntime":
             return costs.ONNX_RUNTIME
-        return costs.GPU if is_gpu(self.device) else costs.CPU
+        return gpus.cost_of(self.device) if is_gpu(self.device) else costs.CPU
 
     @classmethod
     def of(cls, graph: FuncGraph, device: str = "cpu", runtime: str | None = None) -> Target:
@@ -59,6 +60,12 @@ class Target:
     def has_own_memory(self) -> bool:
         """Whether tensors are copied between the host and the device, and can be parked there."""
         return is_gpu(self.device)
+
+    @property
+    def gains_from_strips(self) -> bool:
+        """Whether strips can be faster than whole tensors. If not, nothing that fits is split, and
+        a budget is spent on as few strips as it allows."""
+        return not is_gpu(self.device)
 
     @property
     def fuses_attention(self) -> bool:

@@ -102,7 +102,7 @@ class Estimator:
         cost, size = self.target.cost, own_bytes(node)
         # It overwrites its operand, or the kernel before applies it. The built graph tells which.
         in_place = isinstance(node.callee, Op) and node.callee.is_elementwise
-        arithmetic = node_flops(node) / cost.flops
+        arithmetic = node_flops(node) / cost.rate(node)
         arithmetic *= cost.tiled_share() if cost.is_tiled(node) else 1
         seconds = arithmetic + cost.call_seconds + size * cost.byte_seconds(size, not in_place)
         weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
