@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, as_tensor
 from ..ir.errors import ModelError
 from .base import Inputs, Op, Piece, Refusal, passed_through, require, tensors
 from .cast import cast
@@ -108,6 +108,14 @@ class Reduce(Reduction):
             Reduce(self.axes, divisor=divisor, dtype=self.dtype or x.dtype),
         )
 
+    def expand(self, node: CNode) -> AnfNode | None:
+        """A mean of a number of elements that is not fixed counts them as it adds them."""
+        (x,) = node.args
+        if self.kind != "mean" or all(isinstance(x.tensor.dims[a], int) for a in self.axes):
+            return None
+        tally = CNode(Tally(self.axes), [x], name=f"{node.name}.tally", device=node.device)
+        return node.like(Average(node.tensor.dtype), [tally])
+
     def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
         x, adds = as_tensor(inputs[0]), self.kind in ("sum", "mean")
         return widened([x, as_tensor(output)]) if adds and x.dtype.itemsize < 4 else 0
@@ -134,6 +142,52 @@ class Reduce(Reduction):
             x = out.cast(x, accumulator(x.dtype))
         y = out.reduce(self.kind.title(), x, self.axes)
         return out.cast(out.op("Div", y, self.divisor) if self.divisor else y, result.dtype)
+
+
+@attrs.frozen
+class Tally(Reduction):
+    """The count and the sum over `axes`, along a new last axis."""
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        result = self._reduced(inputs)
+        require(result.dtype.is_floating_point, "needs floats")
+        return AbstractTensor(accumulator(result.dtype), (*result.dims, 2))
+
+    def lower(self, x: torch.Tensor) -> Any:
+        total = torch.sum(x, self.axes, True, dtype=accumulator(x.dtype))
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        return torch.stack([torch.ones_like(total) * count, total], -1)
+
+    def partial(self, x: AbstractTensor) -> tuple[Reduction, Op]:
+        return self, Reduce(self.axes)
+
+    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
+        return Reduce(self.axes).scratch_bytes(inputs, output)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        mean = _mean(out, out.cast(x, result.dtype), self.axes)
+        counts = _counts(out, x, self.axes, mean)
+        return stacked(out, [counts, out.op("Mul", mean, counts)], result.rank - 1)
+
+
+@attrs.frozen
+class Average(Portable):
+    """The mean that a Tally stands for."""
+
+    dtype: torch.dtype
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        (tally,) = tensors(inputs, 1)
+        require(tally.dims[-1:] == (2,), "takes the result of Tally")
+        return AbstractTensor(self.dtype, tally.dims[:-1])
+
+    def lower(self, tally: torch.Tensor) -> Any:
+        count, total = tally.unbind(-1)
+        return (total / count).to(self.dtype)
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, tally: Value) -> Value:
+        count, total = unstacked(out, tally, result.rank, 2)
+        return out.cast(out.op("Div", total, count), self.dtype)
 
 
 @attrs.frozen
@@ -182,15 +236,13 @@ class Moments(Reduction):
         return results[: len(call.results)]
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
-        count = math.prod(x.tensor.sizes[axis] for axis in self.axes)
-        x = out.cast(x, result.dtype)
-        mean = _mean(out, x, self.axes)
-        centred = out.op("Sub", x, mean)
+        wide = out.cast(x, result.dtype)
+        mean = _mean(out, wide, self.axes)
+        centred = out.op("Sub", wide, mean)
         last, *rest = sorted(self.axes, reverse=True)
         squares = out.reduce("SumSquare", centred, [last])
         squares = out.reduce("Sum", squares, rest) if rest else squares
-        counts = out.op("Expand", out.constant(count, result.dtype), list(result.sizes[:-1]))
-        return stacked(out, [counts, mean, squares], result.rank - 1)
+        return stacked(out, [_counts(out, x, self.axes, mean), mean, squares], result.rank - 1)
 
 
 @attrs.frozen
@@ -244,8 +296,8 @@ def stacked(out: OnnxWriter, parts: Sequence[Value], rank: int) -> Value:
     return out.concat([out.with_axes("Unsqueeze", part, [rank]) for part in parts], rank)
 
 
-def unstacked(out: OnnxWriter, x: Value, axis: int) -> list[Value]:
-    return [out.op("Gather", x, out.constant(i, torch.int64), axis=axis) for i in range(3)]
+def unstacked(out: OnnxWriter, x: Value, axis: int, count: int = 3) -> list[Value]:
+    return [out.op("Gather", x, out.constant(i, torch.int64), axis=axis) for i in range(count)]
 
 
 def _mean(out: OnnxWriter, x: Value, axes: Sequence[int]) -> Value:
@@ -253,6 +305,17 @@ def _mean(out: OnnxWriter, x: Value, axes: Sequence[int]) -> Value:
     for axis in sorted(axes, reverse=True):
         x = out.reduce("Mean", x, [axis])
     return x
+
+
+def _counts(out: OnnxWriter, x: Value, axes: Sequence[int], like: Value) -> Value:
+    """How many elements of `x` lie along `axes`, in the shape and type of its reduction `like`."""
+    dims = x.tensor.dims
+    count = out.constant(math.prod(n for a in axes if isinstance(n := dims[a], int)), like.dtype)
+    for axis in axes:
+        if not isinstance(dims[axis], int):
+            count = out.op("Mul", count, out.cast(out.size(x, axis), like.dtype))
+    shape = [1 if axis in axes else n for axis, n in enumerate(dims)]
+    return out.op("Expand", count, shape if x.tensor.is_static else out.shape(like))
 
 
 def merged(out: OnnxWriter, x: Value, last: int, axes: Sequence[int]) -> list[Value]:
