@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+import torch
+
 from ..errors import DeviceError
 from ..support.suggest import did_you_mean
 
@@ -23,15 +25,16 @@ def is_gpu(device: str) -> bool:
 
 
 def parse_device(text: str) -> str:
-    """The canonical name of a device: "cpu", "cuda:N" or "rank:N". Plain "cuda" is "cuda:0".
+    """The canonical name of a device: "cpu", "cuda:N" or "rank:N".
 
-    Only the spelling is checked, not whether this machine has the device.
+    Plain "cuda" is torch's current device. Only the spelling is checked, not whether this machine
+    has the device.
     """
     name = text.strip().lower()
     if name in ("cpu", "cpu:0"):
         return "cpu"
-    if name == "cuda":
-        return "cuda:0"
+    if name == "cuda":  # to choose another than the first starts CUDA, which asking must not
+        return f"cuda:{torch.cuda.current_device() if torch.cuda.is_initialized() else 0}"
     if match := _NUMBERED.fullmatch(name):
         return f"{match[1]}:{int(match[2])}"
     cuda = "cuda:" + (re.sub(r"[^0-9]", "", name)[:6] or "0")
