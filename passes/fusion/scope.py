@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from anfopt.editor import called_by
-from anfopt.ir import CNode, FuncGraph
-from anfopt.ops import Loop, Pointwise
+from anfopt.ir import CNode, FuncGraph, callee_of
+from anfopt.ops import ConvBase, Loop, Pointwise
 from anfopt.ops.composite import COMPOSITE_TYPE
 from anfopt.target import Target
+
+_ADD = Pointwise("add")
 
 CPU_LEAST_BYTES = 32 << 20
 """From this size of an intermediate on, summing block by block measures faster on the CPU."""
@@ -32,5 +34,12 @@ def open_graphs(root: FuncGraph, target: Target) -> dict[FuncGraph, Target]:
 
 
 def adds_parts(node: CNode) -> bool:
-    """Whether it is one of the additions that join the parts of a CIN split."""
-    return node.callee == Pointwise("add") and node.is_split and node.name.startswith("AddN_")
+    """Whether it joins the parts of a CIN split: it adds a piece of its own origin to a sum."""
+    if node.callee != _ADD or not node.is_split:
+        return False
+    total, part = map(callee_of, node.args)
+    return (
+        isinstance(part, ConvBase)
+        and (isinstance(total, ConvBase) or total == _ADD)
+        and all(isinstance(x, CNode) and x.origins[:1] == node.origins[:1] for x in node.args)
+    )
