@@ -20,7 +20,8 @@ from anfopt.runtime.cpu import device, pages
 from anfopt.runtime.cpu.blocks import BlockRunner
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
-from anfopt.testing.random_composites import fusible_graphs
+
+from ..random_composites import fusible_graphs
 
 
 @pytest.mark.parametrize("atomic", [False, True])

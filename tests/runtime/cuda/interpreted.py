@@ -18,7 +18,8 @@ from anfopt.runtime.cuda import codegen
 from anfopt.runtime.cuda import fused as launch
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
-from anfopt.testing.random_composites import fusible_graphs
+
+from ..random_composites import fusible_graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 

@@ -25,7 +25,8 @@ from anfopt.target import Target
 from anfopt.target.machine import CudaMeter
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
-from anfopt.testing.random_composites import fusible_graphs
+
+from ..random_composites import fusible_graphs
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
 _TYPES = {torch.bool: "i1", torch.uint8: "u8"}

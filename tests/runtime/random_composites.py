@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from hypothesis import strategies as st
 
-from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, MakeTuple, Parameter
-from ..ops import Cast, Expand, Pointwise, Reduce
-from ..ops.formulas import FLOATS
-from .builder import Builder
+from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph, MakeTuple, Parameter
+from anfopt.ops import Cast, Expand, Pointwise, Reduce
+from anfopt.ops.formulas import FLOATS
+from anfopt.testing.builder import Builder
 
 # Values stay positive and near 1, so that no sum cancels and the tolerance means something.
 _UNARY = ("sigmoid", "sqrt", "tanh", "abs", "softplus", "log1p")
