@@ -17,6 +17,7 @@ import torch
 from torch.utils import _python_dispatch as dispatch
 from torch.utils import _pytree as pytree
 
+from ..analysis.scratch.dry_run import call_peak
 from ..errors import BudgetError
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
@@ -93,7 +94,7 @@ class Ledger(dispatch.TorchDispatchMode):
         if self._model is not None:
             self._weights.update(_storages((*self._model.parameters(), *self._model.buffers())))
             self._model = None
-        needed = _needed(func, args, kwargs)
+        needed = call_peak(func, args, kwargs, self._is_weight)
         modest = needed <= _MOST_GROWTH * sum(storage.nbytes() for storage in operands)
         of_weights = modest and bool(operands) and all(s in self._weights for s in operands)
         if not of_weights:
@@ -106,6 +107,9 @@ class Ledger(dispatch.TorchDispatchMode):
             self.add(made)
             self._require_room(func, 0)  # its size may have depended on the data
         return result
+
+    def _is_weight(self, tensor: torch.Tensor) -> bool:
+        return any(storage in self._weights for storage in _storages([tensor]))
 
     def _require_room(self, func: Any, needed: int) -> None:
         left = self.left
@@ -135,27 +139,3 @@ def _storages(values: Iterable[object]) -> list[torch.UntypedStorage]:
         for value in values
         if isinstance(value, torch.Tensor) and value.layout == torch.strided
     ]
-
-
-def _needed(func: Any, args: Any, kwargs: Any) -> int:
-    """For a call of torch's: its results and, unless it is pointwise, a copy of all its tensors."""
-    try:
-        with torch._C.DisableTorchFunction():
-            args, kwargs = pytree.tree_map_only(
-                (torch.Tensor, torch.device), _without_data, (args, kwargs)
-            )
-            result = func(*args, **kwargs)
-    except Exception:  # it needs the data, or will fail by itself
-        return 0
-    operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    made = set(_storages(pytree.tree_leaves(result))) - set(_storages(operands))
-    size = sum(storage.nbytes() for storage in made)
-    if not size or torch.Tag.pointwise in func.tags:
-        return size
-    return 2 * size + sum(x.nbytes for x in operands)
-
-
-def _without_data(item: torch.Tensor | torch.device) -> torch.Tensor | torch.device:
-    if isinstance(item, torch.device):
-        return torch.device("meta")
-    return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")

@@ -9,13 +9,13 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...ir import AbstractTensor
 from ...ops import Foreign
@@ -52,6 +52,31 @@ def dry_run_peak(op: Foreign, operands: tuple[Any, ...]) -> tuple[int, bool]:
         except Exception:  # torch raises many types for what it cannot do without data
             return follower.peak, False
     return follower.peak, True
+
+
+def call_peak(func: Any, args: Any, kwargs: Any, is_weight: Callable[[torch.Tensor], bool]) -> int:
+    """The same for a call on real tensors, which stay untouched; 0 if it needs their data."""
+    weights = []
+
+    def without_data(item: torch.Tensor | torch.device) -> torch.Tensor | torch.device:
+        if isinstance(item, torch.device):
+            return torch.device("meta")
+        made = torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
+        if is_weight(item):
+            weights.append(made)
+        return made
+
+    # Outside inference mode an operator shows those that it is made of. Attention would then hold
+    # all its scores, as it does only on tensors without data.
+    whole = "scaled_dot_product" in str(func)
+    try:
+        with unwatched(), torch._C.DisableTorchFunction(), torch.inference_mode(whole):
+            args, kwargs = tree_map_only((torch.Tensor, torch.device), without_data, (args, kwargs))
+            with torch.no_grad(), _Follower([args, kwargs], weights) as follower:
+                func(*args, **kwargs)
+    except Exception:  # it needs the data, or will fail by itself
+        return 0
+    return int(follower.peak)
 
 
 def _stand_in(operand: Any) -> Any:
