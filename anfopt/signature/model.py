@@ -27,7 +27,8 @@ class Signature:
     `inputs` nests (args, kwargs), and `arg_names` name the items of both. `constants` are the
     inputs that were fixed at export. `ranges` bound symbolic extents, `hints` are their values at
     export, and `guards` are further conditions, such as "x.shape[2] % 4 == 0". `names` are those of
-    the flat outputs, where the source gives them names.
+    the flat outputs, where the source gives them names. `declared` are the expressions that an ONNX
+    file's axis names give for symbols. They need not hold.
     """
 
     parameters: tuple[Parameter, ...]
@@ -39,6 +40,7 @@ class Signature:
     hints: dict[str, int] = attrs.Factory(dict)
     guards: list[str] = attrs.Factory(list)
     names: list[str] = attrs.Factory(list)
+    declared: dict[str, str] = attrs.Factory(dict)
 
     @classmethod
     def of(cls, graph: FuncGraph) -> Signature:
@@ -57,6 +59,8 @@ class Signature:
             if (version := fields.pop("version")) != VERSION:
                 raise ModelError(f"the signature has version {version}; anfopt reads {VERSION}")
             self = cls(graph.parameters, **fields)
+            if not all(is_computable(text, symbols_in(text)) for text in self.declared.values()):
+                raise ValueError("a declared size is not arithmetic")
             counts = len(structure.paths(self.inputs)), len(structure.paths(self.outputs))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise ModelError(f"the signature of {graph.name!r} is malformed: {error}") from error
@@ -190,9 +194,20 @@ class Signature:
                 raise InputError(f"the model was exported for {guard}, which rules out {given}")
         return known
 
-    def unflatten_inputs(self, flat: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = structure.unflatten(self.inputs, iter(flat))
-        return args, kwargs
+    def presumed(self, known: Mapping[str, int]) -> dict[str, int]:
+        """`known`, and the other symbols that `declared` suggests, unless `known` disproves it."""
+        sizes, disproved = dict(known), set()
+        for symbol, text in sorted(self.declared.items(), key=lambda item: len(item[1])):
+            if symbol in sizes:
+                solve(text, sizes[symbol], sizes)
+                if value_of(text, sizes) not in (None, sizes[symbol]):
+                    disproved.add(text)
+        doubted = {symbol for text in disproved for symbol in symbols_in(text)}
+        sizes = {symbol: n for symbol, n in sizes.items() if n > 0 and symbol not in doubted}
+        for symbol, text in self.declared.items():
+            if isinstance(size := value_of(text, sizes), int) and size > 0:
+                sizes.setdefault(symbol, size)
+        return sizes | dict(known)
 
     def unflatten_outputs(self, flat: Sequence[Any]) -> Any:
         return structure.unflatten(self.outputs, iter(flat))
@@ -214,7 +229,9 @@ def example_shapes(signature: Signature) -> dict[str, list[int]]:
     """Small legal shapes, different for each symbol where that is allowed; else those at export."""
     dims = {p.name: shape for p in signature.parameters if (shape := _dims(p)) is not None}
     texts = [dim for dim in itertools.chain(*dims.values()) if isinstance(dim, str)]
-    symbols = list(dict.fromkeys(symbol for text in texts for symbol in symbols_in(text)))
+    texts += signature.declared.values()
+    found = dict.fromkeys(symbol for text in texts for symbol in symbols_in(text))
+    symbols = [symbol for symbol in found if symbol not in signature.declared]
 
     def near(symbol: str, size: int) -> int:
         low, high = signature.ranges.get(symbol, (None, None))
@@ -223,7 +240,7 @@ def example_shapes(signature: Signature) -> dict[str, list[int]]:
     choices = [{s: near(s, 64 + 32 * (i % 3)) for i, s in enumerate(symbols)}]
     choices += [{s: near(s, size) for s in symbols} for size in (64, 256)]
     choices += [{s: signature.hints.get(s) or near(s, 64) for s in symbols}]
-    for known in choices:
+    for known in map(signature.presumed, choices):
         shapes = {
             name: [n if isinstance(n, int) else value_of(n or "64", known) or 64 for n in shape]
             for name, shape in dims.items()

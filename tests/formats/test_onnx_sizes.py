@@ -7,6 +7,7 @@ import anfopt
 from anfopt.analysis.bounds import worst_case
 from anfopt.formats import largest_result
 from anfopt.ir.symbolic import value_of
+from anfopt.signature.model import Signature
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -87,7 +88,7 @@ def test_inputs_and_outputs_keep_their_names(written):
     path = written("y = Concat<axis = 2>(x, x)", inputs, 'float["batch size", 2, tall, "2*H"] y')
     source, saved = onnx.load(path).graph, onnx.load(cleaned(path)).graph
     assert (saved.input, saved.output) == (source.input, source.output)
-    assert anfopt.load(path).parameters[0].tensor.shape[2:] == ("H", "2*H")
+    assert list(Signature.of(anfopt.load(path)).declared.values()) == ["2*H"]
 
 
 def test_a_false_name_is_not_computed_with(written):

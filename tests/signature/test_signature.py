@@ -32,7 +32,6 @@ def test_calls_flatten_and_unflatten(graph):
     ]:
         a, b, mode = signature.flatten(args, kwargs)
         assert a is A and b is B and mode == "fast"
-    assert signature.unflatten_inputs([1, 2, 3]) == (({"a": 1, "b": 2},), {"mode": 3})
     assert signature.unflatten_outputs([1, 2]) == {"sum": 1, "rest": [2]}
     assert signature.output_names == ["sum", "rest_0"]
 

@@ -78,6 +78,7 @@ def model_of(graph: FuncGraph) -> tuple[onnx.ModelProto, Placed]:
 
     dims = (n for value in root.inputs for n in getattr(value.abstract, "shape", None) or ())
     symbols = {n for n in dims if isinstance(n, str) and not n.startswith(UNNAMED)}
+    symbols -= signature.declared.keys()
     serializer = Serializer(names, symbols, {node.name: node for node in source.node})
     serializer.write(root, model.graph)
     if opset is None and any(not node.domain for node in model.graph.node):

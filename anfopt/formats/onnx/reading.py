@@ -15,16 +15,15 @@ import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
 
-from ...analysis.shapes import is_a_name
 from ...errors import InputError, IRError, ModelError, ShapeError
-from ...ir import Abstract, FuncGraph, Size, as_tensor, items_of, verify, with_extents
+from ...ir import FuncGraph, items_of, verify
 from ...ir.limits import MAX_DEPTH, MAX_NODES, MAX_ONNX_BYTES, require_few_nodes
-from ...ir.symbolic import symbols_in
 from ...signature import structure
 from ...signature.model import Signature
 from ...support.files import read_at_most
 from . import embedded, session
 from .assertions import require_none_failed
+from .axes import separate_axes
 from .decode import RANDOM, declare_types, decode
 from .external import Store, tensors_in
 from .header import KEY, graphs_in, header_of, opsets_of
@@ -89,19 +88,19 @@ def read(path: Path) -> FuncGraph:
             store.inline(function)
         graph = embedded.read(model, store)
         if graph is None:
-            upgrade(model)
-            declare_types(model)
             graph = _imported(model, store)
-        graph.attrs[KEY] = header_of(model)
+        else:
+            graph.attrs[KEY] = header_of(model)
         Signature.of(graph)
         return graph
 
 
 def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
-    decoded = decode(model, store)
-    for parameter in decoded.parameters:
-        parameter.abstract = _without_placeholders(parameter.abstract)
-    graph = simplify(decoded)
+    upgrade(model)
+    header = header_of(model)  # with the axes as the file names them
+    declared = separate_axes(model.graph)
+    declare_types(model)
+    graph = simplify(decode(model, store))
     names = [info.name for info in model.graph.output]
     graph.attrs["signature"] = Signature(
         graph.parameters,
@@ -112,7 +111,9 @@ def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
         [parameter.name for parameter in graph.parameters],
         hints=dict.fromkeys(_batch_symbols(graph), 2),
         names=names,
+        declared=declared,
     ).to_json()
+    graph.attrs[KEY] = header
     verify(graph)
     return graph
 
@@ -121,17 +122,6 @@ def _batch_symbols(graph: FuncGraph) -> list[str]:
     """The symbols of first axes. Made-up inputs keep them small."""
     shapes: list[Any] = [getattr(p.abstract, "shape", None) or () for p in graph.parameters]
     return [s[0] for s in shapes if len(s) > 1 and isinstance(s[0], str) and s[0].isidentifier()]
-
-
-def _without_placeholders(abstract: Abstract) -> Abstract:
-    """A name such as "?", or one that a shape repeats, only says that an extent is free."""
-
-    def kept(size: Size | None) -> Size | None:
-        words = symbols_in(size) if size and is_a_name(size) else []
-        is_unique = as_tensor(abstract).dims.count(size) == 1
-        return size if words and all(map(str.isidentifier, words)) and is_unique else None
-
-    return with_extents(abstract, kept)
 
 
 def refined(graph: FuncGraph) -> FuncGraph:

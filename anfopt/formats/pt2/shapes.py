@@ -31,6 +31,7 @@ def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGra
             raise InputError(f"the sizes of input {name!r} must be positive integers, not {sizes}")
         inputs[name] = AbstractTensor(tensors[name].dtype, tuple(map(int, sizes)))
     known = signature.bind({name: tuple(map(int, sizes)) for name, sizes in shapes.items()})
+    known = signature.presumed(known)
     try:
         for name, abstract in inputs.items():
             require_small_tensor(f"input {name!r}", abstract)
@@ -39,13 +40,14 @@ def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGra
         raise InputError(f"the model cannot take these sizes: {error}") from error
     name_additions(fixed, graph)
     if "signature" in graph.attrs:
-        ranges = signature.ranges.items()
+        ranges, declared = signature.ranges.items(), signature.declared.items()
         fixed.attrs["signature"] = attrs.evolve(
             signature,
             constants=signature.constants | _fixed_integers(signature, known),
             ranges={k: v for k, v in ranges if not any(s in known for s in symbols_in(k))},
             hints={k: v for k, v in signature.hints.items() if k not in known},
             guards=[replaced(g, known) for g in signature.guards if not is_computable(g, known)],
+            declared={k: replaced(v, known) for k, v in declared if k not in known},
         ).to_json()
     return fixed
 
