@@ -22,6 +22,7 @@ from .node import (
     ValueNode,
     callee_of,
     graph_of,
+    remembered,
     toposort,
     weight_of,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "graph_of",
     "items_of",
     "parse",
+    "remembered",
     "to_text",
     "toposort",
     "verify",

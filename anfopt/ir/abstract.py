@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import cast
 
 import attrs
 import torch
@@ -32,7 +31,7 @@ def _with_sizes(shape: tuple[int | str | None, ...] | None) -> tuple[Dim, ...] |
     return shape  # type: ignore[return-value]
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class AbstractTensor(Abstract):
     """A tensor. `shape` is None when even the rank is unknown. Text in it becomes a `Size`."""
 
@@ -52,7 +51,7 @@ class AbstractTensor(Abstract):
 
     @property
     def rank(self) -> int:
-        return len(self.dims)
+        return len(self.shape or self.dims)
 
     @functools.cached_property
     def is_static(self) -> bool:
@@ -63,14 +62,14 @@ class AbstractTensor(Abstract):
         """The shape, where every extent must be known."""
         if not self.is_static:
             raise ShapeError(f"the shape {self.shape} is not fixed")
-        return cast(tuple[int, ...], self.shape)
+        return self.shape  # type: ignore[return-value]
 
     @functools.cached_property
     def numel(self) -> int:
         """The number of elements; 0 where that is not known."""
-        return math.prod(cast(tuple[int, ...], self.shape)) if self.is_static else 0
+        return math.prod(self.sizes) if self.is_static else 0
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
@@ -109,6 +108,8 @@ class AbstractOpaque(Abstract):
 
 def compatible(a: Abstract, b: Abstract) -> bool:
     """Whether one value could have both abstracts: what both know must agree."""
+    if a is b:
+        return True
     if isinstance(a, AbstractTensor) and isinstance(b, AbstractTensor):
         if a.shape is None or b.shape is None:
             return a.dtype == b.dtype

@@ -102,7 +102,7 @@ class FuncGraphManager:
         old = user.inputs[index]
         if old is new:
             return
-        user._inputs = (*user.inputs[:index], new, *user.inputs[index + 1 :])
+        user._rewire(index, new)
         self._register([(new, (user, index))])
         self._release([(old, (user, index))])
 

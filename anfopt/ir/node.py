@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import torch
 
@@ -20,22 +22,62 @@ from .errors import IRError, ShapeError
 from .primitive import MakeTuple, Primitive, Return
 from .weight import Weight
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _serials = itertools.count()
+_set = object.__setattr__
+
+
+class _Seal:
+    """Shared by a graph and its nodes, and broken by a change to any of them.
+
+    It holds nothing, so that nodes and weights are freed without waiting for the cycle collector.
+    """
+
+    is_whole = True
+
+
+class _Known(NamedTuple):
+    """What has been worked out about a graph. It holds while the seal is whole."""
+
+    seal: _Seal
+    order: list[CNode]
+    callees: list[FuncGraph]
+    answers: dict[Hashable, Any]
 
 
 class AnfNode:
     """A value in a graph. Nodes compare by identity; `name` is a label and need not be unique."""
 
-    __slots__ = ("abstract", "name")
+    __slots__ = ("_seal", "abstract", "name")
+
+    abstract: Abstract
+    name: str
+    _seal: _Seal | None
 
     def __init__(self, abstract: Abstract, name: str) -> None:
-        self.abstract = abstract
-        self.name = name
+        _set(self, "_seal", None)
+        _set(self, "abstract", abstract)
+        _set(self, "name", name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("inputs", "callee", "args") and hasattr(self, name):
+            raise AttributeError(f"only a FuncGraphManager changes the {name} of a call")
+        self._reseal(None)
+        _set(self, name, value)
+
+    def _reseal(self, seal: _Seal | None) -> None:
+        """Makes whichever graph last listed the node forget what it knows."""
+        if old := getattr(self, "_seal", None):
+            old.is_whole = False
+        _set(self, "_seal", seal)
 
     @property
     def tensor(self) -> AbstractTensor:
         """The abstract, where it must be a tensor's."""
-        return as_tensor(self.abstract)
+        abstract = self.abstract
+        return abstract if isinstance(abstract, AbstractTensor) else as_tensor(abstract)
 
     @property
     def fullname_with_scope(self) -> str:
@@ -70,16 +112,18 @@ class ValueNode(AnfNode):
 
     __slots__ = ("value",)
 
+    value: Value
+
     def __init__(self, value: Value) -> None:
         abstract: Abstract
-        if isinstance(value, Primitive | FuncGraph):
+        if isinstance(value, _CALLEES):
             abstract = _FUNCTION
         elif isinstance(value, bool | int | float):
             abstract = AbstractScalar(type(value).__name__)
         else:
             abstract = AbstractOpaque("none" if value is None else "str")
         super().__init__(abstract, "value")
-        self.value = value
+        _set(self, "value", value)
 
 
 class CNode(AnfNode):
@@ -91,7 +135,17 @@ class CNode(AnfNode):
     Only a FuncGraphManager changes the inputs.
     """
 
-    __slots__ = ("_inputs", "device", "is_split", "origins", "serial")
+    __slots__ = ("_inferred", "args", "callee", "device", "inputs", "is_split", "origins", "serial")
+
+    inputs: tuple[AnfNode, ...]
+    callee: Primitive | FuncGraph
+    args: tuple[AnfNode, ...]
+    origins: tuple[str, ...]
+    device: str | None
+    is_split: bool
+    serial: int
+    _inferred: tuple[Primitive, list[Abstract], Abstract] | None
+    """What the shape rule was last asked, and its answer."""
 
     def __init__(
         self,
@@ -104,28 +158,27 @@ class CNode(AnfNode):
         abstract: Abstract | None = None,
         is_split: bool = False,
     ) -> None:
-        self._inputs: tuple[AnfNode, ...] = (ValueNode(callee), *args)
-        self.origins = origins
-        self.device = device
-        self.is_split = is_split
-        self.serial = next(_serials)
-        self.name = name or (origins[0] if origins else self.type_name)
-        self.abstract = self.infer() if abstract is None else abstract
+        self._wire((ValueNode(callee), *args))
+        _set(self, "origins", origins)
+        _set(self, "device", device)
+        _set(self, "is_split", is_split)
+        _set(self, "serial", next(_serials))
+        _set(self, "_inferred", None)
+        super().__init__(abstract or _FUNCTION, name or (origins[0] if origins else self.type_name))
+        if abstract is None:
+            _set(self, "abstract", self.infer())
 
-    @property
-    def inputs(self) -> tuple[AnfNode, ...]:
-        return self._inputs
+    def _wire(self, inputs: tuple[AnfNode, ...]) -> None:
+        callee = getattr(inputs[0], "value", None)
+        if not isinstance(callee, _CALLEES):
+            raise IRError(f"input 0 of a call is {callee!r}, neither a primitive nor a graph")
+        _set(self, "inputs", inputs)
+        _set(self, "callee", callee)
+        _set(self, "args", inputs[1:])
 
-    @property
-    def args(self) -> tuple[AnfNode, ...]:
-        return self._inputs[1:]
-
-    @property
-    def callee(self) -> Primitive | FuncGraph:
-        value = getattr(self._inputs[0], "value", None)
-        if not isinstance(value, Primitive | FuncGraph):
-            raise IRError(f"input 0 of {self.name!r} is neither a primitive nor a graph")
-        return value
+    def _rewire(self, index: int, new: AnfNode) -> None:
+        self._wire((*self.inputs[:index], new, *self.inputs[index + 1 :]))
+        self._reseal(None)
 
     @property
     def type_name(self) -> str:
@@ -136,12 +189,15 @@ class CNode(AnfNode):
         """The abstract that the callee gives for the present arguments."""
         callee, inputs = self.callee, [arg.abstract for arg in self.args]
         try:
-            if isinstance(callee, Primitive):
-                return callee.infer(inputs)
-            callee.check_call(inputs)
+            if isinstance(callee, FuncGraph):
+                callee.check_call(inputs)
+                return callee.output.abstract
+            last = self._inferred
+            if not last or last[0] is not callee or last[1] != inputs:
+                _set(self, "_inferred", last := (callee, inputs, callee.infer(inputs)))
         except ShapeError as error:
             raise ShapeError(f"{self.type_name} {self.name!r}: {error}") from error
-        return callee.output.abstract
+        return last[2]
 
     def like(
         self,
@@ -150,7 +206,7 @@ class CNode(AnfNode):
         abstract: Abstract | None = None,
     ) -> CNode:
         """A new call with this one's name, origins and device, and split if this one is."""
-        return CNode(
+        new = CNode(
             callee,
             args,
             name=self.name,
@@ -159,6 +215,8 @@ class CNode(AnfNode):
             abstract=abstract,
             is_split=self.is_split,
         )
+        _set(new, "_inferred", new._inferred or self._inferred)
+        return new
 
 
 class FuncGraph:
@@ -168,7 +226,7 @@ class FuncGraph:
     JSON data that travels with the graph, such as the source's call signature.
     """
 
-    __slots__ = ("__weakref__", "attrs", "name", "parameters", "return_node")
+    __slots__ = ("__weakref__", "_known", "attrs", "name", "parameters", "return_node")
 
     def __init__(
         self,
@@ -181,6 +239,7 @@ class FuncGraph:
         self.parameters = tuple(parameters)
         self.return_node = CNode(Return(), [output])
         self.attrs = attrs or {}
+        self._known: _Known | None = None
 
     @property
     def output(self) -> AnfNode:
@@ -194,12 +253,12 @@ class FuncGraph:
 
     def cnodes(self) -> list[CNode]:
         """This graph's calls in execution order, without the Return."""
-        return toposort([self.output])
+        return self._knowledge().order.copy()
 
     def graphs(self) -> list[FuncGraph]:
         """This graph and all that it calls, callees first."""
         done: dict[FuncGraph, None] = {}
-        path = {self: self._callees()}
+        path = {self: iter(self._knowledge().callees)}
         while path:
             graph = next(reversed(path))
             callee = next(path[graph], None)
@@ -209,7 +268,7 @@ class FuncGraph:
             elif callee in path:
                 raise IRError(f"graph {callee.name!r} calls itself")
             elif callee not in done:
-                path[callee] = callee._callees()
+                path[callee] = iter(callee._knowledge().callees)
         return list(done)
 
     def weights(self) -> dict[Weight, Parameter]:
@@ -259,15 +318,47 @@ class FuncGraph:
         """The calls of every graph that this one reaches, callees first and its own last."""
         return [node for graph in self.graphs() for node in graph.cnodes()]
 
-    def _callees(self) -> Iterator[FuncGraph]:
-        return (g for node in self.cnodes() for arg in node.inputs if (g := graph_of(arg)))
+    def _knowledge(self) -> _Known:
+        if not self._known or not self._known.seal.is_whole:
+            order, seal = toposort([self.output]), _Seal()
+            for node in (*order, self.return_node):
+                node._reseal(seal)
+            held = (arg.value for n in order for arg in n.inputs if isinstance(arg, ValueNode))
+            self._known = _Known(seal, order, [g for g in held if isinstance(g, FuncGraph)], {})
+        return self._known
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """A copy works out anew what is known of it."""
+        return None, {name: getattr(self, name) for name in self.__slots__[2:]} | {"_known": None}
 
     def __repr__(self) -> str:
         return f"<FuncGraph {self.name}>"
 
 
 Value: TypeAlias = Primitive | FuncGraph | bool | int | float | str | None
+_CALLEES = Primitive, FuncGraph
 _FUNCTION = AbstractOpaque("function")
+
+
+def remembered(
+    function: Callable[Concatenate[FuncGraph, P], T],
+) -> Callable[Concatenate[FuncGraph, P], T]:
+    """Decorates a question about a graph, such as a loop's step, whose answer nobody changes.
+
+    The graph keeps the answer until one of its nodes changes, unless it calls other graphs.
+    """
+
+    @functools.wraps(function)
+    def ask(graph: FuncGraph, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        known = graph._knowledge()
+        answers = {} if known.callees else known.answers
+        key = ask, tuple(p.abstract for p in graph.parameters), args, *kwargs.items()
+        if key not in answers:
+            answers[key] = function(graph, *args, **kwargs)
+        answer: T = answers[key]
+        return answer
+
+    return ask
 
 
 def graph_of(node: AnfNode) -> FuncGraph | None:
@@ -290,16 +381,19 @@ def toposort(roots: Iterable[AnfNode]) -> list[CNode]:
     They keep the order in which they were made, so a model runs in its source's order and with
     its source's peak memory; a later replacement runs just before its first user.
     """
-    found: set[CNode] = set()
+    waiting: set[CNode] = set()
     stack = list(roots)
     while stack:
         node = stack.pop()
-        if isinstance(node, CNode) and node not in found:
-            found.add(node)
+        if isinstance(node, CNode) and node not in waiting:
+            waiting.add(node)
             stack.extend(node.args)
 
     order: dict[CNode, None] = {}
-    for start in sorted(found, key=lambda node: node.serial):
+    for start in sorted(waiting, key=operator.attrgetter("serial")):
+        if waiting.isdisjoint(start.args):
+            order[start] = None
+            waiting.discard(start)
         path = {} if start in order else {start: iter(start.args)}
         while path:
             user = next(reversed(path))
@@ -307,8 +401,9 @@ def toposort(roots: Iterable[AnfNode]) -> list[CNode]:
             if arg is None:
                 path.popitem()  # `del` would leave gaps for each `reversed` to walk over
                 order[user] = None
+                waiting.discard(user)
             elif arg in path:
                 raise IRError(f"node {arg.name!r} depends on itself")
-            elif isinstance(arg, CNode) and arg not in order:
+            elif isinstance(arg, CNode) and arg in waiting:
                 path[arg] = iter(arg.args)
     return list(order)

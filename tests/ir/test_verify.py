@@ -38,7 +38,6 @@ FAULTS = {
     ),
     "but is given": lambda set_edge, a, b, q, main: set_edge(b, 1, CNode(ops.Slice(0, 0, 2), [a])),
     "takes 0 arguments": lambda set_edge, a, b, q, main: set_edge(b, 0, ValueNode(EMPTY)),
-    "neither a primitive nor": lambda set_edge, a, b, q, main: set_edge(a, 0, ValueNode(1)),
     "Return is used": lambda set_edge, a, b, q, main: set_edge(b, 1, CNode(Return(), [a])),
     "lists the weight": lambda set_edge, a, b, q, main: setattr(main, "parameters", a.args),
 }
@@ -52,3 +51,13 @@ def test_each_kind_of_fault_is_caught(message):
     FAULTS[message](FuncGraphManager(main).set_edge, a, b, b.callee.output, main)
     with pytest.raises(IRError, match=message):
         verify(main)
+
+
+def test_a_call_takes_no_other_callee_and_no_edit_but_the_managers():
+    main = parse(TEXT)
+    a, _ = main.cnodes()
+    with pytest.raises(IRError, match="neither a primitive nor"):
+        FuncGraphManager(main).set_edge(a, 0, ValueNode(1))
+    with pytest.raises(AttributeError, match="only a FuncGraphManager"):
+        a.args = ()
+    verify(main)
