@@ -6,7 +6,16 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, TupleGetItem, callee_of, graph_of
+from ..ir import (
+    AbstractTensor,
+    AnfNode,
+    CNode,
+    FuncGraph,
+    TupleGetItem,
+    callee_of,
+    graph_of,
+    remembered,
+)
 from ..ops import Load, Loop, Op, Permute, Reshape, Slice
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
@@ -93,16 +102,27 @@ def step_peak(node: CNode, loop: Loop, target: Target) -> Peak:
         body = graph_of(node.args[number])
         assert body is not None
         kept = len(body.parameters) - windows
-        buffers = _Buffers(body, target, outputs_given=True)
-        for rows in body.parameters[:kept]:
-            buffers.hold(rows, target.device, target.cost.footprint(rows.abstract.nbytes))
-        size, inner = _highest(buffers.moments()).get(target.device, (0, node))
+        size, inner = _body_peak(body, kept, target) or (0, node)
         if target.has_own_memory and not holds_loop(body):
             # Windows may come from the host, and strips wait for their copy to it.
             staged = sum(p.abstract.nbytes for p in body.parameters[kept:])
             size += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
         most = max(most, Peak(size, inner), key=lambda peak: peak.size)
     return most
+
+
+@remembered
+def _body_peak(body: FuncGraph, kept: int, target: Target) -> Peak | None:
+    """Its first `kept` parameters are rows from the step before."""
+    buffers = _Buffers(body, target, outputs_given=True)
+    for rows in body.parameters[:kept]:
+        buffers.hold(rows, target.device, target.cost.footprint(rows.abstract.nbytes))
+    return _highest(buffers.moments()).get(target.device)
+
+
+@remembered
+def storage_of(graph: FuncGraph) -> Storage:
+    return Storage(graph)
 
 
 def _highest(moments: Iterable[Moment]) -> dict[str, Peak]:
@@ -122,7 +142,7 @@ class _Buffers:
     """Follows the buffers of one graph as the target's runtime allocates and frees them."""
 
     def __init__(self, graph: FuncGraph, target: Target, outputs_given: bool = False) -> None:
-        self.storage, self.target, self.outputs_given = Storage(graph), target, outputs_given
+        self.storage, self.target, self.outputs_given = storage_of(graph), target, outputs_given
         self.held: dict[AnfNode, tuple[str, int]] = {}
         self.live = collections.Counter[str]()
         self.tuples: set[AnfNode] = set()
@@ -213,6 +233,7 @@ def node_flops(node: CNode) -> int:
     return op.flops(inputs, node.abstract) if isinstance(op, Op) else 0
 
 
+@remembered
 def total_flops(graph: FuncGraph) -> int:
     """Floating-point operations of one call, every step of every loop included."""
     return sum(map(node_flops, graph.cnodes()))

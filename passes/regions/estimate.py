@@ -15,7 +15,7 @@ from anfopt.ir import AnfNode, CNode, weight_of
 from anfopt.ops import Op
 from anfopt.target import Target
 
-from .axes import SPATIAL
+from .axes import SPATIAL, Flow
 from .schedule import MAX_UNEQUAL_STEPS, RAMP
 from .sweep import Sweep, Tile, nesting
 
@@ -58,19 +58,34 @@ class _Along(NamedTuple):
     """The seconds of the convolutions whose Winograd tiles are cut, by their extents."""
 
 
+class _Rows(NamedTuple):
+    """What the sweeps that hold a node all need to know of it along one axis."""
+
+    extent: int
+    reads: list[tuple[AnfNode, float, float, float]]
+    """The operands that it reads by rows: each with its edge's pace, `lo` and `hi`."""
+    haloed: list[AnfNode]
+    """Those of them of which it reads more rows than it moves on by."""
+    whole: list[AnfNode]
+    """The computed operands that it needs whole."""
+    is_tiled: bool
+    """Whether the axis cuts its Winograd tiles."""
+
+
 class _Reach:
     """Which rows of each value a piece of the sweep's outputs needs, from the piece's own."""
 
-    def __init__(self, sweep: Sweep, label: str) -> None:
+    def __init__(self, sweep: Sweep, rows: Mapping[CNode, _Rows]) -> None:
         ahead: dict[AnfNode, float] = {node: 0.0 for node, _ in sweep.outputs}
         behind, read_from = dict(ahead), dict[AnfNode, float]()
         for node in reversed(sweep.nodes):
-            for arg, axis, pace, lo, hi in sweep.flows[label][node].edges:
-                if axis is not None:
-                    rate = float(pace)
-                    ahead[arg] = max(ahead.get(arg, -math.inf), ahead[node] * rate + hi)
-                    behind[arg] = min(behind.get(arg, math.inf), behind[node] * rate + lo)
-                    read_from[arg] = min(read_from.get(arg, math.inf), ahead[node] * rate + lo)
+            front, back = ahead[node], behind[node]
+            for arg, pace, lo, hi in rows[node].reads:
+                last, first, next_first = front * pace + hi, back * pace + lo, front * pace + lo
+                if arg in ahead:
+                    last, first = max(last, ahead[arg]), min(first, behind[arg])
+                    next_first = min(next_first, read_from.get(arg, math.inf))
+                ahead[arg], behind[arg], read_from[arg] = last, first, next_first
         self.ahead, self.behind = ahead, behind
         """The last row past its end, and the first before its start."""
         self.read_from = read_from
@@ -97,6 +112,18 @@ class Estimator:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.facts = functools.cache(self._facts)
+        self._rows: dict[tuple[CNode, int], _Rows] = {}
+
+    def rows(self, node: CNode, flow: Flow) -> _Rows:
+        if (key := (node, flow.axis)) not in self._rows:
+            self._rows[key] = _Rows(
+                node.tensor.sizes[flow.axis],
+                [(e.arg, float(e.pace), e.lo, e.hi) for e in flow.edges if e.axis is not None],
+                [e.arg for e in flow.edges if e.hi > e.lo],
+                [e.arg for e in flow.edges if e.axis is None and not weight_of(e.arg)],
+                flow.axis == node.tensor.rank - 2 and self.target.cost.is_tiled(node),
+            )
+        return self._rows[key]
 
     def _facts(self, node: CNode) -> Facts:
         cost, size = self.target.cost, own_bytes(node)
@@ -128,7 +155,7 @@ class _Cut(NamedTuple):
 
 class SweepEstimate:
     def __init__(self, sweep: Sweep, estimator: Estimator) -> None:
-        self.sweep, self.facts = sweep, estimator.facts
+        self.sweep, self.facts, self._rows = sweep, estimator.facts, estimator.rows
         self.target, self.cost = estimator.target, estimator.target.cost
         facts = [self.facts(node) for node in sweep.nodes]
         self.arithmetic = sum(each.arithmetic for each in facts)
@@ -235,45 +262,42 @@ class SweepEstimate:
         return sorted(size for size in sizes if least <= size < extent)
 
     def _measure(self, label: str) -> _Along:
-        sweep, flows, reach = self.sweep, self.sweep.flows[label], _Reach(self.sweep, label)
-        lag = halo = widest = kept = work = 0.0
+        sweep, flows = self.sweep, self.sweep.flows[label]
+        rows = {node: self._rows(node, flows[node]) for node in reversed(sweep.nodes)}
+        reach = _Reach(sweep, rows)
+        lags, extras, halo, kept, work = [0.0], [0.0], 0.0, 0.0, 0.0
         tiled = collections.defaultdict[int, float](float)
-        for node in reversed(sweep.nodes):
-            extent, ahead, facts = sweep.extent(label, node), reach.ahead[node], self.facts(node)
-            extra = min(1, (ahead - reach.behind[node]) / extent)
-            lag, widest = max(lag, min(1, ahead / extent)), max(widest, extra)
+        for node, each in rows.items():
+            extent, ahead, facts = each.extent, reach.ahead[node], self.facts(node)
+            lags.append(ahead / extent)
+            extras.append(extra := min(1, (ahead - reach.behind[node]) / extent))
             halo, work = halo + facts.seconds * extra, work + facts.seconds
-            if flows[node].axis == node.tensor.rank - 2 and self.cost.is_tiled(node):
+            if each.is_tiled:
                 tiled[extent] += facts.arithmetic
-            if (rows := ahead - reach.read_from.get(node, ahead)) > 0:
-                kept += node.abstract.nbytes * min(1, rows / extent)
-        edges = [edge for node in sweep.nodes for edge in flows[node].edges]
-        halos = sum(e.arg.abstract.nbytes for e in edges if e.hi > e.lo and e.arg in sweep.members)
+            if (waiting := ahead - reach.read_from.get(node, ahead)) > 0:
+                kept += node.abstract.nbytes * min(1, waiting / extent)
+        lag, widest = min(1, max(lags)), max(extras)
+        halos = sum(arg.abstract.nbytes for r in rows.values() for arg in r.haloed if arg in rows)
         # A result may overwrite a source that is only ever read ahead of the rows written.
         written = max(reach.ahead[node] for node, _ in sweep.outputs)
-        by_rows = set(sweep.sources) - {edge.arg for edge in edges if edge.axis is None}
+        uncut = [each.whole for each in rows.values() if each.whole]
+        by_rows = (reach.read_from.keys() - sweep.members).difference(*uncut)
         consumed = frozenset(source for source in by_rows if reach.read_from[source] >= written)
-        whole = max(
-            sum(e.arg.abstract.nbytes for e in edges if e.axis is None and not weight_of(e.arg))
-            for edges in (flows[node].edges for node in sweep.nodes)
-        )
+        whole = max((sum(arg.abstract.nbytes for arg in args) for args in uncut), default=0)
         return _Along(
             sweep.unit(label), lag, halo / work, widest, kept, halos, consumed, whole, tiled
         )
 
     def _live(self) -> int:
         """The most bytes alive at once if the sweep ran whole."""
-        last: Mapping[AnfNode, CNode | None] = {
-            **{arg: node for node in self.sweep.nodes for arg in node.args},
-            **{node: None for node, _ in self.sweep.outputs},
-        }
+        last = {arg: node for node in self.sweep.nodes for arg in node.args}
+        outputs = {node for node, _ in self.sweep.outputs}
+        spent = dict.fromkeys(self.sweep.nodes, 0)
         live = peak = 0
         for node in self.sweep.nodes:
-            facts, grown = self.facts(node), node.abstract.nbytes
-            spent = [
-                a for a in dict.fromkeys(node.args) if a in self.sweep.members and last[a] is node
-            ]
-            freed = sum(arg.abstract.nbytes for arg in spent)
+            facts, grown, freed = self.facts(node), node.abstract.nbytes, spent[node]
+            if node in last and node not in outputs:
+                spent[last[node]] += grown
             peak = max(
                 peak, live + facts.scratch + (max(0, grown - freed) if facts.reuses else grown)
             )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from anfopt.ir import AnfNode, CNode, FuncGraph
@@ -79,18 +80,17 @@ class Partition:
                 continue
             depth = 0
             for arg, linked in reads:
-                depth = max(depth, level[arg] + (not linked or arg in kept))
+                if (after := level[arg] + (not linked or arg in kept)) > depth:
+                    depth = after
             level[node] = depth
             if node not in self.links:
                 tasks.append(node)
             elif node in kept or node in self.whole:
                 by_level[depth].append(Output(node))
-        for depth, outputs in by_level.items():
-
-            def is_stored(node: CNode, depth: int = depth) -> bool:
-                return level[node] < depth and (node in kept or node in self.whole)
-
-            tasks += self._connected(outputs, is_stored)
+        stored = set[CNode]()
+        for _, outputs in sorted(by_level.items()):
+            tasks += self._connected(outputs, stored)
+            stored.update(output.result for output in outputs)
         return self._ordered(tasks)
 
     def without_recomputing(self, kept: Set[CNode], among: Collection[CNode]) -> frozenset[CNode]:
@@ -109,7 +109,7 @@ class Partition:
                 return frozenset(kept)
             kept |= more
 
-    def _connected(self, outputs: list[Output], is_stored: Callable[[CNode], bool]) -> list[Sweep]:
+    def _connected(self, outputs: list[Output], stored: Set[CNode]) -> list[Sweep]:
         """Sweeps that compute `outputs` from stored tensors. Outputs that share work share one."""
         owner: dict[CNode, _Group] = {}
         for output in outputs:
@@ -120,7 +120,7 @@ class Partition:
                 if other is None:
                     owner[node] = group
                     group.nodes.append(node)
-                    stack += (arg for arg in self.links[node] if not is_stored(arg))
+                    stack += itertools.filterfalse(stored.__contains__, self.links[node])
                 elif other is not group:
                     small, group = sorted((group, other), key=lambda each: len(each.nodes))
                     owner.update(dict.fromkeys(small.nodes, group))
@@ -155,13 +155,13 @@ class Partition:
         """In the source's order, as far as the tasks' inputs allow."""
         maker: dict[AnfNode, Task] = {node: task for task in tasks for node in results_of(task)}
         order: dict[Task, None] = {}
-        for node in self.order:
-            stack = [maker[node]] if node in maker else []
+        for node in sorted(maker, key=self.position.__getitem__):
+            stack = [maker[node]]
             while stack:
                 task = stack.pop()
                 if task not in order:
-                    needed = (maker.get(arg) for arg in inputs_of(task))
-                    waits = [other for other in needed if other is not None and other not in order]
+                    needed = filter(None, map(maker.get, inputs_of(task)))
+                    waits = [other for other in needed if other not in order]
                     if waits:
                         stack += [task, *reversed(waits)]
                     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
@@ -68,6 +69,15 @@ class Plan(NamedTuple):
     """By how many bytes the tasks exceed the limits, added up."""
 
 
+class _Traffic(NamedTuple):
+    """The whole tensors that a task reads, and the memory that each of its results takes."""
+
+    inputs: tuple[AnfNode, ...]
+    results: dict[CNode, int]
+    elements: list[int]
+    """Of those results that can be too large: nothing can be done about an output."""
+
+
 class Planner:
     """A local search over the set of kept tensors, on estimates.
 
@@ -89,6 +99,9 @@ class Planner:
         self._estimates: dict[Sweep, SweepEstimate] = {}
         self._options: dict[tuple[Sweep, bool], list[Option]] = {}
         self._tasks: dict[frozenset[CNode], list[Task]] = {}
+        # The plans that a search tries have most of their tasks in common.
+        self._traffic = functools.cache(self._traffic_of)
+        self._choice = functools.cache(self._choose)
         self.byte_price = 0.0
         free = Limits(math.inf, math.inf)
         unsplit = self._costed(frozenset(), list(partition.order), frozenset(), free)
@@ -168,35 +181,36 @@ class Planner:
         self, kept: frozenset[CNode], tasks: list[Task], host: Set[AnfNode], limits: Limits
     ) -> Plan:
         """Follow the whole tensors from task to task, and tile each sweep in the room left."""
-        last = {arg: task for task in tasks for arg in inputs_of(task)}
+        traffic = {task: self._traffic(task) for task in tasks}
+        last = {arg: task for task, each in traffic.items() for arg in each.inputs}
         held: dict[AnfNode, int] = {}
         tiles: dict[Sweep, Tile] = {}
         parked: set[AnfNode] = set()
         live = seconds = peak = excess = 0.0
-        for task in tasks:
-            inputs, results = dict.fromkeys(inputs_of(task)), results_of(task)
-            spent = {arg: held.pop(arg) for arg in inputs if last[arg] is task and arg in held}
-            fetched = sum(arg.abstract.nbytes for arg in inputs if arg in parked)
-            outside: list[CNode] = []  # streamed to where they take no working memory
+        for task, (inputs, results, elements) in traffic.items():
+            spent = {arg: held.pop(arg) for arg in inputs if arg in held and last[arg] is task}
+            fetched = sum(arg.abstract.nbytes for arg in inputs if arg in parked) if parked else 0
+            outside: tuple[CNode, ...] = ()  # streamed to where they take no working memory
             if isinstance(task, Sweep):
-                outside = [node for node in results if node in host or node in self.given]
-                room = limits._replace(memory=limits.memory - live)
-                option, needed = self._choose(task, spent, outside, fetched, room)
-                tiles[task], outside = option.tile, outside if option.tile else []
+                outside = tuple([node for node in results if node in host or node in self.given])
+                room = Limits(limits.memory - live, *limits[1:])
+                option, needed = self._choice(task, tuple(spent), outside, fetched, room)
+                tiles[task], outside = option.tile, outside if option.tile else ()
                 seconds += option.seconds
                 excess += max(0, option.elements - limits.elements)
             else:
                 fetched *= isinstance(task.callee, Op | FuncGraph)  # a tuple reads no data
                 needed = fetched + self._whole_bytes(task, sum(spent.values()))
                 seconds += self.estimator.facts(task).seconds
-            sent = [node for node in outside if node in host]
-            parked.update(sent)
-            moved = fetched + sum(node.abstract.nbytes for node in sent)
-            seconds += moved / (self.target.cost.host_bandwidth or math.inf)
+            if fetched or outside:
+                sent = [node for node in outside if node in host]
+                parked.update(sent)
+                moved = fetched + sum(node.abstract.nbytes for node in sent)
+                seconds += moved / (self.target.cost.host_bandwidth or math.inf)
             peak = max(peak, live + needed)
             excess += max(0, live + needed - limits.memory)
-            excess += sum(self._oversize(node, limits) for node in results)
-            made = {node: self._stored(node) for node in results if node not in outside}
+            excess += sum([n - limits.elements for n in elements if n > limits.elements])
+            made = {node: size for node, size in results.items() if node not in outside}
             held.update(made.items())
             live += sum(made.values()) - sum(spent.values())
         return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
@@ -206,11 +220,14 @@ class Planner:
         facts, stored = self.estimator.facts(node), self.target.stored
         return stored(facts.scratch) + max(0, stored(facts.size) - spent * facts.reuses)
 
-    def _oversize(self, node: CNode, limits: Limits) -> float:
-        """The elements over the limit. Nothing can be done about an output's."""
-        if node in self.partition.returned or not isinstance(node.abstract, AbstractTensor):
-            return 0
-        return max(0, node.abstract.numel - limits.elements)
+    def _traffic_of(self, task: Task) -> _Traffic:
+        results = results_of(task)
+        inner = (node.abstract for node in results if node not in self.partition.returned)
+        return _Traffic(
+            tuple(arg for arg in dict.fromkeys(inputs_of(task)) if isinstance(arg, CNode)),
+            {node: self._stored(node) for node in results},
+            [each.numel for each in inner if isinstance(each, AbstractTensor)],
+        )
 
     def _stored(self, node: CNode) -> int:
         return self.target.stored(node.abstract.nbytes, node in self.partition.returned)
@@ -219,7 +236,7 @@ class Planner:
         self,
         sweep: Sweep,
         spent: Collection[AnfNode],
-        outside: list[CNode],
+        outside: Collection[CNode],
         fetched: int,
         room: Limits,
     ) -> tuple[Option, float]:
@@ -255,6 +272,8 @@ class Planner:
 
     def _recycled(self, sources: Set[AnfNode], results: list[CNode]) -> int:
         """The bytes of the results that can each take the place of a source of their type."""
+        if not sources:
+            return 0
         wanted = Counter(n.abstract for n in results if n not in self.partition.returned)
         offered = Counter(source.abstract for source in sources)
         return sum(abstract.nbytes for abstract in (wanted & offered).elements())

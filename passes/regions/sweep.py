@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -49,22 +50,18 @@ class Sweep:
 
     @functools.cached_property
     def sources(self) -> tuple[AnfNode, ...]:
-        args = (arg for node in self.nodes for arg in node.args)
-        return tuple(dict.fromkeys(arg for arg in args if arg not in self.members))
+        args = dict.fromkeys(itertools.chain.from_iterable(node.args for node in self.nodes))
+        return tuple(itertools.filterfalse(self.members.__contains__, args))
 
     @functools.cached_property
     def labels(self) -> tuple[str, ...]:
         """The axes along which all of the nodes can be cut together."""
+        members = self.members
         return tuple(
             label
             for label, flows in self.flows.items()
-            if all(
-                node in flows
-                and all(
-                    joins(edge, flows) for edge in flows[node].edges if edge.arg in self.members
-                )
-                for node in self.nodes
-            )
+            if flows.keys() >= members
+            and all(joins(e, flows) for n in self.nodes for e in flows[n].edges if e.arg in members)
         )
 
     def extent(self, label: str, node: CNode | None = None) -> int:
@@ -79,11 +76,12 @@ class Sweep:
 
     def _spread(self, label: str) -> dict[CNode, Fraction | int]:
         scales: dict[CNode, Fraction | int] = {self.lead: 1}
+        flows, members = self.flows[label], self.members
         while len(scales) < len(self.nodes):
             known = len(scales)
             for node in (*reversed(self.nodes), *self.nodes):
-                for arg, _, pace, *_ in self.flows[label][node].edges:
-                    if isinstance(arg, CNode) and arg in self.members:
+                for arg, _, pace, _, _ in flows[node].edges:
+                    if arg in members and isinstance(arg, CNode):
                         if node in scales and arg not in scales:
                             scales[arg] = scales[node] if pace == 1 else scales[node] * pace
                         elif arg in scales and node not in scales:
@@ -97,10 +95,10 @@ class Sweep:
 
     def unit(self, label: str) -> int:
         """Tiles of a multiple of this many rows keep every stride in phase, so steps are equal."""
-        steps = {
-            (scale, self.flows[label][n].edges[0].pace) for n, scale in self.scales(label).items()
-        }
-        return math.lcm(*(q.denominator for scale, pace in steps for q in (scale, scale * pace)))
+        flows, scales = self.flows[label], self.scales(label)
+        paces = ((scale, flows[node].edges[0].pace) for node, scale in scales.items())
+        read = [scale * pace for scale, pace in paces if pace != 1]
+        return math.lcm(*{rate.denominator for rate in (*scales.values(), *read)})
 
 
 def nesting(tile: Tile) -> list[str]:
