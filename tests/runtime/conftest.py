@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -6,6 +7,9 @@ from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter, Va
 from anfopt.ops import Cast, Pointwise
 from anfopt.ops.formulas import _ARITHMETIC, _COMPARISONS, _POWERS
 from anfopt.passes.fusion.checkers import CpuChecker
+from anfopt.runtime.cpu.device import Cpu
+from anfopt.runtime.cuda import norms
+from anfopt.runtime.cuda.fused import TritonRunner
 
 X, Y, MASK, BYTES = "x", "y", "mask", "bytes"
 _BINARY = ("add", "div", "maximum", "minimum", "mul", "rsub", "sub", "_prelu_kernel")
@@ -76,3 +80,27 @@ def every_formula():
         return FuncGraph("all", given.values(), CNode(MakeTuple(), calls)), inputs
 
     return make
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Gives the CPU a GPU's Triton kernels, in a process that has TRITON_INTERPRET=1."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast = InterpreterBuilder.cast_impl
+
+    def rounding(self, source, target):
+        """The interpreter cuts float32 down to bfloat16, where a GPU rounds to the nearest."""
+        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+            return cast(self, source, target)
+        bits = torch.tensor(source.data).bfloat16().view(torch.int16).numpy()
+        return TensorHandle(bits.view(np.uint16), target.scalar)
+
+    def tuned(self, plain, scope):
+        return norms.with_norm_kernels(plain, self, scope), 0
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding)
+    monkeypatch.setattr(Cpu, "fused", lambda self, group: TritonRunner(group, self.place))
+    monkeypatch.setattr(Cpu, "tuned", tuned)
+    monkeypatch.setattr(norms, "can_launch", lambda place: True)

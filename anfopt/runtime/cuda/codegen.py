@@ -7,7 +7,7 @@ program takes a tile of `x`, the flattened axes that are kept, by `r`, those tha
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ _PROGRAMS = 2048
 _RUN = 256
 """Tiles are added in runs of this many, or the rounding error would grow with their number."""
 
-_PRELUDE = """
+PRELUDE = """
 import triton
 import triton.language as tl
 
@@ -61,7 +61,6 @@ def tanh(a):
     m = expm1(-2 * tl.abs(a))
     return tl.where(a < 0, m, -m) / (2 + m)
 
-@triton.jit
 """
 
 
@@ -72,7 +71,7 @@ class Source(NamedTuple):
     programs: int
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """One or more axes that lie one inside the other in every tensor, and its stride in each."""
 
     size: int
@@ -86,40 +85,55 @@ def generate(
     return _Writer(fusion, order, strides, atomic).source()
 
 
-def _merged(
+def merged_axes(
     shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequence[int]]
-) -> list[_Axis]:
-    merged: list[_Axis] = []
+) -> list[Axis]:
+    merged: list[Axis] = []
     for axis in axes:
         size, steps = shape[axis], tuple(own[axis] for own in strides)
         if merged and merged[-1].strides == tuple(size * step for step in steps):
             size *= merged.pop().size
-        merged.append(_Axis(size, steps))
+        merged.append(Axis(size, steps))
     return merged
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _type(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
 
 
-def _converted(value: str, own: torch.dtype, dtype: torch.dtype) -> str:
+def converted(value: str, own: torch.dtype, dtype: torch.dtype) -> str:
     """A value as `dtype`. Half types are held in float32, rounded as torch would store them."""
     if dtype == torch.bool:
         return value if own == dtype else f"({value} != 0)"
     wide = accumulator(dtype)
-    value = value if accumulator(own) == wide else f"{value}.to({_type(wide)})"
-    return value if dtype in (own, wide) else f"{value}.to({_type(dtype)}).to({_type(wide)})"
+    value = value if accumulator(own) == wide else f"{value}.to({type_name(wide)})"
+    return (
+        value if dtype in (own, wide) else f"{value}.to({type_name(dtype)}).to({type_name(wide)})"
+    )
 
 
 def _number(value: float, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return f"tl.full([1, 1], {int(bool(value))}, tl.int1)"
     text = repr(float(value)) if math.isfinite(value) else f'float("{float(value)}")'
-    return f"tl.full([1, 1], {text}, {_type(accumulator(dtype))})"
+    return f"tl.full([1, 1], {text}, {type_name(accumulator(dtype))})"
+
+
+def expression(step: CNode, names: Mapping[AnfNode, str]) -> str:
+    """The value of a pointwise node, from the `names` of its operands."""
+    found, dtype = formula(step), step.tensor.dtype
+    assert found is not None
+    operands = [
+        converted(names[each], each.tensor.dtype, wanted)
+        if isinstance(each, AnfNode)
+        else _number(each, wanted)
+        for each, wanted in found.operands
+    ]
+    return converted(f"({found.text.format(*operands)})", accumulator(dtype), dtype)
 
 
 class _Writer:
@@ -130,18 +144,18 @@ class _Writer:
         shape, parameters = fusion.shape, fusion.graph.parameters
         moving = [axis for axis in order if shape[axis] > 1]
         self.axes = {
-            "x": _merged(shape, [a for a in moving if a not in fusion.axes], strides),
-            "r": _merged(shape, [a for a in moving if a in fusion.axes], strides),
+            "x": merged_axes(shape, [a for a in moving if a not in fusion.axes], strides),
+            "r": merged_axes(shape, [a for a in moving if a in fusion.axes], strides),
         }
         self.kept, self.summed = (math.prod(a.size for a in self.axes[index]) for index in "xr")
         # The tile is long in the direction of memory.
         if moving and moving[-1] in fusion.axes:
-            self.columns = min(_power_of_two(self.summed), _TILE)
-            self.rows = min(_power_of_two(self.kept), _TILE // self.columns)
+            self.columns = min(power_of_two(self.summed), _TILE)
+            self.rows = min(power_of_two(self.kept), _TILE // self.columns)
         else:
-            most = _TILE // min(_power_of_two(self.summed), 16)
-            self.rows = min(_power_of_two(self.kept), most)
-            self.columns = min(_power_of_two(self.summed), _TILE // self.rows)
+            most = _TILE // min(power_of_two(self.summed), 16)
+            self.rows = min(power_of_two(self.kept), most)
+            self.columns = min(power_of_two(self.summed), _TILE // self.rows)
         self.tiles = -(-self.kept // self.rows)
         steps = -(-self.summed // self.columns)
         parts = max(min(_PROGRAMS // self.tiles, steps // 2), 1) if atomic else 1
@@ -165,7 +179,7 @@ class _Writer:
 
         def zeros(suffix: str) -> list[str]:
             return [
-                f"{self.names[node]}{suffix} = tl.full({tile}, 0, {_type(_wide(node))})"
+                f"{self.names[node]}{suffix} = tl.full({tile}, 0, {type_name(_wide(node))})"
                 for node in sums
             ]
 
@@ -185,15 +199,15 @@ class _Writer:
                 f"first = ({start}) * {self.steps * self.columns}",
                 *zeros("_run"),
                 f"for step in range({self.steps}):",
-                *_indented(step),
+                *indented(step),
                 *(f"{self.names[node]} += {self.names[node]}_run" for node in sums),
             ]
-            lines += [*zeros(""), f"for run in range({self.runs}):", *_indented(run)]
+            lines += [*zeros(""), f"for run in range({self.runs}):", *indented(run)]
             lines += [line for node in sums for line in self._finish(node)]
         else:
             lines += self._body()
         header = f"def kernel({', '.join(f'p{i}' for i in range(self.pointers))}):"
-        text = _PRELUDE + "\n".join([header, *_indented(lines), ""])
+        text = PRELUDE + "\n".join(["@triton.jit", header, *indented(lines), ""])
         return Source(text, self.tiles * self.parts)
 
     def _body(self) -> list[str]:
@@ -201,25 +215,16 @@ class _Writer:
         for index, node in enumerate(self.fusion.graph.parameters):
             if node not in buffers:
                 address, mask = self._address(index)
-                widen = f".to({_type(accumulator(node.tensor.dtype))})"
+                widen = f".to({type_name(accumulator(node.tensor.dtype))})"
                 widen *= node.tensor.dtype.is_floating_point
                 lines.append(f"{self.names[node]} = tl.load({address}, {mask}){widen}")
                 lines += self._store(node)
         for step in self.fusion.steps:
-            name, dtype = self.names[step], step.tensor.dtype
+            name = self.names[step]
             if is_sum(step):
                 lines.append(f"{name}_run += tl.where(r_in, {self.names[step.args[0]]}, 0.0)")
                 continue
-            found = formula(step)
-            assert found is not None
-            operands = [
-                _converted(self.names[each], each.tensor.dtype, wanted)
-                if isinstance(each, AnfNode)
-                else _number(each, wanted)
-                for each, wanted in found.operands
-            ]
-            value = found.text.format(*operands)
-            lines.append(f"{name} = {_converted(f'({value})', accumulator(dtype), dtype)}")
+            lines.append(f"{name} = {expression(step, self.names)}")
             lines += self._store(step)
         return lines
 
@@ -235,7 +240,7 @@ class _Writer:
             return []
         index = self.targets[node]
         address, mask = self._address(index)
-        value = f"{self.names[node]}{suffix}.to({_type(node.tensor.dtype)})"
+        value = f"{self.names[node]}{suffix}.to({type_name(node.tensor.dtype)})"
         if index < len(self.fusion.graph.parameters):
             if self.atomic:
                 return [f'tl.atomic_add({address}, {value}, {mask}, sem="relaxed")']
@@ -265,5 +270,5 @@ def _wide(node: CNode) -> torch.dtype:
     return accumulator(node.args[0].tensor.dtype)
 
 
-def _indented(lines: Sequence[str]) -> list[str]:
+def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]

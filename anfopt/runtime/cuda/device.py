@@ -14,9 +14,10 @@ from ...errors import DeviceError
 from ...ir import CNode
 from ...ops import ConvBase, composite
 from ..buffers import channels_last
-from ..device import Device, Needs, Run, Workspace
+from ..device import Device, Kernel, Needs, Run, Scope, Workspace
 from .fused import TritonRunner
 from .graphs import ReplayedStep
+from .norms import with_norm_kernels
 from .staging import Staging
 
 
@@ -43,6 +44,9 @@ class Cuda(Device):
                 "or optimize without fuse_kernels and atomic_add_clean"
             )
         return TritonRunner(group, self.place)
+
+    def tuned(self, plain: dict[CNode, Kernel], scope: Scope) -> tuple[dict[CNode, Kernel], int]:
+        return with_norm_kernels(plain, self, scope), 0
 
     def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:
         return ReplayedStep(name, step, strips, self.place).stage

@@ -37,6 +37,12 @@ def jit_function(text: str) -> Any:
         return _functions[text]
 
 
+def launch(source: Source, place: torch.device, *args: torch.Tensor | int) -> None:
+    on_gpu = place.type == "cuda"  # else Triton's interpreter runs it
+    with torch.cuda.device(place) if on_gpu else contextlib.nullcontext():
+        jit_function(source.text)[(source.programs,)](*args)
+
+
 class TritonRunner:
     """Keeps code between calls, and never a buffer."""
 
@@ -51,9 +57,7 @@ class TritonRunner:
             torch.empty_strided(node.tensor.sizes, own, dtype=node.tensor.dtype, device=self.device)
             for node, own in zip(self.fusion.outputs, strides, strict=True)
         )
-        on_gpu = self.device.type == "cuda"  # else Triton's interpreter runs it
-        with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
-            jit_function(source.text)[(source.programs,)](*args, *results)
+        launch(source, self.device, *args, *results)
         return results if self.fusion.is_tuple else results[0]
 
     def variant(self, args: Sequence[torch.Tensor]) -> Variant:

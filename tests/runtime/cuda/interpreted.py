@@ -3,17 +3,13 @@
 test_triton.py runs this file in a process of its own.
 """
 
-import numpy as np
 import pytest
 import torch
-import triton.language as tl
 from hypothesis import given
-from triton.runtime import interpreter
 
 import anfopt
 from anfopt.check.compare import compare_outputs
 from anfopt.ops.formulas import FLOATS
-from anfopt.runtime.cpu.device import Cpu
 from anfopt.runtime.cuda import codegen
 from anfopt.runtime.cuda import fused as launch
 from anfopt.testing import assert_equivalent
@@ -25,19 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 
 
 @pytest.fixture(autouse=True)
-def launched(monkeypatch):
-    """Runs composites as Triton kernels on the CPU, and collects their sources."""
-    sources, jit, cast = [], launch.jit_function, interpreter.InterpreterBuilder.cast_impl
-
-    def rounding(self, source, target):
-        """The interpreter cuts float32 down to bfloat16, where a GPU rounds to the nearest."""
-        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
-            return cast(self, source, target)
-        bits = torch.tensor(source.data).bfloat16().view(torch.int16).numpy()
-        return interpreter.TensorHandle(bits.view(np.uint16), target.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "cast_impl", rounding)
-    monkeypatch.setattr(Cpu, "fused", lambda self, group: launch.TritonRunner(group, self.place))
+def launched(interpreter, monkeypatch):
+    """The sources of the kernels that have run."""
+    sources, jit = [], launch.jit_function
     monkeypatch.setattr(launch, "jit_function", lambda text: sources.append(text) or jit(text))
     return sources
 

@@ -73,13 +73,8 @@ def compiled(graph, inputs=()):
 
 @needs_triton
 def test_kernels_under_the_interpreter():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        str(Path(__file__).with_name("interpreted.py")),
-    ]
+    files = [Path(__file__).with_name(name) for name in ("interpreted.py", "test_norms.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not cuda", *files]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
