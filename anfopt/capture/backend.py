@@ -50,7 +50,7 @@ def backend(
             )
         ledger = vars(_carried).pop("ledger", None)
         if ledger is None or not ledger.holds_any(inputs):
-            ledger = Ledger(plans.settings.max_memory)
+            ledger = Ledger(plans.settings.call_budget)
         outputs = captured.run(Job(plans, ledger), args)
         if captured.ends_at_break:
             _carried.ledger = ledger

@@ -103,7 +103,7 @@ class Caller:
         if outer is None:
             require_no_gradient(leaves)
         ledger = Ledger(
-            self.plans.settings.max_memory, self.module, outer.ledger if outer else None
+            self.plans.settings.call_budget, self.module, outer.ledger if outer else None
         )
         token = _job.set(Job(self.plans, ledger))
         # In older torch the settings are the process's: never restore what another call has set.

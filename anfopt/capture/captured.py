@@ -149,7 +149,7 @@ class Captured:
 
         left, device = job.ledger.left, job.plans.settings.device or default_device(home)
         key = trace.function.key, tuple(fixed), device, left
-        budget = None if left is None else max(left, 1)
+        budget = job.plans.settings.max_memory if left is None else max(left, 1)
         settings = attrs.evolve(job.plans.settings, max_memory=budget, device=device)
         try:
             return job.plans.module(job.number, key, source, [tensors[i] for i in fixed], settings)

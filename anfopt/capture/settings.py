@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import attrs
 
 from ..errors import InputError
 from ..pipeline.arguments import default_device
 from ..strategy.file import load_strategy
 from ..strategy.model import Strategy
-from ..support.sizes import parse_size
+from ..support.sizes import AUTO, parse_budget
 
 
 def _require_count(_: object, field: attrs.Attribute[int], value: object) -> None:
@@ -23,9 +25,7 @@ def _require_bool(_: object, field: attrs.Attribute[bool], value: object) -> Non
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    max_memory: int | None = attrs.field(
-        default=None, converter=attrs.converters.optional(parse_size)
-    )
+    max_memory: int | Literal["auto"] | None = attrs.field(default=None, converter=parse_budget)
     device: str | None = attrs.field(
         default=None, converter=attrs.converters.optional(default_device)
     )
@@ -34,3 +34,8 @@ class Settings:
     )
     max_plans: int = attrs.field(default=8, validator=_require_count)
     tune: bool = attrs.field(default=False, validator=_require_bool)
+
+    @property
+    def call_budget(self) -> int | None:
+        """What the graphs of one call share. With "auto", each is planned for what is free."""
+        return None if self.max_memory == AUTO else self.max_memory

@@ -47,7 +47,9 @@ class Plan:
     ] = None
     max_memory: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="The most working memory on a device, such as 300MiB."),
+        typer.Option(
+            metavar="SIZE", help="The most working memory on a device, such as 300MiB; or auto."
+        ),
     ] = None
     device: Device = None
     shape: Shape = None

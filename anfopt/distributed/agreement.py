@@ -34,11 +34,11 @@ def agreeing() -> Iterator[dict[str, str]]:
         known = isinstance(error, AnfoptError)
         text = str(error) if known else f"{type(error).__name__}: {error}"
         record = {"error": text[:_MESSAGE], "status": getattr(error, "exit_status", 2)}
-        records = _exchange(record)
+        records = exchange(record)
         if any(other != record for other in records):
             raise _failure(records) from error
         raise
-    records = _exchange({key: _digest(value) for key, value in facts.items()})
+    records = exchange({key: _digest(value) for key, value in facts.items()})
     if any("error" in record for record in records):
         raise _failure(records)
     for key in facts:
@@ -60,7 +60,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def _exchange(record: dict[str, Any]) -> list[dict[str, Any]]:
+def exchange(record: dict[str, Any]) -> list[dict[str, Any]]:
     """As JSON, on the CPU: what comes from another host is never unpickled."""
     data = torch.frombuffer(
         bytearray(json.dumps(record).encode().ljust(_RECORD)), dtype=torch.uint8

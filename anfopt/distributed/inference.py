@@ -25,10 +25,11 @@ from ..runtime.devices import device_named
 from ..signature.model import Signature
 from ..strategy.file import load_strategy
 from ..strategy.model import Strategy
-from ..support.sizes import Size, parse_size
+from ..support.sizes import AUTO, Size, parse_budget, parse_size
 from ..target import Target
 from ..target.devices import rank_of
 from .agreement import agreeing, fingerprint
+from .budget import common_budget
 
 STRIP_BYTES = 2 << 20
 """Outputs travel in strips of about this size, so that no rank holds a second copy of one."""
@@ -65,6 +66,10 @@ def shard_inference(
         source = formats.for_torch(with_shapes(graph, shape))
         facts["a different model"] = fingerprint(graph)
         facts["inputs of different shapes"] = repr([p.abstract for p in source.parameters])
+        is_automatic = parse_budget(max_memory) == AUTO
+        facts["a different kind of budget"] = str(is_automatic)
+    if is_automatic:
+        max_memory = common_budget(source, device)
     with agreeing() as facts:
         ranks = Ranks(count, own, gather)
         local, context = plan_rank(source, ranks, strategy, max_memory, device, mapped_outputs)
@@ -94,6 +99,7 @@ def plan_rank(
     context = PassContext(
         _on_ranks(given, ranks.count, name),
         name,
+        target=Target(name).typical(),  # ranks on different GPUs must make the same plan
         max_memory=None if max_memory is None else parse_size(max_memory),
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,

@@ -11,13 +11,13 @@ import psutil
 
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process can still take, within its container's limit."""
-    used = psutil.Process().memory_info().rss
-    room = [max(limit - used, 0) for limit in _container_limits(root)]
+    own = psutil.Process().memory_info().rss
+    room = [max(limit - max(own, used), 0) for limit, used in _container_limits(root)]
     return min([psutil.virtual_memory().available, *room])
 
 
-def _container_limits(root: Path) -> list[int]:
-    """The memory limits of this process's control group and of those above it."""
+def _container_limits(root: Path) -> list[tuple[int, int]]:
+    """The limit and the use of memory in this process's control group, and in those above it."""
     listing = root / "proc/self/cgroup"
     files = []
     for line in listing.read_text().splitlines() if listing.exists() else ():
@@ -26,8 +26,16 @@ def _container_limits(root: Path) -> list[int]:
             name = "memory.limit_in_bytes" if controllers else "memory.max"
             own = Path(group.lstrip("/"))
             files += [root / "sys/fs/cgroup" / controllers / p / name for p in (own, *own.parents)]
-    values = [file.read_text().strip() for file in files if file.exists()]
-    return [int(value) for value in values if value.isdigit()]
+    values = {file.parent: file.read_text().strip() for file in files if file.exists()}
+    return [(int(value), _used_in(group)) for group, value in values.items() if value.isdigit()]
+
+
+def _used_in(group: Path) -> int:
+    """What all its processes hold, less the cache of files, which gives way."""
+    stat = group / "memory.stat"
+    rows = map(str.split, stat.read_text().splitlines() if stat.exists() else ())
+    names = ("anon", "shmem") if (group / "memory.max").exists() else ("total_rss", "total_shmem")
+    return sum(int(row[1]) for row in rows if row and row[0] in names)
 
 
 class ResidentMeter:

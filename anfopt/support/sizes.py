@@ -6,12 +6,15 @@ import math
 import numbers
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Final, Literal, TypeAlias
 
 from ..errors import InputError
 from ..ir.limits import MAX_BUDGET
 
 Size: TypeAlias = int | float | str
+
+AUTO: Final = "auto"
+"""As a budget: what is free on the device."""
 
 _LONGEST = 4096
 
@@ -24,6 +27,12 @@ _SIZE = re.compile(
     (bs?|bytes?)?""",
     re.IGNORECASE | re.VERBOSE,
 )
+
+
+def parse_budget(size: Size | None) -> int | Literal["auto"] | None:
+    if isinstance(size, str) and size.strip().lower() == AUTO:
+        return AUTO
+    return None if size is None else parse_size(size)
 
 
 def parse_size(size: Size, what: str = "the memory budget") -> int:

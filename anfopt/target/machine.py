@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
 import torch
 
 from ..errors import DeviceError
-from ..support.host import ResidentMeter
+from ..support.host import ResidentMeter, available_memory
 from .devices import is_gpu
 
 _L3 = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
@@ -37,12 +38,36 @@ def synchronize(devices: Iterable[str]) -> None:
 
 
 def free_device_memory(devices: Iterable[str]) -> list[int]:
-    """For each that has memory of its own, the bytes that this process can still take."""
+    """The `free_memory` of each that has memory of its own."""
+    return [free_memory(gpu) for gpu in filter(is_gpu, devices)]
+
+
+def free_memory(device: str) -> int:
+    """The bytes that this process can still take on a device, within the limits set for it."""
+    require_present(device)
+    if not is_gpu(device):
+        return max(min([available_memory(), *_room_in_limits()]), 0)
     cuda = torch.cuda
-    return [
-        cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu)
-        for gpu in filter(is_gpu, devices)
-    ]
+    free, total = cuda.mem_get_info(device)
+    allowed = int(cuda.get_per_process_memory_fraction(device) * total)
+    return min(free + cuda.memory_reserved(device), allowed) - cuda.memory_allocated(device)
+
+
+def _room_in_limits() -> list[int]:
+    """Under `ulimit -d` and `ulimit -v`."""
+    if sys.platform != "linux":
+        return []
+    process = psutil.Process()
+    held = process.memory_info()
+    used = {psutil.RLIMIT_DATA: held.data, psutil.RLIMIT_AS: held.vms}
+    limits = ((process.rlimit(kind)[0], size) for kind, size in used.items())
+    return [limit - size for limit, size in limits if limit != psutil.RLIM_INFINITY]
+
+
+def memory_name(device: str) -> str:
+    """The same in all processes of a host that compute in the same memory."""
+    require_present(device)
+    return str(torch.cuda.get_device_properties(device).uuid) if is_gpu(device) else device
 
 
 def cache_size(device: str) -> int | None:

@@ -39,6 +39,10 @@ class Target:
             raise InputError(f"runtime must be 'torch' or 'onnxruntime', not {runtime!r}")
         return cls(device, "torch" if runtime == "torch" else "onnxruntime")
 
+    def typical(self) -> Target:
+        """With the rates of its kind of device, whichever one this machine has."""
+        return attrs.evolve(self, cost=gpus.TYPICAL) if is_gpu(self.device) else self
+
     def on(self, device: str | None) -> Target:
         """Where a node runs that is placed on `device`. Ranks compute on the default device, and
         plain torch knows of no placement."""
