@@ -18,9 +18,12 @@ from .pipeline.arguments import (
     default_device,
     require_fixed,
     require_graph,
+    unfixed_inputs,
     with_shapes,
 )
 from .pipeline.modules import to_module
+from .pipeline.orders import without_orders
+from .pipeline.proving import with_orders
 from .pipeline.reporting import optimized, summarize
 from .pipeline.result import Result
 from .pipeline.running import DEFAULT_PASSES, PLANNER, make_pipeline, require_applied
@@ -80,20 +83,23 @@ def optimize(
     )
     if not isinstance(tune, bool):
         raise InputError(f"tune must be True or False, not {tune!r}")
-    if (context.max_memory or tune) and PLANNER not in (each.name for each in pipeline):
+    plans = PLANNER in (each.name for each in pipeline)
+    if (context.max_memory or tune) and not plans:
         ignored = "the memory budget" if context.max_memory else "--tune"
         raise InputError(f"the passes named would ignore {ignored}: add the pass {PLANNER!r}")
     if context.strategy is not None:
         require_applied(context.strategy, pipeline)
         _require_one_process(context.strategy)
-    source = with_shapes(graph, shape)
+    source = with_shapes(without_orders(graph), shape)
     context = attrs.evolve(context, max_shape=largest_sizes(source, max_shape))
     if context.max_memory:
         require_bounded(source, context.max_shape, "a memory budget")
-    if not tune:
-        return optimized(source, pipeline, context)
-    require_fixed(source, "--tune times one size, but the model")
-    return tuned(lambda job: optimized(source, pipeline, job), context)
+    if tune:
+        require_fixed(source, "--tune times one size, but the model")
+        return tuned(lambda job: optimized(source, pipeline, job), context)
+    if context.target.is_tuned and unfixed_inputs(source) and plans:
+        return with_orders(source, pipeline, context)
+    return optimized(source, pipeline, context)
 
 
 def plan(

@@ -28,6 +28,18 @@ class Ranks:
         return self.gather == "all" or (self.gather == "first" and rank == 0)
 
 
+@attrs.define
+class Precedents:
+    """What searches have found for the same graph at other sizes. The planner tries that first.
+
+    Each plan goes by how many times larger the input is now.
+    """
+
+    plans: Mapping[float, Sequence[RegionStrategy]] = attrs.field(factory=dict)
+    sufficed: bool = False
+    """Set by the planner if it did not have to search."""
+
+
 @attrs.frozen
 class PassContext:
     """The job that a pass is part of. `device` is the default one."""
@@ -50,6 +62,7 @@ class PassContext:
     """Bounds the result of an ONNX operator whose size depends on the data."""
     max_shape: Mapping[str, tuple[int, ...]] = attrs.field(factory=dict)
     """The largest sizes of every dynamic input, by name. The budget holds up to them."""
+    precedents: Precedents = attrs.field(factory=Precedents)
 
 
 class Pass:

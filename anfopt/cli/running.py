@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 
@@ -16,9 +18,10 @@ from ..analysis.bounds import worst_case
 from ..api import optimize
 from ..errors import InputError, ModelError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph
-from ..pipeline.arguments import default_device, shapes_of, with_shapes
+from ..pipeline.arguments import default_device, shapes_of, unfixed_inputs, with_shapes
 from ..pipeline.modules import tuned_module
-from ..pipeline.sizes import largest_sizes
+from ..pipeline.orders import Orders, has_orders
+from ..pipeline.sized import BudgetWarning, Sized
 from ..signature.model import Signature
 from ..support.files import replacing
 from ..target.machine import require_present
@@ -45,19 +48,41 @@ def run_file(model: Path, files: Sequence[str], output: Path, plan: Plan, *, tru
         graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
         require_room(graph, output)
         inputs = read_inputs(graph, files, Path(scratch))
-        largest_sizes(graph, keywords.pop("max_shape"))
-        if plan != Plan() or formats.has_onnx_operators(graph):
-            graph = _for_torch(with_shapes(graph, shapes_of(graph, inputs)), plan)
-        if plan != Plan():
-            step(plan.activity)
-            result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
-            print_refusals(result.report, complain)
-            graph = result.graph
+        step(plan.activity)
+        graph = _planned(graph, inputs, plan, keywords)
         step("Running")
         run = tuned_module(graph, device).run_flat
         arrays = write_outputs(graph, run, inputs, temporary, Path(scratch))
     print_arrays(arrays)
     say(f"Wrote {output}")
+
+
+def _planned(
+    graph: FuncGraph, inputs: Sequence[Any], plan: Plan, keywords: Mapping[str, Any]
+) -> FuncGraph:
+    """The graph to run on `inputs`. A dynamic file's own budget and strategy hold unless others
+    are given; with no flag, a fixed one runs as it is."""
+    shapes = shapes_of(graph, inputs)
+    follows = has_orders(graph) and not (plan.strategy or plan.max_memory or plan.tune)
+    if plan.max_shape and follows:
+        raise InputError(
+            "the model records its own maximum shape: pass --max-memory with a new one"
+        )
+    if plan != Plan() and not follows:
+        if not plan.max_shape:
+            graph = _for_torch(with_shapes(graph, shapes), plan)
+        result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
+        print_refusals(result.report, complain)
+        graph = result.graph
+    if not unfixed_inputs(graph) and not has_orders(graph):
+        return graph
+    orders = attrs.evolve(Orders.of(graph), mapped_outputs=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", BudgetWarning)
+        graph = Sized(graph, device=plan.device, orders=orders).planned(shapes)
+    for warning in caught:
+        complain(f"warning: {warning.message}")
+    return graph
 
 
 def _for_torch(graph: FuncGraph, plan: Plan) -> FuncGraph:

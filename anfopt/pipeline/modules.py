@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
 from .. import formats
+from ..errors import InputError
 from ..ir import FuncGraph, verify
 from ..ir.variables import settled
 from ..ops.gradients import is_trained
@@ -12,8 +15,11 @@ from ..passbase import PassContext
 from ..runtime import TunedModule
 from ..runtime.trainable import TrainableModule
 from ..runtime.weights import Store
-from .arguments import default_device, require_graph
+from .arguments import default_device, require_graph, unfixed_inputs, with_shapes
+from .orders import has_orders
 from .running import make_pass, run_passes
+from .sized import Sized
+from .sizes import roomy_sizes
 
 
 def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.Module:
@@ -34,8 +40,26 @@ def tuned_module(
     """`graph` on the tuned runtime, called like the original. `device` is the default one.
 
     Modules with one `store` share what they pack of the weights that they have in common.
+    A graph with dynamic inputs is planned for the sizes of each call.
     """
     require_graph(graph)
+    if unfixed_inputs(graph) or has_orders(graph):
+        return _sized_module(settled(graph), default_device(device), store)
+    return _module_as_is(graph, device, store)
+
+
+def _sized_module(graph: FuncGraph, device: str, store: Store | None) -> TunedModule:
+    sized = Sized(graph, device=device)
+    if formats.has_onnx_operators(sized.graph):  # refuse now what torch can run at no size
+        sizes = sized.orders.max_shape or roomy_sizes(sized.graph)
+        with contextlib.suppress(InputError):
+            formats.for_torch(
+                with_shapes(sized.graph, {n: sizes[n] for n in sized.inputs if n in sizes})
+            )
+    return TunedModule(sized.graph, device, store, sized.planned)
+
+
+def _module_as_is(graph: FuncGraph, device: str | torch.device, store: Store | None) -> TunedModule:
     context = PassContext(device=default_device(device))
     graph = settled(formats.for_torch(graph))
     return TunedModule(run_passes(graph, [make_pass("fold_conv")], context), context.device, store)

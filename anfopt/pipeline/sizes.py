@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from ..errors import InputError
-from ..ir import Dim, FuncGraph
+from ..ir import FuncGraph
 from ..ir.symbolic import symbols_in, value_of
 from ..signature.model import Signature, example_shapes
 from .arguments import Shapes, unfixed_inputs, with_shapes
@@ -23,6 +24,11 @@ _UNITS = (1, 2, 4, 8, 16, 32, 64, 128, 7, 14, 28, 56, 224)
 
 _FEW = 8
 """An extent of at most this is taken for a batch."""
+
+_MANY = 1024
+
+_Rule: TypeAlias = Callable[[int, int, int], int]
+"""A new value for an unknown of the shapes, from its number, its present value and a unit."""
 
 
 def largest_sizes(graph: FuncGraph, max_shape: MaxShape | None) -> Sizes:
@@ -63,13 +69,6 @@ def described(sizes: Sizes) -> str:
     return " ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in sizes.items())
 
 
-def is_within(sizes: Sizes, largest: Sizes) -> bool:
-    return all(
-        name in largest and all(n <= most for n, most in zip(shape, largest[name], strict=False))
-        for name, shape in sizes.items()
-    )
-
-
 def roomy_sizes(graph: FuncGraph) -> Sizes:
     """Some size that the model takes, for a graph that has no maximum. Empty if none is known."""
     try:
@@ -84,64 +83,76 @@ def small_sizes(graph: FuncGraph, largest: Sizes) -> Iterator[tuple[Sizes, FuncG
     rows, and one of a few strips. They are as odd as the model allows, and differ between axes."""
     seen = [largest]
     for rows in (1, 19, 83):
-
-        def extents(index: int, most: int, unit: int, rows: int = rows) -> int:
-            wanted = rows + 6 * (index % 3) * (rows > 1) if most > _FEW else min(rows, 3)
-            return min(most, (-(-wanted // unit) | 1) * unit)
-
-        for sizes, fixed in itertools.islice(_accepted(graph, largest, extents), 1):
+        found = _accepted(graph, largest, functools.partial(_odd, rows))
+        for sizes, fixed in itertools.islice(found, 1):
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes, fixed
 
 
-def just_under(graph: FuncGraph, largest: Sizes) -> Iterator[tuple[Sizes, FuncGraph]]:
-    """The nearest size that the model takes below `largest`, if there is one. What divides evenly
-    there may have to be padded or resampled here."""
-
-    def extents(_: int, most: int, unit: int) -> int:
-        return most if most <= max(_FEW, unit) else (most - 1) // unit * unit
-
-    found = _accepted(graph, largest, extents)
-    return itertools.islice((each for each in found if each[0] != largest), 1)
+def just_under(graph: FuncGraph, largest: Sizes) -> Sizes | None:
+    """The nearest size that the model takes below `largest`. What divides evenly there may have to
+    be padded or resampled here."""
+    return next((sizes for sizes, _ in _accepted(graph, largest, _less) if sizes != largest), None)
 
 
-def _accepted(
-    graph: FuncGraph, largest: Sizes, extents: Callable[[int, int, int], int]
-) -> Iterator[tuple[Sizes, FuncGraph]]:
-    """Sizes within `largest` that the model takes, for ever coarser units. `extents` gives the
-    value of each unknown from its number, its value at `largest` and the unit."""
+def large_sizes(graph: FuncGraph) -> Iterator[Sizes]:
+    """Sizes at which to try a strategy on a graph that has no maximum: with rows for many parts if
+    the model takes that, and then as at export."""
+    if roomy := roomy_sizes(graph):
+        yield from (sizes for sizes, _ in itertools.islice(_accepted(graph, roomy, _more), 1))
+        yield roomy
+
+
+def _odd(rows: int, index: int, given: int, unit: int) -> int:
+    wanted = min(rows, 3) if given <= _FEW else rows + 6 * (index % 3) * (rows > 1)
+    return min(given, (-(-wanted // unit) | 1) * unit)
+
+
+def _less(_: int, given: int, unit: int) -> int:
+    return given if given <= max(_FEW, unit) else (given - 1) // unit * unit
+
+
+def _more(_: int, given: int, unit: int) -> int:
+    return given if given <= _FEW else max(given, _MANY // unit * unit)
+
+
+def _accepted(graph: FuncGraph, start: Sizes, rule: _Rule) -> Iterator[tuple[Sizes, FuncGraph]]:
+    """The sizes that `rule` makes of `start` and that the model takes, for ever coarser units."""
     signature = Signature.of(graph)
-    most = signature.bind(largest)
-    dims = {p.name: p.tensor.shape for p in graph.parameters if p.name in largest}
     tried: list[Sizes] = []
-    for unit in _UNITS if largest else ():
-        known: dict[str, int] = {}
-
-        def value(unknown: str, known: dict[str, int] = known, unit: int = unit) -> int:
-            low = signature.ranges.get(unknown, (None, None))[0] or 0
-            chosen = extents(len(known), most[unknown], unit)
-            return known.setdefault(unknown, max(chosen, low if low > 2 else 1))
-
-        def extent(name: str, axis: int, dim: Dim) -> int:
-            if isinstance(dim, int):
-                return dim
-            if dim and most.keys() >= set(symbols := symbols_in(dim)):
-                return value_of(dim, {symbol: value(symbol) for symbol in symbols}) or 1
-            return value(f"{name}.shape[{axis}]")
-
-        sizes = {
-            name: tuple(
-                extent(name, i, dim) for i, dim in enumerate(shape or [None] * len(largest[name]))
-            )
-            for name, shape in dims.items()
-        }
-        if sizes not in tried and is_within(sizes, largest):
+    for unit in _UNITS if start else ():
+        if (sizes := _changed(signature, start, rule, unit)) not in tried:
             tried.append(sizes)
             try:
-                yield sizes, with_shapes(graph, sizes)
+                fixed = with_shapes(graph, sizes)
             except InputError:
                 continue
+            yield sizes, fixed
+
+
+def _changed(signature: Signature, start: Sizes, rule: _Rule, unit: int) -> Sizes:
+    """The unknowns are the symbols of an extent, or else the extent itself."""
+    places = {f"{name}.shape[{i}]": n for name in start for i, n in enumerate(start[name])}
+    given, chosen = places | signature.bind(start), dict[str, int]()
+
+    def value(unknown: str) -> int:
+        low, high = signature.ranges.get(unknown, (None, None))
+        wanted = max(rule(len(chosen), given[unknown], unit), low if low and low > 2 else 1)
+        return chosen.setdefault(unknown, min(wanted, high or wanted))
+
+    def extent(place: str) -> int:
+        dim = signature.extents.get(place)
+        if isinstance(dim, int):
+            return dim
+        if dim and given.keys() >= set(symbols := symbols_in(dim)):
+            return value_of(dim, {symbol: value(symbol) for symbol in symbols}) or 1
+        return value(place)
+
+    return {
+        name: tuple(extent(f"{name}.shape[{axis}]") for axis in range(len(shape)))
+        for name, shape in start.items()
+    }
 
 
 def _sizes_in(fixed: FuncGraph, names: Sequence[str]) -> Sizes:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
 
@@ -14,6 +14,7 @@ from ..ir import FuncGraph
 from ..ops import Loop
 from ..ops.tracers import is_traced, unwatched
 from ..signature.model import Signature
+from ..support.recent import Recent
 from .buffers import is_opaque
 from .compiler import Compiler
 from .device import Device
@@ -21,15 +22,26 @@ from .devices import HOST, device_named
 from .program import Program
 from .weights import Store, Weights
 
+MAX_SIZES = 8
+"""How many sizes keep their programs."""
+
+Planner: TypeAlias = Callable[[Mapping[str, Sequence[int]] | None], FuncGraph]
+"""Gives the graph for inputs of these shapes or, for None, one that takes any."""
+
 
 class _Programs:
-    """The fastest program, and, made when needed, one for tracers and their tensors.
-
-    They never change, so copies of a module share them.
-    """
+    """The fastest program of a graph and, made when needed, one for tracers and their tensors."""
 
     def __init__(self, graph: FuncGraph, device: Device, store: Store | None) -> None:
         self.weights, self._device, self._lock = Weights(store), device, threading.Lock()
+        storage = Storage(graph)
+        self.parked = {
+            place
+            for node in storage.order
+            if isinstance(node.callee, Loop)
+            for index, place in storage.returned(node).items()
+            if index in node.callee.host
+        }
         self._traceable = Compiler(graph, self.weights, traceable=True)
         with torch.no_grad():
             self.fastest = Compiler(graph, self.weights).program(graph, device, "root")
@@ -40,6 +52,42 @@ class _Programs:
             return self.fastest
         with self._lock, unwatched():  # weights are placed only once
             return self._traceable.program(self._traceable.root, self._device, "root")
+
+    def unshared(self, output: torch.Tensor) -> torch.Tensor:
+        """`output`, copied if a write to it would change later answers."""
+        return output.clone() if self.weights.holds(output) else output
+
+
+class _BySize:
+    """The programs for the latest sizes. They never change, so copies of a module share them."""
+
+    def __init__(
+        self, graph: FuncGraph, device: Device, store: Store | None, planner: Planner | None
+    ) -> None:
+        self._planner, self._device = planner, device
+        self._store = Store() if store is None else store
+        self._names = [parameter.name for parameter in graph.parameters]
+        self._recent = Recent[_Programs](MAX_SIZES)
+        self._only = None if planner else _Programs(graph, device, store)
+
+    def latest(self) -> _Programs:
+        if not self._only and not self._recent.values():
+            raise ModelError("a module of dynamic sizes has no program until it is called")
+        return self._only or self._recent.values()[-1]
+
+    def taking(self, inputs: Sequence[Any]) -> _Programs:
+        if self._only:
+            return self._only
+        pairs = zip(self._names, inputs, strict=True)
+        shapes = {name: x.shape for name, x in pairs if isinstance(x, torch.Tensor)}
+        is_known = all(type(n) is int for shape in shapes.values() for n in shape)
+        given = shapes if is_known else None  # a tracer may leave them open
+        return self._recent.get(given and tuple(given.values()), lambda: self._made(given))
+
+    def _made(self, shapes: Mapping[str, Sequence[int]] | None) -> _Programs:
+        assert self._planner is not None
+        with unwatched(), torch.inference_mode(False), torch.no_grad():
+            return _Programs(self._planner(shapes), self._device, self._store)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -57,27 +105,28 @@ class TunedModule(torch.nn.Module):
     Its weights are frozen, packed and placed when it is built, so it has no parameters.
     What `store` has of them already is used as it is. `device` takes the nodes that have none of
     their own, and the outputs that are not parked.
+
+    With a `planner`, `graph` only says how it is called, and each new size is built when it comes.
     """
 
-    def __init__(self, graph: FuncGraph, device: str = "cpu", store: Store | None = None) -> None:
+    def __init__(
+        self,
+        graph: FuncGraph,
+        device: str = "cpu",
+        store: Store | None = None,
+        planner: Planner | None = None,
+    ) -> None:
         super().__init__()
         self._signature = Signature.of(graph)
         default = device_named(device)
         self._device = default.place
-        storage = Storage(graph)
-        self._parked = {
-            place
-            for node in storage.order
-            if isinstance(node.callee, Loop)
-            for index, place in storage.returned(node).items()
-            if index in node.callee.host
-        }
-        self._programs = _Programs(graph, default, store)
+        self._programs = _BySize(graph, default, store, planner)
         self.eval()
 
     @property
     def program(self) -> Program:
-        return self._programs.fastest
+        """That of the latest call, where sizes are dynamic."""
+        return self._programs.latest().fastest
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self.run_flat(self._signature.flatten(args, kwargs))
@@ -95,22 +144,18 @@ class TunedModule(torch.nn.Module):
         if torch.is_autocast_enabled("cpu"):  # each kernel was picked for its operands' types
             with torch.autocast("cpu", enabled=False):
                 return self.run_flat(inputs, out)
-        given = out or {}
+        given, programs = out or {}, self._programs.taking(inputs)
         with torch.no_grad():
-            result = self._programs.suiting(inputs).run(list(inputs), given)
+            result = programs.suiting(inputs).run(list(inputs), given)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):
                 if place in given:
                     buffer = given[place]
                     outputs[place] = buffer if value is buffer else buffer.copy_(value)
                 elif isinstance(value, torch.Tensor):
-                    moved = value if place in self._parked else value.to(self._device)
-                    outputs[place] = self._unshared(moved.contiguous())
+                    moved = value if place in programs.parked else value.to(self._device)
+                    outputs[place] = programs.unshared(moved.contiguous())
             return outputs
-
-    def _unshared(self, output: torch.Tensor) -> torch.Tensor:
-        """`output`, copied if a write to it would change later answers."""
-        return output.clone() if self._programs.weights.holds(output) else output
 
     def _apply(self, fn: Any, recurse: bool = True) -> TunedModule:
         probe = torch.empty(0, device=self._device)

@@ -34,7 +34,7 @@ def load_strategy(source: str | os.PathLike[str] | Mapping[str, Any] | Strategy)
     Raises StrategyError, naming the line. Names are checked later, against the model.
     """
     if isinstance(source, Strategy):
-        checked = _strategy(from_data(_strategy_data(source)))
+        checked = _strategy(from_data(strategy_data(source)))
         return source if checked == source else checked
     if isinstance(source, Mapping):
         return _strategy(from_data(source))
@@ -46,7 +46,7 @@ def load_strategy(source: str | os.PathLike[str] | Mapping[str, Any] | Strategy)
 def dump_strategy(strategy: Strategy) -> str:
     """The text of a file that `load_strategy` reads back as `strategy`."""
     return yaml.safe_dump(
-        _strategy_data(strategy), sort_keys=False, default_flow_style=None, allow_unicode=True
+        strategy_data(strategy), sort_keys=False, default_flow_style=None, allow_unicode=True
     )
 
 
@@ -238,7 +238,8 @@ def _strategy(root: Item) -> Strategy:
     )
 
 
-def _strategy_data(strategy: Strategy) -> dict[str, Any]:
+def strategy_data(strategy: Strategy) -> dict[str, Any]:
+    """The plain data that `load_strategy` reads back as `strategy`."""
     return _present(
         version=VERSION,
         devices=list(strategy.devices),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from anfopt.analysis.bounds import worst_case
 from anfopt.analysis.memory import Peak, own_bytes, peaks
@@ -41,6 +42,13 @@ SHRINKS, LEAST_SHRINK = (0.4, 0.85), 0.97
 PARKED_SHARE = 1 / 8
 """A tensor that takes more than this of the budget is tried in host memory."""
 
+SAME_SIZE, OUTGROWN = 1.5, 16
+"""Inputs that differ by the first factor take the same plan. One that is larger by the second than
+any that was searched for may have to keep tensors that made no difference there."""
+
+POOR, SEARCH_SECONDS = 1.5, 0.5
+"""Another size's plan is poor if the budget slows it by this factor, or by what a search takes."""
+
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
     if context.max_memory:
@@ -74,19 +82,31 @@ class Fitter:
     def __init__(self, job: Job, context: PassContext, max_elements: int) -> None:
         self.job, self.context, self.max_elements = job, context, max_elements
         self.budget = context.max_memory or math.inf
-        self.candidates = job.planner.candidates(job.start, job.free)
+        plans = context.precedents.plans
+        self.earlier = {scale: job.choices_in(regions) for scale, regions in plans.items()}
+
+    @functools.cached_property
+    def candidates(self) -> list[CNode]:
+        return self.job.planner.candidates(self.job.start, self.job.free)
 
     def fit(self) -> Built:
         """The fastest plan found that fits. Raises BudgetError, with the least budget that does."""
-        return self._aimed_at_the_budget() or self._first_that_fits()
+        if self.earlier and (built := self._aimed_at_the_budget(self._adapted)):
+            self.context.precedents.sufficed = True
+            return built
+        return (
+            self._aimed_at_the_budget(self._search) or self._as_it_was() or self._first_that_fits()
+        )
 
-    def _aimed_at_the_budget(self) -> Built | None:
-        """Search within the budget, and again within less while the built graph exceeds it."""
+    def _aimed_at_the_budget(
+        self, find: Callable[[frozenset[CNode], Limits], Plan | None]
+    ) -> Built | None:
+        """Find a plan within the budget, and again within less while the built graph exceeds it."""
         budget, fitting = self.budget, None
         limits, kept = Limits(AIM * budget, self.max_elements), self.job.start
         for _ in range(ATTEMPTS if budget >= self._outputs() else 0):
-            plan = self._search(kept, limits)
-            if plan.peak > ERROR * budget:
+            plan = find(kept, limits)
+            if plan is None or plan.peak > ERROR * budget:
                 break
             built = self.job.build(plan)
             over = peak_of(built.graph, self.context).size - budget
@@ -99,6 +119,40 @@ class Fitter:
             memory = plan.peak * max(0.5, AIM - over / budget) if over > 0 else limits.memory
             limits, kept = Limits(memory, limits.elements / (2 if oversize else 1)), plan.kept
         return fitting
+
+    def _adapted(self, _: frozenset[CNode], limits: Limits) -> Plan | None:
+        """New tiles for the tensors that are kept at the next size up or down, or for those that a
+        search starts from: a smaller input has room for what a larger one had to compute twice."""
+        planner, host = self.job.planner, self.job.host
+        best = planner.plan(self.job.start, host, limits)
+        above = max((scale for scale in self.earlier if scale <= 1), default=None)
+        below = min((scale for scale in self.earlier if scale > 1), default=None)
+        for choices in (self.earlier[scale] for scale in (below, above) if scale):
+            plan = planner.plan(choices.kept, choices.host, limits)
+            if not planner.is_better(best, plan):
+                best, host = plan, choices.host
+        return None if self._is_poor(best) else planner.hastened(best, host, limits)
+
+    def _is_poor(self, plan: Plan) -> bool:
+        """Whether a search is likely to gain more than it costs. None is repeated near its size."""
+        if any(1 / SAME_SIZE <= scale <= SAME_SIZE for scale in self.earlier):
+            return False
+        free = Limits(math.inf, math.inf)
+        fastest = self.job.planner.plan(self.job.start, self.job.host, free).seconds
+        outgrown = min(self.earlier) > OUTGROWN and plan.seconds > SEARCH_SECONDS
+        return outgrown or plan.seconds > min(POOR * fastest, fastest + SEARCH_SECONDS)
+
+    def _as_it_was(self) -> Built | None:
+        """A larger input's plan with its own tiles, in which this one takes no more memory."""
+        for choices in (choices for scale, choices in self.earlier.items() if scale <= 1):
+            limits = Limits(AIM * self.budget, self.max_elements)
+            plan = self.job.planner.plan(choices.kept, choices.host, limits)
+            tiles = {sweep: self.job.tile_in(choices, sweep) for sweep in plan.tiles}
+            known = {sweep: tile for sweep, tile in tiles.items() if tile is not None}
+            built = self.job.build(plan._replace(tiles=plan.tiles | known))
+            if peak_of(built.graph, self.context).size <= self.budget:
+                return built
+        return None
 
     def _first_that_fits(self) -> Built:
         """Build ever smaller plans. If none fits, the smallest is the budget to ask for."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -37,6 +37,14 @@ class Built(NamedTuple):
     plan: Plan
     graph: FuncGraph
     notes: list[Note]
+
+
+class Choices(NamedTuple):
+    """What a plan for another size chose. Sweeps go by the names of the nodes that they end at."""
+
+    kept: frozenset[CNode]
+    host: set[AnfNode]
+    tiles: Mapping[str, Tile]
 
 
 class Job:
@@ -177,6 +185,24 @@ class Job:
         kept = (self.names[node] for node in members if node in plan.kept)
         keep = tuple(name for name in kept if name not in host)
         return attrs.evolve(region, barriers="recompute", keep=keep, host=host, sweeps=tiles)
+
+    def choices_in(self, regions: Sequence[RegionStrategy]) -> Choices:
+        """The inverse of `settled`, as far as the planner is free. A node that only the other size
+        has, such as a padding, is passed over."""
+        host = {name for region in regions for name in region.host}
+        keep = host.union(*(region.keep for region in regions))
+        return Choices(
+            self.start.difference(self.free).union(n for n in self.free if self.names[n] in keep),
+            self.host.union(node for node in self.free if self.names[node] in host),
+            {name: dict(tile) for region in regions for name, tile in region.sweeps.items()},
+        )
+
+    def tile_in(self, choices: Choices, sweep: Sweep) -> Tile | None:
+        """Its tile there, along the axes that are longer than that. None if it has to be chosen."""
+        tile = choices.tiles.get(self.names[sweep.lead])
+        if tile is None or self._pin(sweep).tile is not None or tile.keys() - sweep.labels:
+            return None
+        return {axis: rows for axis, rows in tile.items() if rows < sweep.extent(axis)}
 
     def _picked(self, region: RegionStrategy, patterns: tuple[str, ...]) -> list[CNode]:
         nodes = self.members[id(region)]
