@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -33,8 +33,12 @@ from ..ir import (
     with_extents,
 )
 from ..ir.symbolic import symbols_in, value_of
-from ..ops import Foreign, OnnxOp
+from ..ops import Foreign, Loop, OnnxOp
+from ..ops.open_loop import refitted
 from ..ops.pointwise import broadcast
+from ..signature.model import Signature
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 Largest: TypeAlias = Callable[[OnnxOp, Sequence[AnfNode]], Abstract]
 """The largest result of an ONNX operator on operands of these fixed shapes, as far as known."""
@@ -48,16 +52,25 @@ _MOST_SYMBOLS = 8
 """Each doubles the corners to try. With more, the rule of the operator gives the bound."""
 
 
-def worst_case(root: FuncGraph, largest: Largest | None = None) -> FuncGraph:
-    """`root`, whose inputs are fixed, with every size at its bound. It is for predictions only.
+def worst_case(
+    root: FuncGraph, largest: Largest | None = None, max_shape: Shapes | None = None
+) -> FuncGraph:
+    """`root`, node for node, with every size at its bound. It is for plans and predictions only.
 
-    Raises BudgetError, naming the first node that has no bound.
+    `max_shape` bounds the inputs that are not fixed. Raises BudgetError, naming the first node
+    that has no bound.
     """
-    if all(is_fixed(node.abstract) for node in root.all_cnodes()):
+    if all(is_fixed(node.abstract) for node in (*root.parameters, *root.all_cnodes())):
         return root
+    shapes = {p.name: max_shape[p.name] for p in root.parameters if p.name in (max_shape or ())}
+    inputs = [
+        AbstractTensor(p.tensor.dtype, shapes[p.name]) if p.name in shapes else p.abstract
+        for p in root.parameters
+    ]
+    known = Signature.of(root).bind(shapes) if shapes else {}
     ranges = root.attrs.get("signature", {}).get("ranges", {})
     limits = {text: high for text, (_, high) in ranges.items() if high is not None}
-    return _Bounder(limits, largest).graph(root, [p.abstract for p in root.parameters])
+    return _Bounder(known, limits | known, largest).graph(root, inputs)
 
 
 def is_fixed(abstract: Abstract) -> bool:
@@ -70,10 +83,13 @@ def is_fixed(abstract: Abstract) -> bool:
 
 
 class _Bounder:
-    """`limits` has the bound of each symbol, and grows as the nodes that define them are met."""
+    """`limits` has the bound of each symbol, and grows as the nodes that define them are met.
+    Those that are `known` are the sizes of inputs, at which a value is exact."""
 
-    def __init__(self, limits: dict[str, int], largest: Largest | None) -> None:
-        self.limits, self.largest = limits, largest
+    def __init__(
+        self, known: Mapping[str, int], limits: dict[str, int], largest: Largest | None
+    ) -> None:
+        self.known, self.limits, self.largest = known, limits, largest
         self.regrouped: dict[tuple[Dim, ...] | None, tuple[int, ...]] = {}
         """Shapes of which only the product has a bound, and a stand-in with that product."""
 
@@ -82,6 +98,9 @@ class _Bounder:
         new: dict[AnfNode, AnfNode] = dict(zip(graph.parameters, parameters, strict=True))
         for node in graph.cnodes():
             callee, args = node.callee, [new.get(arg, arg) for arg in node.args]
+            if isinstance(callee, Loop):
+                new[node] = refitted(node, args)
+                continue
             for index, arg in enumerate(args):
                 if body := graph_of(arg):
                     args[index] = ValueNode(self._body(body, node))
@@ -128,9 +147,11 @@ class _Bounder:
         """The largest value of an expression that only rises or falls with each of its symbols."""
         if dim is None:
             return None
+        symbols = symbols_in(dim)
+        if self.known.keys() >= set(symbols) and (exact := value_of(dim, self.known)) is not None:
+            return exact
         if dim in self.limits:
             return self.limits[dim]
-        symbols = symbols_in(dim)
         falls = re.search(r"-|// ?[^ \d]", dim)  # it subtracts, or divides by a symbol
         may_turn = falls and any(dim.count(symbol) > 1 for symbol in symbols)
         if may_turn or "Mod" in dim or "%" in dim or not self.limits.keys() >= set(symbols):

@@ -28,6 +28,7 @@ from .layout import Concat, Flip, Slice
 from .loop import Loop, Stage, Window
 from .matrix import Linear, MatMul
 from .norm import BatchNorm, GroupNorm, Normalize, NormTerms
+from .open_loop import OpenLoop
 from .pad import Border, Pad
 from .pieces import node_type, piece_of, rows_of
 from .pointwise import Pointwise
@@ -76,6 +77,7 @@ __all__ = [
     "Normalize",
     "OnnxOp",
     "Op",
+    "OpenLoop",
     "Pad",
     "Permute",
     "Piece",

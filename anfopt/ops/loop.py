@@ -13,17 +13,21 @@ from ..ir import (
     AbstractTensor,
     AbstractTuple,
     AnfNode,
+    Dim,
     FuncGraph,
     IRError,
     Record,
+    as_tensor,
     compatible,
     graph_of,
 )
-from .base import Inputs, Op, require
+from .base import Inputs, Op, fixed, require
 
 KERNELS = ("auto", "direct", "library", "compiled", "graph")
 STEP_KERNELS = ("compiled", "graph")
 """These take over a whole step, and the memory that it needs."""
+
+_OUTSIDE = "a window of a Loop leaves its source"
 
 
 @attrs.frozen
@@ -43,6 +47,17 @@ class Window(Record):
         if self.axis is None:
             return source
         return source.narrow(self.axis, self.start + step * self.stride, self.size)
+
+    def of(self, sources: Sequence[Abstract], rows: Dim) -> Abstract:
+        """The type of so many rows of its source."""
+        require(0 <= self.source < len(sources), f"a Loop has no source {self.source}")
+        source = sources[self.source]
+        if self.axis is None:
+            return source
+        if not isinstance(source, AbstractTensor) or not 0 <= self.axis < source.rank:
+            raise IRError(f"source {self.source} of a Loop has no axis {self.axis}")
+        require(min(self.start, self.stride, self.size - 1) >= 0, _OUTSIDE)
+        return source.resized(self.axis, rows)
 
 
 @attrs.frozen
@@ -92,19 +107,36 @@ class Loop(Op):
         require(self.stages and len(self.results) == len(self.axes), "needs stages, and axes")
         require(self.kernels in KERNELS, f"kernels must be one of {', '.join(KERNELS)}")
         pairs = zip(self.results, self.axes, strict=True)
-        require(all(0 <= axis < len(r.sizes) for r, axis in pairs), "a result lacks its axis")
+        require(all(0 <= axis < r.rank for r, axis in pairs), "a result lacks its axis")
         return AbstractTuple(self.results)
+
+    def windows_of(self, stage: Stage, sources: Sequence[Abstract]) -> list[Abstract]:
+        """The types of what a step of that stage reads."""
+        return [window.of(sources, window.size) for window in stage.windows]
 
     def check(self, args: Sequence[AnfNode]) -> None:
         sources = [arg.abstract for arg in args[self.body_count :]]
-        kept: Sequence[Abstract] = ()
         rows = [0] * len(self.results)
+        for stage, strips in self._checked_stages(args):
+            require(stage.count > 0, "a stage of a Loop has no steps")
+            for w in (window for window in stage.windows if window.axis is not None):
+                end = w.start + (stage.count - 1) * w.stride + w.size
+                require(end <= fixed(as_tensor(sources[w.source]).dims[w.axis or 0]), _OUTSIDE)
+            for index, strip in zip(stage.writes, strips, strict=True):
+                rows[index] += stage.count * fixed(strip.dims[self.axes[index]])
+        wanted = [result.dims[axis] for result, axis in zip(self.results, self.axes, strict=True)]
+        require(rows == wanted, f"the steps of a Loop make {rows} rows, not {wanted}")
+
+    def _checked_stages(self, args: Sequence[AnfNode]) -> list[tuple[Stage, list[AbstractTensor]]]:
+        """Each stage with its strips. Raises IRError unless every step takes what it is given."""
+        sources = [arg.abstract for arg in args[self.body_count :]]
+        kept: Sequence[Abstract] = ()
+        found = []
         for stage in self.stages:
             body = graph_of(args[stage.body]) if 0 <= stage.body < len(args) else None
             if body is None or not isinstance(body.output.abstract, AbstractTuple):
                 raise IRError(f"operand {stage.body} of a Loop is not a graph of a tuple")
-            require(stage.count > 0, "a stage of a Loop has no steps")
-            windows = [_window_abstract(w, stage.count, sources) for w in stage.windows]
+            windows = self.windows_of(stage, sources)
             body.check_call([*kept, *windows])
             items = body.output.abstract.items
             require(len(items) >= len(stage.writes), f"{body.name!r} returns too few strips")
@@ -112,15 +144,13 @@ class Loop(Op):
             if stage.count > 1:
                 body.check_call([*kept, *windows])
             for index, strip in zip(stage.writes, items, strict=False):
-                require(0 <= index < len(rows), f"a Loop has no result {index}")
-                axis = self.axes[index]
+                require(0 <= index < len(self.results), f"a Loop has no result {index}")
                 if not isinstance(strip, AbstractTensor) or not compatible(
-                    self.results[index].resized(axis, None), strip
+                    self.results[index].resized(self.axes[index], None), strip
                 ):
                     raise IRError(f"{body.name!r} returns {strip} for result {index} of its Loop")
-                rows[index] += stage.count * strip.sizes[axis]
-        wanted = [result.sizes[axis] for result, axis in zip(self.results, self.axes, strict=True)]
-        require(rows == wanted, f"the steps of a Loop make {rows} rows, not {wanted}")
+            found.append((stage, list(map(as_tensor, items[: len(stage.writes)]))))
+        return found
 
     def lower(self, *args: Any) -> Any:
         sources = args[self.body_count :]
@@ -139,16 +169,3 @@ class Loop(Op):
 def holds_loop(graph: FuncGraph) -> bool:
     """Whether the graph itself calls a Loop: a planned root, or a step that is cut again."""
     return any(isinstance(node.callee, Loop) for node in graph.cnodes())
-
-
-def _window_abstract(window: Window, count: int, sources: Sequence[Abstract]) -> Abstract:
-    require(0 <= window.source < len(sources), f"a Loop has no source {window.source}")
-    source = sources[window.source]
-    if window.axis is None:
-        return source
-    if not isinstance(source, AbstractTensor) or not 0 <= window.axis < source.rank:
-        raise IRError(f"source {window.source} of a Loop has no axis {window.axis}")
-    end = window.start + (count - 1) * window.stride + window.size
-    inside = min(window.start, window.stride, window.size - 1) >= 0
-    require(inside and end <= source.sizes[window.axis], "a window of a Loop leaves its source")
-    return source.resized(window.axis, window.size)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ..analysis.bounds import is_fixed
 from ..analysis.storage import Storage, strip_rows
 from ..errors import InputError
 from ..ir import AnfNode, CNode, FuncGraph, ValueNode, graph_of
@@ -66,7 +67,7 @@ class Compiler:
         return assembler.program(arena_bytes)
 
     def _kernel(self, node: CNode, device: Device, graph: FuncGraph, scope: Scope) -> Kernel:
-        if isinstance(loop := node.callee, Loop):
+        if isinstance(loop := node.callee, Loop) and is_fixed(node.abstract):
             runner = self._loop(node, loop, device, scope.storage, graph is self.root)
             return Kernel(runner, [GIVEN, *node.args[loop.body_count :]], device)
         return Kernel(self._function(node, device, scope), node.args, device)

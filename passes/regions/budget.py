@@ -51,8 +51,8 @@ POOR, SEARCH_SECONDS = 1.5, 0.5
 
 
 def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
-    if context.max_memory:
-        graph = worst_case(graph, context.largest_result)
+    if context.max_memory or context.max_shape:
+        graph = worst_case(graph, context.largest_result, context.max_shape)
     if context.ranks:
         each = rank_peaks(graph, localize(graph, context.ranks), context)
         return max(each, key=lambda peak: peak.size)

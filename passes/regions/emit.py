@@ -18,9 +18,10 @@ from anfopt.ir import (
     ValueNode,
 )
 from anfopt.ir.origins import SPLIT_MARK
-from anfopt.ops import Concat, Loop, Stage, Window
+from anfopt.ops import Concat, Loop, OpenLoop, Stage, Window
 
 from .axes import Flows, probe
+from .opening import opened
 from .schedule import Run, schedule
 from .steps import Recipe, Ref, partial
 from .sweep import Output, Sweep, Tile, nesting
@@ -51,6 +52,8 @@ class Tiling:
     host: frozenset[AnfNode] = frozenset()
     """The results that are parked in host memory."""
     kernels: str = "auto"
+    unfixed: frozenset[str] = frozenset()
+    """The axes that may be shorter or longer when the sweep runs."""
 
     @classmethod
     def of(cls, sweep: Sweep, tile: Tile, keep: bool = True, device: str | None = None) -> Tiling:
@@ -65,8 +68,13 @@ def emit(sweep: Sweep, tiling: Tiling, made: Mapping[AnfNode, AnfNode]) -> Made:
     parts: list[list[AnfNode]] = [[] for _ in sweep.outputs]
     keep = tiling.keep and not tiling.inner
     for share in tiling.shares:
-        runs = schedule(sweep, tiling.label, share.borders, share.end, keep)
-        for index, strip in _loop(sweep, tiling, runs, share.device, made).items():
+        runs: Sequence[Run]
+        if tiling.label in tiling.unfixed:
+            assert isinstance(share.borders, range)
+            runs, least = opened(sweep, tiling.label, share.borders.step, keep)
+        else:
+            runs, least = schedule(sweep, tiling.label, share.borders, share.end, keep), None
+        for index, strip in _loop(sweep, tiling, runs, least, share.device, made).items():
             parts[index].append(strip)
     results: Made = {}
     for (node, reduction), strips in zip(sweep.outputs, parts, strict=True):
@@ -92,25 +100,30 @@ def _loop(
     sweep: Sweep,
     tiling: Tiling,
     runs: Sequence[Run],
+    least: tuple[int, ...] | None,
     device: str | None,
     made: Mapping[AnfNode, AnfNode],
 ) -> dict[int, AnfNode]:
-    """One Loop, and the node for its part of each output that it has a part of."""
+    """One Loop, and the node for its part of each output that it has a part of.
+
+    With `least`, it is an OpenLoop, whose stages share no graph.
+    """
     name = _marked(sweep.lead.name)
     axes = [sweep.flows[tiling.label][node].axis for node, _ in sweep.outputs]
-    bodies: dict[Recipe, tuple[int, FuncGraph]] = {}
+    bodies: dict[tuple[Recipe, int], tuple[int, FuncGraph]] = {}
     sources: dict[AnfNode, int] = {}
     written = sorted({index for run in runs for index, _ in run.recipe.writes})
     strips: dict[int, AnfNode] = {}
     rows = dict.fromkeys(written, 0)
     stages = []
     for recipe, starts, strides, times in runs:
-        if recipe not in bodies:
-            bodies[recipe] = (
+        key = recipe, 0 if least is None else len(stages)
+        if key not in bodies:
+            bodies[key] = (
                 len(bodies),
                 _body(f"{name}_step{len(bodies)}", recipe, sweep, tiling),
             )
-        number, body = bodies[recipe]
+        number, body = bodies[key]
         windows = tuple(
             Window(sources.setdefault(source, len(sources)), axis, start, size, stride)
             for (source, axis, size), start, stride in zip(
@@ -123,11 +136,15 @@ def _loop(
         writes = tuple(written.index(index) for index, _ in recipe.writes)
         stages.append(Stage(number, times, windows, writes))
 
+    for index, (node, reduction) in enumerate(sweep.outputs if least else ()):
+        if not reduction or not partial(reduction, axes[index])[1]:
+            rows[index] = node.tensor.sizes[axes[index]]  # the drain was counted at its longest
     results = tuple(strips[index].tensor.resized(axes[index], rows[index]) for index in written)
     host = tuple(i for i, at in enumerate(written) if sweep.outputs[at].result in tiling.host)
     absorbed = (*sweep.nodes, *(output.result for output in sweep.outputs))
+    fields = tuple(stages), results, tuple(axes[index] for index in written), host, tiling.kernels
     loop = _node(
-        Loop(tuple(stages), results, tuple(axes[index] for index in written), host, tiling.kernels),
+        Loop(*fields) if least is None else OpenLoop(*fields, least),
         [*(ValueNode(body) for _, body in bodies.values()), *(made.get(s, s) for s in sources)],
         f"Loop_{name}",
         origins=tuple(dict.fromkeys(origin for node in absorbed for origin in node.origins)),
@@ -178,6 +195,7 @@ def _band(
         assert isinstance(node, CNode)
         outputs.append(Output(node, None if strip in nodes else strip))
     band = Sweep(tuple(nodes), tuple(outputs), flows)
-    inner = attrs.evolve(Tiling.of(band, tiling.inner, tiling.keep), kernels=tiling.kernels)
+    inner = Tiling.of(band, tiling.inner, tiling.keep)
+    inner = attrs.evolve(inner, kernels=tiling.kernels, unfixed=tiling.unfixed)
     results = emit(band, inner, {})
     return [results[strip] for strip in strips]

@@ -137,7 +137,7 @@ class Estimator:
         return Facts(arithmetic, seconds, size, scratch, weights, reuses=in_place or not size)
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """What a tile makes of a sweep. Fractions are of the whole tensors."""
 
     steps: int = 1
@@ -193,7 +193,7 @@ class SweepEstimate:
         memory = self.cost.footprint(self.live, max(self.sizes)) - self.target.stored(self.results)
         return Option({}, seconds, max(0, memory), self.elements)
 
-    def _cut(self, tile: Tile, keep: bool) -> _Cut:
+    def _cut(self, tile: Tile, keep: bool) -> Cut:
         labels = nesting(tile)
         parts = {label: min(1, tile[label] / self.sweep.extent(label)) for label in labels}
         steps = math.prod(math.ceil(1 / part) for part in parts.values())
@@ -202,13 +202,13 @@ class SweepEstimate:
             work *= 1 + (math.ceil(1 / parts[label]) - 1) * self.along(label).halo
             width *= min(1, parts[label] + self.along(label).widest)
         if not keep:
-            return _Cut(steps, work, width)
+            return Cut(steps, work, width)
         along, height = self.along(labels[-1]), parts[labels[-1]]
         depth = math.ceil(along.lag / height) + 1  # the strips that fill the stream
         tallest = min(1, height * math.ceil(depth / RAMP))
-        return _Cut(steps, work, width, height, tallest, along.kept, along.halos)
+        return Cut(steps, work, width, height, tallest, along.kept, along.halos)
 
-    def _seconds(self, tile: Tile, cut: _Cut) -> float:
+    def _seconds(self, tile: Tile, cut: Cut) -> float:
         cost, arithmetic, piece = self.cost, self.arithmetic, cut.width * cut.height
         for label, size in tile.items():  # thin strips leave Winograd's tiles part empty
             for extent, seconds in self.along(label).tiled.items():
@@ -219,7 +219,7 @@ class SweepEstimate:
         seconds = cut.work * (arithmetic + moved) + cut.steps * self.step_seconds
         return seconds + self.results * cost.byte_seconds(self.results, False)
 
-    def _memory(self, tile: Tile, cut: _Cut) -> int:
+    def _memory(self, tile: Tile, cut: Cut) -> int:
         largest = max(self.sizes)
         joined = largest if cut.halos else 0  # joining kept rows to new ones copies both
         working = (self.live + joined) * cut.tallest + cut.kept

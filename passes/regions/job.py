@@ -20,7 +20,7 @@ from anfopt.strategy.model import RegionStrategy
 
 from ..selection import matching_names, unfixed_shape_hint
 from . import entries
-from .axes import all_flows, obstacle
+from .axes import Flows, all_flows, obstacle
 from .emit import Made, Tiling, emit
 from .partition import Partition
 from .planner import Pin, Plan, Planner
@@ -32,11 +32,13 @@ Note = tuple[str, str, str]
 
 
 class Built(NamedTuple):
-    """`graph` is the source itself if the plan splits nothing."""
+    """`graph` is the source itself if the plan splits nothing. `made` has what stands in it for
+    the results of the plan's tasks."""
 
     plan: Plan
     graph: FuncGraph
     notes: list[Note]
+    made: Made
 
 
 class Choices(NamedTuple):
@@ -59,15 +61,11 @@ class Job:
         context: PassContext,
     ) -> None:
         entries.require_few_parts(regions)
-        self.source, self.rest = source, rest
-        # Only the planner's own nodes are merged: an entry counts on those that it names.
-        merges = rest is not None and context.target.has_own_convolutions
-        self.graph, self.regions = respelt(
-            source, regions, lambda node: merges and regions.get(node) is rest
-        )
+        self.source, self.rest, self.context = source, rest, context
+        self.graph, self.regions = self.spelt(regions)
         order = self.graph.cnodes()
         self.names = _unique_names(order)
-        flows = all_flows(order)
+        flows = self.flows()
         self.axes = {n: entries.required_axes(n, r, flows) for n, r in self.regions.items()}
         self.home = {
             node: (id(self.regions[node]), axes)
@@ -89,6 +87,21 @@ class Job:
         """The kept tensors that a search starts from."""
         self.host = self._always_parked()
         self.free = self._left_to_the_planner(named)
+
+    def spelt(
+        self, regions: Mapping[CNode, RegionStrategy]
+    ) -> tuple[FuncGraph, dict[CNode, RegionStrategy]]:
+        """The graph to plan, and the region of each of its nodes."""
+        # Only the planner's own nodes are merged: an entry counts on those that it names.
+        merges = self.rest is not None and self.context.target.has_own_convolutions
+        return respelt(self.source, regions, lambda node: merges and regions.get(node) is self.rest)
+
+    def flows(self) -> dict[str, Flows]:
+        return all_flows(self.graph.cnodes())
+
+    def finished(self, built: Built) -> FuncGraph:
+        """The graph that is to replace the source."""
+        return built.graph
 
     def _always_kept(self) -> set[CNode]:
         """The tensors that entries name, and those whose halo rows are exchanged."""
@@ -140,10 +153,11 @@ class Job:
         self._require_named(split, refused)
         graph = self.source
         if split:
-            graph = FuncGraph(graph.name, graph.parameters, made[self.graph.output], graph.attrs)
+            output = made[self.graph.output]
+            graph = FuncGraph(graph.name, self.graph.parameters, output, graph.attrs)
         elif not refused and self.home:
             notes.append((graph.name, "left whole", "no region would gain from streaming"))
-        return Built(plan, graph, notes)
+        return Built(plan, graph, notes, made)
 
     def _tiling_in(self, plan: Plan, sweep: Sweep) -> Tiling:
         """Raises Refusal if the sweep is to run whole."""
@@ -164,7 +178,7 @@ class Job:
                 touches = any(arg in self.home for arg in node.args)
                 asked = region is not self.rest or is_unfixed(node)
                 if touches or (isinstance(node.callee, ConvBase) and asked):
-                    yield node.name, "refused", self._reason(node)
+                    yield node.name, "refused", self.reason(node)
 
     def settled(self, plan: Plan, region: RegionStrategy) -> RegionStrategy:
         """`region`, with all that the planner chose for it written out.
@@ -211,7 +225,7 @@ class Job:
         names = {n for pattern in patterns for n in matching_names(pattern, known, region.place)}
         return [node for node in nodes if not names.isdisjoint(called[node])]
 
-    def _reason(self, node: CNode) -> str:
+    def reason(self, node: CNode) -> str:
         if is_unfixed(node):
             return f"its shape is not fixed: {unfixed_shape_hint(self.graph)}"
         missing = (label for label in self.axes[node] if node not in self.partition.flows[label])
@@ -227,7 +241,7 @@ class Job:
         for node, region in reversed(list(self.regions.items())):
             named = set(names_of(node)) & {*region.first, *region.last}
             if named and id(region) not in split and not region.sweeps:
-                reason = refused.get(id(region)) or self._reason(node)
+                reason = refused.get(id(region)) or self.reason(node)
                 raise StrategyError(f"{region.place}: cannot split {min(named)!r}: {reason}")
 
 

@@ -95,6 +95,7 @@ class Planner:
     ) -> None:
         self.partition, self.pins, self.given, self.copied = partition, pins, given, copied
         self.target, self.estimator = target, Estimator(target)
+        self.estimate: Callable[[Sweep, Estimator], SweepEstimate] = SweepEstimate
         self.small = SMALL_CACHES * target.cost.cache
         self._estimates: dict[Sweep, SweepEstimate] = {}
         self._options: dict[tuple[Sweep, bool], list[Option]] = {}
@@ -281,7 +282,7 @@ class Planner:
     def _options_for(self, sweep: Sweep, banded: bool) -> list[Option]:
         if (sweep, banded) not in self._options:
             if sweep not in self._estimates:
-                self._estimates[sweep] = SweepEstimate(sweep, self.estimator)
+                self._estimates[sweep] = self.estimate(sweep, self.estimator)
             estimate, pin = self._estimates[sweep], self.pins(sweep)
             tiles = [pin.tile] if pin.tile is not None else estimate.tiles(pin.label, banded)
             if not tiles or not (pin.must_split or pin.tile is not None):

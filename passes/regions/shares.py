@@ -67,11 +67,12 @@ class _Planner(Planner):
     """Takes limits, and gives plans, in figures for one rank."""
 
     def __init__(self, alone: Planner, count: int) -> None:
-        self.one_rank, self.count, target = alone.estimator, count, alone.estimator.target
+        self.count, target = count, alone.estimator.target
         # No output is given: only a rank that gathers can write straight into a file.
         super().__init__(alone.partition, target, alone.pins, frozenset(), frozenset())
         together = attrs.evolve(target.cost, cache=target.cost.cache * count)
         self.estimator = Estimator(attrs.evolve(target, cost=together))
+        self.estimate = lambda sweep, _: _Estimate(sweep, alone.estimator, count)
         self.small *= count
 
     def _costed(
@@ -81,11 +82,6 @@ class _Planner(Planner):
         together = limits._replace(memory=limits.memory * n, elements=limits.elements * n)
         plan = super()._costed(kept, tasks, host, together)
         return plan._replace(seconds=plan.seconds / n, peak=plan.peak / n, excess=plan.excess / n)
-
-    def _options_for(self, sweep: Sweep, banded: bool) -> list[Option]:
-        if sweep not in self._estimates:
-            self._estimates[sweep] = _Estimate(sweep, self.one_rank, self.count)
-        return super()._options_for(sweep, banded)
 
 
 class _Estimate(SweepEstimate):

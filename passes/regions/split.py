@@ -20,6 +20,7 @@ from .calls import opened
 from .job import Job
 from .kernels import check_kernels, require_predictable, unmet_kernels
 from .shares import SharedJob
+from .unfixed import UnfixedJob
 
 _ALREADY = "an earlier run has streamed this region; to cut it otherwise, start from the source"
 _NO_PARTS = "they place the parts of entries, and there are none; --device places the whole model"
@@ -53,10 +54,10 @@ class SplitRegions(Pass):
         graph = opened(manager.root)
         check_strategy(manager.root, strategy)
         shapes = [p.abstract for p in graph.parameters if isinstance(p.abstract, AbstractTensor)]
-        if context.max_memory and not all(shape.is_static for shape in shapes):
+        if context.max_memory and not (context.max_shape or all(s.is_static for s in shapes)):
             raise InputError(f"a memory budget needs fixed shapes: {unfixed_shape_hint(graph)}")
-        if context.max_memory:
-            worst_case(graph, context.largest_result)  # refuses before the search, if it must
+        if context.max_memory:  # refuse before the search, if no budget can hold
+            worst_case(graph, context.largest_result, context.max_shape)
         placed = {id(region): _placed(region, strategy) for region in strategy.regions}
         regions = {node: placed[id(r)] for node, r in region_owners(graph, strategy).items()}
         done = {id(region) for node, region in regions.items() if isinstance(node.callee, Loop)}
@@ -75,8 +76,9 @@ class SplitRegions(Pass):
             return False
 
         shared = context.ranks and context.ranks.count > 1
-        job = (SharedJob if shared else Job)(graph, regions, rest, context)
-        plan, result, notes = Fitter(job, context, self.max_elements).fit()
+        kind = SharedJob if shared else UnfixedJob if context.max_shape else Job
+        job = kind(graph, regions, rest, context)
+        plan, result, notes, _ = built = Fitter(job, context, self.max_elements).fit()
         for region in (*placed.values(), *([rest] if rest and not rest.takes_the_rest else [])):
             settled = job.settled(plan, region) if id(region) in job.entries else region
             if region is not rest or settled.sweeps:
@@ -89,7 +91,7 @@ class SplitRegions(Pass):
             self.note(context, *note)
         if result is not graph:
             context.report.saved_flops += max(0, total_flops(graph) - total_flops(job.graph))
-            manager.set_edge(manager.root.return_node, 1, result.output)
+            manager.set_edge(manager.root.return_node, 1, job.finished(built).output)
         return result is not graph
 
 

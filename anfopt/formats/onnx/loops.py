@@ -10,22 +10,80 @@ Where ONNX has no such sequences they are scan outputs, which cost more copies.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import attrs
 import onnx
 import torch
 
 from ...ir import Abstract, AbstractTensor, FuncGraph, as_tensor, items_of
-from ...ops import Loop, Stage, Window
-from ...ops.writer import Value
+from ...ops import Loop, OpenLoop, Stage, Window
+from ...ops.base import put
+from ...ops.writer import END, Value
 from .emitter import Scope
 from .values import abstract_of, code_of
 
 Inline = Callable[[Scope, FuncGraph, Sequence[Any]], Any]
 
 
+class _Turn(NamedTuple):
+    """A stage and its sources. `steps` is a count that is computed, in place of the stage's own."""
+
+    stage: Stage
+    sources: Sequence[Any]
+    steps: Value | None = None
+
+
 def encode_loop(out: Scope, loop: Loop, args: Sequence[Any], inline: Inline) -> tuple[Value, ...]:
-    sources = args[loop.body_count :]
+    if isinstance(loop, OpenLoop):
+        return _either(out, loop, args, inline)
+    turns = [_Turn(stage, args[loop.body_count :]) for stage in loop.stages]
+    return _in_turn(out, loop, turns, args, inline)
+
+
+def _either(out: Scope, loop: OpenLoop, args: Sequence[Any], inline: Inline) -> tuple[Value, ...]:
+    """An `If` between the stages and, for sources that are too short for those, the whole."""
+    fill, steady, drain, whole = loop.stages
+    place, sources = out.shared.place, args[loop.body_count :]
+    fitting = []
+    for window, least in loop.limits:
+        extent = out.op("Gather", out.shape(sources[window.source]), [window.axis])
+        fitting.append(out.op("Div", out.op("Sub", extent, [least]), [window.stride]))
+    steps = out.with_axes("ReduceMin", out.concat(fitting, 0), [0], keepdims=0)
+
+    long = Scope(out.shared, f"{place}_in_strips")
+    rests = [_rest(long, window, sources, steps) for window in drain.windows]
+    last = attrs.evolve(drain, windows=tuple(map(Window, range(len(rests)))))
+    turns = [_Turn(fill, sources), _Turn(steady, sources, steps), _Turn(last, rests)]
+    long.outputs = list(_in_turn(long, loop, turns, args, inline))
+    short = Scope(out.shared, f"{place}_whole", is_step=True)
+    short.outputs = list(
+        inline(short, args[whole.body], [sources[w.source] for w in whole.windows])
+    )
+
+    out.shared.place = place
+    is_long = out.op("Greater", steps, 0, dtype=torch.bool)
+    branches = {"then_branch": long, "else_branch": short}
+    results = out.add("If", [is_long], loop.results, attributes=branches)
+    for value in results:
+        value.declared = True
+    return tuple(results)
+
+
+def _rest(out: Scope, window: Window, sources: Sequence[Any], steps: Value) -> Any:
+    """What the drain reads through a window."""
+    source = sources[window.source]
+    if window.axis is None:
+        return source
+    start = out.op("Add", out.op("Mul", steps, [window.stride]), [window.start])
+    rows = out.op("Slice", source, start, [END], [window.axis])
+    rows.abstract, rows.declared = source.tensor.resized(window.axis, None), True
+    return rows
+
+
+def _in_turn(
+    out: Scope, loop: Loop, turns: Sequence[_Turn], args: Sequence[Any], inline: Inline
+) -> tuple[Value, ...]:
     gathered = {
         i: _empty(out, result.dtype)
         for i, result in enumerate(loop.results)
@@ -33,8 +91,8 @@ def encode_loop(out: Scope, loop: Loop, args: Sequence[Any], inline: Inline) -> 
     }
     strips: list[list[Value]] = [[] for _ in loop.results]
     kept: Sequence[Any] = ()
-    for stage in loop.stages:
-        kept = _looped(out, loop, stage, args[stage.body], kept, sources, gathered, strips, inline)
+    for turn in turns:
+        kept = _looped(out, loop, turn, args[turn.stage.body], kept, gathered, strips, inline)
     results = []
     for index, (result, axis) in enumerate(zip(loop.results, loop.axes, strict=True)):
         if index in gathered:
@@ -78,20 +136,20 @@ def _rows(out: Scope, window: Window, sources: Sequence[Any], step: int | Value)
 def _looped(
     out: Scope,
     loop: Loop,
-    stage: Stage,
+    turn: _Turn,
     body: FuncGraph,
     kept: Sequence[Value],
-    sources: Sequence[Any],
     gathered: dict[int, Value],
     strips: list[list[Value]],
     inline: Inline,
 ) -> list[Value]:
     """Add all steps of a stage to `gathered` and `strips`; returns the rows that the last keeps."""
+    stage, sources, steps = turn
     place, count = out.shared.place, len(stage.writes)
     inner = Scope(out.shared, body.name, is_step=True)
     step = inner.input("step", AbstractTensor(torch.int64, ()))
     going = inner.input("going", AbstractTensor(torch.bool, ()))
-    if stage.count > 1:
+    if steps or stage.count > 1:
         rows = [inner.input("kept", p.abstract) for p in body.parameters[: len(kept)]]
     else:  # it keeps other rows than it takes, so those it takes come from the outer scope
         rows, dtypes = (
@@ -121,19 +179,29 @@ def _looped(
     inner.outputs = [going, *made[count:], *growing.values(), *(strip for _, strip, _ in scanned)]
 
     carried = [*kept, *(gathered[index] for index in growing)]
-    stacks = [AbstractTensor(x.dtype, (stage.count, *as_tensor(a).dims)) for _, x, a in scanned]
-    limits = [out.constant(stage.count, torch.int64), out.constant(1, torch.bool)]
+    times = None if steps else stage.count
+    stacks = [AbstractTensor(x.dtype, (times, *as_tensor(a).dims)) for _, x, a in scanned]
+    limits = [steps or out.constant(stage.count, torch.int64), out.constant(1, torch.bool)]
     results = [*(x.abstract for x in inner.inputs[2:]), *stacks]
     done = out.add("Loop", [*limits, *carried], results, attributes={"body": inner})
     for value in done:
         value.declared = True
     gathered.update(zip(growing, done[len(kept) :], strict=False))
     for (index, _, _), stack in zip(scanned, done[len(carried) :], strict=True):
-        axis, sizes = loop.axes[index], stack.tensor.sizes
-        order = [*range(1, axis + 1), 0, *range(axis + 1, len(sizes))]
-        joined = loop.results[index].resized(axis, stage.count * sizes[axis + 1])
-        moved = out.transposed(stack, order) if axis else stack
-        strips[index].append(out.op("Reshape", moved, joined.sizes))
+        strips[index].append(_unstacked(out, stack, loop.axes[index]))
     for value, abstract in zip(done, items_of(body.output.abstract)[count:], strict=False):
         value.abstract = abstract
     return done[: len(kept)]
+
+
+def _unstacked(out: Scope, stack: Value, axis: int) -> Value:
+    """The strips that lie along the first axis of `stack`, joined along their `axis`."""
+    dims = stack.tensor.dims
+    moved = stack
+    if axis:
+        moved = out.transposed(stack, [*range(1, axis + 1), 0, *range(axis + 1, len(dims))])
+    if stack.tensor.is_static:
+        count, *sizes = stack.tensor.sizes
+        return out.op("Reshape", moved, put(tuple(sizes), axis, count * sizes[axis]))
+    later = out.rows(out.shape(stack), 0, axis + 2, END)
+    return out.op("Reshape", moved, out.op("Concat", [0] * axis + [-1], later, axis=0))

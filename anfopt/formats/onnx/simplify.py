@@ -30,6 +30,7 @@ from ...ops import Concat, Loop, OnnxOp, Op, Pointwise, Reshape
 from ...ops.composite import COMPOSITE_TYPE
 from ...ops.folding import elements_in, folded
 from ...ops.foreign import Foreign
+from ...ops.open_loop import refitted
 from ...ops.patterns import fuse
 from ...ops.portable import recognized
 from ...ops.source import SourceCall
@@ -87,6 +88,8 @@ class _Builder:
                 new[node] = self._foreign(node, op, operands, used.get(node, {0}))
             elif isinstance(op, TupleGetItem) and (items := _items(operands[0])):
                 new[node] = items[op.index]
+            elif isinstance(op, Loop):
+                new[node] = refitted(node, operands)
             elif isinstance(op, FuncGraph) and COMPOSITE_TYPE in op.attrs:
                 new[node] = node.like(op, operands)
             elif isinstance(op, FuncGraph):

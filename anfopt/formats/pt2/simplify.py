@@ -28,8 +28,9 @@ from ...ir import (
     with_extents,
 )
 from ...ir.symbolic import value_of
-from ...ops import Foreign, inline
+from ...ops import Foreign, Loop, inline
 from ...ops.folding import elements_in, folded
+from ...ops.open_loop import refitted
 from ...ops.portable import recognized
 from ...ops.source import SourceCall
 from .decode import snapshot
@@ -100,7 +101,7 @@ class _Builder:
             return node.like(callee, [args[0], *waits]) if waits else args[0]
         if isinstance(callee, Foreign):
             return self._foreign(node, callee, args, wanted, used)
-        made = node.like(callee, args)
+        made = refitted(node, args) if isinstance(callee, Loop) else node.like(callee, args)
         made.abstract = _sharper(made.abstract, wanted)
         return made
 
