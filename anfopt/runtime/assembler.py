@@ -90,7 +90,7 @@ class Assembler:
     def _copy(self, node: AnfNode, device: Device) -> int:
         if node not in self._slot:
             return self._new_slot(self._constant(node, device))
-        return self._emit(functools.partial(_moved, device.place), (self._slot[node],), device)
+        return self._emit(functools.partial(_moved, device), (self._slot[node],), device)
 
     def _emit(
         self, function: Callable[..., Any], reads: tuple[int, ...], device: Device, label: str = ""
@@ -104,7 +104,7 @@ class Assembler:
         return len(self._slots) - 1
 
 
-def _moved(place: torch.device, value: Any) -> Any:
+def _moved(device: Device, value: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(_moved(place, item) for item in value)
-    return value.to(place) if isinstance(value, torch.Tensor) else value
+        return tuple(_moved(device, item) for item in value)
+    return device.received(value) if isinstance(value, torch.Tensor) else value

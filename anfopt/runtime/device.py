@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -48,8 +48,6 @@ class Needs(NamedTuple):
     step_bytes: int | None
     """As `Device.step_bytes` gave it for an outermost loop."""
     result_bytes: int = 0
-    crosses_host: bool = False
-    """Whether any of its sources and results lie in host memory."""
 
 
 class Workspace:
@@ -116,6 +114,17 @@ class Device:
     def hand_over(self) -> Callable[[], None]:
         """A function that makes another thread work on this device as the calling one does."""
         return lambda: None
+
+    def mark(self) -> Any:
+        """What stands for the work issued so far, if this device does its work later."""
+        return None
+
+    def received(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor`, on this device."""
+        return tensor.to(self.place)
+
+    def rejoin(self, devices: Iterable[Device]) -> None:
+        """After a run on all these: what is issued next comes after their reads from this one."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)

@@ -38,11 +38,8 @@ class LoopRunner:
         for index, source in self.recycled.items():
             if sources[source].device == self.device.place:
                 results[index] = sources[source]
-        tensors = [x for x in (*sources, *results.values()) if isinstance(x, torch.Tensor)]
-        needs = self.needs._replace(
-            result_bytes=sum(r.nbytes for i, r in enumerate(self.loop.results) if i not in results),
-            crosses_host=bool(self.loop.host) or any(x.device == HOST.place for x in tensors),
-        )
+        made = (like for index, like in enumerate(self.loop.results) if index not in results)
+        needs = self.needs._replace(result_bytes=sum(like.nbytes for like in made))
         workspace = self.device.workspace(needs)
         sink = _Results(self, results, workspace)
         execution = Execution(

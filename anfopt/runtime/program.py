@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
+from ..ops.tracers import is_traced
 from .device import Device
+from .lanes import Schedule
 
 
 class Instruction(NamedTuple):
@@ -52,7 +52,7 @@ class Program:
         slots = self.slots.copy()
         slots[: len(args) + 1] = *args, given or {}
         args.clear()
-        if self.is_concurrent:
+        if self.is_concurrent and not is_traced():  # a tracer sees only its own thread
             return self._run_concurrently(slots)
         for function, reads, writes, frees, _, _ in self.instructions:
             slots[writes] = function(*[slots[slot] for slot in reads])
@@ -61,31 +61,9 @@ class Program:
         return slots[self.output]
 
     def _run_concurrently(self, slots: list[Any]) -> Any:
-        """Each device has a thread that runs its instructions in order, as their inputs arrive."""
-        handed = [device.hand_over() for device in self.devices]
-        with contextlib.ExitStack() as stack:
-            lanes = {
-                device: ThreadPoolExecutor(1, f"anfopt-{device.name}", _adopt, (handed,))
-                for device in self.devices
-            }
-            for lane in lanes.values():
-                stack.callback(lane.shutdown, cancel_futures=True)
-            for function, reads, writes, frees, device, _ in self.instructions:
-                slots[writes] = lanes[device].submit(_call, function, [slots[i] for i in reads])
-                for slot in frees:
-                    slots[slot] = None
-            return _awaited(slots[self.output])
-
-
-def _adopt(handed: Sequence[Callable[[], None]]) -> None:
-    for take_over in handed:
-        take_over()
-
-
-def _call(function: Callable[..., Any], args: list[Any]) -> Any:
-    with torch.no_grad():
-        return function(*map(_awaited, args))
-
-
-def _awaited(value: Any) -> Any:
-    return value.result() if isinstance(value, Future) else value
+        schedule = Schedule()
+        for function, reads, writes, frees, device, _ in self.instructions:
+            slots[writes] = schedule.add(device, function, [slots[slot] for slot in reads])
+            for slot in frees:
+                slots[slot] = None
+        return schedule.run(slots[self.output])

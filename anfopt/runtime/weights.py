@@ -11,6 +11,7 @@ import torch
 
 from ..ir import AnfNode, CNode, weight_of
 from ..ops import Cast, Concat, Op, Permute, Reshape, Slice
+from .buffers import channels_last
 
 
 @attrs.frozen
@@ -51,9 +52,12 @@ class Weights:
     def is_constant(self, node: AnfNode) -> bool:
         return self.key(node) is not None
 
-    def placed(self, node: AnfNode, place: torch.device) -> torch.Tensor:
+    def placed(
+        self, node: AnfNode, place: torch.device, inner_channels: bool = False
+    ) -> torch.Tensor:
+        dense = channels_last if inner_channels else torch.Tensor.contiguous
         tensor: torch.Tensor = self._once(
-            (place, self.key(node)), lambda: _loaded(node).to(place).contiguous()
+            (place, inner_channels, self.key(node)), lambda: dense(_loaded(node)).to(place)
         )
         self._storages.add(tensor.untyped_storage())
         return tensor

@@ -14,9 +14,8 @@ from anfopt.check.compare import relative_error, tolerance
 from anfopt.errors import DeviceError, ModelError
 from anfopt.ir import CNode, FuncGraph, MakeTuple, Parameter, Weight
 from anfopt.ops import Concat, Pointwise
-from anfopt.runtime import devices, program
-from anfopt.runtime.cuda import device as cuda
-from anfopt.runtime.device import Device, Workspace
+from anfopt.runtime import devices
+from anfopt.runtime.device import Device
 from anfopt.runtime.program import Instruction, Program
 
 SHAPE = (1, 3, 48, 20)
@@ -124,9 +123,6 @@ def test_placement_on_fake_gpus(places, default, monkeypatch):
     """Fake tensors refuse any operator whose operands lie on different devices."""
     graphs = list(placed(places, torch.float64))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(cuda, "Staging", Workspace)
-    # A dispatch mode holds only in its own thread.
-    monkeypatch.setattr(program.Program, "is_concurrent", False)
     for graph in graphs:
         with FakeTensorMode(allow_non_fake_inputs=True), Convolutions() as seen:
             y = anfopt.to_module(graph, default)(torch.empty(SHAPE, dtype=torch.float64))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
@@ -13,10 +12,13 @@ import torch
 from ...errors import DeviceError
 from ...ir import CNode
 from ...ops import ConvBase, composite
+from ...ops.tracers import is_traced
 from ..buffers import channels_last
 from ..device import Device, Kernel, Needs, Run, Scope, Workspace
+from . import staging
 from .fused import TritonRunner
 from .graphs import ReplayedStep
+from .layouts import wants_inner_channels, with_weights_laid_out
 from .norms import with_norm_kernels
 from .staging import Staging
 
@@ -33,7 +35,7 @@ class Cuda(Device):
 
     def kernel(self, node: CNode, overwritten: int | None) -> Callable[..., Any]:
         op = node.callee
-        if isinstance(op, ConvBase) and len(op.stride) > 1 and node.tensor.dtype.itemsize == 2:
+        if isinstance(op, ConvBase) and wants_inner_channels(node):
             return lambda x, *rest: op.lower(channels_last(x), *rest)  # as tensor cores want it
         return super().kernel(node, overwritten)
 
@@ -46,14 +48,31 @@ class Cuda(Device):
         return TritonRunner(group, self.place)
 
     def tuned(self, plain: dict[CNode, Kernel], scope: Scope) -> tuple[dict[CNode, Kernel], int]:
-        return with_norm_kernels(plain, self, scope), 0
+        return with_weights_laid_out(with_norm_kernels(plain, self, scope), self, scope), 0
 
     def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:
         return ReplayedStep(name, step, strips, self.place).stage
 
     def workspace(self, needs: Needs) -> Workspace:
-        return Staging(self.place) if needs.crosses_host else Workspace(self.place)
+        return Workspace(self.place) if is_traced() else Staging(self.place)
 
     def hand_over(self) -> Callable[[], None]:
-        """The caller's stream is where its inputs were made, and its outputs will be read."""
-        return functools.partial(torch.cuda.set_stream, torch.cuda.current_stream(self.place))
+        """The caller's streams, on every GPU: its inputs were made there, wherever they lie."""
+        streams = [torch.cuda.current_stream(index) for index in range(torch.cuda.device_count())]
+
+        def take_over() -> None:
+            for stream in streams:  # to set one makes a context, which an unused GPU must not get
+                if stream != torch.cuda.current_stream(stream.device):
+                    torch.cuda.set_stream(stream)
+
+        return take_over
+
+    def mark(self) -> torch.cuda.Event:
+        event: torch.cuda.Event = torch.cuda.current_stream(self.place).record_event()
+        return event
+
+    def received(self, tensor: torch.Tensor) -> torch.Tensor:
+        return staging.received(tensor, self.place)
+
+    def rejoin(self, devices: Iterable[Device]) -> None:
+        staging.rejoin(self.place, (d.place for d in devices if isinstance(d, Cuda) and d != self))

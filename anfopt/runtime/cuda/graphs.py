@@ -70,7 +70,7 @@ class _Capture:
             side.wait_stream(self.stream)
             with torch.cuda.device(step.device), torch.cuda.stream(side):
                 step.run(list(self.inputs), {})  # libraries pick and compile their kernels
-                try:
+                try:  # this begins by waiting for the whole device
                     with torch.cuda.graph(
                         self.graph, stream=side, capture_error_mode="thread_local"
                     ):
@@ -80,7 +80,6 @@ class _Capture:
                     raise DeviceError(
                         f"`kernels: graph`: {step.name!r} cannot be captured: {cause}"
                     ) from error
-            self.stream.wait_stream(side)
 
     def _advance(self, step: ReplayedStep) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         fixed = {x.untyped_storage().data_ptr() for x in self.inputs}

@@ -1,53 +1,68 @@
-"""Moves a loop's windows to its device and its strips to their results."""
+"""Copies to and from a GPU, on streams other than those that compute."""
 
 from __future__ import annotations
 
 import collections
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from .. import lanes
+from ..buffers import is_opaque
 from ..device import Workspace
+
+_HOST = torch.device("cpu")
 
 
 class Staging(Workspace):
-    """Copies between the host and a GPU through pinned buffers, on a stream for each direction.
+    """Moves a loop's windows and strips: through pinned buffers, which torch keeps for the next
+    step, or straight from another GPU.
 
-    The host runs one step ahead of the GPU, so the next windows go up, and the last strips come
-    down, while a step computes.
+    While it does, the host runs just one step ahead of the GPU, so the next windows go up, and the
+    last strips come down, as a step computes. With nothing to move it never waits.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._compute = torch.cuda.current_stream(device)
-        self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._fetched = False
         self._stored: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
-        self._steps: collections.deque[tuple[Any, list[Any]]] = collections.deque()
+        self._steps: collections.deque[tuple[torch.cuda.Event, list[Any]]] = collections.deque()
 
     def fetch(self, window: Any) -> Any:
-        if not isinstance(window, torch.Tensor) or window.device.type != "cpu":
+        if not isinstance(window, torch.Tensor) or window.device == self.place or is_opaque(window):
             return super().fetch(window)
-        pinned = _pinned_like(window).copy_(window)
-        with torch.cuda.stream(self._up):
-            fetched = pinned.to(self.place, non_blocking=True)
-        self._compute.wait_stream(self._up)
-        fetched.record_stream(self._compute)
+        compute = torch.cuda.current_stream(self.place)
+        up = _stream(self.place, window.device, self.place)
+        with torch.cuda.stream(up):
+            if window.device == _HOST:
+                fetched = _pinned_like(window).copy_(window).to(self.place, non_blocking=True)
+            else:
+                fetched = received(window, self.place)
+        compute.wait_stream(up)
+        fetched.record_stream(compute)
+        self._fetched = True
         return fetched
 
     def store(self, strip: torch.Tensor, place: torch.Tensor) -> None:
-        if place.device.type != "cpu":
+        if (strip.device, place.device) != (self.place, _HOST) or is_opaque(strip):
             return super().store(strip, place)
-        pinned = _pinned_like(strip)
-        self._down.wait_stream(self._compute)
-        with torch.cuda.stream(self._down):
+        pinned, down = _pinned_like(strip), _stream(self.place, self.place, _HOST)
+        if strip.stride() != pinned.stride():  # torch would pack it, and then copy without overlap
+            strip = strip.clone()
+        down.wait_stream(torch.cuda.current_stream(self.place))
+        with torch.cuda.stream(down):
             pinned.copy_(strip, non_blocking=True)
         self._stored.append((strip, pinned, place))  # the strip must outlive its copy
 
     def end_step(self) -> None:
-        done = (self._down if self._stored else self._compute).record_event()
-        self._steps.append((done, self._stored))
-        self._stored = []
-        self._drain(1)
+        if self._stored or self._fetched:
+            down = _stream(self.place, self.place, _HOST) if self._stored else None
+            done = (down or torch.cuda.current_stream(self.place)).record_event()
+            self._steps.append((done, self._stored))
+            self._fetched, self._stored = False, []
+            self._drain(1)
 
     def close(self) -> None:
         self._drain(0)
@@ -58,6 +73,35 @@ class Staging(Workspace):
             done.synchronize()
             for _, pinned, place in stored:
                 place.copy_(pinned)
+
+
+def received(tensor: torch.Tensor, place: torch.device) -> torch.Tensor:
+    """A copy, for the current stream of the GPU `place`, of a tensor on another device.
+
+    From a GPU, torch copies on the source's current stream, after all that is queued there. A lane
+    knows when the tensor was made, so it uses a stream that waits for no more. `rejoin` follows.
+    """
+    made = lanes.mark_of(str(tensor.device))
+    if made is None:
+        return tensor.to(place)
+    out = _stream(tensor.device, tensor.device, place)
+    out.wait_event(made)
+    tensor.record_stream(out)
+    with torch.cuda.stream(out):
+        return tensor.to(place)
+
+
+def rejoin(place: torch.device, readers: Iterable[torch.device]) -> None:
+    """What the GPU does next may overwrite tensors that these others have `received` from it."""
+    for reader in readers:
+        torch.cuda.current_stream(place).wait_stream(_stream(place, place, reader))
+
+
+@functools.cache
+def _stream(on: torch.device, source: torch.device, target: torch.device) -> torch.cuda.Stream:
+    """There is one for each end of a route. Torch caches freed memory by stream, so each new one
+    would reserve its own."""
+    return torch.cuda.Stream(on)
 
 
 def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:

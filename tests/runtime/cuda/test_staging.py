@@ -1,13 +1,9 @@
-import contextlib
-
 import pytest
 import torch
 from torch import nn
 
 import anfopt
 from anfopt.check.compare import relative_error
-from anfopt.runtime.cpu.device import Cpu
-from anfopt.runtime.cuda import staging
 
 STRATEGIES = [
     {"regions": [{"tile": tile, "barriers": "host", "host": ["3"]}]}
@@ -22,34 +18,29 @@ def case(height=64):
     return anfopt.from_torch(module, (x,)), x, module(x).detach()
 
 
-class Stream:
-    """Stands in for a CUDA stream, and for its events."""
-
-    def __init__(self, device=None):
-        pass
-
-    def wait_stream(self, other):
-        pass
-
-    def record_event(self):
-        return self
-
-    def synchronize(self):
-        pass
-
-
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_strips_that_are_stored_a_step_late_all_arrive(strategy, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", Stream)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, stream: None)
-    monkeypatch.setattr(staging, "_pinned_like", torch.empty_like)
-    monkeypatch.setattr(Cpu, "workspace", lambda self, _: staging.Staging(self.place))
-    monkeypatch.setenv("ANFOPT_KERNELS", "library")  # the others need the CPU's own workspace
-    graph, x, want = case()
-    got = anfopt.to_module(anfopt.optimize(graph, strategy=strategy).graph)(x)
+def test_strips_that_are_stored_a_step_late_all_arrive(strategy, gpus):
+    graph, x, want = case(32)
+    graph = anfopt.optimize(graph, strategy=strategy, device="cuda:0").graph
+    with gpus.entered():
+        got = anfopt.to_module(graph, "cuda:0")(x)
+        assert got.device.type == "cpu"
     assert relative_error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rank", [2, 3])
+def test_half_type_weights_are_laid_out_once(gpus, rank, transposed):
+    torch.manual_seed(0)
+    layer = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")(4, 6, 3).bfloat16()
+    x = torch.randn(1, 4, *[8] * rank, dtype=torch.bfloat16)
+    graph = anfopt.from_torch(layer, (x,))
+    graph = anfopt.optimize(graph, strategy={"regions": [{"tile": {"H": 3}}]}).graph
+    with gpus.entered():
+        got = anfopt.to_module(graph, "cuda:0")(x).cpu()
+    assert relative_error(got, layer(x).detach()) < 2e-2
+    operands = [strides for function, _, strides in gpus.calls if "conv" in function.name()]
+    assert len(operands) > 1 and {(x[1], weight[1]) for x, weight, _ in operands} == {(1, 1)}
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, {}])
