@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class Staging(Workspace):
             return super().fetch(window)
         compute = torch.cuda.current_stream(self.place)
         up = _stream(self.place, window.device, self.place)
-        with torch.cuda.stream(up):
+        with _using(up):
             if window.device == _HOST:
                 fetched = _pinned_like(window).copy_(window).to(self.place, non_blocking=True)
             else:
@@ -52,7 +53,7 @@ class Staging(Workspace):
         if strip.stride() != pinned.stride():  # torch would pack it, and then copy without overlap
             strip = strip.clone()
         down.wait_stream(torch.cuda.current_stream(self.place))
-        with torch.cuda.stream(down):
+        with _using(down):
             pinned.copy_(strip, non_blocking=True)
         self._stored.append((strip, pinned, place))  # the strip must outlive its copy
 
@@ -87,7 +88,7 @@ def received(tensor: torch.Tensor, place: torch.device) -> torch.Tensor:
     out = _stream(tensor.device, tensor.device, place)
     out.wait_event(made)
     tensor.record_stream(out)
-    with torch.cuda.stream(out):
+    with _using(out):
         return tensor.to(place)
 
 
@@ -102,6 +103,13 @@ def _stream(on: torch.device, source: torch.device, target: torch.device) -> tor
     """There is one for each end of a route. Torch caches freed memory by stream, so each new one
     would reserve its own."""
     return torch.cuda.Stream(on)
+
+
+@contextlib.contextmanager
+def _using(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Alone, torch's own would end by making a context on the current GPU, which may be unused."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def _pinned_like(tensor: torch.Tensor) -> torch.Tensor:

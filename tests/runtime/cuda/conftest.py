@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anfopt.runtime import lanes
-from anfopt.runtime.cuda import graphs, staging
+from anfopt.runtime.cuda import graphs, norms, staging
 
 CPU, GPUS = torch.device("cpu"), (torch.device("cuda:0"), torch.device("cuda:1"))
 aten = torch.ops.aten
@@ -352,6 +352,7 @@ def gpus(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "machine", machine, raising=False)
     monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
+    monkeypatch.setattr(norms, "can_launch", lambda place: False)
     # The runtime must not take the stand-in for a tracer.
     monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
     monkeypatch.setattr(torch._C, "_dispatch_isTensorSubclassLike", lambda tensor: False)
