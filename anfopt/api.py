@@ -21,6 +21,7 @@ from .pipeline.arguments import (
     unfixed_inputs,
     with_shapes,
 )
+from .pipeline.budgets import automatic_budget, named_devices
 from .pipeline.modules import to_module
 from .pipeline.orders import without_orders
 from .pipeline.proving import with_orders
@@ -30,7 +31,7 @@ from .pipeline.running import DEFAULT_PASSES, PLANNER, make_pipeline, require_ap
 from .pipeline.sizes import MaxShape, largest_sizes, require_bounded
 from .strategy.file import load_strategy
 from .strategy.model import Strategy
-from .support.sizes import Size, parse_size
+from .support.sizes import AUTO, Size, parse_budget
 from .target import Target
 from .target.devices import rank_of
 from .tune.tuner import tuned
@@ -56,8 +57,9 @@ def optimize(
 ) -> Result:
     """Split and tune a copy of `graph`; with no strategy and no passes, plan for speed.
 
-    `max_memory` bounds the working memory on each device, in bytes or as "300MiB"; with
-    `mapped_outputs`, the outputs go to files and do not count. Raises BudgetError if nothing fits.
+    `max_memory` bounds the working memory on each device, in bytes or as "300MiB"; "auto" takes
+    it from what is free there now. With `mapped_outputs`, the outputs go to files and do not
+    count. Raises BudgetError if nothing fits.
     `device` is the default one, and need not be present. `shape` fixes dynamic inputs, as
     `{"x": (1, 3, 720, 1280)}` or `{"x": "1x3x720x1280"}`. `max_shape` leaves them dynamic,
     and the budget then holds up to those sizes.
@@ -72,11 +74,11 @@ def optimize(
         passes = [passes]
     files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins or ()
     pipeline = make_pipeline(DEFAULT_PASSES if passes is None else passes, files)
+    budget = parse_budget(max_memory)
     context = PassContext(
         None if strategy is None else load_strategy(strategy),
         default_device(device),
         target=Target.of(graph, default_device(device), runtime),
-        max_memory=None if max_memory is None else parse_size(max_memory),
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,
         largest_result=formats.largest_result,
@@ -84,16 +86,20 @@ def optimize(
     if not isinstance(tune, bool):
         raise InputError(f"tune must be True or False, not {tune!r}")
     plans = PLANNER in (each.name for each in pipeline)
-    if (context.max_memory or tune) and not plans:
-        ignored = "the memory budget" if context.max_memory else "--tune"
+    if (budget or tune) and not plans:
+        ignored = "the memory budget" if budget else "--tune"
         raise InputError(f"the passes named would ignore {ignored}: add the pass {PLANNER!r}")
     if context.strategy is not None:
         require_applied(context.strategy, pipeline)
         _require_one_process(context.strategy)
     source = with_shapes(without_orders(graph), shape)
     context = attrs.evolve(context, max_shape=largest_sizes(source, max_shape))
-    if context.max_memory:
+    if budget:
         require_bounded(source, context.max_shape, "a memory budget")
+        if budget == AUTO:
+            largest = with_shapes(source, context.max_shape)
+            budget = automatic_budget(largest, context.device, context.strategy)
+        context = attrs.evolve(context, max_memory=budget)
     if tune:
         require_fixed(source, "--tune times one size, but the model")
         return tuned(lambda job: optimized(source, pipeline, job), context)
@@ -127,8 +133,7 @@ def plan(
 
 
 def _require_one_process(strategy: Strategy) -> None:
-    entries = filter(None, (*strategy.ops.values(), *strategy.nodes.values(), *strategy.regions))
-    for device in (*strategy.devices, *(d for entry in entries for d in entry.devices)):
+    for device in named_devices(strategy):
         if rank_of(device) is not None:
             raise StrategyError(
                 f"the strategy names {device}, so it needs ranks: use `anfopt run --ranks N`, "
