@@ -7,13 +7,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from .errors import ModelError
 
-__all__ = ["is_computable", "linear_form", "parsed", "solve", "symbols_in", "value_of"]
-
 _LONGEST = 20_000
+
+_Function: TypeAlias = Callable[[Mapping[str, int]], Any]
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -110,51 +110,48 @@ def value_of(text: str, known: Mapping[str, int]) -> Any:
     if text in known:
         return known[text]
     try:
-        return _value(parsed(text), known)
+        return _formula(text)[0](known)
     except (KeyError, ArithmeticError, TypeError, ValueError, RecursionError, ModelError):
         return None
 
 
-def _value(node: ast.expr, known: Mapping[str, int]) -> Any:
-    match node:
-        case ast.Constant(value=int() | float()):
-            return node.value
-        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-            return _OPERATORS[type(op)](_value(left, known), _value(right, known))
-        case ast.UnaryOp(op, operand):
-            return _OPERATORS[type(op)](_value(operand, known))
-        case ast.BoolOp(op, items):
-            return (all if isinstance(op, ast.And) else any)(_value(item, known) for item in items)
-        case ast.IfExp(test, body, otherwise):
-            return _value(body if _value(test, known) else otherwise, known)
-        case ast.Call(function, items):
-            return FUNCTIONS[ast.unparse(function)](*(_value(item, known) for item in items))
-    name = ast.unparse(node)
-    return known[name] if name in known else _NUMBERS[name]
-
-
 def is_computable(text: str, names: Container[str]) -> bool:
     """Whether `value_of` knows every part of an expression, given values for `names`."""
-    pending = [parsed(text)]
-    while pending:
-        match node := pending.pop():
-            case ast.Constant(value=int() | float()):
-                pass
-            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
-                type(op) in _OPERATORS
-            ):
-                pending += [left, right]
-            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-                pending.append(operand)
-            case ast.BoolOp(_, items):
-                pending += items
-            case ast.IfExp(test, body, otherwise):
-                pending += [test, body, otherwise]
+    try:
+        return all(name in names or name in _NUMBERS for name in _formula(text)[1])
+    except (ModelError, RecursionError):
+        return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _formula(text: str) -> tuple[_Function, set[str]]:
+    """The expression as a function, and the parts that it looks up: all but arithmetic."""
+    names: set[str] = set()
+
+    def applied(function: Callable[..., Any], *nodes: ast.expr) -> _Function:
+        parts = list(map(built, nodes))
+        return lambda known: function(*(part(known) for part in parts))
+
+    def built(node: ast.expr) -> _Function:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return lambda known: number
+            case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]) if type(op) in _OPERATORS:
+                return applied(_OPERATORS[type(op)], a, b)
+            case ast.UnaryOp(op, a) if type(op) in _OPERATORS:
+                return applied(_OPERATORS[type(op)], a)
             case ast.Call(function, items, []) if ast.unparse(function) in FUNCTIONS:
-                pending += items
-            case _ if ast.unparse(node) not in names and ast.unparse(node) not in _NUMBERS:
-                return False
-    return True
+                return applied(FUNCTIONS[ast.unparse(function)], *items)
+            case ast.BoolOp(op, items):
+                join, parts = all if isinstance(op, ast.And) else any, list(map(built, items))
+                return lambda known: join(part(known) for part in parts)
+            case ast.IfExp():
+                test, body, otherwise = map(built, (node.test, node.body, node.orelse))
+                return lambda known: body(known) if test(known) else otherwise(known)
+        names.add(name := ast.unparse(node))
+        return lambda known: known[name] if name in known else _NUMBERS[name]
+
+    return built(parsed(text)), names
 
 
 def symbols_in(text: str) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,8 +14,6 @@ from ..ir import AbstractScalar, AbstractTensor, AbstractTuple, Dim, FuncGraph, 
 from ..ir.symbolic import is_computable, solve, symbols_in, value_of
 from . import structure
 from .structure import Tree
-
-__all__ = ["Signature", "example_inputs"]
 
 VERSION = 1
 
@@ -179,20 +177,26 @@ class Signature:
             place = f"axis {axis} of input {name!r} is {size}"
             if (wanted := value_of(dim, known)) not in (None, size):
                 raise InputError(f"{place}, but the model needs {dim} there, such as {wanted}")
-            for text in (dim, *symbols_in(dim)):
-                low, high = self.ranges.get(text, (None, None))
+            for text, sign, limit in self.limits(dim):
                 value = value_of(text, known)
-                subject = "it" if text == dim else f"{text} in {dim}"
-                # torch writes a bound of 2 where there is none, and does not enforce it.
-                if value is not None and low is not None and low > max(value, 2):
-                    raise InputError(f"{place}, but {subject} must be at least {low}")
-                if value is not None and high is not None and value > high:
-                    raise InputError(f"{place}, but {subject} must be at most {high}")
+                if value is not None and (value < limit if sign == ">=" else value > limit):
+                    subject = "it" if text == dim else f"{text} in {dim}"
+                    side = "least" if sign == ">=" else "most"
+                    raise InputError(f"{place}, but {subject} must be at {side} {limit}")
         for guard in self.guards:
             if not value_of(guard, known) and is_computable(guard, known):
                 given = ", ".join(f"{name}={_text(sizes)}" for name, sizes in shapes.items())
                 raise InputError(f"the model was exported for {guard}, which rules out {given}")
         return known
+
+    def limits(self, dim: str) -> Iterator[tuple[str, str, int]]:
+        """What the ranges require of an extent and of its symbols, such as ("s0", "<=", 64)."""
+        for text in dict.fromkeys((dim, *symbols_in(dim))):
+            low, high = self.ranges.get(text, (None, None))
+            if low is not None and low > 2:  # torch writes 2 for no bound, and does not enforce it
+                yield text, ">=", low
+            if high is not None:
+                yield text, "<=", high
 
     def presumed(self, known: Mapping[str, int]) -> dict[str, int]:
         """`known`, and the other symbols that `declared` suggests, unless `known` disproves it."""

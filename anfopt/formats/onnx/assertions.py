@@ -95,11 +95,8 @@ def _relations(signature: Signature, definitions: dict[str, str]) -> list[str]:
             form = linear_form(dim, {})
             if form and form[0] not in definitions:
                 definitions[form[0]] = f"({extent} - {form[1]}) // {form[2]}"
-        for text in (dim, *symbols_in(dim)):
-            low, high = signature.ranges.get(text, (None, None))
-            subject = extent if text == dim else text
-            conditions += [f"{subject} >= {low}"] * (low is not None and low > 2)
-            conditions += [f"{subject} <= {high}"] * (high is not None)
+        for text, sign, limit in signature.limits(dim):
+            conditions.append(f"{extent if text == dim else text} {sign} {limit}")
     return conditions
 
 
