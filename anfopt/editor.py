@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .analysis.storage import shared
@@ -22,6 +22,7 @@ from .ir import (
 from .ir.origins import names_of
 from .ops import ConvBase, Loop
 from .ops.composite import COMPOSITE_TYPE
+from .support.walks import reached
 
 __all__ = ["Editor", "is_pure"]
 
@@ -47,21 +48,6 @@ def _with_insides(nodes: Sequence[CNode]) -> list[CNode]:
     return [*nodes, *(node for graph in graphs for node in graph.cnodes())]
 
 
-def _reached(start: AnfNode, step: Callable[[AnfNode], Iterable[AnfNode]]) -> dict[AnfNode, None]:
-    """`start` and all that `step` leads to, each after what it leads to."""
-    found: dict[AnfNode, None] = {}
-    path = {start: iter(step(start))}
-    while path:
-        node = next(reversed(path))
-        following = next(path[node], None)
-        if following is None:
-            del path[node]
-            found[node] = None
-        elif following not in found:
-            path[following] = iter(step(following))
-    return found
-
-
 class Editor:
     """Makes the replacements that keep the promises of a graph, and refuses the others.
 
@@ -75,12 +61,12 @@ class Editor:
 
     def open_graphs(self) -> list[FuncGraph]:
         """The graphs that may be edited, callees first: all but composites and a split's own."""
-        graphs, reached = self.manager.root.graphs(), {self.manager.root}
+        graphs, opened = self.manager.root.graphs(), {self.manager.root}
         for graph in reversed(graphs):
-            for node in graph.cnodes() if graph in reached and len(graphs) > 1 else ():
+            for node in graph.cnodes() if graph in opened and len(graphs) > 1 else ():
                 if not isinstance(node.callee, Loop) and not node.is_split:
-                    reached.update(called_by(node))
-        return [graph for graph in graphs if graph in reached and COMPOSITE_TYPE not in graph.attrs]
+                    opened.update(called_by(node))
+        return [graph for graph in graphs if graph in opened and COMPOSITE_TYPE not in graph.attrs]
 
     def is_frozen(self, node: CNode) -> bool:
         """Whether a split made this node or one of its operands."""
@@ -104,7 +90,7 @@ class Editor:
         """Told of each new call, and of the old one whose place it takes."""
 
     def enter(self, graph: FuncGraph) -> None:
-        self._exposed = _reached(graph.output, shared)
+        self._exposed = reached(graph.output, shared)
 
     def leave(self) -> None:
         """Write the inherited names. They wait in nested lists, so a long chain stays linear."""
@@ -131,7 +117,7 @@ class Editor:
         users = self.manager.node_users
         if new is old or not compatible(old.abstract, new.abstract):
             return None
-        read = _reached(new, lambda n: n.args if isinstance(n, CNode) and n not in users else ())
+        read = reached(new, lambda n: n.args if isinstance(n, CNode) and n not in users else ())
         added = [node for node in read if isinstance(node, CNode) and node not in users]
         gone, relieved = self._going(old, read)
         before, after = _with_insides(gone), _with_insides(added)
@@ -198,13 +184,13 @@ class Editor:
         a weight or another output, which a caller who writes to it would notice."""
         if old not in self._exposed:
             return {}
-        reached = _reached(new, lambda node: () if node in self._exposed else shared(node))
-        taken = {n for n in reached if n in self._exposed or isinstance(n, Parameter)}
+        shares = reached(new, lambda node: () if node in self._exposed else shared(node))
+        taken = {n for n in shares if n in self._exposed or isinstance(n, Parameter)}
         if called_by(old):  # the weights that its graphs return are exposed already
             taken = {n for n in taken if not isinstance(n, Parameter) or n.default is None}
-        if taken and not taken <= _reached(old, lambda n: () if n in taken else shared(n)).keys():
+        if taken and not taken <= reached(old, lambda n: () if n in taken else shared(n)).keys():
             return None
-        return reached
+        return shares
 
 
 def _effects(nodes: Iterable[CNode]) -> int:

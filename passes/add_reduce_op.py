@@ -19,8 +19,6 @@ from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy.source import Item, from_data, read_yaml
 from anfopt.support.suggest import did_you_mean
 
-__all__ = ["AddReduceOp"]
-
 PREFIX = "ncclreduce_"
 
 

@@ -18,8 +18,6 @@ from anfopt.passbase import Pass, PassContext, register_pass
 from .operator_info import sliced
 from .selection import open_cnodes, region_owners
 
-__all__ = ["EliminateConcatSplit"]
-
 
 @register_pass
 @attrs.frozen

@@ -24,8 +24,6 @@ from anfopt.ops.gradients import communicating_nodes
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.support.sizes import parse_size
 
-__all__ = ["FuseCollectives"]
-
 
 @attrs.define
 class _Bucket:

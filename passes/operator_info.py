@@ -28,8 +28,6 @@ from anfopt.ops import (
 )
 from anfopt.strategy.model import CONV_TYPES, SplitStrategy
 
-__all__ = ["ConvInfo", "OperatorInfo", "OperatorInfoFactory", "SplitOpKey", "UnfixedExtent"]
-
 _OP_TYPES = [name for name in CONV_TYPES if not name.startswith("Depthwise")]
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _DTYPES = (torch.float32, torch.float64, *_HALF_TYPES)

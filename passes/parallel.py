@@ -15,6 +15,7 @@ from anfopt.ir.origins import SPLIT_MARK, names_of
 from anfopt.ops import ConvBase, Refusal, node_type
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy.model import SplitStrategy, Strategy
+from anfopt.support.walks import reached
 
 from .operator_info import ConvInfo, OperatorInfoFactory, SplitOpKey, UnfixedExtent
 from .selection import (
@@ -26,8 +27,6 @@ from .selection import (
     region_owners,
     unfixed_shape_hint,
 )
-
-__all__ = ["ParallelPass"]
 
 
 @register_pass
@@ -138,15 +137,10 @@ def _split(node: CNode, entry: SplitStrategy) -> AnfNode:
     return new
 
 
-def _new_nodes(manager: FuncGraphManager, root: AnfNode) -> set[CNode]:
-    found: set[CNode] = set()
-    stack = [root]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, CNode) and node not in found and node not in manager.node_users:
-            found.add(node)
-            stack.extend(node.args)
-    return found
+def _new_nodes(manager: FuncGraphManager, root: AnfNode) -> list[CNode]:
+    known = manager.node_users
+    read = reached(root, lambda n: n.args if isinstance(n, CNode) and n not in known else ())
+    return [node for node in read if isinstance(node, CNode) and node not in known]
 
 
 def _mark(nodes: Iterable[CNode], source: CNode) -> None:

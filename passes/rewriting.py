@@ -15,8 +15,6 @@ from anfopt.strategy.model import Strategy
 
 from .selection import governing_keys, matching, region_owners
 
-__all__ = ["RewritePass"]
-
 
 class RewritePass(Pass):
     """Applies its `rules` until none fits, and leaves one note that counts what they did."""

@@ -24,6 +24,7 @@ from ..ops import Loop, Op, Window
 from ..ops.base import Layout
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
+from ..support.walks import reached
 
 _FARTHEST = 64
 """How many nodes are searched for the origin of a layout."""
@@ -86,16 +87,6 @@ def is_contiguous(value: AnfNode) -> bool:
         stack += (arg for arg in node.args if arg not in seen)
         seen.update(node.args)
     return True
-
-
-def roots(value: AnfNode) -> set[AnfNode]:
-    """`value`, and every value that it may point into."""
-    found, stack = {value}, [value]
-    while stack:
-        node = stack.pop()
-        stack += (arg for arg in shared(node) if arg not in found)
-        found.update(shared(node))
-    return found
 
 
 class Storage:
@@ -202,7 +193,7 @@ def _reads_ahead(node: CNode, loop: Loop, source: int, result: int) -> bool:
             rows = strip_rows(body, stage.writes.index(result), axis)
         parameters = body.parameters[len(body.parameters) - len(stage.windows) :]
         pairs: list[tuple[Window, Parameter]] = list(zip(stage.windows, parameters, strict=True))
-        viewed = roots(body.output)
+        viewed = reached(body.output, shared)
         for window, parameter in pairs:
             if window.source == source and (
                 window.axis != axis

@@ -76,7 +76,7 @@ def _written(graph: FuncGraph) -> set[AnfNode]:
     """What the model changes in place. A write to a read-only mapping would kill the process."""
     found = set()
     for node in graph.cnodes():
-        if isinstance(op := node.callee, Foreign) and op.schema and op.schema.is_mutable:
+        if isinstance(node.callee, Foreign) and node.callee.writes:
             for arg in node.args:
                 while isinstance(arg, CNode) and isinstance(arg.callee, Depend):
                     arg = arg.args[0]

@@ -29,8 +29,6 @@ from ..ir.limits import MAX_TEXT
 from ..ir.syntax import DTYPES, dtype_name
 from ..support.files import Check, keep_beside, read_at_most, replacing
 
-__all__ = ["read", "write"]
-
 _NATIVE = {
     name.upper(): DTYPES[name]
     for name in ("f16", "bf16", "f32", "f64", "u8", "i8", "i16", "i32", "i64", "bool")

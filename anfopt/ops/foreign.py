@@ -188,16 +188,20 @@ class Foreign(Op):
         )
 
     @property
-    def _is_random(self) -> bool:
-        """For an ATen operator."""
-        return torch.Tag.nondeterministic_seeded in self.function.tags
+    def writes(self) -> bool:
+        """Whether it changes an operand in place."""
+        return self.schema is not None and bool(self.schema.is_mutable)
+
+    @property
+    def is_random(self) -> bool:
+        return self.domain == "aten" and torch.Tag.nondeterministic_seeded in self.function.tags
 
     @property
     def is_pure(self) -> bool:
         """Whether the operands alone decide the result, so that it may be computed ahead."""
         if self.domain != "aten":
             return self.domain in _FUNCTIONS
-        return not (self._is_random or self.has_effect or self.name == SNAPSHOT)
+        return not (self.is_random or self.has_effect or self.name == SNAPSHOT)
 
     @property
     def operand_layout(self) -> str:
@@ -206,7 +210,7 @@ class Foreign(Op):
             return "copy"
         if self.domain == "aten":
             # Random numbers are drawn in the order of memory.
-            return "contiguous" if self._is_random or self.name.startswith(_DENSE) else "any"
+            return "contiguous" if self.is_random or self.name.startswith(_DENSE) else "any"
         return "contiguous" if self.schema is not None and not self.has_effect else "any"
 
     def on_device(self, device: str | torch.device) -> Foreign:

@@ -8,21 +8,6 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-__all__ = [
-    "Check",
-    "Decision",
-    "ErrorView",
-    "Failure",
-    "Node",
-    "Output",
-    "OutputCheck",
-    "RankSummary",
-    "Region",
-    "Report",
-    "Step",
-    "Summary",
-]
-
 VERSION = 1
 
 Outcome: TypeAlias = Literal[

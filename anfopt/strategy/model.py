@@ -6,8 +6,6 @@ from collections.abc import Mapping
 
 import attrs
 
-__all__ = ["RegionStrategy", "SplitStrategy", "Strategy"]
-
 REGION_AXES = ("N", "D", "H", "W")
 AXES = (*REGION_AXES, "CIN", "COUT")
 CONV_TYPES = tuple(

@@ -13,8 +13,6 @@ from typing import TypeAlias
 
 from ..errors import InputError
 
-__all__ = ["replacing"]
-
 Check: TypeAlias = Callable[[Path], None]
 """Given a new file before it takes the old one's place, which it prevents by raising."""
 

@@ -294,7 +294,7 @@ class _Builder:
 
 def _writes(node: AnfNode) -> bool:
     op = callee_of(node)
-    return isinstance(op, Foreign) and op.schema is not None and op.schema.is_mutable
+    return isinstance(op, Foreign) and op.writes
 
 
 def _turn(sender: int, receiver: int) -> tuple[int, int]:

@@ -7,8 +7,6 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-import torch
-
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import Concat, Foreign, Loop, Pointwise, Slice
 from anfopt.ops.base import put
@@ -91,8 +89,8 @@ class Placement:
                     absorbed.add(first)
                 self.terms[node].append(second)
                 self.owner[node] = self.owner[first]
-            elif _is_random(node):  # the ranks must all see the same draw
-                self.owner[node] = 0
+            elif isinstance(op, Foreign) and op.is_random and _is_fixed(node):
+                self.owner[node] = 0  # the ranks must all see the same draw
         self.order = [node for node in nodes if node not in absorbed]
 
     def is_spread(self, node: AnfNode) -> bool:
@@ -151,13 +149,3 @@ def _spans(concat: CNode, axis: int) -> Iterator[tuple[AnfNode, int, int]]:
 def _is_fixed(node: AnfNode) -> bool:
     tensor = node.abstract
     return isinstance(tensor, AbstractTensor) and tensor.is_static and tensor.numel > 0
-
-
-def _is_random(node: CNode) -> bool:
-    op = node.callee
-    return (
-        isinstance(op, Foreign)
-        and op.domain == "aten"
-        and torch.Tag.nondeterministic_seeded in op.function.tags
-        and _is_fixed(node)
-    )

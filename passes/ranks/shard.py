@@ -9,13 +9,12 @@ import attrs
 
 from anfopt.analysis.memory import Peak, peaks, total_flops
 from anfopt.ir import (
-    Abstract,
     AbstractTensor,
-    AbstractTuple,
     CNode,
     FuncGraph,
     FuncGraphManager,
     as_tensor,
+    items_of,
     to_text,
 )
 from anfopt.ops import AllGather, CollectiveReduce, Send
@@ -63,7 +62,7 @@ def rank_peaks(graph: FuncGraph, local: Localized, context: PassContext) -> list
     split = [size for size, _ in _output_bytes(graph, local)]
     unsplit = [
         output.nbytes
-        for output, pieces in zip(_outputs(graph), local.pieces, strict=True)
+        for output, pieces in zip(items_of(graph.output.abstract), local.pieces, strict=True)
         if not pieces and isinstance(output, AbstractTensor) and output.is_static
     ]
     collected = 0 if context.mapped_outputs else sum(split) + sum(unsplit)
@@ -76,16 +75,11 @@ def rank_peaks(graph: FuncGraph, local: Localized, context: PassContext) -> list
     return highest
 
 
-def _outputs(graph: FuncGraph) -> tuple[Abstract, ...]:
-    result = graph.output.abstract
-    return result.items if isinstance(result, AbstractTuple) else (result,)
-
-
 def _output_bytes(graph: FuncGraph, local: Localized) -> list[tuple[int, int]]:
     """The size and the rank of each piece of an output."""
     return [
         (as_tensor(output).dtype.itemsize * math.prod(piece.sizes), piece.rank)
-        for output, pieces in zip(_outputs(graph), local.pieces, strict=True)
+        for output, pieces in zip(items_of(graph.output.abstract), local.pieces, strict=True)
         for piece in pieces
     ]
 

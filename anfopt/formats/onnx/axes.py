@@ -7,19 +7,15 @@ so nothing may be concluded from them. They only suggest sizes: see `Signature.p
 from __future__ import annotations
 
 import collections
-import keyword
-import re
-import unicodedata
 from collections.abc import Iterable
 
 import onnx
 
 from ...analysis.shapes import is_a_name
-from ...errors import ModelError
 from ...ir import Size
 from ...ir.symbolic import is_computable, symbols_in
+from ...support.names import Names, identifier
 from .header import graphs_in, own_domain
-from .serialize import Names
 
 _Axis = onnx.TensorShapeProto.Dimension
 
@@ -40,11 +36,11 @@ def separate_axes(graph: onnx.GraphProto) -> dict[str, str]:
         elif text in first:
             axis.dim_param = names.new(first[text])
             declared[axis.dim_param] = first[text]
-        elif _as_symbol(text) == text:
+        elif identifier(text) == text:
             first[text] = text
         else:
-            axis.dim_param = first[text] = names.new(_as_symbol(text))
-            if _is_arithmetic(text):
+            axis.dim_param = first[text] = names.new(identifier(text))
+            if is_computable(text, symbols_in(text)):
                 declared[axis.dim_param] = text
     return declared
 
@@ -67,18 +63,3 @@ def _placeholders(graph: onnx.GraphProto) -> set[str]:
     """A name such as "?", or one that a shape repeats, only says that an extent is free."""
     shapes = ([axis.dim_param for axis in _named_axes([info])] for info in graph.input)
     return {n for shape in shapes for n in shape if shape.count(n) > 1 or not is_a_name(Size(n))}
-
-
-def _as_symbol(text: str) -> str:
-    """The nearest name that Python reads back unchanged."""
-    name = unicodedata.normalize("NFKC", text)
-    if not name.isidentifier():
-        name = re.sub(r"\W+|^(?=\d)", "_", name, flags=re.ASCII)
-    return f"{name}_" if keyword.iskeyword(name) else name
-
-
-def _is_arithmetic(text: str) -> bool:
-    try:
-        return is_computable(text, symbols_in(text))
-    except ModelError:
-        return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import graphlib
 import math
@@ -28,6 +27,7 @@ from ...ir import (
     weight_of,
 )
 from ...ops.foreign_onnx import Attribute, OnnxOp
+from ...support.names import Names
 from .external import Store, byte_count
 from .header import opsets_of, own_domain, without
 from .values import ABSENT, DTYPES, UNKNOWN, abstract_of, attribute_of, from_bytes, packed
@@ -58,7 +58,7 @@ class _Decoder:
     def __init__(self, model: onnx.ModelProto, store: Store) -> None:
         self.store, self.opsets = store, opsets_of(model)
         self.overridable = model.ir_version > 3
-        self.names: collections.Counter[str] = collections.Counter()
+        self.names = Names(mark="@", first=2)
 
     def graph(
         self, proto: onnx.GraphProto, outer: Mapping[str, AnfNode], root: bool = False
@@ -94,7 +94,8 @@ class _Decoder:
         scope: MutableMapping[str, AnfNode],
         declared: Mapping[str, Abstract],
     ) -> None:
-        domain, name = own_domain(proto.domain), self.name(proto)
+        domain = own_domain(proto.domain)
+        name = self.names.new(proto.name or "".join(proto.output[:1]) or proto.op_type)
         place = f"{proto.op_type} node {name!r}"
         if domain not in self.opsets:
             raise ModelError(f"{place} is of the domain {domain!r}, for which there is no opset")
@@ -126,15 +127,6 @@ class _Decoder:
         made = CNode(op, args, origins=(name,))
         for index, item in enumerate(proto.output):
             scope[item] = made if len(items) == 1 else CNode(TupleGetItem(index), [made], name=item)
-
-    def name(self, proto: onnx.NodeProto) -> str:
-        """The node's own name, else that of its output, made unique."""
-        name = stem = proto.name or "".join(proto.output[:1]) or proto.op_type
-        while self.names[name]:
-            self.names[stem] += 1
-            name = f"{stem}@{self.names[stem]}"
-        self.names[name] += 1
-        return name
 
     def literal(self, proto: onnx.NodeProto) -> AnfNode | None:
         if len(proto.attribute) != 1 or len(proto.output) != 1:

@@ -13,12 +13,13 @@ from ...ir.size import UNNAMED
 from ...ops.atomic import without_buffers
 from ...ops.writer import Value
 from ...signature.model import Signature
+from ...support.names import Names
 from .assertions import after, of_signature
 from .emitter import Initializer, Scope, Shared
 from .encode import inline, require_convertible
 from .external import byte_count
 from .header import DEFAULT_OPSET, KEY, bare_model, opsets_of
-from .serialize import Names, Serializer, close
+from .serialize import Serializer, close
 from .tidy import tidy
 from .values import abstract_of, type_of
 

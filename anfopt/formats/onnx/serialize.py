@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 
 import attrs
 import onnx
 
 from ...ir import AbstractTensor
 from ...ops.writer import Node, Value
+from ...support.names import Names
 from .emitter import Initializer, Scope
 from .values import type_of
-
-
-class Names:
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._counts = collections.Counter(["", *taken])
-
-    def new(self, wish: str) -> str:
-        name = wish
-        while self._counts[name]:
-            self._counts[wish] += 1
-            name = f"{wish}_{self._counts[wish] - 1}"
-        self._counts[name] += 1
-        return name
 
 
 def close(root: Scope) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ...support.names import Names
 from .header import OLDEST_OPSET, graphs_in, opsets_of, own_domain
-from .serialize import Names
 
 _EXTENDED = """
     ArgMax ArgMin AveragePool BatchNormalization Cast Compress Concat Constant Conv ConvTranspose

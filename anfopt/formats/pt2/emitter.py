@@ -50,7 +50,7 @@ class Subgraph:
     graph: Json
 
 
-class Names:
+class ProgramNames:
     """The names of values and symbols, which all graphs of a program share."""
 
     def __init__(self, reserved: Iterable[str], hints: Mapping[str, int]) -> None:
@@ -99,7 +99,7 @@ class Names:
 class Emitter:
     """One graph. It shares `names` and `recipes` with the others of its program."""
 
-    def __init__(self, names: Names, recipes: dict[object, Recipe]) -> None:
+    def __init__(self, names: ProgramNames, recipes: dict[object, Recipe]) -> None:
         self.names, self.recipes = names, recipes
         self.weights: dict[Weight, Ref] = {}
         tables = (f"{kind}_values" for kind in ("tensor", "sym_int", "sym_bool", "sym_float"))

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from ...ir import CNode, FuncGraph, Shares
 from ...ops import ConvBase, Foreign, Op, Pad, Pointwise
+from ...support.names import Names
 
 _LABELS = {"BatchNorm": "batch_norm", "MakeTuple": "tuple", "TupleGetItem": "getitem"}
 
@@ -76,11 +77,7 @@ def name_additions(root: FuncGraph, before: FuncGraph) -> None:
 
 def grant(wishes: Iterable[tuple[CNode, str]], taken: set[str]) -> None:
     """Give each call the name it wishes for, with "@2", "@3"... where that is taken."""
-    counts: collections.Counter[str] = collections.Counter()
+    names = Names(taken, mark="@", first=2)
     for node, wish in wishes:
-        name = wish
-        while name in taken:
-            counts[wish] += 1
-            name = f"{wish}@{counts[wish] + 1}"
-        taken.add(name)
-        node.name, node.origins = name, (name,)
+        node.name = names.new(wish)
+        node.origins = (node.name,)

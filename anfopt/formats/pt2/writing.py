@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import keyword
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,8 +16,9 @@ from ...ops.atomic import without_buffers
 from ...signature import structure
 from ...signature.model import Signature, example_shapes
 from ...support.files import Check, replacing
+from ...support.names import Names, identifier
 from . import archive, embedded
-from .emitter import Emitter, Names, argument
+from .emitter import Emitter, ProgramNames, argument
 from .encode import inline
 from .guards import plain_tree, write_guards
 from .schema import SCHEMA_VERSION, Json, write_tree
@@ -49,23 +48,13 @@ def write(graph: FuncGraph, path: Path, check: Check | None = None) -> None:
 
 def _identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str]:
     """Distinct Python names, as near to `names` as can be. Torch pastes them into code."""
-    taken = {"self", "torch", "pytree", "fx_pytree", *reserved, *keyword.kwlist}
-    counts: dict[str, int] = {}
-    result = []
-    for name in names:
-        stem = name if name.isidentifier() else re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
-        name = stem
-        while name in taken:
-            counts[stem] = counts.get(stem, 0) + 1
-            name = f"{stem}_{counts[stem]}"
-        taken.add(name)
-        result.append(name)
-    return result
+    fresh = Names(("self", "torch", "pytree", "fx_pytree", *reserved))
+    return [fresh.new(identifier(name)) for name in names]
 
 
 def _model(graph: FuncGraph, signature: Signature, stored: dict[Weight, str]) -> Json:
     inputs = _identifiers(parameter.name for parameter in graph.parameters)
-    names = Names(inputs, signature.hints)
+    names = ProgramNames(inputs, signature.hints)
     out = Emitter(names, {})
     specs: list[Json] = []
     for weight, name in stored.items():
