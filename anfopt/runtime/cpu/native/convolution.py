@@ -194,9 +194,8 @@ class Convolution:
         direct = packing.for_direct(weight, math.prod(phases) * op.groups, width)
         if choice.kind is Kind.DIRECT:
             return fields | {"weights": direct}
-        shaped = weight.reshape(*weight.shape[:2], *kernel)
         return fields | {
-            "weights": packing.for_winograd(shaped, choice.rows, width),
+            "weights": packing.for_winograd(direct, kernel[0], choice.rows),
             "gains": packing.gains(weight, self.library.machine.lanes),
             "direct_weights": direct,
         }

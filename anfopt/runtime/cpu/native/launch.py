@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,16 +81,14 @@ class Launch:
         )
 
     def _operand(self, operand: Pieces) -> abi.Operand:
-        def along(values: Sequence[int], missing: int) -> tuple[int, ...]:
-            return tuple(missing if dim < 0 else values[dim] for dim in self._dims)
-
-        number = {source: i for i, (source, _) in enumerate(self.sources, 1)}
-        pieces = [
-            abi.Piece(number[source], along(at, 0), along(start, 0), along(size, 1))
-            for source, at, start, size in operand.pieces
-        ]
-        array = (abi.Piece * len(pieces))(*pieces)
-        return abi.Operand(len(pieces), along(operand.sizes, 1), array)
+        along = operator.itemgetter(*self._dims)  # -1 takes the value that is put last
+        number = {source: i for i, source in enumerate(self.operands, 1)}
+        words: list[int] = []
+        for source, at, start, size in operand.pieces:
+            words += number[source], *along((*at, 0)), *along((*start, 0)), *along((*size, 1))
+        count = len(operand.pieces)
+        array = (abi.Piece * count).from_buffer_copy(struct.pack(f"{len(words)}q", *words))
+        return abi.Operand(count, along((*operand.sizes, 1)), array)
 
 
 def _triples(rank: int) -> tuple[int, ...]:

@@ -38,22 +38,27 @@ def panel_table(
 def in_panels(values: torch.Tensor, parts: int, width: int) -> torch.Tensor:
     """From [channel][...] to [panel][...][channel of the panel], for `parts` runs of channels."""
     rows = values.reshape(parts, values.shape[0] // parts, -1)
-    rows = F.pad(rows, (0, 0, 0, -rows.shape[1] % width))
+    if missing := -rows.shape[1] % width:
+        rows = F.pad(rows, (0, 0, 0, missing))
     return rows.reshape(-1, width, rows.shape[2]).transpose(1, 2).contiguous()
 
 
 def for_direct(weight: torch.Tensor, parts: int, width: int) -> torch.Tensor:
-    return in_panels(weight.movedim(1, -1), parts, width)
+    """To [panel][tap][input channel][channel of the panel]. Two plain transpositions are much
+    faster than one of all axes."""
+    by_input = in_panels(weight, parts, width).unflatten(1, (weight.shape[1], -1))
+    return by_input.transpose(1, 2).contiguous().flatten(1, 2)
 
 
-def for_winograd(weight: torch.Tensor, rows: int, width: int) -> torch.Tensor:
-    """`weight` has the axes D, H and W. It is transformed in float64, a panel at a time."""
-    down, across = _transform(rows), _transform(4)
-    shape = len(across) * len(down) * weight.shape[2] * weight.shape[1], width
-    packed = weight.new_empty(math.ceil(len(weight) / width), *shape)
-    for panel, part in zip(packed, weight.split(width), strict=True):
-        points = torch.einsum("xw,yh,oidhw->oxydi", across, down, part.double())
-        panel.copy_(in_panels(points, 1, width)[0])
+def for_winograd(direct: torch.Tensor, depth: int, rows: int) -> torch.Tensor:
+    """From the result of `for_direct`, whose kernel has `depth` taps along D, to
+    [panel][point along W][point along H][D]... It is transformed in float64, a panel at a time."""
+    matrix = _transform_2d(rows)
+    points, taps = matrix.shape
+    packed = direct.new_empty(len(direct), direct.shape[1] // taps * points, direct.shape[2])
+    for panel, part in zip(packed, direct, strict=True):
+        made = matrix @ part.view(depth, taps, -1).double()
+        panel.view(points, depth, -1).copy_(made.transpose(0, 1))
     return packed
 
 
@@ -65,6 +70,11 @@ def gains(weight: torch.Tensor, lanes: int) -> torch.Tensor:
     norms = torch.linalg.vector_norm(weight, dim=(0, *range(2, weight.dim())), dtype=torch.float64)
     shares = (norms / norms.max()).nan_to_num(1).square().clamp(min=1e-12)
     return F.pad(shares.float(), (0, -len(shares) % lanes))
+
+
+def _transform_2d(rows: int) -> torch.Tensor:
+    both = torch.einsum("xw,yh->xyhw", _transform(4), _transform(rows))
+    return both.flatten(2).flatten(0, 1)
 
 
 def _transform(outputs: int) -> torch.Tensor:

@@ -6,7 +6,9 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .abi import Kind
 from .library import Machine
@@ -39,8 +41,8 @@ class Axes(NamedTuple):
         return cls(*[-1, -1, -1, *axes][-3:])
 
     def along(self, values: Sequence[int], missing: int = 1) -> Triple:
-        d, h, w = (missing if axis < 0 else values[axis] for axis in self)
-        return d, h, w
+        extended = *values, missing
+        return extended[self.d], extended[self.h], extended[self.w]
 
     @property
     def dims(self) -> list[int]:
@@ -105,13 +107,12 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
         if (w := min(width, groups * pixels // (d * h)))
     }
     shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
-    found = (
-        _costed(layer, box, panels, lanes, pixels, cache, threads)
-        for box in boxes
-        for panels in shares
-    )
-    most = most_scratch(threads)
-    return min(found, key=lambda tasks: (max(tasks.scratch, most), tasks))
+    tried = sorted((*box, panels) for box in boxes for panels in shares)
+    *box, panels = np.array(tried).T
+    cycles, scratch = _costed(layer, box, panels, lanes, pixels, cache, threads)
+    best = int(np.lexsort((cycles, np.maximum(scratch, most_scratch(threads))))[0])
+    d, h, w, share = tried[best]
+    return Tasks(float(cycles[best]), (d, h, w), share, int(scratch[best]))
 
 
 def tasks_for(layer: Geometry, machine: Machine, threads: int) -> Tasks:
@@ -120,12 +121,19 @@ def tasks_for(layer: Geometry, machine: Machine, threads: int) -> Tasks:
 
 
 def _costed(
-    layer: Geometry, box: Triple, panels: int, lanes: int, pixels: int, cache: int, threads: int
-) -> Tasks:
-    """Cycles are those of a core that does two vector multiply-adds in each."""
+    layer: Geometry, box: list[Any], panels: Any, lanes: int, pixels: int, cache: int, threads: int
+) -> tuple[Any, Any]:
+    """The cycles and the scratch of many kinds of task, each an entry of these arrays.
+
+    Cycles are those of a core that does two vector multiply-adds in each.
+    """
     count, channels = math.prod(box), _up(layer.inputs, lanes)
     axes = zip(
-        (*box[:2], max(box[2], _RUN)), layer.stride, layer.kernel, layer.dilation, strict=True
+        (*box[:2], np.maximum(box[2], _RUN)),
+        layer.stride,
+        layer.kernel,
+        layer.dilation,
+        strict=True,
     )
     slices, rows, columns = ((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes)
     patch = slices * rows * columns * channels
@@ -152,32 +160,30 @@ def _costed(
     elif layer.kind is Kind.DIRECT:
         cycles += _up(count, pixels) * (weights / lanes / 2 + 2 * panels * layer.vectors)
     elif layer.kind is Kind.COPY:
-        scratch = reused = 0
+        scratch = reused = 0 * patch
     else:
         cycles += box[0] * box[1] * _up(box[2], _RUN) * channels / lanes * (taps / 2 + 2)
         reused = reused if layer.kind is Kind.MOMENTS else reused // rows * layer.kernel[1]
     room = _CACHE_SHARE * cache / 4
-    if reused + weights > room:
-        cycles += 4 * weights / _WEIGHT_BYTES_PER_CYCLE
-    if reused > room:
-        cycles *= 1 + 0.08 * math.log2(reused / room)
+    cycles += (reused + weights > room) * 4 * weights / _WEIGHT_BYTES_PER_CYCLE
+    cycles *= 1 + 0.08 * np.log2(np.maximum(reused / room, 1))
     # The last tasks along an axis may be short, but they are seldom cheap.
     boxes = math.prod(
-        (_ceil(n, m) + max(n / m, 1)) / 2 for n, m in zip(layer.size, box, strict=True)
+        (_ceil(n, m) + np.maximum(n / m, 1)) / 2 for n, m in zip(layer.size, box, strict=True)
     )
     total = layer.batch * boxes * _ceil(layer.panels, panels)
-    rounds = total if threads == 1 else max(total / threads, 1) + 0.5
-    return Tasks(rounds * cycles, box, panels, scratch + 128)
+    rounds = total if threads == 1 else np.maximum(total / threads, 1) + 0.5
+    return rounds * cycles, scratch + 128
 
 
-def _ceil(n: int, unit: int) -> int:
+def _ceil(n: Any, unit: Any) -> Any:
     return -(-n // unit)
 
 
-def _up(n: int, unit: int) -> int:
+def _up(n: Any, unit: int) -> Any:
     return _ceil(n, unit) * unit
 
 
 def _even(extent: int, most: int) -> int:
     """The size of parts, at most `most`, that divide an extent most evenly."""
-    return _ceil(extent, _ceil(extent, most))
+    return int(_ceil(extent, _ceil(extent, most)))
