@@ -11,7 +11,7 @@ import signal
 import socket
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from ..errors import AnfoptError, InputError, RankError
 from ..pipeline.arguments import default_device, shapes_of, with_shapes
 from ..support.files import replacing
 from ..support.host import available_memory
+from ..support.progress import shown_by
 from ..support.sizes import format_flops, format_size
 from ..target.machine import device_of_rank, enter_rank, require_present
 from .failures import explained
@@ -170,7 +171,7 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
     keywords["device"] = device
     del keywords["tune"], keywords["max_shape"]  # the command has refused them
     with contextlib.ExitStack() as stack:
-        step: Callable[[str], None] = stack.enter_context(progress()) if first else lambda _: None
+        step = stack.enter_context(progress() if first else shown_by(lambda _: None))
         with agreeing():
             step(f"Reading {run.model}")
             if first and not target:

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from ..support.progress import shown_by, spinner
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -53,10 +54,10 @@ def progress() -> Iterator[Callable[[str], None]]:
     if not _err.is_terminal:
         yield lambda step: complain(f"{step}...")
         return
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
-    with Progress(*columns, console=_err, transient=True, redirect_stdout=False) as display:
+    with spinner(_err, takes_stderr=True) as display:
         task = display.add_task("")
-        yield lambda step: display.update(task, description=_printable(step), refresh=True)
+        with shown_by(lambda text: display.update(task, description=_printable(text))) as step:
+            yield step
 
 
 def _printable(text: str) -> str:

@@ -17,6 +17,8 @@ from ..ir import FuncGraph, FuncGraphManager, verify
 from ..ops.gradients import is_trained
 from ..passbase import Pass, PassContext, registry
 from ..strategy.model import Strategy
+from ..support.collector import uncollected
+from ..support.progress import doing
 from ..support.suggest import did_you_mean
 from . import plugins
 
@@ -136,6 +138,8 @@ def require_applied(strategy: Strategy, passes: Sequence[Pass]) -> None:
             )
 
 
+@doing("Running the passes")
+@uncollected()
 def run_passes(graph: FuncGraph, passes: Iterable[Pass], context: PassContext) -> FuncGraph:
     """A copy of `graph` after `passes`. The verifier runs before the first and after each."""
     verify(graph)
@@ -146,7 +150,8 @@ def run_passes(graph: FuncGraph, passes: Iterable[Pass], context: PassContext) -
             current.note(context, graph.name, "refused", "the graph's weights are trained")
             continue
         try:
-            current.run(manager, context)
+            with doing(f"Running the pass {current.name}"):
+                current.run(manager, context)
         except (Exception, SystemExit) as error:
             is_meant = isinstance(error, AnfoptError) and not isinstance(error, IRError)
             if is_meant and not plugins.source(cls):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..analysis.bounds import is_fixed
+from ..analysis.memory import storage_of
 from ..analysis.storage import Storage, strip_rows
 from ..errors import InputError
 from ..ir import AnfNode, CNode, FuncGraph, ValueNode, graph_of
@@ -15,6 +16,8 @@ from ..ops import Foreign, Loop, Slice, composite
 from ..ops.collectives import Collective
 from ..ops.loop import holds_loop
 from ..ops.state import UpdateState
+from ..support.collector import uncollected
+from ..support.progress import doing
 from . import collectives
 from .assembler import GIVEN, Assembler
 from .device import Device, Kernel, Needs, Role, Scope
@@ -49,8 +52,9 @@ class Compiler:
             kernels = self._auto
         key = graph, device, role, kernels
         if key not in self._programs:
-            scope = Scope(Storage(graph), self.weights, device, role, kernels)
-            self._programs[key] = self._compiled(graph, scope)
+            scope = Scope(storage_of(graph), self.weights, device, role, kernels)
+            with doing("Choosing kernels and packing weights"), uncollected():
+                self._programs[key] = self._compiled(graph, scope)
         return self._programs[key]
 
     def _compiled(self, graph: FuncGraph, scope: Scope) -> Program:

@@ -19,6 +19,7 @@ import torch
 
 from ....errors import AnfoptError
 from ....support.files import replacing
+from ....support.progress import doing
 from . import abi
 
 _SOURCES = Path(__file__).parent
@@ -84,6 +85,7 @@ def _built(command: list[str]) -> ctypes.CDLL:
             line, input=text, env=english, capture_output=True, text=True, check=True
         ).stdout
 
+    @doing("Compiling the CPU kernels, once for this machine")
     def build(path: Path) -> None:
         try:
             compiler(source, "-I", _SOURCES, "-shared", "-o", path)
