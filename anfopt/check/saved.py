@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import attrs
 
@@ -13,6 +14,7 @@ from ..errors import MismatchError, ModelError
 from ..ir import FuncGraph, FuncGraphManager, ValueNode
 from ..ops import Loop
 from ..pipeline.arguments import shapes_of, unfixed_inputs, with_shapes
+from ..pipeline.sized import Sized
 from ..pipeline.sizes import Sizes, described, roomy_sizes, small_sizes
 from ..report.differences import failure_of
 from ..report.model import Check, Report
@@ -45,7 +47,9 @@ def check_saved(
     then at a few small sizes.
     """
     progress("Reading the saved file back")
-    saved, device = _on_present_devices(formats.load(saved_path, trust=trust), device, report)
+    saved = formats.load(saved_path, trust=trust)
+    as_tuned = _AsTuned(saved, device, report)
+    saved, device = _on_present_devices(saved, device, report)
     subjects: dict[str, Callable[[], Runner]] = {}
     runnable: dict[str, Callable[[], Runner]] = {}
     plain = f"{saved_path.name} under {own_runtime(saved_path)}"
@@ -53,14 +57,18 @@ def check_saved(
     first = shapes_of(source, given.inputs) if given else max_shape
     sized = with_shapes(saved, first)
     for name, room, load in (
-        (plain, fits(sized, PLAIN_TORCH), lambda: formats.source_runner(saved_path, trust=trust)),
-        (tuned, fits(sized, CPU), lambda: tuned_runner(saved, device)),
+        (
+            plain,
+            lambda: fits(sized, PLAIN_TORCH),
+            lambda: formats.source_runner(saved_path, trust=trust),
+        ),
+        (tuned, lambda: fits(as_tuned.at(first)[0], CPU), lambda: as_tuned.run),
     ):
-        if name == tuned and (obstacle := torch_obstacle(saved)):
+        if name == tuned and (obstacle := torch_obstacle(sized)):
             report.notes.append(f"Not checked: {name}, since {obstacle}.")
             continue
         runnable[name] = functools.cache(load)
-        if room:
+        if room():
             subjects[name] = load
         else:
             report.notes.append(f"Not checked: {name} would not fit in this machine's memory.")
@@ -104,6 +112,22 @@ def _record(checks: list[Check], report: Report) -> None:
         raise MismatchError(report.failure.message)
 
 
+class _AsTuned:
+    """A saved graph on the tuned runtime: planned for `device` at each size, if it is dynamic, and
+    then run on the devices that this machine has."""
+
+    def __init__(self, saved: FuncGraph, device: str, report: Report) -> None:
+        self._saved, self._device, self._report = saved, device, report
+        self._sized = functools.cache(lambda: Sized(saved, device=device))
+
+    def at(self, shapes: Mapping[str, Sequence[int]] | None) -> tuple[FuncGraph, str]:
+        graph = self._sized().planned(shapes).clone() if shapes else self._saved
+        return _on_present_devices(graph, self._device, self._report)
+
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        return tuned_runner(*self.at(shapes_of(self._saved, inputs)))(inputs)
+
+
 def _on_present_devices(graph: FuncGraph, device: str, report: Report) -> tuple[FuncGraph, str]:
     """Move what `graph` places on devices that this machine lacks to the CPU."""
     present = {None, *present_devices()}
@@ -115,10 +139,12 @@ def _on_present_devices(graph: FuncGraph, device: str, report: Report) -> tuple[
                 node.device = "cpu"
     if absent:
         _without_cuda_graphs(graph)
-        report.notes.append(
+        note = (
             f"This machine has no {', '.join(sorted(absent))}: "
             "what is planned there was checked on the CPU."
         )
+        if not any(each.startswith("This machine has no") for each in report.notes):
+            report.notes.append(note)
     return graph, "cpu" if device in absent else device
 
 

@@ -19,6 +19,7 @@ from ..ops.groups import world
 from ..passbase import Gather, PassContext, Ranks
 from ..pipeline.arguments import Shapes, default_device, require_fixed, require_graph, with_shapes
 from ..pipeline.modules import tuned_module
+from ..pipeline.orders import has_orders
 from ..pipeline.running import DEFAULT_PASSES, make_pass, run_passes
 from ..runtime.cpu import heap
 from ..runtime.devices import device_named
@@ -88,6 +89,10 @@ def plan_rank(
 ) -> tuple[FuncGraph, PassContext]:
     """The graph of rank `ranks.own`, and the context with its report. Needs no process group."""
     require_fixed(source)
+    if has_orders(source):
+        raise InputError(
+            "the model is already planned for one process: give the ranks the original"
+        )
     planned = (n for n in source.cnodes() if n.device or isinstance(n.callee, Loop))
     if node := next(itertools.chain(planned, communicating_nodes(source)), None):
         raise InputError(

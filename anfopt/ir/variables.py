@@ -82,6 +82,8 @@ class Variables:
     def __init__(self) -> None:
         self.values: dict[Weight, Weight] = {}
         self.conditions: list[tuple[Callable[[torch.Tensor], bool], Variable]] = []
+        self.derived = weakref.WeakValueDictionary[Hashable, Variable]()
+        """Plans for several sizes get one variable for what they derive alike."""
 
     def add(self, value: torch.Tensor) -> Variable:
         variable = Variable(AbstractTensor.of(value), self)
@@ -100,7 +102,8 @@ def derived(value: torch.Tensor, recipe: Recipe, sources: Sequence[Weight]) -> W
     """
     for source in sources:
         if isinstance(source, Variable):
-            return Variable(AbstractTensor.of(value), source.family, recipe, sources)
+            made = Variable(AbstractTensor.of(value), source.family, recipe, sources)
+            return source.family.derived.setdefault((recipe, *sources), made)
     if any(isinstance(source, Settled) for source in sources):
         return _shared(recipe, sources, AbstractTensor.of(value))
     return Weight.of(value)
@@ -109,7 +112,7 @@ def derived(value: torch.Tensor, recipe: Recipe, sources: Sequence[Weight]) -> W
 def passes(test: Callable[[torch.Tensor], bool], weight: Weight) -> bool:
     """Whether the value passes `test`, which it must then go on doing."""
     passed = test(peek(weight))
-    if passed and isinstance(weight, Variable):
+    if passed and isinstance(weight, Variable) and (test, weight) not in weight.family.conditions:
         weight.family.conditions.append((test, weight))
     return passed
 

@@ -3,7 +3,14 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+
+from anfopt.check.compare import relative_error
+from anfopt.cli import running
+from anfopt.ops.loop import holds_loop
+from anfopt.pipeline.modules import tuned_module
 
 
 def test_a_budget_on_a_dynamic_model_names_both_flags(anfopt, dynamic_model):
@@ -39,3 +46,49 @@ def test_the_report_is_for_the_maximum_and_the_check_for_small_sizes_too(anfopt,
         "noise",
         *(f"noise at image=1x3x{rows}x20" for rows in (4, 19, 83)),
     }
+
+
+@pytest.fixture
+def ran_graphs(monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        running, "tuned_module", lambda g, device: graphs.append(g) or tuned_module(g, device)
+    )
+    return graphs
+
+
+def test_run_follows_the_files_budget_unless_it_is_given_another(
+    anfopt, dynamic_model, net, ran_graphs
+):
+    budget = ["--max-shape", "1x3x3000x20", "--max-memory", "1MiB"]
+    assert anfopt("optimize", dynamic_model, "-o", "o.pt2", *budget).status == 0
+    assert "1.0 MiB up to image=1x3x3000x20" in anfopt("show", "o.pt2").out
+    np.save("x.npy", image := np.random.default_rng(0).random((1, 3, 2999, 20), np.float32))
+    for model, flags, streams in (
+        ("o.pt2", [], True),
+        ("o.pt2", ["--device", "cpu", "--shape", "image=1x3x2999x20"], True),
+        ("o.pt2", ["--max-memory", "1GiB"], False),
+        (dynamic_model, [], False),
+        (dynamic_model, budget, True),
+    ):
+        assert anfopt("run", model, "--input", "x.npy", "-o", "y.npy", *flags).status == 0
+        assert holds_loop(ran_graphs.pop()) == streams
+        got = torch.from_numpy(np.load("y.npy"))
+        assert relative_error(got, net(torch.from_numpy(image))) < 1e-4
+    run = ["run", "o.pt2", "--input", "x.npy", "-o", "y.npy", "--max-shape", "1x3x9x20"]
+    assert "its own maximum" in anfopt(*run).error
+    assert "ranks plan for" in anfopt(*run, "--ranks", "2").error
+
+
+def test_a_dynamic_plan_for_an_absent_device_is_checked_on_the_cpu(anfopt, dynamic_model, strategy):
+    placed = strategy("devices: ['cuda:6', 'cuda:7']\nops: {Conv2D: {axis: H, parts: 2}}")
+    ran = anfopt("optimize", dynamic_model, "-o", "o.anf", "--strategy", placed)
+    assert ran.status == 0 and "parallel: split (2)" in ran.out
+    assert ran.out.count("This machine has no cuda:6, cuda:7") == 1
+
+
+def test_plan_writes_the_strategy_for_the_maximum(anfopt, dynamic_model):
+    flags = ["--max-shape", "1x3x3000x20", "--max-memory", "1MiB"]
+    assert anfopt("plan", dynamic_model, "-o", "p.yaml", *flags).status == 0
+    text = Path("p.yaml").read_text()
+    assert "1x3x3000x20" in text and "--max-shape" in text and "sweeps" in text

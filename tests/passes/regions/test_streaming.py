@@ -156,8 +156,8 @@ def test_an_unknown_extent_names_the_flag():
           %conv = Conv{{{SAME}}}(%x, @w)
           return %conv
         }}""")
-    for result in (split(graph, axis="H", parts=2), anfopt.optimize(graph)):
-        assert "--shape x=1x3x?x8" in result.report.refusals[0].detail
+    result = anfopt.optimize(graph, runtime="onnxruntime")
+    assert "--shape x=1x3x?x8" in result.report.refusals[0].detail
 
 
 def test_the_automatic_plan_streams_only_what_gains():
