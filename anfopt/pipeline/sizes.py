@@ -134,9 +134,11 @@ def _accepted(graph: FuncGraph, start: Sizes, rule: _Rule) -> Iterator[tuple[Siz
 def _changed(signature: Signature, start: Sizes, rule: _Rule, unit: int) -> Sizes:
     """The unknowns are the symbols of an extent, or else the extent itself."""
     places = {f"{name}.shape[{i}]": n for name in start for i, n in enumerate(start[name])}
-    given, chosen = places | signature.bind(start), dict[str, int]()
+    given, chosen = places | signature.presumed(signature.bind(start)), dict[str, int]()
 
     def value(unknown: str) -> int:
+        if (text := signature.declared.get(unknown)) and value_of(text, given) == given[unknown]:
+            return max(value_of(text, {s: value(s) for s in symbols_in(text)}) or 1, 1)
         low, high = signature.ranges.get(unknown, (None, None))
         wanted = max(rule(len(chosen), given[unknown], unit), low if low and low > 2 else 1)
         return chosen.setdefault(unknown, min(wanted, high or wanted))

@@ -8,6 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import anfopt
 from anfopt import formats
+from anfopt.cli import main
+from anfopt.pipeline.sizes import largest_sizes, small_sizes
 from anfopt.signature.model import Signature, example_shapes
 
 NAMES = ["n", "dynamic", "?", "a.b", "h-w", "2*n", "batch size", "in", "3d", "größe", "ﬁ"]
@@ -100,3 +102,21 @@ def test_names_suggest_the_sizes_that_are_not_given(tmp_path):
         assert shapes_of(fixed_at(source, **given)) == [(3, 5), (3, 5), (3, 6)]
     x, y, z = shapes_of(fixed_at(source, x=(3, 5), y=(3, 8)))
     assert (x, y, z[0]) == ((3, 5), (3, 8), 3) and isinstance(z[1], str)
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-shape", "x=40x64", "--max-memory", "1MiB"]])
+def test_the_check_keeps_axes_with_one_name_equal(tmp_path, flags):
+    source = saved(tmp_path / "m.onnx", "out = Add(x, y)", x=["h", "w"], y=["h", "w"])
+    args = ["optimize", str(source), "-o", str(tmp_path / "out.onnx"), *flags]
+    assert main(args) == 0
+
+
+def test_smaller_sizes_keep_what_the_names_say(tmp_path):
+    dims = {"x": ["h", "w"], "y": ["h", "w"], "z": ["h", "w + 1"]}
+    graph = anfopt.load(saved(tmp_path / "m.onnx", "out = Concat<axis = 1>(x, y, z)", **dims))
+    largest = largest_sizes(graph, {"x": (400, 640)})
+    found = [sizes for sizes, _ in small_sizes(graph, largest)]
+    assert len(found) == 3
+    for sizes in found:
+        h, w = sizes["x"]
+        assert sizes == {"x": (h, w), "y": (h, w), "z": (h, w + 1)}
