@@ -118,8 +118,8 @@ def test_help_does_not_import_torch():
 
 
 KNOWS_DEVICES = ("anfopt.target.", "anfopt.runtime.cpu.", "anfopt.runtime.cuda.")
-PICKS_BY_DEVICE = {"anfopt.ops.groups"}
-"""It picks gloo or NCCL, and may not import `target`."""
+PICKS_BY_DEVICE = {"anfopt.ops.groups", "anfopt.ops.nccl"}
+"""They pick gloo or NCCL, and may not import `target`."""
 
 
 def device_questions(source):

@@ -65,8 +65,14 @@ def exchange(record: dict[str, Any]) -> list[dict[str, Any]]:
     data = torch.frombuffer(
         bytearray(json.dumps(record).encode().ljust(_RECORD)), dtype=torch.uint8
     )
+    return [json.loads(row.numpy().tobytes()) for row in gathered(data)]
+
+
+def gathered(own: torch.Tensor) -> torch.Tensor:
+    """Every rank's tensor of this shape, along a new first axis."""
     gather = AllGather(group=Group("world", tuple(range(world()[1]))))
-    return [json.loads(row.numpy().tobytes()) for row in gather.lower(data[None], None)]
+    rows: torch.Tensor = gather.lower(own[None], None)
+    return rows
 
 
 def _failure(records: list[dict[str, Any]]) -> RankError:

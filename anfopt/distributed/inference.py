@@ -13,7 +13,7 @@ from .. import formats
 from ..api import StrategyLike, summarize
 from ..errors import DeviceError, InputError, StrategyError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph, as_tensor
-from ..ops import Loop, Receive, Send
+from ..ops import Loop, Receive, Send, nccl
 from ..ops.gradients import communicating_nodes
 from ..ops.groups import world
 from ..passbase import Gather, PassContext, Ranks
@@ -29,8 +29,10 @@ from ..strategy.model import Strategy
 from ..support.sizes import AUTO, Size, parse_budget, parse_size
 from ..target import Target
 from ..target.devices import rank_of
+from ..target.ranks import own_device
 from .agreement import agreeing, fingerprint
 from .budget import common_budget
+from .inputs import same_inputs
 
 STRIP_BYTES = 2 << 20
 """Outputs travel in strips of about this size, so that no rank holds a second copy of one."""
@@ -62,6 +64,7 @@ def shard_inference(
     own, count = world()
     with agreeing() as facts:
         require_graph(graph)
+        device = None if device is None else own_device(str(device))
         if gather not in ("first", "all", "none"):
             raise InputError(f"gather must be 'first', 'all' or 'none', not {gather!r}")
         source = formats.for_torch(with_shapes(graph, shape))
@@ -117,20 +120,20 @@ def plan_rank(
     return local, context
 
 
-def _on_ranks(strategy: Strategy, count: int, own_device: str) -> Strategy:
+def _on_ranks(strategy: Strategy, count: int, device: str) -> Strategy:
     """`strategy`, with all the ranks where it names no device or just the ranks' own."""
 
     def checked(devices: tuple[str, ...], place: str) -> tuple[str, ...]:
-        if devices == (own_device,) and not Target(own_device).has_own_memory:
+        if devices == (device,) and not Target(device).has_own_memory:
             return ()
-        for device in devices:
-            if (rank := rank_of(device)) is None:
+        for each in devices:
+            if (rank := rank_of(each)) is None:
                 raise StrategyError(
-                    f"{place}: on ranks, devices are rank:N, not {device}; "
+                    f"{place}: on ranks, devices are rank:N, not {each}; "
                     "--device says what each rank computes on"
                 )
             if rank >= count:
-                raise StrategyError(f"{place}: there is no {device} in a job of {count} ranks")
+                raise StrategyError(f"{place}: there is no {each} in a job of {count} ranks")
         return devices
 
     def placed(entry: Any) -> Any:
@@ -166,8 +169,7 @@ class ShardedModule(torch.nn.Module):
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with agreeing():
-            inputs = self._signature.flatten(args, kwargs)
+        inputs = same_inputs(self.source, lambda: self._signature.flatten(args, kwargs))
         return self._signature.unflatten_outputs(self.run_flat(inputs))
 
     @torch.no_grad()
@@ -175,6 +177,13 @@ class ShardedModule(torch.nn.Module):
         self, inputs: Sequence[Any], out: Mapping[int, torch.Tensor] | None = None
     ) -> list[Any]:
         """The flat outputs for flat inputs. A rank that gathers output `i` puts it in `out[i]`."""
+        try:
+            return self._run(inputs, out)
+        except BaseException:
+            nccl.abort()
+            raise
+
+    def _run(self, inputs: Sequence[Any], out: Mapping[int, torch.Tensor] | None) -> list[Any]:
         own = self._ranks.own
         collects = self._ranks.collects(own)
         wholes = dict(out or {}) if collects else {}

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from ..ir import Abstract, AbstractState, AbstractTensor, AbstractTuple, Dim
 from ..ir.errors import RankError
 from .base import Inputs, require, tensors
-from .groups import WORLD, Group, communicating, communicator, is_index, world
+from .groups import WORLD, Group, communicating, communicator, finish, is_index, link_to, world
 from .state import StateOp
 from .window import over, times
 
@@ -32,19 +32,20 @@ _ALIGNMENT, _GUARD = 512, 32
 class Pending:
     """A collective that has started. It lets go of its buffers once it has been waited for."""
 
-    def __init__(self, what: str, work: Any, finish: Callable[[], Any]) -> None:
-        self._what, self._result = what, None
-        self._running: tuple[Any, Callable[[], Any]] | None = work, finish
+    def __init__(
+        self, what: str, work: Any, device: torch.device, result: Callable[[], Any]
+    ) -> None:
+        self._what, self._device, self._result = what, device, None
+        self._running: tuple[Any, Callable[[], Any]] | None = work, result
 
     @property
     def is_running(self) -> bool:
         return self._running is not None
 
     def wait(self) -> None:
-        """On CUDA it is the current stream that waits, not the host."""
         if running := self._running:
             with communicating(self._what):
-                running[0].wait()
+                finish(running[0], self._device)
             self._result, self._running = running[1](), None
 
     def take(self) -> Any:
@@ -149,12 +150,12 @@ class Bucketed(Collective):
         with communicating(self._what):
             work, out = self._call(communicator(members, self.ring_id, device), bucket, members)
 
-        def finish(_sent: torch.Tensor = bucket) -> Any:
+        def unpacked(_sent: torch.Tensor = bucket) -> Any:
             slots = map(_slot, itertools.repeat(out), ends, shapes)
             results = tuple(map(self._joined, slots))
             return results[0] if len(results) == 1 else results
 
-        return Pending(self._what, work, finish)
+        return Pending(self._what, work, device, unpacked)
 
     def _rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         """`x` with a new first axis, along which it is dealt to the ranks."""
@@ -273,13 +274,8 @@ class PointToPoint(Collective):
         return f"{self.type_name} with rank {self.peer}"
 
     def _link(self, device: torch.device) -> tuple[Any, int]:
-        """A communicator that no third rank has to help make, and the peer's number in it."""
         self.members()
-        rank, size = world()
-        default: Any = dist.group.WORLD
-        shared = self.ring_id == 0 and device.type in (d.type for d in default._device_types)
-        ranks = tuple(range(size) if shared else sorted((rank, self.peer)))
-        return communicator(ranks, self.ring_id, device), ranks.index(self.peer)
+        return link_to(self.peer, self.ring_id, device)
 
 
 @attrs.frozen(kw_only=True)
@@ -295,7 +291,7 @@ class Send(PointToPoint):
         with communicating(self._what):
             link, peer = self._link(device)
             work = link.send([_bytes(message)], peer, 0)
-        return Pending(self._what, work, lambda _sent=message: None)  # type: ignore[misc]
+        return Pending(self._what, work, device, lambda _sent=message: None)  # type: ignore[misc]
 
 
 @attrs.frozen(kw_only=True)
@@ -315,7 +311,7 @@ class Receive(PointToPoint):
         with communicating(self._what):
             link, peer = self._link(device)
             work = link.recv([_bytes(message)], peer, 0)
-        return Pending(self._what, work, lambda: message)
+        return Pending(self._what, work, device, lambda: message)
 
 
 def _dense(x: torch.Tensor, spent: bool) -> torch.Tensor:

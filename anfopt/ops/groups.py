@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import PrefixStore
 
 from ..ir import Record
 from ..ir.errors import RankError
+from . import nccl
 from .base import require
 
 
@@ -72,20 +73,41 @@ def communicator(ranks: tuple[int, ...], ring: int, device: torch.device) -> Any
     graph that does not name the group. It has the default group's timeout, and ends with it.
     """
     default: Any = dist.group.WORLD
-    backends = {kind.type: default._get_backend(kind) for kind in default._device_types}
-    if ring == 0 and ranks == tuple(range(default.size())) and device.type in backends:
-        return backends[device.type]
+    if ranks == tuple(range(default.size())) and _is_ready(ring, device):
+        return default._get_backend(device)
+    if default not in _made:
+        weakref.finalize(default, nccl.close).atexit = False
     made, key = _made.setdefault(default, {}), f"anfopt/{device.type}/{ring}/{ranks}"
     if key not in made:
-        place = PrefixStore(key, default.get_group_store()), ranks.index(default.rank())
-        timeout = next(iter(backends.values())).options._timeout
+        store = PrefixStore(key, default.get_group_store())
+        timeout = default._get_backend(default._device_types[0]).options._timeout
         if device.type == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            made[key] = dist.ProcessGroupNCCL(*place, len(ranks), options)
+            made[key] = nccl.connect(store, ranks, device, timeout)
         else:
-            made[key] = dist.ProcessGroupGloo(*place, len(ranks), timeout)
+            place = ranks.index(default.rank())
+            made[key] = dist.ProcessGroupGloo(store, place, len(ranks), timeout)
     return made[key]
+
+
+def link_to(peer: int, ring: int, device: torch.device) -> tuple[Any, int]:
+    """A communicator that no third rank has to help make, and the peer's number in it."""
+    rank, size = world()
+    ranks = tuple(range(size) if _is_ready(ring, device) else sorted((rank, peer)))
+    return communicator(ranks, ring, device), ranks.index(peer)
+
+
+def _is_ready(ring: int, device: torch.device) -> bool:
+    """Whether the default group's own backend serves. For a GPU it never does: torch's NCCL ends
+    the process when it fails, and gloo cannot send from one."""
+    default: Any = dist.group.WORLD
+    return ring == 0 and device.type != "cuda" and device in default._device_types
+
+
+def finish(work: Any, device: torch.device) -> None:
+    """Wait for what a communicator has started on tensors of `device`."""
+    if device.type == "cuda":
+        nccl.watch(work)
+    work.wait()
 
 
 @contextlib.contextmanager
@@ -94,6 +116,7 @@ def communicating(what: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        nccl.abort()
         cause = str(error).strip().partition("\n")[0]
         raise RankError(
             f"{what} failed on rank {dist.get_rank()}; another rank may have stopped: {cause}"

@@ -2,7 +2,7 @@
 
 `ranks(3).run(check, *args)` calls `check(*args)`, a top-level function of a test module, on each
 of three ranks, and returns their results in order. The ranks share a gloo process group. One that
-dies has the result EOFError.
+dies has the result EOFError. `ranks(2, "cuda")` have a GPU each, named in RANK_DEVICE, and NCCL.
 """
 
 import datetime
@@ -22,15 +22,16 @@ TIMEOUT = 120
 
 
 class Ranks:
-    def __init__(self, size, folder):
-        self.size, self.broken = size, False
+    def __init__(self, size, kind, folder):
+        self.size, self.kind, self.broken = size, kind, False
         listener = multiprocessing.connection.Listener(str(folder / "jobs"), "AF_UNIX", size)
         listener._listener._socket.settimeout(TIMEOUT)
-        settings = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        settings = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         self.processes = start_processes(
             "ranks",
             sys.executable,
-            {rank: (__file__, str(rank), str(size), str(folder)) for rank in range(size)},
+            {rank: (__file__, str(rank), str(size), kind, str(folder)) for rank in range(size)},
             {rank: settings | {"OMP_NUM_THREADS": "1"} for rank in range(size)},
             DefaultLogsSpecs(str(folder)),
         )
@@ -70,22 +71,39 @@ def ranks(tmp_path_factory):
     """Ranks that a failure may have left out of step are replaced."""
     started = {}
 
-    def of_size(size):
-        if size in started and started[size].broken:
-            started.pop(size).close()
-        if size not in started:
-            started[size] = Ranks(size, tmp_path_factory.mktemp("ranks"))
-        return started[size]
+    def of_size(size, kind="cpu"):
+        key = size, kind
+        if key in started and started[key].broken:
+            started.pop(key).close()
+        if key not in started:
+            started[key] = Ranks(size, kind, tmp_path_factory.mktemp("ranks"))
+        return started[key]
 
     yield of_size
     for each in started.values():
         each.close()
 
 
-def serve(rank, size, folder):
+@pytest.fixture(
+    params=[
+        pytest.param((size, kind), id=f"{size}-{kind}", marks=[pytest.mark.cuda] * (kind == "cuda"))
+        for kind in ("cpu", "cuda")
+        for size in (1, 2)
+    ]
+)
+def job(request, ranks):
+    """One rank and two, on gloo and on NCCL."""
+    size, kind = request.param
+    if kind == "cuda" and torch.cuda.device_count() < size:
+        pytest.skip("needs two CUDA devices")
+    return ranks(size, kind)
+
+
+def serve(rank, size, kind, folder):
     torch.set_num_threads(1)
+    os.environ.update(LOCAL_RANK=str(rank), RANK_DEVICE=f"cuda:{rank}" if kind == "cuda" else kind)
     dist.init_process_group(
-        "gloo",
+        "nccl" if kind == "cuda" else "gloo",
         store=dist.FileStore(os.path.join(folder, "store"), size),
         rank=rank,
         world_size=size,
@@ -105,4 +123,4 @@ def serve(rank, size, folder):
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    serve(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

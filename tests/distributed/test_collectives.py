@@ -1,6 +1,7 @@
 """Collectives on real ranks, against the same arithmetic in one process."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -14,6 +15,10 @@ from anfopt.ops import Effects, Group, evaluate
 from anfopt.ops.collectives import REDUCIBLE
 
 FOLDS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "prod": torch.mul}
+
+
+def here():
+    return torch.device(os.environ["RANK_DEVICE"])
 
 
 def value(rank, shape, dtype=torch.float32):
@@ -37,23 +42,24 @@ def check(op, shapes, dtype=torch.float32):
     rank, members = dist.get_rank(), op.group.ranks or tuple(range(dist.get_world_size()))
     if rank not in members:
         return
-    inputs = [value(rank, shape, dtype) for shape in shapes]
+    inputs = [value(rank, shape, dtype).to(here()) for shape in shapes]
     if rank % 2:  # the ranks need not agree on a layout
         inputs = [x.mT.contiguous().mT if x.dim() > 1 else x for x in inputs]
     parameters = [Parameter(f"x{i}", AbstractTensor.of(x)) for i, x in enumerate(inputs)]
     graph = parse(to_text(FuncGraph("g", parameters, Effects().add(op, parameters))))
-    for result in (anfopt.to_module(graph)(*inputs), evaluate(graph, inputs)):
+    for result in (anfopt.to_module(graph, here())(*inputs), evaluate(graph, inputs)):
         results = result if len(shapes) > 1 else [result]
         for got, x, shape in zip(results, inputs, shapes, strict=True):
-            assert torch.equal(x, value(rank, shape, dtype))
+            assert got.device == here() and torch.equal(x.cpu(), value(rank, shape, dtype))
             if not isinstance(op, ops.CollectiveReduce) or rank == op.root_id:
-                torch.testing.assert_close(got, expected(op, members, shape, dtype), rtol=0, atol=0)
+                want = expected(op, members, shape, dtype)
+                torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0)
 
 
 def every_collective():
     size = dist.get_world_size()
     groups = [Group("all", tuple(range(size))), Group("last", (size - 1, size - 2))]
-    for group in groups:
+    for group in groups[:size]:
         for shapes in ([(6, 12)], [(6, 6, 5), (12, 6), (6, 0), (6, 126)], [(0, 6)]):
             for settings in ({}, {"use_calc_stream": True, "ring_id": 1}):
                 common = {"group": group, **settings}
@@ -64,7 +70,7 @@ def every_collective():
                     check(ops.CollectiveReduce(op=op, root_id=size - 1, **common), shapes)
                     check(ops.AllReduce(op=op, **common), shapes)
                     check(ops.ReduceScatter(op=op, axis=(op == "max" and 1) or 0, **common), shapes)
-    check(ops.CollectiveReduce(root_id=1), [(10, 1000)])
+    check(ops.CollectiveReduce(root_id=1 % size), [(10, 1000)])
     for dtype in REDUCIBLE:
         check(ops.AllReduce(), [(), (7,)], dtype)
     for dtype in (torch.bool, torch.int16, torch.complex64):
@@ -72,9 +78,12 @@ def every_collective():
         check(ops.AllGather(group=groups[0]), [(3,), (1, 1)], dtype)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_every_collective_alone_and_in_buckets(ranks, size):
-    ranks(size).run(every_collective)
+def test_every_collective_alone_and_in_buckets(job):
+    job.run(every_collective)
+
+
+def test_every_collective_on_three_ranks(ranks):
+    ranks(3).run(every_collective)
 
 
 def ring(ring_id):
@@ -94,6 +103,25 @@ def ring(ring_id):
 @pytest.mark.parametrize(("size", "ring_id"), [(3, 0), (2, 4)])
 def test_send_and_receive(ranks, size, ring_id):
     ranks(size).run(ring, ring_id)
+
+
+def there_and_back():
+    """A message far larger than the transport's buffers, which waits for its receiver."""
+    rank, x = dist.get_rank(), value(0, (2048, 2048)).to(here())
+    send = ops.Send(peer=1 - rank)
+    receive = ops.Receive(peer=1 - rank, result=AbstractTensor.of(x))
+    if rank == 0:
+        send.start([x], here(), False).wait()
+    got = receive.start([], here(), False).take()
+    if rank == 1:
+        send.start([-got], here(), True).wait()
+    assert got.device == here() and torch.equal(got, x if rank else -x)
+
+
+def test_a_large_message(job):
+    if job.size == 1:
+        pytest.skip("needs a peer")
+    job.run(there_and_back)
 
 
 OVERLAPPED = """

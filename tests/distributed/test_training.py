@@ -38,14 +38,18 @@ class Net(nn.Module):
         return self.head(self.wide(x.flatten(1)).tanh())
 
 
+def here():
+    return os.environ.get("RANK_DEVICE", "cpu")
+
+
 def built(make=Net, seed=0):
     torch.manual_seed(seed)
-    return make().double()
+    return make().double().to(here())
 
 
 def batch(step, count):
     generator = torch.Generator().manual_seed(step)
-    return torch.randn(count, 2, 4, 4, generator=generator, dtype=torch.float64) + 0.3
+    return torch.randn(count, 2, 4, 4, generator=generator, dtype=torch.float64).to(here()) + 0.3
 
 
 def own(x, members=None):
@@ -104,7 +108,8 @@ def follows(kind, options, ranks=None):
             state, schedule = saved(sharded.state_dict()), schedulers[1].state_dict()
             assert state["param_groups"] == plain.state_dict()["param_groups"]
             want = plain.state_dict()["state"]
-            torch.testing.assert_close(state["state"], {k: want[k] for k in state["state"]})
+            want = {key: want[key] for key in state["state"]}
+            torch.testing.assert_close(state["state"], want, check_device=False)
             sharded = ShardedOptimizer(model, kind, grouped(model), **options)
             schedulers[1] = torch.optim.lr_scheduler.StepLR(sharded, 2, 0.5)
             sharded.load_state_dict(state)
@@ -126,6 +131,10 @@ def test_training_follows_one_process(ranks, size, kind, options):
     assert sorted(name for names in kept for name in names) == sorted(
         dict(Net().named_parameters())
     )
+
+
+def test_training_over_each_transport(job):
+    assert all(job.run(follows, "SGD", {"lr": 0.01, "momentum": 0.9}))
 
 
 def test_training_on_some_of_the_ranks(ranks):
