@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -85,6 +86,7 @@ def benchmark(
         small = device == "cpu" and suite != "budgets" and {"eager", "anfopt"} <= set(chosen)
     if json_path:
         require_writable(json_path, (".json",))
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # every engine is measured in full float32
     require_present(device)
     rate, threads = matmul_rate(device), torch.get_num_threads()
     matmul = format_flops(rate, "FLOP/s")

@@ -44,10 +44,10 @@ class Job:
 
 @attrs.frozen
 class Measurement:
-    """The best time of the calls, and the largest working memory in bytes (None off Linux)."""
+    """The best time of the calls, and the largest working memory in bytes."""
 
     seconds: float
-    memory: int | None
+    memory: int
     error: float | None
 
 
@@ -97,7 +97,6 @@ class Session:
 
     @torch.no_grad()
     def __init__(self, job: Job) -> None:
-        torch.backends.cudnn.allow_tf32 = False
         self._job, self._run = job, job.engine(job.device)
         self._inputs = moved(torch.load(job.inputs, weights_only=True), job.device)
         if job.compiles:
@@ -111,12 +110,10 @@ class Session:
     def call(self) -> float:
         """Returns the seconds that it took."""
         self._outputs = ()
-        if self._meter:
-            self._meter.start()
+        self._meter.start()
         seconds, self._outputs = _timed(lambda: self._run(self._inputs), self._job.device)
         self._times.append(seconds)
-        if self._meter:
-            self._peaks.append(self._meter.peak())
+        self._peaks.append(self._meter.peak())
         return seconds
 
     def measurement(self, compare: bool = True) -> Measurement:
@@ -130,7 +127,7 @@ class Session:
             wanted = torch.load(job.reference, weights_only=True, mmap=True)
             pairs = zip(outputs, wanted, strict=True)
             error = max((relative_error(got, want) for got, want in pairs), default=0.0)
-        return Measurement(min(self._times), max(self._peaks, default=None), error)
+        return Measurement(min(self._times), max(self._peaks), error)
 
 
 def _measure_here(job: Job) -> Measurement:

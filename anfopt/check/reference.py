@@ -160,8 +160,7 @@ class Reference:
     def _measured(self) -> tuple[list[Any], list[float]]:
         """The operands of the tail; and the spread of each output, and then of each of those."""
         inputs = moved(self.sample.inputs, "cpu")
-        in_onnx_runtime = self.source.in_onnx_runtime
-        values, spreads = with_spreads(self._cut.head, inputs, in_onnx_runtime=in_onnx_runtime)
+        values, spreads = with_spreads(self._cut.head, inputs, self.source)
         return values[len(self.want) :], spreads
 
     @functools.cached_property

@@ -38,6 +38,8 @@ class Source:
     name: str
     run: Runner
     in_onnx_runtime: bool = False
+    devices: frozenset[str] = frozenset()
+    """Where it is to run. Its rounding there counts as its own."""
 
     @classmethod
     def of_file(cls, graph: FuncGraph, path: Path, *, trust: bool) -> Source:
@@ -51,6 +53,11 @@ class Source:
             return cls(graph, how, graph_runner(banded))
         run, name = formats.source_runner(path, trust=trust), own_runtime(path)
         return cls(graph, f"{path.name} under {name}", run, path.suffix.lower() == ".onnx")
+
+
+def devices_of(graph: FuncGraph, device: str) -> frozenset[str]:
+    """Those that compute, if `device` takes the nodes that have none of their own."""
+    return frozenset({device, *filter(None, (node.device for node in graph.all_cnodes()))})
 
 
 def memory_to_check(graph: FuncGraph, target: Target = PLAIN_TORCH) -> float:
@@ -87,20 +94,9 @@ def onnx_file(graph: FuncGraph) -> Iterator[Path]:
         yield path
 
 
-@contextmanager
-def full_float32() -> Iterator[None]:
-    """No TF32 in convolutions. Torch's older switch raises once a program has used this one."""
-    conv: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    previous, conv.fp32_precision = conv.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        conv.fp32_precision = previous
-
-
 def outputs_of(run: Runner, inputs: Sequence[Any]) -> list[Any]:
-    """Call `run` on a copy of the inputs, with a fixed seed and no TF32."""
+    """Call `run` on a copy of the inputs, with a fixed seed."""
     copies = [value.clone() if isinstance(value, torch.Tensor) else value for value in inputs]
     torch.manual_seed(0)
-    with torch.no_grad(), full_float32():
+    with torch.no_grad():
         return moved(run(copies), "cpu")

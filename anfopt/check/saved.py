@@ -23,7 +23,7 @@ from ..target.machine import present_devices
 from .engines import own_runtime, torch_obstacle, tuned_runner
 from .measure import Runner
 from .reference import compared
-from .running import NotComparedError, Source, fits
+from .running import NotComparedError, Source, devices_of, fits
 from .samples import Sample
 
 
@@ -78,6 +78,8 @@ def check_saved(
         original = Source.of_file(with_shapes(source, first), source_path, trust=trust)
     except ModelError as error:
         raise NotComparedError(f"the source does not run: {error}") from error
+    devices = devices_of(saved, device)
+    original = attrs.evolve(original, devices=devices)
     checks, notes = compared(original, subjects, given, progress=progress, pictures=pictures)
     report.notes += notes
     _record(checks, report)
@@ -86,7 +88,8 @@ def check_saved(
         name, in_onnx_runtime = own_runtime(source_path), source_path.suffix.lower() == ".onnx"
         for sizes, fixed in small_sizes(source, max_shape or roomy_sizes(source)):
             progress(f"Comparing at {described(sizes)}")
-            small = Source(fixed, f"{source_path.name} under {name}", run(), in_onnx_runtime)
+            how = f"{source_path.name} under {name}"
+            small = Source(fixed, how, run(), in_onnx_runtime, devices)
             _record(_compared_at(sizes, small, runnable, pictures), report)
 
 

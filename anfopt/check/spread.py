@@ -7,7 +7,7 @@ Otherwise an operator that anfopt had misread would pass for rounding, and excus
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -19,31 +19,35 @@ from ..ir import AbstractTensor, FuncGraph, Primitive
 from ..ops import Cast, ConvBase, Foreign, Resize, evaluate
 from ..ops.evaluate import lowering
 from ..ops.foreign import mapped
+from ..target.precision import AsTf32, tf32_operands
 from .compare import chunks, differences
 from .engines import graph_runner, torch_obstacle
-from .running import NotComparedError, fitting, memory_to_check, onnx_file, outputs_of
+from .running import NotComparedError, Source, fitting, memory_to_check, onnx_file, outputs_of
 
 TIMES = 4
 """A result may be this many spreads away from its source."""
 
 
 def with_spreads(
-    graph: FuncGraph, inputs: Sequence[Any], *, in_onnx_runtime: bool
+    graph: FuncGraph, inputs: Sequence[Any], source: Source
 ) -> tuple[list[Any], list[float]]:
-    """The tuple that `graph` returns, and the spread of each item as a relative error."""
+    """The tuple that `graph`, a part of `source`, returns; and the spread of each item as a
+    relative error."""
     found = fitting(graph)
     if found is None:
         raise NotComparedError("measuring it would not fit in this machine's memory")
     count, banded = found
     runs, twins = [], []
-    if in_onnx_runtime and count == 1:
+    if source.in_onnx_runtime and count == 1:
         with onnx_file(graph) as path:
             runs.append(outputs_of(formats.source_runner(path), inputs))
             twins.append(outputs_of(formats.runner_without_rewrites(path), inputs))
     if not runs or not torch_obstacle(graph):
         # ONNX Runtime computes half types in float32, which hides the rounding that they ask for.
         runs.append(outputs_of(graph_runner(banded), inputs))
-        twins += _in_float64(graph, inputs)
+        twins += (coarse := _in_tf32(banded, inputs, source.devices))
+        if not coarse or _narrowest(graph) < 4:  # beside TF32, float32's own rounding is slight
+            twins += _in_float64(graph, inputs)
     pairs = [(run, twin) for run in runs for twin in twins]
     spreads = [
         max((_distance(run[i], twin[i]) for run, twin in pairs), default=0.0)
@@ -63,6 +67,22 @@ def _distance(value: Any, twin: Any) -> float:
     return worst / scale if scale else 0.0
 
 
+def _in_tf32(graph: FuncGraph, inputs: Sequence[Any], devices: Iterable[str]) -> list[list[Any]]:
+    """The outputs as these devices may round them; or nothing, if they have no use for TF32."""
+    if not (operands := tf32_operands(devices)):
+        return []
+    run = graph_runner(graph)
+    with AsTf32(operands) as rounding:
+        outputs = outputs_of(run, inputs)
+    return [outputs] if rounding.has_rounded else []
+
+
+def _narrowest(graph: FuncGraph) -> int:
+    """The bytes of its narrowest float, and at most 4."""
+    types = (n.abstract.dtype for n in graph.all_cnodes() if isinstance(n.abstract, AbstractTensor))
+    return min([4, *(dtype.itemsize for dtype in types if dtype.is_floating_point)])
+
+
 def _in_float64(graph: FuncGraph, inputs: Sequence[Any]) -> list[list[Any]]:
     """The outputs with every float widened; or nothing, where that cannot be computed."""
     found = fitting(formats.for_torch(graph), _memory_in_float64)
@@ -80,14 +100,12 @@ def _in_float64(graph: FuncGraph, inputs: Sequence[Any]) -> list[list[Any]]:
 
 def _memory_in_float64(graph: FuncGraph) -> float:
     """Torch unfolds the whole input of a convolution in float64, once for each tap."""
-    narrowest, unfolded = 4, 0
+    unfolded = 0
     for node in graph.all_cnodes():
-        if isinstance(node.abstract, AbstractTensor) and node.abstract.dtype.is_floating_point:
-            narrowest = min(narrowest, node.abstract.dtype.itemsize)
         if isinstance(op := node.callee, ConvBase):
             products = op.flops([arg.abstract for arg in node.args], node.abstract) // 2
             unfolded = max(unfolded, products // min(op.channels(node.args[1].tensor)))
-    return 8 * (memory_to_check(graph) / narrowest + unfolded)
+    return 8 * (memory_to_check(graph) / _narrowest(graph) + unfolded)
 
 
 def _wide_lowering(op: Primitive) -> Callable[..., Any]:

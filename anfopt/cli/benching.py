@@ -16,7 +16,7 @@ from ..check.compare import tolerance
 from ..check.engines import own_runtime, plain_file, torch_obstacle, tuned_file
 from ..check.measure import Job, Measurement, matmul_rate, measure, moved
 from ..check.reference import Reference, references
-from ..check.running import NotComparedError, Source
+from ..check.running import NotComparedError, Source, devices_of
 from ..check.samples import samples
 from ..errors import InputError, MismatchError
 from ..ir import FuncGraph
@@ -51,7 +51,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
         graphs, shapes = zip(
             *(_fixed(path, shape, max_shape, trust) for path in models), strict=True
         )
-        planned = {}
+        planned, devices = {}, {name for graph in graphs for name in devices_of(graph, device)}
         if plan.strategy is not None or plan.max_memory is not None or plan.tune:
             for number, (path, graph) in enumerate(zip(models, graphs, strict=True)):
                 step(f"{plan.activity} {path}")
@@ -59,6 +59,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                 notes += (
                     f"{path}: {d.detail}" for d in result.report.refusals if d.pass_name == "tune"
                 )
+                devices |= devices_of(result.graph, device)
                 planned[path] = Path(folder, f"optimized{number}.anf")
                 formats.save(result.graph, planned[path])
         step("Measuring the matmul rate")
@@ -70,7 +71,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
             inputs, outputs = Path(folder, f"inputs{first}"), Path(folder, "outputs")
             if first not in judges:
                 step(f"Picking an input for {path}")
-                judges[first] = _reference(graph, path, device, trust)
+                judges[first] = _reference(graph, path, device, frozenset(devices), trust)
                 notes += (f"{path}: {spot}" for spot in judges[first].blind_spots)
                 torch.save(judges[first].sample.inputs, inputs)
             work = summarize(graph).flops or 0
@@ -144,13 +145,13 @@ def _fixed(path: Path, shape: Shapes, max_shape: Shapes, trust: bool) -> tuple[F
     return with_shapes(graph, largest), {**shape, **largest}
 
 
-def _reference(graph: FuncGraph, path: Path, device: str, trust: bool) -> Reference:
+def _reference(
+    graph: FuncGraph, path: Path, device: str, devices: frozenset[str], trust: bool
+) -> Reference:
     """The file in its own runtime. It can be timed even on an input that shows no error."""
     run, runtime = plain_file(path, device, trust=trust), own_runtime(path, device)
-    in_onnx_runtime = runtime == "ONNX Runtime"
-    source = Source(
-        graph, f"{path} under {runtime}", lambda flat: run(moved(flat, device)), in_onnx_runtime
-    )
+    name, in_onnx_runtime = f"{path} under {runtime}", runtime == "ONNX Runtime"
+    source = Source(graph, name, lambda flat: run(moved(flat, device)), in_onnx_runtime, devices)
     try:
         return next(references(source))
     except NotComparedError:

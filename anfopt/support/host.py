@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import re
+import sys
+import threading
+from collections import Counter
 from pathlib import Path
 
 import psutil
 
+_SELF = Path("/proc/self")
+_SAMPLE_SECONDS = 0.002
+
 
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process can still take, within its container's limit."""
-    own = psutil.Process().memory_info().rss
+    own = _resident()
     room = [max(limit - max(own, used), 0) for limit, used in _container_limits(root)]
     return min([psutil.virtual_memory().available, *room])
 
@@ -39,22 +46,71 @@ def _used_in(group: Path) -> int:
 
 
 class ResidentMeter:
-    """Peak resident memory above what is held now, less memory-mapped files. Needs Linux."""
+    """Peak resident memory above what is held now, less memory-mapped files.
+
+    Linux keeps the peak. Elsewhere, and in sandboxes such as gVisor, a thread samples it, and may
+    miss one that lasts under a few milliseconds. Off Linux, mapped files count.
+    """
 
     def __init__(self) -> None:
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or a call would reuse freed heap, unseen
-        status = _status()
-        self._base = status["VmRSS"] - status["RssFile"]
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)  # or a call would reuse freed heap, unseen
+        self._base = _resident() - _mapped()
+        self._sampler: _Sampler | None = None
 
     def start(self) -> None:
-        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+        if self._sampler:
+            self._sampler.finish()
+        self._sampler = None if _reset_peak() else _Sampler()
 
     def peak(self) -> int:
-        status = _status()
-        return max(status["VmHWM"] - status["RssFile"] - self._base, 0)
+        """Ends what `start` began."""
+        most = self._sampler.finish() if self._sampler else _sizes("status")["VmHWM"]
+        return max(most - _mapped() - self._base, 0)
 
 
-def _status() -> dict[str, int]:
-    rows = [line.split() for line in Path("/proc/self/status").read_text().splitlines()]
-    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[-1] == "kB"}
+class _Sampler(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self._most, self._finished = _resident(), threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while not self._finished.wait(_SAMPLE_SECONDS):
+            self._most = max(self._most, _resident())
+
+    def finish(self) -> int:
+        self._finished.set()
+        self.join()
+        return max(self._most, _resident())
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _mapped() -> int:
+    """The resident bytes of mapped files, if the system says."""
+    if "RssFile" in (status := _sizes("status")):
+        return status["RssFile"]
+    maps = _sizes("smaps")
+    return maps["Rss"] - maps["Anonymous"]
+
+
+def _reset_peak() -> bool:
+    try:
+        with open(_SELF / "clear_refs", "r+") as file:
+            file.write("5")
+    except OSError:
+        return False
+    return "VmHWM" in _sizes("status")
+
+
+def _sizes(name: str) -> Counter[str]:
+    """The sum of each field of one of this process's files, which may not exist."""
+    sums, file = Counter[str](), _SELF / name
+    text = file.read_text(errors="replace") if file.exists() else ""
+    for field, size in re.findall(r"^(\w+):\s+(\d+) kB$", text, re.MULTILINE):
+        sums[field] += int(size) << 10
+    return sums

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -90,23 +89,22 @@ def enter_rank(device: str) -> str:
     return "cpu:gloo,cuda:nccl"
 
 
-def meter(device: str) -> CudaMeter | ResidentMeter | None:
-    """What measures the peak memory of calls on the device, if this system can."""
-    if is_gpu(device):
-        return CudaMeter()
-    return ResidentMeter() if sys.platform == "linux" else None
+def meter(device: str) -> CudaMeter | ResidentMeter:
+    """What measures the peak memory of calls on the device."""
+    return CudaMeter() if is_gpu(device) else ResidentMeter()
 
 
 class CudaMeter:
-    """Peak allocation above what is held now, on the CUDA device where it is largest."""
+    """Peak reserved memory above what is held now, on the CUDA device where it is largest."""
 
     def __init__(self) -> None:
         gc.collect()
-        self._base = [torch.cuda.memory_allocated(i) for i in range(torch.cuda.device_count())]
+        torch.cuda.empty_cache()  # or a call would reuse it, unseen
+        self._base = [torch.cuda.memory_reserved(i) for i in range(torch.cuda.device_count())]
 
     def start(self) -> None:
         for index, _ in enumerate(self._base):
             torch.cuda.reset_peak_memory_stats(index)
 
     def peak(self) -> int:
-        return max(torch.cuda.max_memory_allocated(i) - base for i, base in enumerate(self._base))
+        return max(torch.cuda.max_memory_reserved(i) - base for i, base in enumerate(self._base))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import tempfile
 import threading
@@ -17,7 +16,7 @@ from .. import formats
 from ..check.engines import tuned_runner
 from ..check.measure import Runner, matmul_rate, moved
 from ..check.reference import Reference, references
-from ..check.running import NotComparedError, Source, full_float32, memory_to_check, outputs_of
+from ..check.running import NotComparedError, Source, devices_of, memory_to_check, outputs_of
 from ..errors import AnfoptError, InputError
 from ..ir import to_text
 from ..ops.gradients import communicating_nodes
@@ -70,8 +69,7 @@ class _Tuner:
         self, planner: Planner, context: PassContext, default: Result, folder: Path
     ) -> None:
         self.planner, self.context, self.default, self.folder = planner, context, default, folder
-        placed = {node.device for node in default.graph.all_cnodes()}
-        self.devices = sorted({context.device, *filter(None, placed)})
+        self.devices = sorted(devices_of(default.graph, context.device))
         for device in self.devices:
             machine.require_present(device)
         self.decisions: list[Decision] = []
@@ -83,12 +81,7 @@ class _Tuner:
 
     def run(self) -> Result:
         start, context = timing.clock(), self.context
-        with contextlib.ExitStack() as stack:
-            gpus = machine.within_reach(self.devices)
-            stack.enter_context(torch.random.fork_rng(gpus))
-            stack.enter_context(torch.no_grad())
-            if gpus:
-                stack.enter_context(full_float32())
+        with torch.random.fork_rng(machine.within_reach(self.devices)), torch.no_grad():
             try:
                 best = self._first()
             except _Unfit as error:
@@ -136,7 +129,8 @@ class _Tuner:
                 raise _Unfit(f"a call takes {self.pace:.0f} s")
             return outputs
 
-        source = Source(self.default.source, _DEFAULT, paced, not self.context.target.is_tuned)
+        in_onnx_runtime, devices = not self.context.target.is_tuned, frozenset(self.devices)
+        source = Source(self.default.source, _DEFAULT, paced, in_onnx_runtime, devices)
         self.reference = next(references(source))
         self.inputs = self._placed(self.reference.sample.inputs)
         return _Trial(

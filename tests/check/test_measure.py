@@ -1,13 +1,18 @@
 import functools
 import importlib
+import mmap
 import sys
+import threading
+import time
 
 import pytest
 import torch
 
 from anfopt.check.measure import Job, measure
 from anfopt.errors import ModelError
+from anfopt.support import host
 from anfopt.support.host import available_memory
+from anfopt.target import machine
 
 MIB = 1 << 20
 ENGINES = """
@@ -31,6 +36,15 @@ def known(folder, device):
 
     return run
 
+def sandboxed(folder, device):
+    "As under gVisor: no clear_refs, and a status that has only the present size."
+    from anfopt.support import host
+    host._SELF = folder / "proc"
+    host._SELF.mkdir()
+    (host._SELF / "status").write_text("Name:\\tpython\\nVmSize:\\t9 kB\\nVmRSS:\\t5 kB\\n")
+    (host._SELF / "smaps").symlink_to("/proc/self/smaps")
+    return known(folder, device)
+
 def killed(device):
     os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -45,14 +59,37 @@ def engines(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_working_memory_is_scratch_and_output_alone(engines, tmp_path):
+@pytest.mark.parametrize("name", ["known", "sandboxed"])
+def test_working_memory_is_scratch_and_output_alone(engines, tmp_path, name):
     (tmp_path / "mapped").write_bytes(bytes(40 * MIB))
     torch.save([torch.tensor(3.0)], tmp_path / "inputs")
     torch.save([torch.full((48 << 18,), 2.0)], tmp_path / "want")
-    engine = functools.partial(engines.known, tmp_path)
+    engine = functools.partial(getattr(engines, name), tmp_path)
     got = measure(Job("known", engine, tmp_path / "inputs", reference=tmp_path / "want"))
     assert got.memory == pytest.approx(112 * MIB, abs=8 * MIB)
     assert got.error == 0.5
+
+
+def test_a_peak_is_found_with_no_files_of_linux(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "_SELF", tmp_path / "absent")
+    meter, threads = host.ResidentMeter(), threading.active_count()
+    for size in (64 * MIB, 16 * MIB):
+        meter.start()
+        with mmap.mmap(-1, size) as scratch:
+            scratch[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+            time.sleep(0.2)
+        assert meter.peak() == pytest.approx(size, abs=8 * MIB)
+    assert threading.active_count() == threads
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_what_the_allocator_keeps_counts():
+    torch.empty(256 * MIB, dtype=torch.uint8, device="cuda:0")  # its cache must not hide a call
+    meter = machine.meter("cuda:0")
+    meter.start()
+    for size in (96 * MIB, 128 * MIB):  # the second does not fit where the first was
+        torch.empty(size, dtype=torch.uint8, device="cuda:0")
+    assert meter.peak() == 224 * MIB
 
 
 def test_a_killed_process_is_explained(engines, tmp_path):

@@ -22,7 +22,6 @@ from anfopt.ops.formulas import FLOATS
 from anfopt.runtime.cuda.fused import TritonRunner, jit_function
 from anfopt.runtime.devices import device_named
 from anfopt.target import Target
-from anfopt.target.machine import CudaMeter
 from anfopt.testing import assert_equivalent
 from anfopt.testing.assertions import run_flat
 
@@ -166,10 +165,11 @@ def test_threads_memory_and_determinism_on_a_gpu(fused):
     inputs = [torch.randn(4, 1 << 22, device="cuda:0") * scale for scale in range(1, 9)]
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda x: assert_equivalent(source, module, [x]), inputs))
-    meter = CudaMeter()
-    meter.start()
+    held = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
     module(inputs[0])
-    assert meter.peak() <= peak_memory(graph, Target("cuda:0")) + 4096  # the allocator rounds up
+    used = torch.cuda.max_memory_allocated() - held
+    assert used <= peak_memory(graph, Target("cuda:0")) + 4096  # the allocator rounds up
     try:
         torch.use_deterministic_algorithms(True)
         assert all(torch.equal(module(inputs[0]), module(inputs[0])) for _ in range(5))
