@@ -1,17 +1,22 @@
 """Settings for the whole suite. `HYPOTHESIS_PROFILE=long` searches widely, from a fresh seed."""
 
+import importlib.util
 import os
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
-_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
-settings.register_profile("long", max_examples=1000, derandomize=False, print_blob=True, **_COMMON)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+if importlib.util.find_spec("hypothesis"):  # `make gpu` runs with what a machine has
+    from hypothesis import HealthCheck, settings
+
+    _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", max_examples=40, derandomize=True, **_COMMON)
+    settings.register_profile(
+        "long", max_examples=1000, derandomize=False, print_blob=True, **_COMMON
+    )
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
