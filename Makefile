@@ -3,8 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COUNT ?= 1000
 SEED ?= 1
+DEVICE ?= cuda
+JSON ?= build/gpu.json
+# `make gpu` installs nothing. It takes PYTHON if that is given, or else the venv's if there is one.
+PRESENT := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
 
-.PHONY: demo test coverage long-run lint bench
+.PHONY: demo test coverage long-run lint bench gpu
 
 demo: $(BIN)/anfopt
 	$(BIN)/anfopt demo
@@ -29,6 +33,9 @@ lint: $(BIN)/pytest
 bench: $(BIN)/anfopt
 	$(BIN)/pip install -e '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu:
+	$(PRESENT) -m benchmarks.gpu --device $(DEVICE) --json "$(JSON)" $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
