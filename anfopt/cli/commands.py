@@ -109,9 +109,9 @@ def run(
 ) -> None:
     """Run a model on the tuned runtime.
 
-    With --strategy, --max-memory, --device, --shape or --tune it is optimized first; otherwise it
-    runs as it is. Inputs and outputs are memory-mapped. With --ranks, or under torchrun, it is
-    always planned, and each rank computes its own rows.
+    With any of the planning options it is optimized first. Otherwise a fixed model runs as it is,
+    and a dynamic one is planned for its input. Inputs and outputs are memory-mapped. With --ranks,
+    or under torchrun, it is always planned, and each rank computes its own rows.
     """
     files, launched = inputs or (), "TORCHELASTIC_RUN_ID" in os.environ
     if ranks and launched:

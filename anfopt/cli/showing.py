@@ -23,9 +23,12 @@ from ..ir import (
 from ..ir.abstract import described
 from ..ops import node_type
 from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
+from ..pipeline.orders import Orders, has_orders
 from ..pipeline.running import DEFAULT_PASSES, available_passes, options_of, passes_in
+from ..pipeline.sized import Sized
 from ..support.sizes import format_flops, format_size
 from ..support.suggest import shape_flags
+from ..target import CPU
 from .terminal import say, table
 
 
@@ -41,14 +44,17 @@ def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
         say()
     summary = summarize(root)
     say(f"{summary.nodes} nodes, {format_size(summary.weights)} of weights")
+    if has_orders(root):
+        say(f"The tuned runtime splits it for the size of each call: {Orders.of(root).summary}")
     if unfixed := unfixed_inputs(root):
         say(f"For FLOPs and memory, pass {shape_flags(unfixed)}")
     elif summary.unbounded:
         say(f"No FLOPs or memory: the size of {summary.unbounded!r} depends on the data")
     else:
         say(f"{format_flops(summary.flops)} FLOPs")
+        tuned = summarize(Sized(root).planned({}), CPU) if has_orders(root) else summary
         say(
-            f"Predicted working memory: {format_size(summary.memory_tuned)} on the tuned runtime, "
+            f"Predicted working memory: {format_size(tuned.memory_tuned)} on the tuned runtime, "
             f"{format_size(summary.memory_plain)} in the file's own runtime"
         )
 

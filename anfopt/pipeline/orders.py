@@ -13,8 +13,9 @@ from ..ir import FuncGraph
 from ..passbase import Pass
 from ..strategy.file import load_strategy, strategy_data
 from ..strategy.model import Strategy
+from ..support.sizes import format_size
 from .running import DEFAULT_PASSES, make_pass
-from .sizes import Sizes
+from .sizes import Sizes, described
 
 KEY = "orders"
 VERSION = 1
@@ -53,6 +54,13 @@ class Orders:
             raise ModelError(
                 f"the budget and the strategy stored in {graph.name!r} cannot be read: {cause}"
             ) from error
+
+    @property
+    def summary(self) -> str:
+        aims = ["by its strategy"] if self.strategy else []
+        if self.max_memory:
+            aims.append(f"within {format_size(self.max_memory)} up to {described(self.max_shape)}")
+        return ", ".join(aims) or "for speed"
 
     def recorded_in(self, graph: FuncGraph) -> FuncGraph:
         fields = {

@@ -14,6 +14,7 @@ from ..ir import FuncGraph
 from ..ops import Loop
 from ..ops.tracers import is_traced, unwatched
 from ..signature.model import Signature
+from ..support.collector import uncollected
 from ..support.recent import Recent
 from .buffers import is_opaque
 from .compiler import Compiler
@@ -86,7 +87,7 @@ class _BySize:
 
     def _made(self, shapes: Mapping[str, Sequence[int]] | None) -> _Programs:
         assert self._planner is not None
-        with unwatched(), torch.inference_mode(False), torch.no_grad():
+        with unwatched(), uncollected(), torch.inference_mode(False), torch.no_grad():
             return _Programs(self._planner(shapes), self._device, self._store)
 
     def __deepcopy__(self, memo: object) -> Self:

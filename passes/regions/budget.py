@@ -42,9 +42,9 @@ SHRINKS, LEAST_SHRINK = (0.4, 0.85), 0.97
 PARKED_SHARE = 1 / 8
 """A tensor that takes more than this of the budget is tried in host memory."""
 
-SAME_SIZE, OUTGROWN = 1.5, 16
+SAME_SIZE, OUTGROWN = 1.5, 64
 """Inputs that differ by the first factor take the same plan. One that is larger by the second than
-any that was searched for may have to keep tensors that made no difference there."""
+any that was searched for, or the first to be streamed, may gain from keeping other tensors."""
 
 POOR, SEARCH_SECONDS = 1.5, 0.5
 """Another size's plan is poor if the budget slows it by this factor, or by what a search takes."""
@@ -139,8 +139,10 @@ class Fitter:
             return False
         free = Limits(math.inf, math.inf)
         fastest = self.job.planner.plan(self.job.start, self.job.host, free).seconds
-        outgrown = min(self.earlier) > OUTGROWN and plan.seconds > SEARCH_SECONDS
-        return outgrown or plan.seconds > min(POOR * fastest, fastest + SEARCH_SECONDS)
+        streamed = any(any(each.tiles.values()) for each in self.earlier.values())
+        if plan.seconds > SEARCH_SECONDS and (not streamed or min(self.earlier) > OUTGROWN):
+            return True
+        return plan.seconds > min(POOR * fastest, fastest + SEARCH_SECONDS)
 
     def _as_it_was(self) -> Built | None:
         """A larger input's plan with its own tiles, in which this one takes no more memory."""
