@@ -23,13 +23,15 @@ from torch.multiprocessing.spawn import start_processes
 from .. import formats
 from ..distributed.agreement import agreeing
 from ..distributed.inference import shard_inference
+from ..distributed.inputs import same_inputs
 from ..errors import AnfoptError, InputError, RankError
 from ..pipeline.arguments import default_device, shapes_of, with_shapes
 from ..support.files import replacing
 from ..support.host import available_memory
 from ..support.progress import shown_by
 from ..support.sizes import format_flops, format_size
-from ..target.machine import device_of_rank, enter_rank, require_present
+from ..target.machine import require_present
+from ..target.ranks import device_of_rank, enter_rank
 from .failures import explained
 from .inputs import read_inputs
 from .optimizing import print_refusals
@@ -40,8 +42,6 @@ from .terminal import complain, progress, say, table
 
 _RANK_BYTES = 128 << 20
 """Less than a process takes just to import torch."""
-
-_SAMPLES = 256
 
 _GRACE = 1.0
 """Seconds that the other ranks get to say why they stopped, once one has."""
@@ -152,10 +152,10 @@ def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder:
 def _serve(run: Run, local_rank: int, target: Path | None, **meeting: Any) -> None:
     device = run.device(local_rank)
     require_present(device)
-    backends = enter_rank(device)
+    enter_rank(device)
     timeout = datetime.timedelta(seconds=run.timeout)
     try:
-        dist.init_process_group(backends, timeout=timeout, **meeting)
+        dist.init_process_group("gloo", timeout=timeout, **meeting)
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         raise RankError(f"the ranks did not meet within {run.timeout} s: {cause}") from error
@@ -185,8 +185,7 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
         step(f"Planning for {dist.get_world_size()} ranks")
         shape = shapes_of(graph, inputs)
         module = shard_inference(graph, shape=shape, mapped_outputs=True, **keywords)
-        with agreeing() as facts:
-            facts["different inputs"] = repr(list(map(_sampled, inputs)))
+        same_inputs(module.source, lambda: inputs)
         if first and target:
             print_refusals(module.report, complain)
             step("Running")
@@ -203,14 +202,6 @@ def _run_rank(run: Run, device: str, target: Path | None) -> None:
         ]
         table(["rank", "FLOPs", "memory", "sent"], cells)
         print_arrays(arrays)
-
-
-def _sampled(value: Any) -> Any:
-    """Enough to tell another host's stale file, without reading all of it."""
-    if not isinstance(value, torch.Tensor) or not value.dim() or not value.numel():
-        return value
-    places = torch.arange(_SAMPLES) * (value.numel() - 1) // (_SAMPLES - 1)
-    return value[torch.unravel_index(places, value.shape)].tolist()
 
 
 @contextlib.contextmanager

@@ -142,11 +142,8 @@ class TunedModule(torch.nn.Module):
         """
         if torch.compiler.is_dynamo_compiling():
             return list(torch.compiler.disable(self.run_flat)(inputs, out))
-        if torch.is_autocast_enabled("cpu"):  # each kernel was picked for its operands' types
-            with torch.autocast("cpu", enabled=False):
-                return self.run_flat(inputs, out)
         given, programs = out or {}, self._programs.taking(inputs)
-        with torch.no_grad():
+        with torch.no_grad(), torch._C._DisableAutocast():  # kernels suit their operands' types
             result = programs.suiting(inputs).run(list(inputs), given)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):

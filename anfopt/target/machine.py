@@ -77,19 +77,6 @@ def cache_size(device: str) -> int | None:
     return int(_L3.read_text().strip().removesuffix("K")) << 10 if _L3.exists() else None
 
 
-def device_of_rank(first: str, local_rank: int) -> str:
-    """The ranks of a host take its GPUs in turn from the `first`, and share its CPU."""
-    return f"cuda:{int(first.partition(':')[2]) + local_rank}" if is_gpu(first) else first
-
-
-def enter_rank(device: str) -> str:
-    """Make `device` this process's own. Returns the backends of a process group that uses it."""
-    if not is_gpu(device):
-        return "gloo"
-    torch.cuda.set_device(device)
-    return "cpu:gloo,cuda:nccl"
-
-
 def meter(device: str) -> CudaMeter | ResidentMeter:
     """What measures the peak memory of calls on the device."""
     return CudaMeter() if is_gpu(device) else ResidentMeter()

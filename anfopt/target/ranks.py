@@ -1,4 +1,4 @@
-"""The device that a rank means."""
+"""Which device each rank computes on."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from .devices import parse_device
+from .devices import is_gpu, parse_device
 
 
 def own_device(text: str) -> str:
@@ -16,3 +16,14 @@ def own_device(text: str) -> str:
     if text.strip().lower() == "cuda" and name == "cuda:0" and number.isdecimal():
         return f"cuda:{int(number) % max(torch.cuda.device_count(), 1)}"
     return name
+
+
+def device_of_rank(first: str, local_rank: int) -> str:
+    """The ranks of a host take its GPUs in turn from the `first`, and share its CPU."""
+    return f"cuda:{int(first.partition(':')[2]) + local_rank}" if is_gpu(first) else first
+
+
+def enter_rank(device: str) -> None:
+    """Make `device` this process's own."""
+    if is_gpu(device):
+        torch.cuda.set_device(device)

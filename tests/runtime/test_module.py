@@ -129,6 +129,19 @@ def test_placement_on_fake_gpus(places, default, monkeypatch):
         assert (str(y.device), seen.devices) == (default, set(places))
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs torch's CUDA build")
+def test_autocast_on_a_gpu_leaves_the_types_as_they_were_exported(monkeypatch):
+    graph = next(placed(["cuda:0"]))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        module = anfopt.to_module(graph, "cuda:0")
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            assert module(torch.empty(SHAPE)).dtype == torch.float32
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+
+
 def test_one_module_serves_several_threads():
     module, reference = anfopt.to_module(list(placed(["cpu"]))[-1]), model()
     inputs = torch.randn(8, *SHAPE)

@@ -63,3 +63,14 @@ def test_a_gpu_streams_from_and_to_the_host(plan, monkeypatch):
     got = module(x)
     assert torch.cuda.max_memory_allocated() - before <= 2 << 20
     assert got.device.type == "cpu" and relative_error(got, want) < 1e-4
+
+
+@pytest.mark.cuda
+def test_later_calls_reserve_no_more_of_a_gpu():
+    graph, x, _ = case(1024)
+    graph = anfopt.optimize(graph, device="cuda", strategy=STRATEGIES[0]).graph
+    module, reserved = anfopt.to_module(graph, "cuda"), []
+    for _ in range(8):
+        module(x)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[2]
