@@ -23,7 +23,7 @@ from ..ir import (
 )
 from ..ir.size import UNNAMED, Dim, Extent, Size, product
 from ..ir.symbolic import symbols_in
-from ..ops import Cast, Expand, Flip, OnnxOp
+from ..ops import Cast, Expand, Flip, OnnxOp, Sizes
 from ..ops.layout import onnx_rows
 from . import spellings as spelled
 
@@ -161,6 +161,9 @@ class Shapes:
             if (dims := self.dims(node.args[0])) is None:
                 return None
             return product(dims) if kind == "onnx.Size" else dims[op.get("start") : op.get("end")]
+        if isinstance(op, Sizes):
+            places = zip(map(self.dims, node.args), op.axes, strict=True)
+            return op.values([(dims or ())[axis] for dims, axis in places])
         args: list[Any] = [
             arg.value if isinstance(arg, ValueNode) and type(arg.value) is int else self.values(arg)
             for arg in node.args

@@ -12,11 +12,13 @@ import ast
 import functools
 import hashlib
 import math
+import operator
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
-from .errors import ModelError
+from .errors import ModelError, ShapeError
 from .symbolic import parsed
 
 UNNAMED = "unk__"
@@ -91,6 +93,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 def dims_equal(a: Dim, b: Dim) -> bool:
     """Whether two extents are sure to be equal, however their files spell them."""
     return a is not None and b is not None and (a == b or a - b == 0)
+
+
+def may_be_zero(size: Dim) -> bool:
+    """Whether it is unknown or may count selected elements, as unnamed and unbacked sizes do."""
+    return size is None or bool(re.search(rf"\b({UNNAMED}|u)[0-9a-f]+\b", str(size)))
 
 
 def _computed(operation: Callable[[_Terms, _Terms], _Terms], a: Extent, b: Extent) -> Extent:
@@ -229,3 +236,64 @@ def _read(node: ast.expr) -> _Terms:
         case ast.BinOp(left, operator, right):
             return _OPERATIONS[type(operator)](_read(left), _read(right))
     raise KeyError(node)
+
+
+def greatest(a: Extent, b: Extent) -> Extent:
+    """The larger of two sizes whose symbols are never negative."""
+    return a if _at_least(a, b) else b if _at_least(b, a) else Size(f"Max({a}, {b})")
+
+
+def least(a: Extent, b: Extent) -> Extent:
+    return b if _at_least(a, b) else a if _at_least(b, a) else Size(f"Min({a}, {b})")
+
+
+def _at_least(a: Extent, b: Extent) -> bool:
+    try:
+        terms = _minus(_terms(a), _terms(b))
+    except OverflowError:
+        return False
+    return all(c > 0 and "-" not in "".join(factors) for factors, c in terms.items())
+
+
+ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mult": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "Max": greatest,
+    "Min": least,
+}
+"""The operations of `evaluated`, on extents."""
+
+
+def evaluated(
+    size: Extent,
+    symbols: Mapping[str, Any],
+    apply: Callable[[str, Any, Any], Any] = lambda name, a, b: ARITHMETIC[name](a, b),
+) -> Any:
+    """A size with other values for its symbols, which `apply` computes with beside ints.
+
+    Raises ShapeError for a symbol that is not given, and for more than ARITHMETIC.
+    """
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(int() as number):
+                return number
+            case ast.Name(name) if name in symbols:
+                return symbols[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return value(ast.BinOp(ast.Constant(0), ast.Sub(), operand))
+            case ast.BinOp(left, kind, right) if type(kind).__name__ in ARITHMETIC:
+                name, a, b = type(kind).__name__, value(left), value(right)
+            case ast.Call(ast.Name("Max" | "Min" as name), [left, right]):
+                a, b = value(left), value(right)
+            case _:
+                raise ShapeError(f"the size {size} cannot be computed")
+        return ARITHMETIC[name](a, b) if type(a) is type(b) is int else apply(name, a, b)
+
+    try:
+        return size if isinstance(size, int) else value(parsed(size))
+    except (ModelError, ArithmeticError, RecursionError) as error:
+        raise ShapeError(f"the size {size} cannot be computed") from error

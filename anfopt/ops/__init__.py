@@ -17,24 +17,27 @@ from .collectives import (
 )
 from .conv import Conv, ConvBase, ConvTranspose, is_depthwise
 from .evaluate import evaluate, inline
-from .expand import Expand
+from .expand import Expand, ExpandTo
 from .foreign import Foreign
 from .foreign_onnx import OnnxOp
 from .gradients import ReduceGradient
 from .groups import Group
-from .interpolate import Resize, Sampling
+from .interpolate import Resize
 from .lanes import ArgReduce, LayerNorm, Softmax
-from .layout import Concat, Flip, Slice
+from .layout import Concat, Crop, Flip, Slice
 from .loop import Loop, Stage, Window
 from .matrix import Linear, MatMul
+from .measures import Ruler, Sizes
 from .norm import BatchNorm, GroupNorm, Normalize, NormTerms
 from .open_loop import OpenLoop
 from .pad import Border, Pad
 from .pieces import node_type, piece_of, rows_of
 from .pointwise import Pointwise
 from .pool import AvgPool, MaxPool
-from .reshape import Permute, Reshape
+from .rescale import Rescale
+from .reshape import Permute, Regroup, Reshape
 from .resize import Upsample
+from .sampling import Sampling
 from .shuffle import PixelShuffle, PixelUnshuffle
 from .state import Effects, InitialState, UpdateState
 from .statistics import MergeMoments, Moments, Reduce, Reduction
@@ -56,8 +59,10 @@ __all__ = [
     "Conv",
     "ConvBase",
     "ConvTranspose",
+    "Crop",
     "Effects",
     "Expand",
+    "ExpandTo",
     "Flip",
     "Foreign",
     "Group",
@@ -90,10 +95,14 @@ __all__ = [
     "ReduceScatter",
     "Reduction",
     "Refusal",
+    "Regroup",
+    "Rescale",
     "Reshape",
     "Resize",
+    "Ruler",
     "Sampling",
     "Send",
+    "Sizes",
     "Slice",
     "Softmax",
     "Stage",

@@ -138,6 +138,10 @@ class Op(Primitive):
         """New nodes that compute `node` and that regions can pass through, if it needs them."""
         return None
 
+    def settled(self, node: CNode) -> AnfNode | None:
+        """For an operator of dynamic sizes: what stands for `node`, if they are now fixed."""
+        return None
+
     has_queries: ClassVar[bool] = False
     """Whether the rows of its result are the queries of an attention, which can be cut as H."""
 

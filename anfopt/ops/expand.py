@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, Parameter, Shares
-from .base import Inputs, Piece, put, require, tensors
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Dim, Parameter, Shares
+from ..ir.abstract import dims_agree
+from ..ir.size import dims_equal
+from .base import Inputs, Need, Piece, fixed, put, require, tensors
 from .foreign import Foreign, Literal
 from .layout import Concat
+from .measures import aten_size
 from .pointwise import broadcast, broadcast_needs
 from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
-from .reshape import reshaped
-from .source import AtenCall, OnnxCall
-from .writer import OnnxWriter, Value
+from .reshape import REST, RULED, reshaped
+from .source import AtenCall, OnnxCall, SourceCall
+from .writer import AtenWriter, OnnxWriter, Value
 
 
 @attrs.frozen
@@ -45,7 +49,10 @@ class Expand(Portable):
     def from_aten(cls, call: AtenCall) -> Found:
         if call.x.abstract == call.result and None not in call.result.dims:
             return call.x
-        spread = call.emit(cls(call.result.sizes), call.x)
+        if call.name == "repeat":
+            pairs = zip(call.x.tensor.dims[::-1], call["repeats"][::-1], strict=False)
+            require(all(1 in pair for pair in pairs), "it tiles")
+        spread = expanded(call, call.x, call.result.dims)
         # A repeat of axes with one row is a broadcast, but its result is dense.
         return call.emit(Concat(0), spread) if call.name == "repeat" else spread
 
@@ -54,10 +61,72 @@ class Expand(Portable):
         if call.for_torch:
             return call.foreign("expand.default", call.x, [*map(call.size, call.result.dims)])
         same = call.x.tensor.shape == call.result.dims
-        return call.x if same else call.emit(cls(call.result.sizes), call.x)
+        return call.x if same else expanded(call, call.x, call.result.dims)
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         return out.op("Expand", x, self.shape)
+
+
+@attrs.frozen
+class ExpandTo(Portable):
+    """An Expand that holds no dynamic extent. Operands: input, and a Ruler for each RULED.
+
+    Where `shape` has REST, the operand's extent stays.
+    """
+
+    shape: tuple[int, ...]
+
+    shares = Shares.FIRST
+    type_name = "Expand"
+
+    def _sizes(self, rulers: Iterable[Any], kept: Any) -> list[Any]:
+        given = iter(rulers)
+        return [next(given) if n == RULED else kept if n == REST else n for n in self.shape]
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        x, *rulers = tensors(inputs, 1 + self.shape.count(RULED))
+        added = len(self.shape) - x.rank
+        fits = added >= 0 and REST not in self.shape[:added] and min((0, *self.shape)) >= RULED
+        require(fits and all(r.rank == 1 for r in rulers), f"cannot expand {x.shape}")
+        dims = self._sizes((ruler.dims[0] for ruler in rulers), None)
+        for axis, size in enumerate(x.dims, added):
+            dims[axis] = size if self.shape[axis] == REST else dims[axis]
+            require(size == 1 or dims_agree(size, dims[axis]), f"cannot expand {x.shape}")
+        return AbstractTensor(x.dtype, tuple(dims))
+
+    def lower(self, x: torch.Tensor, *rulers: torch.Tensor) -> Any:
+        return x.expand(self._sizes((ruler.shape[0] for ruler in rulers), -1))
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        needs = [*broadcast_needs(axis, lo, hi, inputs[:1], output.rank)]
+        ruled = (i for i, n in enumerate(self.shape) if n == RULED)
+        needs += [Need(0, lo, hi) if i == axis else None for i in ruled]
+        op = ExpandTo(put(self.shape, axis, hi - lo)) if self.shape[axis] >= 0 else self
+        return Piece(op, tuple(needs), lo, hi)
+
+    def settled(self, node: CNode) -> AnfNode | None:
+        is_fixed = node.tensor.is_static and node.args[0].tensor.is_static
+        return node.like(Expand(node.tensor.sizes), node.args[:1]) if is_fixed else None
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value, *rulers: Value) -> Value:
+        return out.op("Expand", x, out.vector(self._sizes((out.extent(r, 0) for r in rulers), 1)))
+
+    def to_aten(self, out: AtenWriter, result: AbstractTensor, x: Any, *rulers: Any) -> Any:
+        sizes = self._sizes((aten_size(out, ruler, 0) for ruler in rulers), -1)
+        return out.call("aten", "expand.default", (x, sizes), {}, result)
+
+
+def expanded(call: SourceCall[Any], x: AnfNode, dims: Sequence[Dim]) -> AnfNode:
+    """`x`, broadcast to another shape."""
+    if x.tensor.is_static and all(isinstance(n, int) for n in dims):
+        return call.emit(Expand(tuple(map(fixed, dims))), x)
+    own = (*[None] * (len(dims) - x.tensor.rank), *x.tensor.dims)
+    shape = tuple(
+        REST if dims_equal(old, new) else new if isinstance(new, int) else RULED
+        for old, new in zip(own, dims, strict=True)
+    )
+    rulers = (call.ruler(n) for n, mark in zip(dims, shape, strict=True) if mark == RULED)
+    return call.emit(ExpandTo(shape), x, *rulers)
 
 
 @rule(ATEN, "full_like zeros_like ones_like new_full new_zeros new_ones")
@@ -68,15 +137,15 @@ def _filled(call: AtenCall) -> Found:
     if not isinstance(value, int | float) or not dense:
         return None
     one = torch.full((), value, dtype=call.result.dtype, device="cpu")
-    return call.emit(Expand(call.result.sizes), Parameter.weight("constant", one))
+    return expanded(call, Parameter.weight("constant", one), call.result.dims)
 
 
 @rule(ATEN, "repeat_interleave")
 def _repeat_interleave(call: AtenCall) -> Found:
-    axis, (times,), sizes = call.axis("dim") + 1, call.ints("repeats"), call.x.tensor.sizes
+    axis, (times,), sizes = call.axis("dim") + 1, call.ints("repeats"), call.x.tensor.dims
     single = reshaped(call, call.x, (*sizes[:axis], 1, *sizes[axis:]))
-    spread = call.emit(Expand((*sizes[:axis], times, *sizes[axis:])), single)
-    return reshaped(call, call.emit(Concat(0), spread), call.result.sizes)
+    spread = expanded(call, single, (*sizes[:axis], times, *sizes[axis:]))
+    return reshaped(call, call.emit(Concat(0), spread), call.result.dims)
 
 
 @rule(ONNX_AS_ATEN, "Tile")

@@ -9,71 +9,24 @@ from fractions import Fraction
 from typing import Any
 
 import attrs
-import numpy as np
 import torch
 
-from ..ir import Abstract, AbstractTensor, Dim, Record, as_tensor
+from ..ir import Abstract, AbstractTensor, as_tensor
 from .base import Inputs, Need, Piece, fixed, passed_through, put, require, spatial_axes, tensors
 from .foreign import Foreign
 from .portable import ATEN_AS_ONNX, Found, Portable, rule
+from .resize_onnx import resized, written
+from .sampling import COORDINATES, ROUNDINGS, TAPS, Sampler, Sampling
 from .source import AtenCall, OnnxCall
 from .take import taken
 from .writer import OnnxWriter, Value
 
-_TAPS = {"nearest": range(1), "linear": range(2), "cubic": range(-1, 3)}
-"""The input rows that an output row reads, counted from the one that its position rounds to."""
-
-_CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
-_COORDINATES = (*_CENTRED, "align_corners", "asymmetric")
-_ROUNDINGS = {
-    "floor": (0.0, torch.floor),
-    "ceil": (0.0, torch.ceil),
-    "round_prefer_floor": (-0.5, torch.ceil),
-    "round_prefer_ceil": (0.5, torch.floor),
-}
 _LONGEST_PERIOD = 64
 
 
 @attrs.frozen
-class Sampling(Record):
-    """An axis of `size` rows becomes one of `resized`. Positions are divided by `scale`, which is
-    `resized / size` where it is None.
-
-    A piece has a `window`: the first row that it makes, the row after its last, and the first
-    input row that it is given. Beyond the rows given, the nearest of them repeats.
-    """
-
-    size: int
-    resized: int
-    scale: float | None = None
-    window: tuple[int, int, int] | None = None
-
-    @property
-    def bounds(self) -> tuple[int, int, int]:
-        return self.window or (0, self.resized, 0)
-
-    @property
-    def rows(self) -> int:
-        """How many rows are made."""
-        return self.bounds[1] - self.bounds[0]
-
-
-@attrs.frozen
-class Resize(Portable):
-    """Interpolates (batch, channel, *spatial), with no antialiasing.
-
-    `mode` is "nearest", "linear" or "cubic". `coordinates`, `rounding` (of "nearest") and
-    `cubic_a` are ONNX's. Torch's nearest is "asymmetric" with "floor", and its nearest-exact is
-    "half_pixel" with "round_prefer_ceil". Positions are rounded as torch's kernels round them or,
-    if `divided`, as ONNX Runtime does: it divides by the scale, in float32.
-    """
-
-    axes: tuple[Sampling, ...]
-    mode: str = "linear"
-    coordinates: str = "half_pixel"
-    rounding: str = "floor"
-    cubic_a: float = -0.75
-    divided: bool = False
+class Resize(Sampler, Portable):
+    """Interpolates (batch, channel, *spatial), with no antialiasing."""
 
     aten_names = (
         "upsample_nearest{n}d",
@@ -88,9 +41,9 @@ class Resize(Portable):
     def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
         require(3 <= x.rank == len(self.axes) + 2 <= 5, "needs one Sampling per spatial axis")
-        require(self.mode in _TAPS, f"unknown mode {self.mode!r}")
-        require(self.coordinates in _COORDINATES, f"unknown coordinates {self.coordinates!r}")
-        require(self.rounding in _ROUNDINGS, f"unknown rounding {self.rounding!r}")
+        require(self.mode in TAPS, f"unknown mode {self.mode!r}")
+        require(self.coordinates in COORDINATES, f"unknown coordinates {self.coordinates!r}")
+        require(self.rounding in ROUNDINGS, f"unknown rounding {self.rounding!r}")
         require(self.mode == "nearest" or x.dtype.is_floating_point, "needs floats")
         for size, s in zip(x.dims[2:], self.axes, strict=True):
             positive = min(s.size, s.resized, s.rows) > 0 and (s.scale is None or s.scale > 0)
@@ -101,7 +54,7 @@ class Resize(Portable):
 
     def lower(self, x: torch.Tensor) -> Any:
         """Torch's kernel does the axes that it can; the others gather their rows."""
-        dtype, kernel = x.dtype, self._kernel(x.dtype)
+        dtype, kernel = x.dtype, self.kernel(x.dtype)
         plans = self._plans(x.shape, dtype)
         for axis, s in enumerate(self.axes, 2):
             if axis not in plans:
@@ -118,7 +71,7 @@ class Resize(Portable):
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis < 2:
             return passed_through(self, axis, lo, hi, inputs)
-        s, taps = self.axes[axis - 2], _TAPS[self.mode]
+        s, taps = self.axes[axis - 2], TAPS[self.mode]
         start, _, offset = s.bounds
         alone = attrs.evolve(self, axes=(attrs.evolve(s, window=None),))
         rows, period = _table(alone, output.dtype)
@@ -143,7 +96,7 @@ class Resize(Portable):
         return spatial_axes(output, len(self.axes))
 
     def flops(self, inputs: Inputs, output: Abstract) -> int:
-        taps: int = len(_TAPS[self.mode]) ** len(self.axes)
+        taps: int = len(TAPS[self.mode]) ** len(self.axes)
         return 2 * taps * as_tensor(output).numel if taps > 1 else 0
 
     def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
@@ -174,79 +127,9 @@ class Resize(Portable):
         plans = {
             axis: plan
             for axis, s in enumerate(self.axes, 2)
-            if self._kernel(dtype) and (plan := self._for_kernel(s, sizes[axis], dtype))
+            if self.kernel(dtype) and (plan := self._for_kernel(s, sizes[axis], dtype))
         }
         return plans if self.mode == "nearest" or len(plans) == len(self.axes) else {}
-
-    def _step(self, s: Sampling) -> float:
-        """Input rows per output row."""
-        if self.coordinates == "align_corners":
-            return (s.size - 1) / (s.resized - 1) if s.resized > 1 else 0.0
-        return 1 / s.scale if s.scale else s.size / s.resized
-
-    def positions(
-        self, s: Sampling, dtype: torch.dtype, device: torch.device
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each row made, the input row that its position rounds to, and how far past it is."""
-        wide = torch.float64 if dtype == torch.float64 else torch.float32
-        step = self._step(s) if wide == torch.float64 else _single(self._step(s))
-        rows = torch.arange(*s.bounds[:2], dtype=torch.float64, device=device)
-        if self.divided:
-            exact = self._quotients(s, rows.float())
-        elif self.coordinates not in _CENTRED:
-            exact = rows * step
-        elif self.coordinates == "pytorch_half_pixel" and s.resized == 1:
-            exact = rows
-        else:
-            exact = (rows + 0.5) * step - 0.5
-            if self.coordinates == "half_pixel_symmetric":
-                exact = exact + (s.size - s.resized * self._step(s)) / 2
-        position = exact.to(wide)  # rounded once, as by a fused multiply-add
-        shift, rounded = _ROUNDINGS[self.rounding if self.mode == "nearest" else "floor"]
-        if self.divided and shift:  # ONNX Runtime takes what is this near to be a tie
-            tie = position.floor() + 0.5
-            position = torch.where((position - tie).abs() <= 1e-6, tie, position)
-        row = rounded((position + shift).float())
-        return row.long(), (position - row).clamp(0, 1)
-
-    def _quotients(self, s: Sampling, rows: torch.Tensor) -> torch.Tensor:
-        """Divisors are tensors, since torch would multiply by the reciprocal of a number."""
-        if self.coordinates == "align_corners":
-            return rows * (s.size - 1) / torch.full_like(rows, max(s.resized - 1, 1))
-        scale = torch.full_like(rows, s.scale or s.resized / s.size)
-        if self.coordinates == "asymmetric":
-            return rows / scale
-        if self.coordinates == "pytorch_half_pixel" and s.resized == 1:
-            return rows
-        if self.coordinates == "half_pixel_symmetric":
-            offset = s.size / 2 * (1 - torch.full_like(rows, s.resized) / (scale * s.size))
-            return (offset + (rows.double() + 0.5) / scale - 0.5).float()
-        return (rows + 0.5) / scale - 0.5
-
-    def taps(
-        self, s: Sampling, given: int, dtype: torch.dtype, device: torch.device
-    ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-        """Each row made is a sum of some of the `given` rows: their indices, and their weights.
-
-        Rows with a weight of 0 are those that torch reads, since a NaN in one still spreads.
-        """
-        row, t = self.positions(s, dtype, device)
-        row, taps = row - s.bounds[2], list(_TAPS[self.mode])
-        if self.mode == "linear":
-            row, t = row.clamp(min=0), t.masked_fill(row < 0, 0)
-            taps = [0, 0] if self._keeps_rows(s) else taps
-        picks = [(row + tap).clamp(0, given - 1) for tap in taps]
-        weights: list[torch.Tensor | None] = [None] if self.mode == "nearest" else [1 - t, t]
-        if self.mode == "cubic":
-            a = self.cubic_a
-            near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-            far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (t + 1, 2 - t)]
-            weights = [far[0], *near, far[1]]
-        return list(zip(picks, weights, strict=True))
-
-    def _keeps_rows(self, s: Sampling) -> bool:
-        """Whether each row is made at the position of the same input row."""
-        return s.size == s.resized and self._step(s) == 1
 
     def _gathered(
         self, x: torch.Tensor, axis: int, s: Sampling, dtype: torch.dtype
@@ -261,7 +144,7 @@ class Resize(Portable):
             total = torch.addcmul(total, taken(x, axis, pick), share)
         return total
 
-    def _kernel(self, dtype: torch.dtype) -> Any:
+    def kernel(self, dtype: torch.dtype) -> Any:
         """Torch's operator for these settings, if it has one."""
         count, name = len(self.axes), None
         if self.mode == "nearest":
@@ -315,9 +198,7 @@ class Resize(Portable):
             elif new == old or (new == 2 * old and "nearest" in name):
                 return None  # some of torch's kernels then ignore the scale, and others do not
             axes.append(Sampling(old, new, scale))
-        if "exact" in name:
-            return call.emit(cls(tuple(axes), "nearest", "half_pixel", "round_prefer_ceil"), call.x)
-        return call.emit(cls(tuple(axes), *_torch_settings(name, call["align_corners"])), call.x)
+        return call.emit(cls(tuple(axes), *torch_settings(name, call["align_corners"])), call.x)
 
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
@@ -332,80 +213,7 @@ class Resize(Portable):
         return call.emit(op, call.x)
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
-        """ONNX's own operator on the axes where that reads the same rows, else tables."""
-        given = [n for n in x.tensor.dims[2:] if isinstance(n, int)]
-        axes = list(zip(self.axes, given, strict=True))
-        options = [
-            [self._native(out, s, n, scaled, x.dtype) for s, n in axes] for scaled in (True, False)
-        ]
-        plans = min(options, key=lambda plans: plans.count(None))
-        for axis, (s, plan) in enumerate(zip(self.axes, plans, strict=True), 2):
-            if plan is None:
-                x = self._by_tables(out, x, axis, s, given[axis - 2], result)
-        x = out.cast(x, result.dtype)
-        pairs = zip(plans, self.axes, strict=True)
-        whole = [plan[0] if plan else Sampling(s.rows, s.rows, 1.0) for plan, s in pairs]
-        if any(s.size != s.resized for s in whole):
-            how = self.mode, self.coordinates, self.rounding, float(self.cubic_a)
-            if plans is options[0]:
-                x = resized(out, x, [s.scale or 1 for s in whole], None, *how)
-            else:
-                sizes = _sizes(out, x, result.dims, [s.resized for s in whole])
-                x = resized(out, x, None, sizes, *how)
-        ranges = {
-            axis: (plan[1], plan[1] + s.rows, 1)
-            for axis, (s, plan) in enumerate(zip(self.axes, plans, strict=True), 2)
-            if plan and plan[0].resized != s.rows
-        }
-        return out.cut(x, ranges) if ranges else x
-
-    def _native(
-        self, out: OnnxWriter, s: Sampling, given: int, scaled: bool, dtype: torch.dtype
-    ) -> tuple[Sampling, int] | None:
-        """How ONNX's operator, told scales or sizes, makes the rows; and how many come before."""
-        if self.coordinates == "half_pixel_symmetric" and out.opset < 19:
-            return None
-        if self.mode == "cubic" and len(self.axes) != 2:
-            return None
-        start, _, offset = s.bounds
-        scale = float(np.float32(s.scale or s.resized / s.size))
-        resized = (
-            math.floor(np.float32(given) * np.float32(scale)) if scaled or s.window else s.resized
-        )
-        if scaled and resized != math.floor(given * scale):
-            return None  # shape inference, in float64, would disagree with the runtime
-        skip = round(start - offset * scale)
-        if skip < 0 or skip + s.rows > resized or (resized == given and scale != 1):
-            return None
-        plan = Sampling(given, resized, scale if scaled else None)
-        part = attrs.evolve(plan, window=(skip, skip + s.rows, 0))
-        cpu = torch.device("cpu")
-        rows, fractions = attrs.evolve(self, divided=True).positions(part, dtype, cpu)
-        wanted, shares = self.positions(s, dtype, cpu)
-        if self.mode == "nearest":
-            same = torch.equal(rows.clamp(0, given - 1), (wanted - offset).clamp(0, given - 1))
-        else:
-            same = bool(((rows - wanted + offset) + (fractions - shares)).abs().max() <= 1e-5)
-        return (plan, skip) if same else None
-
-    def _by_tables(
-        self, out: OnnxWriter, x: Value, axis: int, s: Sampling, given: int, result: AbstractTensor
-    ) -> Value:
-        total = None
-        for rows, share in self.taps(s, given, result.dtype, torch.device("cpu")):
-            term = out.op("Gather", x, out.table(rows), axis=axis)
-            if share is not None:
-                share = share.reshape(-1, *[1] * (result.rank - axis - 1))
-                term = out.op("Mul", out.cast(term, share.dtype), out.table(share))
-            total = term if total is None else out.op("Add", total, term)
-        assert total is not None
-        return total
-
-
-def _single(value: float) -> float:
-    """The nearest float32."""
-    mantissa, exponent = math.frexp(value)
-    return math.ldexp(round(mantissa * 2**24), exponent - 24)
+        return written(self, out, result, x)
 
 
 def _is_short(step: float) -> bool:
@@ -448,40 +256,13 @@ def onnx_settings(call: OnnxCall) -> tuple[dict[int, float], str, str, str]:
     return scales, mode, call.get("coordinate_transformation_mode", "half_pixel"), rounding
 
 
-def _torch_settings(name: str, corners: bool) -> tuple[Any, ...]:
-    """The mode and the coordinates of an ATen operator."""
+def torch_settings(name: str, corners: bool) -> tuple[Any, ...]:
+    """The mode, the coordinates and any rounding of an ATen operator."""
+    if "exact" in name:
+        return "nearest", "half_pixel", "round_prefer_ceil"
     if "nearest" in name:
         return "nearest", "asymmetric"
     return "cubic" if "cubic" in name else "linear", "align_corners" if corners else "half_pixel"
-
-
-def resized(
-    out: OnnxWriter,
-    x: Value,
-    scales: Any,
-    sizes: Any,
-    mode: str,
-    coordinates: str,
-    rounding: str = "floor",
-    cubic_a: float | None = None,
-) -> Value:
-    """ONNX's operator, told the `scales` of the spatial axes or else the `sizes` of all."""
-    how = {
-        "mode": mode,
-        "coordinate_transformation_mode": coordinates,
-        "nearest_mode": rounding if mode == "nearest" else None,
-        "cubic_coeff_a": cubic_a if mode == "cubic" else None,
-    }
-    unused = out.constant([], torch.float32) if out.opset < 13 else None
-    factors = out.constant([1, 1, *scales], torch.float32) if scales else unused
-    return out.op("Resize", x, unused, factors, sizes, **how)
-
-
-def _sizes(out: OnnxWriter, x: Value, dims: Sequence[Dim], spatial: list[int]) -> Value | list[int]:
-    leading = [n for n in dims[:2] if isinstance(n, int)]
-    if len(leading) == 2:
-        return leading + spatial
-    return out.op("Concat", out.rows(out.shape(x), 0, 0, 2), spatial, axis=0)
 
 
 @rule(ATEN_AS_ONNX, *(f"{name}.vec" for name in Resize.aten_names if "exact" not in name))
@@ -489,4 +270,4 @@ def _dynamic(out: OnnxWriter, op: Foreign, x: Value, sizes: Any, *rest: Any) -> 
     *corners, scales = rest
     if sizes is not None:
         sizes = out.concat([out.rows(out.shape(x), 0, 0, 2), out.vector(sizes)], 0)
-    return resized(out, x, scales, sizes, *_torch_settings(op.name, any(corners)))
+    return resized(out, x, scales, sizes, *torch_settings(op.name, any(corners)))

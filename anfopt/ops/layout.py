@@ -17,11 +17,13 @@ from ..ir import (
     AbstractTensor,
     AbstractTuple,
     AnfNode,
+    CNode,
     Shares,
     as_tensor,
     compatible,
 )
 from ..ir.errors import ModelError
+from ..ir.size import greatest
 from .base import (
     Inputs,
     Layout,
@@ -84,6 +86,8 @@ class Slice(Portable):
         rows = aten_slice(call)
         if not rows.start and rows.stop in (None, END) and rows.step == 1:
             return call.x
+        if not isinstance(call.x.tensor.dims[axis], int):
+            return call.emit(Crop.of(axis, rows.start or 0, rows.stop, rows.step), call.x)
         require(call.extent(axis), "there are no rows")
         return sliced(call, axis, *rows.indices(call.extent(axis)))
 
@@ -93,7 +97,10 @@ class Slice(Portable):
         for axis, start, stop, step in _onnx_bounds(call):
             if (start, step) == (0, 1) and stop >= OPEN_ENDS[0]:
                 continue
-            size = call.extent(axis)
+            if not isinstance(size := call.x.tensor.dims[axis], int):
+                flips = step == -1 and start in (-1, *OPEN_ENDS) and stop <= -OPEN_ENDS[0]
+                x = call.emit(Flip(axis) if flips else Crop.of(axis, start, stop, step), x)
+                continue
             rows = onnx_rows(size, start, stop, step) if step else range(0)
             if rows == range(size):
                 continue
@@ -103,6 +110,52 @@ class Slice(Portable):
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         return out.rows(x, self.axis, self.start, self.stop, self.step)
+
+
+@attrs.frozen
+class Crop(Portable):
+    """A Slice of a dynamic axis: every `step`-th row, without the first `before` and last `after`."""
+
+    axis: int
+    before: int
+    after: int
+    step: int = 1
+
+    shares = Shares.FIRST
+    type_name = "Slice"
+
+    @classmethod
+    def of(cls, axis: int, start: int, stop: int | None, step: int) -> Crop:
+        is_open = stop is None or stop >= OPEN_ENDS[0]
+        require(is_open or (stop or 0) < 0, "which rows it takes depends on the size")
+        return cls(axis, start, 0 if is_open else -(stop or 0), step)
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        x = with_axis(inputs, self.axis)
+        require(min(self.before, self.after, self.step - 1) >= 0, "the amounts are negative")
+        if (size := x.dims[self.axis]) is not None:
+            size = greatest(0, (size - self.before - self.after + self.step - 1) // self.step)
+        return x.resized(self.axis, size)
+
+    def lower(self, *args: Any) -> Any:
+        stop = -self.after or END
+        return torch.ops.aten.slice.Tensor(args[0], self.axis, self.before, stop, self.step)
+
+    def _slice(self, x: Abstract) -> Slice:
+        return Slice(self.axis, self.before, extent(x, self.axis) - self.after, self.step)
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        if axis != self.axis:
+            return passed_through(self, axis, lo, hi, inputs)
+        return self._slice(inputs[0]).region(axis, lo, hi, inputs, output)
+
+    def settled(self, node: CNode) -> AnfNode | None:
+        size = node.args[0].tensor.dims[self.axis]
+        has_rows = isinstance(size, int) and size > self.before + self.after
+        return node.like(self._slice(node.args[0].abstract), node.args) if has_rows else None
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
+        return out.rows(x, self.axis, self.before, -self.after or END, self.step)
 
 
 @attrs.frozen
@@ -218,13 +271,13 @@ def onnx_rows(size: int, start: int, stop: int, step: int) -> range:
 def _select(call: AtenCall) -> Found:
     axis = call.axis("dim")
     index = _row(call, axis, "index")
-    return reshaped(call, sliced(call, axis, index, index + 1), call.result.sizes)
+    return reshaped(call, sliced(call, axis, index, index + 1), call.result.dims)
 
 
 @rule(ATEN, "unbind")
 def _unbind(call: AtenCall) -> Found:
     rows = (sliced(call, call.axis("dim"), i, i + 1) for i in range(len(call.results)))
-    return [reshaped(call, row, call.result.sizes) for row in rows]
+    return [reshaped(call, row, call.result.dims) for row in rows]
 
 
 def _parts(call: SourceCall[Any], axis: int) -> Iterator[tuple[int, int]]:
@@ -247,7 +300,7 @@ def _onnx_split(call: OnnxCall) -> Found:
 @rule(ATEN, "stack")
 def _stack(call: AtenCall) -> Found:
     axis = call.ints("dim")[0] % call.result.rank
-    sizes = call.result.resized(axis, 1).sizes
+    sizes = call.result.resized(axis, 1).dims
     return call.emit(Concat(axis), *(reshaped(call, part, sizes) for part in call["tensors"]))
 
 

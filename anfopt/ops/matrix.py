@@ -10,8 +10,9 @@ import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, AnfNode, Parameter, Weight, as_tensor, weight_of
+from ..ir import Abstract, AbstractTensor, AnfNode, Dim, Parameter, Weight, as_tensor, weight_of
 from ..ir.abstract import dims_agree
+from ..ir.size import dims_equal, product
 from .base import Inputs, Layout, Need, Piece, Site, dense, passed_through, require, tensors
 from .foreign import Foreign
 from .pointwise import Pointwise, broadcast, broadcast_needs, pointwise
@@ -148,11 +149,11 @@ def _added_product(call: AtenCall) -> Found:
         return call.emit(Linear(), a, call.emit(Permute((1, 0)), b), bias)
     if alpha != 1 and a.tensor.dtype.itemsize == 2:  # the unscaled product could overflow
         return None
-    product = call.emit(MatMul(), a, b)
+    y = call.emit(MatMul(), a, b)
     if alpha != 1:
-        product = pointwise(call, "mul", product, alpha)
+        y = pointwise(call, "mul", y, alpha)
     add = Pointwise("add", (("alpha", beta),) if beta != 1 else ())
-    return call.emit(add, product, bias) if beta else product
+    return call.emit(add, y, bias) if beta else y
 
 
 @rule(ATEN, "einsum")
@@ -162,10 +163,10 @@ def _einsum(call: AtenCall) -> Found:
     plain = all(term.isalpha() and len(set(term)) == len(term) for term in terms)
     if not plain or len(terms) != 3 or len(call["tensors"]) != 2:
         return None
-    (left, right, result), sizes = terms, dict[str, int]()
+    (left, right, result), sizes = terms, dict[str, Dim]()
     for term, operand in zip(terms, call["tensors"], strict=False):
-        for letter, size in zip(term, operand.tensor.sizes, strict=True):
-            require(sizes.setdefault(letter, size) == size, "an axis is broadcast")
+        for letter, size in zip(term, operand.tensor.dims, strict=True):
+            require(dims_equal(sizes.setdefault(letter, size), size), "an axis is broadcast")
             require(sum(letter in other for other in terms) > 1, "an axis is summed alone")
     batch = [c for c in result if c in left and c in right]
     rows, columns = ([c for c in result if c not in other] for other in (right, left))
@@ -177,15 +178,15 @@ def _einsum(call: AtenCall) -> Found:
 
     def matrices(node: AnfNode, term: str, down: list[str], across: list[str]) -> AnfNode:
         groups = [*([c] for c in batch), down, across]
-        shape = [math.prod(sizes[c] for c in group) for group in groups]
+        shape = [product(sizes[c] for c in group) for group in groups]
         return reshaped(call, arranged(node, list(term), batch + down + across), shape)
 
     a, b = call["tensors"]
-    product = call.emit(
+    multiplied = call.emit(
         MatMul(), matrices(a, left, rows, depth), matrices(b, right, depth, columns)
     )
     made = batch + rows + columns
-    return arranged(reshaped(call, product, [sizes[c] for c in made]), made, list(result))
+    return arranged(reshaped(call, multiplied, [sizes[c] for c in made]), made, list(result))
 
 
 @rule(ONNX_AS_ATEN, "Gemm")

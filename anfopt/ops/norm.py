@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Dim, Parameter, as_tensor
+from ..ir.size import product
 from .base import (
     Inputs,
     Layout,
@@ -58,7 +58,7 @@ class GroupNorm(Portable):
 
     def expand(self, node: CNode) -> AnfNode | None:
         x, weight, bias = node.args
-        if x.tensor.rank < 3 or not x.tensor.numel:
+        if x.tensor.rank < 3 or 0 in x.tensor.dims:
             return None
         axes = tuple(range(2, x.tensor.rank))
         moments = CNode(Moments(axes), [x], name=f"{node.name}.moments", device=node.device)
@@ -113,30 +113,32 @@ class NormTerms(Portable):
 
     def infer(self, inputs: Inputs) -> Abstract:
         moments, *vectors = tensors(inputs, 3)
-        require(moments.rank > 2 and math.prod(moments.sizes[2:]) == 3, "takes channels' Moments")
-        channels = moments.sizes[1]
+        require(moments.rank > 2 and product(moments.dims[2:]) == 3, "takes channels' Moments")
+        channels = fixed(moments.dims[1])
         require(all(v.shape == (channels,) for v in vectors), "needs one weight per channel")
         require(self.groups > 0 and channels % self.groups == 0, "the groups do not divide")
         return moments
 
     def lower(self, moments: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Any:
-        grouped = moments.reshape(moments.shape[0], self.groups, -1, 3)
-        whole = MergeMoments((2,)).lower(grouped).expand(grouped.shape)
-        count, mean, squares = whole.reshape(moments.shape[0], -1, 3).unbind(-1)
+        grouped = moments.flatten(1).unflatten(1, (self.groups, -1, 3))
+        whole = MergeMoments((2,)).lower(grouped).expand_as(grouped)
+        count, mean, squares = whole.flatten(1, 2).unbind(-1)
         scale = torch.rsqrt(squares / count + self.eps) * weight.to(mean.dtype)
-        shift = bias.to(mean.dtype).expand(mean.shape)
-        return torch.stack([mean, scale, shift], -1).reshape(moments.shape)
+        shift = bias.to(mean.dtype).expand_as(mean)
+        return torch.stack([mean, scale, shift], -1).reshape_as(moments)
 
     def to_onnx(
         self, out: OnnxWriter, result: AbstractTensor, x: Value, weight: Value, bias: Value
     ) -> Value:
-        batch, channels = result.sizes[:2]
-        shape = [batch, self.groups, channels // self.groups]
-        count, mean, squares = merged(out, out.op("Reshape", x, [*shape, 3]), 3, [2])
+        batch, *rest = result.dims
+        shape = [self.groups, fixed(rest[0]) // self.groups]
+        count, mean, squares = merged(out, out.op("Reshape", x, [0, *shape, 3]), 3, [2])
         deviation = out.op("Sqrt", out.op("Add", out.op("Div", squares, count), self.eps))
-        weight, bias = (out.op("Reshape", out.cast(v, x.dtype), shape[1:]) for v in (weight, bias))
-        terms = [out.op("Expand", v, shape) for v in (mean, out.op("Div", weight, deviation), bias)]
-        return out.op("Reshape", stacked(out, terms, 3), list(result.sizes))
+        weight, bias = (out.op("Reshape", out.cast(v, x.dtype), shape) for v in (weight, bias))
+        scale = out.op("Div", weight, deviation)
+        spread = [batch, *shape] if isinstance(batch, int) else out.shape(scale)
+        terms = [out.op("Expand", mean, spread), scale, out.op("Expand", bias, spread)]
+        return out.op("Reshape", stacked(out, terms, 3), [0, *map(fixed, rest)])
 
 
 @attrs.frozen

@@ -10,7 +10,19 @@ import torch
 import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares, callee_of
-from .base import Inputs, Need, Piece, Refusal, Site, extent, passed_through, put, require, tensors
+from .base import (
+    Inputs,
+    Need,
+    Piece,
+    Refusal,
+    Site,
+    extent,
+    fixed,
+    passed_through,
+    put,
+    require,
+    tensors,
+)
 from .foreign import Foreign
 from .layout import Concat, Slice, aten_slice
 from .portable import ATEN, Found, Portable, rule
@@ -113,11 +125,10 @@ class Pad(Portable):
         """Take the rows that wrap around first; then no padded copy has to be whole."""
         (x,) = node.args
         i = next((i for i, pair in enumerate(self.pads) if any(pair)), None)
-        if self.mode != "circular" or i is None or not x.tensor.numel:
+        if self.mode != "circular" or i is None or 0 in x.tensor.dims:
             return None
         axis, (before, after) = x.tensor.rank - len(self.pads) + i, self.pads[i]
-        size = x.tensor.sizes[axis]
-        head = [node.like(Border(axis, size - before, size), [x])] if before else []
+        head = [node.like(Border(axis, -before, 0), [x])] if before else []
         tail = [node.like(Border(axis, 0, after), [x])] if after else []
         joined, rest = node.like(Concat(axis), [*head, x, *tail]), self.pads[i + 1 :]
         return node.like(Pad(rest, mode=self.mode), [joined]) if any(map(any, rest)) else joined
@@ -170,14 +181,18 @@ class Pad(Portable):
 
 @attrs.frozen
 class Border(Portable):
-    """A copy of rows `[start, stop)` that are wanted far from where they lie."""
+    """A copy of rows `[start, stop)` that are wanted far from where they lie.
+
+    With a negative `start`, both count from the end.
+    """
 
     axis: int
     start: int
     stop: int
 
     def infer(self, inputs: Inputs) -> Abstract:
-        return Slice(self.axis, self.start, self.stop).infer(inputs)
+        rows = (self.start, self.stop) if self.start >= 0 else (-self.stop, -self.start)
+        return Slice(self.axis, *rows).infer(inputs)
 
     def lower(self, *args: Any) -> Any:
         return args[0].narrow(self.axis, self.start, self.stop - self.start).clone()
@@ -188,23 +203,23 @@ class Border(Portable):
         return passed_through(self, axis, lo, hi, inputs)
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
-        return out.rows(x, self.axis, self.start, self.stop)
+        return out.rows(x, self.axis, self.start, self.stop or END)
 
 
 def rolled(call: AtenCall, x: AnfNode, axis: int, first: int) -> AnfNode:
     """The rows from `first` on, and then those before it."""
     if not first:
         return x
-    ends = (first, x.tensor.sizes[axis]), (0, first)
+    ends = (first, fixed(x.tensor.dims[axis])), (0, first)
     return call.emit(Concat(axis), *(call.emit(Border(axis, *rows), x) for rows in ends))
 
 
 @rule(ATEN, "roll")
 def _roll(call: AtenCall) -> Found:
     x, axes = call.x, call.ints("dims")
-    require(axes and x.tensor.rank and x.tensor.numel, "rolls the flattened tensor")
+    require(axes and x.tensor.rank and 0 not in x.tensor.dims, "rolls the flattened tensor")
     for dim, shift in zip(axes, call.ints("shifts"), strict=True):
-        x = rolled(call, x, dim % x.tensor.rank, -shift % x.tensor.sizes[dim])
+        x = rolled(call, x, dim % x.tensor.rank, -shift % call.extent(dim))
     return x
 
 

@@ -23,7 +23,7 @@ from ..ir import (
     weight_of,
 )
 from ..ir.size import dims_equal
-from .base import Inputs, Layout, Need, Piece, extent, operands_of, require
+from .base import Inputs, Layout, Need, Piece, extent, fixed, operands_of, require
 from .functions import MASKS, ONNX_ATTRIBUTES, ONNX_NAMES, POINTWISE_FUNCTIONS, written
 from .layout import Slice
 from .portable import ATEN, ONNX, ONNX_AS_ATEN, Found, Portable, rule
@@ -226,7 +226,7 @@ def _prelu(call: AtenCall) -> Found:
 @rule(ATEN, "glu")
 def _glu(call: AtenCall) -> Found:
     axis = call.axis("dim")
-    half = call.result.sizes[axis]
+    half = fixed(call.result.dims[axis])
     value, gate = (call.emit(Slice(axis, start, start + half), call.x) for start in (0, half))
     return call.emit(Pointwise("mul"), value, call.emit(Pointwise("sigmoid"), gate))
 

@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, Dim, as_tensor
-from ..ir.errors import ModelError
 from .base import Inputs, Piece, Site, extent, passed_through, put, require, spatial_axes, tensors
 from .portable import ATEN, Found, Portable, rule
 from .source import AtenCall, OnnxCall
-from .statistics import Reduce
+from .statistics import Reduce, accumulator
 from .window import (
     Pads,
     clipped,
+    cropped,
     growth,
     onnx_pads,
     onnx_window,
@@ -29,6 +29,7 @@ from .window import (
     survives,
     under_window,
     window_of,
+    written_pad,
 )
 from .writer import OnnxWriter, Value
 
@@ -78,8 +79,7 @@ class PoolBase(Portable):
         if i < 0:
             return passed_through(self, axis, lo, hi, inputs)
         size = extent(inputs[0], axis)
-        sizes = as_tensor(inputs[0]).sizes[-count:] if self.ceil_mode else ()
-        op = self.floored(sizes)
+        op = self._overhanging(put((0,) * count, i, self._overhang(i, size) * self.ceil_mode))
         rows = under_window(lo, hi, op.kernel[i], op.stride[i], op.dilations[i], op.pads[i][0])
         need, pads = clipped(axis, rows.start, rows.stop, size)
         return Piece(op._repadded(i, pads, rows.stop - size), (need,), lo, hi, op.stride[i])
@@ -90,13 +90,18 @@ class PoolBase(Portable):
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         return as_tensor(output).numel * math.prod(self.kernel)
 
-    def floored(self, sizes: Sequence[int]) -> Self:
-        """The same pooling of these extents, with the overhang of `ceil_mode` made padding."""
+    def floored(self, sizes: Sequence[Dim] = ()) -> Self:
+        """The same pooling, with the overhang of `ceil_mode` made padding: for these extents, or
+        else for any."""
         if not self.ceil_mode:
             return self
-        extra = [self._overhang(i, size) for i, size in enumerate(sizes)]
+        extra = [self._overhang(i, n) for i, n in enumerate(sizes or [None] * len(self.kernel))]
+        return attrs.evolve(self._overhanging(extra), ceil_mode=False)
+
+    def _overhanging(self, extra: Sequence[int]) -> Self:
+        """With this much of the overhang on each axis made padding."""
         pads = tuple((a, b + e) for (a, b), e in zip(self.pads, extra, strict=True))
-        return attrs.evolve(self, pads=pads, ceil_mode=False)
+        return attrs.evolve(self, pads=pads)
 
     def _repadded(self, i: int, pads: tuple[int, int], beyond: int) -> Self:
         """With other padding on axis `i`, for windows that end `beyond` rows past the input."""
@@ -106,15 +111,17 @@ class PoolBase(Portable):
         """How far the window can move."""
         return size + sum(self.pads[i]) - self.dilations[i] * (self.kernel[i] - 1) - 1
 
-    def _overhang(self, i: int, size: int) -> int:
+    def _overhang(self, i: int, size: Dim) -> int:
+        """How far the last window ends past the padding; for a dynamic extent, at most."""
+        if not isinstance(size, int):
+            reach = self.dilations[i] * (self.kernel[i] - 1)
+            return min(max(reach - self.pads[i][1], 0), self.stride[i] - 1)
         extra = -(room := self._room(i, size)) % self.stride[i]
         return extra if room + extra < size + self.pads[i][0] else 0
 
     def _extent(self, i: int, size: Dim) -> Dim:
         before, after = self.pads[i]
-        if self.ceil_mode:  # by the most that `_overhang` can be
-            reach = self.dilations[i] * (self.kernel[i] - 1)
-            after += min(max(reach - after, 0), self.stride[i] - 1)
+        after += self._overhang(i, None) if self.ceil_mode else 0
         return slid(size, self.kernel[i], self.stride[i], self.dilations[i], (before, after))
 
     @classmethod
@@ -150,12 +157,8 @@ class PoolBase(Portable):
             batched.abstract = AbstractTensor(x.dtype, (1, *dims))
             y = self.to_onnx(out, AbstractTensor(x.dtype, (1, *result.dims)), batched)
             return out.with_axes("Squeeze", y, [0])
-        op, sizes = self, [n for n in dims[2:] if isinstance(n, int)]
-        if self.ceil_mode and len(sizes) == count and not self._rounds_up(sizes, result):
-            op = self.floored(sizes)
+        op = self if self._rounds_up(dims[2:], result) else self.floored(dims[2:])
         inside = op._fits() and survives(dims, op.pads)
-        if op.ceil_mode and not inside:
-            raise ModelError("the padding exceeds the window, and the extents are not fixed")
         window = {"kernel_shape": op.kernel, "strides": op.stride}
         return op._written(out, x, inside, **window, ceil_mode=op.ceil_mode or None)
 
@@ -167,12 +170,17 @@ class PoolBase(Portable):
         """ONNX Runtime wants less padding than kernel."""
         return all(max(pair) < kernel for pair, kernel in zip(self.pads, self.kernel, strict=True))
 
-    def _rounds_up(self, sizes: Sequence[int], result: AbstractTensor) -> bool:
+    def _rounds_up(self, sizes: Sequence[Dim], result: AbstractTensor) -> bool:
         """Whether `ceil_mode` can be written as it is: early opsets do not drop a last window that
         starts in the padding."""
-        most = tuple(-(-self._room(i, n) // self.stride[i]) + 1 for i, n in enumerate(sizes))
-        plain = min(onnx_pads(self.pads)) >= 0 and not getattr(self, "divisor", None)
-        return most == result.dims[2:] and plain and self._fits()
+        keeps_all = (
+            -(-self._room(i, n) // self.stride[i]) + 1 == result.dims[2 + i]
+            if isinstance(n, int)
+            else self._overhang(i, n) == self.stride[i] - 1
+            for i, n in enumerate(sizes)
+        )
+        special = getattr(self, "divisor", None) or any(getattr(self, "uncounted", ()))
+        return all(keeps_all) and min(onnx_pads(self.pads)) >= 0 and not special and self._fits()
 
 
 @attrs.frozen
@@ -191,14 +199,14 @@ class MaxPool(PoolBase):
         if self.is_native:
             pads = [before for before, _ in self.pads]
             return pool(x, self.kernel, self.stride, pads, self.dilations, self.ceil_mode)
-        x = padded(x, self.floored(x.shape[-count:]).pads, _lowest(x.dtype))
+        x = padded(x, self.floored().pads, _lowest(x.dtype))
         return pool(x, self.kernel, self.stride, 0, self.dilations)
 
     def scratch_at(self, site: Site) -> int:
         x, y, count = site.node.args[0].tensor, site.node.tensor, len(self.kernel)
         if not x.numel:
             return 0
-        pads = self.floored(x.sizes[-count:]).pads
+        pads = self.floored().pads
         sizes = [n + a + b for n, (a, b) in zip(x.sizes[-count:], growth(pads), strict=True)]
         lanes = x.nbytes // math.prod(x.sizes[-count:])
         grown = lanes * math.prod(sizes) if any(map(any, pads)) else 0
@@ -242,24 +250,37 @@ class AvgPool(PoolBase):
         fits = count < 3 or all(n >= k for n, k in zip(sizes, self.kernel, strict=True))
         if self.is_native and fits and not any(self.uncounted):
             return self._pool(x, [before for before, _ in self.pads], self.ceil_mode)
-        op = self.floored(sizes)
+        op = self.floored()
         mean = op._pool(padded(x, op.pads), [0] * count, False)
         if op.divisor or (op.count_include_pad and not any(op.uncounted)):
             return mean
-        for i, (size, (before, after)) in enumerate(zip(sizes, op.pads, strict=True)):
-            first, last = before, before + size
-            if op.count_include_pad:
-                first, last = 0, last + after - op.uncounted[i]
-            starts = torch.arange(mean.shape[i - count], device=x.device) * op.stride[i]
-            cells = (starts + op.kernel[i]).clamp(max=last) - starts.clamp(min=first)
-            mean = mean * op.kernel[i] / cells.reshape(-1, *[1] * (count - 1 - i)).to(x.dtype)
-        return mean
+        for i in range(count):
+            line = x
+            for axis in {*range(x.dim())} - {x.dim() - count + i}:
+                line = torch.ops.aten.slice.Tensor(line, axis, 0, 1)
+            mean = mean / op._share(i, torch.ones_like(line, dtype=accumulator(x.dtype)))
+        return mean.to(x.dtype)
 
-    def floored(self, sizes: Sequence[int]) -> Self:
-        if not self.ceil_mode:
+    def _share(self, i: int, ones: torch.Tensor) -> torch.Tensor:
+        """The part of each window that counts along axis `i`, given a line of ones along it."""
+        flat = (1,) * len(self.kernel)
+        counted, rest = (put(((0, 0),) * len(flat), i, pads[i]) for pads in self._parted())
+        along = AvgPool(put(flat, i, self.kernel[i]), put(flat, i, self.stride[i]), ())
+        return along._pool(padded(padded(ones, counted, 1), rest), [0] * len(flat), False)
+
+    def _parted(self) -> tuple[Pads, Pads]:
+        """The padding that counts, and what is added to it (or cropped) after that."""
+        lost = self.uncounted or (0,) * len(self.pads)
+        counted = growth([(a, b - n) for (a, b), n in zip(self.pads, lost, strict=True)])
+        counted = counted if self.count_include_pad else ((0, 0),) * len(lost)
+        pairs = zip(self.pads, counted, strict=True)
+        return counted, tuple((a - c, b - d) for (a, b), (c, d) in pairs)
+
+    def _overhanging(self, extra: Sequence[int]) -> Self:
+        if not any(extra):
             return self
-        extra = tuple(self._overhang(i, size) for i, size in enumerate(sizes))
-        return attrs.evolve(super().floored(sizes), uncounted=extra)
+        lost = itertools.zip_longest(self.uncounted, extra, fillvalue=0)
+        return attrs.evolve(super()._overhanging(extra), uncounted=tuple(map(sum, lost)))
 
     def _repadded(self, i: int, pads: tuple[int, int], beyond: int) -> Self:
         op = super()._repadded(i, pads, beyond)
@@ -284,36 +305,22 @@ class AvgPool(PoolBase):
 
     def _written(self, out: OnnxWriter, x: Value, inside: bool, **window: Any) -> Value:
         counted = self.count_include_pad or bool(self.divisor)
-        counts_alike = not (self.ceil_mode if self.divisor else counted and any(self.uncounted))
-        inside = inside and counts_alike
-        y, pads = onnx_window(out, x, self.pads, inside)
-        if inside:
-            y = out.op("AveragePool", y, pads=pads, count_include_pad=int(counted), **window)
+        if self.divisor or (counted and not any(self.uncounted)):
+            y, pads = onnx_window(out, x, self.pads, inside)
+            y = out.op("AveragePool", y, pads=pads, count_include_pad=1, **window)
             return out.op("Mul", y, math.prod(self.kernel) / self.divisor) if self.divisor else y
-        if self.ceil_mode:
-            raise ModelError("it has a divisor and ceil_mode, and the extents are not fixed")
-        y = out.op("AveragePool", y, pads=pads, **window)
-        for i, factor in enumerate(self._shares(x.tensor.sizes[2:]), 1):
-            if not torch.allclose(factor, torch.ones_like(factor), rtol=1e-12, atol=0):
-                factor = factor.reshape(-1, *[1] * (len(self.kernel) - i))
-                y = out.op("Mul", y, out.table(factor.to(y.dtype)))
-        return y
-
-    def _shares(self, sizes: Sequence[int]) -> list[torch.Tensor]:
-        """For each axis, what turns the mean over whole windows into the mean that it takes."""
-        if self.divisor:
-            return [torch.tensor([math.prod(self.kernel) / self.divisor], dtype=torch.float64)]
-        factors = []
-        for i, size in enumerate(sizes):
-            window = (self.kernel[i],), (self.stride[i],), (self.pads[i],)
-            row = torch.ones(1, 1, size, dtype=torch.float64)
-            wanted = AvgPool(
-                *window, False, self.count_include_pad, None, self.uncounted[i : i + 1]
-            )
-            factors.append(
-                (wanted.lower(row) / AvgPool(*window).lower(row)).nan_to_num(1).flatten()
-            )
-        return factors
+        zeros, rest = self._parted()
+        if inside:
+            y = cropped(out, written_pad(out, x, zeros, x.tensor.rank), rest, x.tensor.rank)
+            pads = onnx_pads(growth(rest))
+            return out.op("AveragePool", y, pads=pads, count_include_pad=0, **window)
+        sizes = (out.extent(x, axis) for axis in range(2, x.tensor.rank))
+        ones = out.op("Expand", out.constant(1, x.dtype), out.vector([1, 1, *sizes]))
+        cells = written_pad(
+            out, written_pad(out, ones, zeros, x.tensor.rank, 1), rest, x.tensor.rank
+        )
+        y = written_pad(out, x, self.pads, x.tensor.rank)
+        return out.op("Div", *(out.op("AveragePool", each, **window) for each in (y, cells)))
 
 
 def _lowest(dtype: torch.dtype) -> float:

@@ -13,7 +13,7 @@ from ..ir import AbstractTensor, AnfNode, ShapeError, compatible
 from .base import Op
 from .foreign import Foreign
 from .source import AtenCall, OnnxCall, SourceCall
-from .writer import OnnxWriter, Value
+from .writer import AtenWriter, OnnxWriter, Value
 
 ATEN, ONNX = "aten", "onnx"
 """Rules that read a source operator, by its name without an overload."""
@@ -54,7 +54,7 @@ def rule(kind: str, *names: str) -> Callable[[Rule], Rule]:
 class Portable(Op):
     """Stands for the ATen operators `aten_names`, of any overload, and ONNX's `onnx_names`.
 
-    A `.pt2` is written from `lower`, so there is no method for that.
+    A `.pt2` is written from a trace of `lower`, unless `to_aten` gives the result.
     """
 
     __slots__ = ()
@@ -78,6 +78,10 @@ class Portable(Op):
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, *operands: Any, **_: Any) -> Value:
         """The value of the result, at any opset from 11. Without it, saving as ONNX fails."""
         raise NotImplementedError
+
+    def to_aten(self, out: AtenWriter, result: AbstractTensor, *operands: Any, **_: Any) -> Any:
+        """The value of the result, where `lower` computes with extents that may be dynamic."""
+        return None
 
 
 def recognized(call: SourceCall[Any], used: Set[int | None]) -> list[AnfNode] | None:

@@ -2,20 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Dim, Parameter, Shares, as_tensor
+from ..ir import (
+    Abstract,
+    AbstractTensor,
+    AnfNode,
+    CNode,
+    Dim,
+    Parameter,
+    ShapeError,
+    Shares,
+    as_tensor,
+)
+from ..ir.abstract import dims_agree
+from ..ir.size import ARITHMETIC, dims_equal, may_be_zero, product
 from .base import Inputs, Need, Piece, Refusal, put, require, tensors
 from .foreign import Foreign
-from .portable import ATEN_AS_ONNX, Found, Portable, rule
+from .measures import aten_arithmetic, aten_size
+from .portable import ATEN_AS_ONNX, ONNX, Found, Portable, rule
+from .regroup import runs_of
 from .source import AtenCall, OnnxCall, SourceCall
-from .writer import OnnxWriter, Value
+from .writer import AtenWriter, OnnxWriter, Value
 
 
 @attrs.frozen
@@ -71,7 +88,7 @@ class Reshape(Portable):
         "view view_copy _unsafe_view reshape view_as reshape_as flatten unflatten ravel",
         "squeeze squeeze_copy unsqueeze unsqueeze_copy",
     )
-    onnx_names = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+    onnx_names = ("Flatten", "Squeeze", "Unsqueeze")
 
     def infer(self, inputs: Inputs) -> Abstract:
         (x,) = tensors(inputs, 1)
@@ -97,17 +114,18 @@ class Reshape(Portable):
 
     @classmethod
     def from_aten(cls, call: AtenCall) -> Found:
-        if call.result.is_static and call.x.tensor.is_static:
-            return reshaped(call, call.x, call.result.sizes)
+        x = call.x.tensor
+        if call.name.startswith("squeeze") and x.rank:
+            axes = range(x.rank) if call["dim"] is None else call.ints("dim")
+            require(all(isinstance(x.dims[axis], int) for axis in axes), "the rank is not fixed")
+        with contextlib.suppress(ShapeError):
+            return reshaped(call, call.x, call.result.dims)
         if call.op.name not in ("view.default", "_unsafe_view.default"):
             return None
         return call.emit(attrs.evolve(call.op, name="reshape.default"), *call.args)
 
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
-        is_fixed = call.x.tensor.is_static and call.result.is_static
-        if call.name == "Reshape" and not (is_fixed or call.for_torch):
-            return _with_constant_shape(call)
         return reshaped(call, call.x, call.result.dims)
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
@@ -117,8 +135,135 @@ class Reshape(Portable):
         return out.op("Reshape", x, self.shape, allowzero=0 in self.shape or None, notes=notes)
 
 
+REST, RULED = -1, -2
+"""For an extent that no attribute holds: it follows from the operand's, or a Ruler gives it."""
+
+
+@attrs.frozen
+class Regroup(Reshape):
+    """A Reshape that holds no dynamic extent. Operands: input, and a Ruler for each RULED.
+
+    `runs` counts the axes of the operand, and of the result, that hold the same elements. In
+    `shape`, one extent of a run may be the REST. `source` has the fixed extents of the operand that
+    do not start a run, and REST for the others.
+    """
+
+    source: tuple[int, ...]
+    runs: tuple[tuple[int, int], ...]
+
+    type_name = "Reshape"
+
+    @classmethod
+    def between(cls, source: Sequence[Dim], target: Sequence[Dim]) -> tuple[Regroup, list[Dim]]:
+        """The operator, and the extents that it needs rulers for."""
+        before, after = ([n for n in dims if n is not None] for dims in (source, target))
+        require((len(before), len(after)) == (len(source), len(target)), "an extent is unknown")
+        require(0 not in (*before, *after), "there are no elements")
+        runs, shape, inner = runs_of(before, after), list[int](), list[int]()
+        for old, new in runs:
+            mark = RULED if sum(not isinstance(n, int) for n in new) > 1 else REST
+            marked = [n if isinstance(n, int) else mark for n in new]
+            is_fixed = old and new and all(isinstance(n, int) for n in (*old, *new))
+            shape += [REST, *marked[1:]] if is_fixed else marked
+            inner += [n if i and isinstance(n, int) else REST for i, n in enumerate(old)]
+        op = cls(tuple(shape), tuple(inner), tuple((len(old), len(new)) for old, new in runs))
+        return op, [n for n, mark in zip(target, shape, strict=True) if mark == RULED]
+
+    def _spans(self) -> Iterator[tuple[slice, slice]]:
+        i = j = 0
+        for read, made in self.runs:
+            yield slice(i, i + read), slice(j, j + made)
+            i, j = i + read, j + made
+
+    def _sizes(
+        self, extent: Callable[[int, int], Any], apply: Callable[[str, Any, Any], Any]
+    ) -> list[Any]:
+        """The result's extents, computed by `apply` from `extent(operand, axis)`."""
+
+        def computed(name: str, a: Any, b: Any) -> Any:
+            if type(a) is type(b) is int:
+                return ARITHMETIC[name](a, b)
+            return a if type(b) is int and b == 1 else apply(name, a, b)
+
+        rulers = itertools.count(1)
+        sizes = [extent(next(rulers), 0) if n == RULED else n for n in self.shape]
+        for read, made in self._spans():
+            if REST in (run := self.shape[made]):
+                extents = (extent(0, axis) for axis in range(read.start, read.stop))
+                total = functools.reduce(functools.partial(computed, "Mult"), extents)
+                sizes[made.start + run.index(REST)] = computed("FloorDiv", total, -math.prod(run))
+        return sizes
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        x, *rulers = operands = tensors(inputs, 1 + self.shape.count(RULED))
+        counts = [sum(run[side] for run in self.runs) for side in (0, 1)]
+        fits = counts == [x.rank, len(self.shape)] and len(self.source) == x.rank
+        require(fits and all(ruler.rank == 1 for ruler in rulers), f"cannot regroup {x.shape}")
+        for read, made in self._spans():
+            marks = [n for n in self.shape[made] if n <= 0]
+            is_rest = marks == [REST] and read.stop > read.start
+            require(is_rest or set(marks) <= {RULED}, "a run has one REST, or rulers")
+        dims = self._sizes(
+            lambda i, axis: operands[i].dims[axis],
+            lambda name, a, b: None if a is None or b is None else ARITHMETIC[name](a, b),
+        )
+        for read, made in self._spans():
+            fits = dims_agree(product(x.dims[read]), product(dims[made]))
+            require(fits, f"cannot make {tuple(dims[made])} of {x.dims[read]}")
+        return AbstractTensor(x.dtype, tuple(dims))
+
+    def lower(self, *args: Any) -> Any:
+        sizes = self._sizes(
+            lambda i, axis: args[i].shape[axis], lambda f, a, b: ARITHMETIC[f](a, b)
+        )
+        return args[0].reshape(sizes)
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        """The first axis of a run can be cut, if the others on both sides are fixed."""
+        for source, target in self._spans():
+            if target.start == axis < target.stop and self.shape[axis] == REST:
+                old, new = self.source[source][1:], self.shape[target][1:]
+                if min((1, *old, *new)) > 0:
+                    pace = Fraction(math.prod(new), math.prod(old))
+                    read, made = pace.as_integer_ratio()
+                    a, b = lo // made, -(-hi // made)
+                    needs = Need(source.start, a * read, b * read), *[None] * (len(inputs) - 1)
+                    return Piece(self, needs, a * made, b * made, pace)
+        raise Refusal(f"Reshape does not keep axis {axis} intact at every size")
+
+    def settled(self, node: CNode) -> AnfNode | None:
+        x = node.args[0]
+        if not (x.tensor.is_static and node.tensor.is_static):
+            return None
+        return node.like(Reshape(node.tensor.sizes), [x])
+
+    def to_onnx(self, out: OnnxWriter, result: AbstractTensor, *operands: Value) -> Value:
+        x, spans = operands[0], list(self._spans())
+        if set(self.runs) <= {(1, 1), (0, 1)} and (0, 1) in self.runs:
+            added = [made.start for read, made in spans if read.start == read.stop]
+            return out.with_axes("Unsqueeze", x, added)
+        if set(self.runs) <= {(1, 1), (1, 0)} and (1, 0) in self.runs:
+            dropped = [read.start for read, made in spans if made.start == made.stop]
+            return out.with_axes("Squeeze", x, dropped)
+        kept = {read.start for read, made in spans if read == made and read.stop == read.start + 1}
+        shape = [n if isinstance(n, int) else -(i not in kept) for i, n in enumerate(result.dims)]
+        # A copied extent that is 0 would leave the open one undecided.
+        copied = (n for n, mark in zip(result.dims, shape, strict=True) if not mark)
+        if -1 not in shape or (shape.count(-1) == 1 and not any(map(may_be_zero, copied))):
+            return out.op("Reshape", x, shape)
+        sizes = self._sizes(lambda i, axis: out.extent(operands[i], axis), out.arithmetic)
+        return out.op("Reshape", x, out.vector(sizes), allowzero=out.opset >= 14 or None)
+
+    def to_aten(self, out: AtenWriter, result: AbstractTensor, *operands: Any) -> Any:
+        sizes = self._sizes(
+            lambda i, axis: aten_size(out, operands[i], axis),
+            functools.partial(aten_arithmetic, out),
+        )
+        return out.call("aten", "reshape.default", (operands[0], sizes), {}, result)
+
+
 def reshaped(call: SourceCall[Any], x: AnfNode, dims: Sequence[Dim]) -> AnfNode:
-    """`x` in another shape. Both must be fixed, unless the call is converted for torch."""
+    """`x` in another shape."""
     result = AbstractTensor(x.tensor.dtype, tuple(dims))
     if call.for_torch:
         free = [n for n in dims if not isinstance(n, int)]
@@ -127,23 +272,28 @@ def reshaped(call: SourceCall[Any], x: AnfNode, dims: Sequence[Dim]) -> AnfNode:
         return call.foreign("reshape.default", x, sizes, result=result)
     if isinstance(call.op, Foreign) and isinstance(x, CNode) and isinstance(x.callee, Reshape):
         x = x.args[0]  # torch's decompositions leave chains of views
-    return x if x.tensor.shape == result.sizes else call.emit(Reshape(result.sizes), x)
+    if x.tensor.rank == result.rank and all(map(dims_equal, x.tensor.dims, dims)):
+        return x
+    if x.tensor.is_static and result.is_static:
+        return call.emit(Reshape(result.sizes), x)
+    op, ruled = Regroup.between(x.tensor.dims, dims)
+    return call.emit(op, x, *map(call.ruler, ruled))
 
 
+@rule(ONNX, "Reshape")
 def _with_constant_shape(call: OnnxCall) -> Found:
-    """Where extents are not fixed, the shape often still is a constant: with 0 for an extent that
-    stays, and -1 for the one that is left."""
-    x, result = call.x.tensor, call.result
-    if x.shape == result.dims:
-        return call.x
-    source = x.shape or ()
+    """Where too little is known to read it, the shape often still is a constant: with 0 for an
+    extent that stays, and -1 for the one that is left."""
+    with contextlib.suppress(ShapeError):
+        return reshaped(call, call.x, call.result.dims)
+    source, result = call.x.tensor.shape or (), call.result
     shape = [
         n if isinstance(n, int) else 0 if n is not None and source[i : i + 1] == (n,) else -1
         for i, n in enumerate(result.dims)
     ]
-    if not isinstance(call.args[1], CNode) or shape.count(-1) > 1 or 0 in result.dims:
+    if call.for_torch or not isinstance(call.args[1], CNode) or 0 in result.dims:
         return None
-    if 0 in shape and -1 in shape:  # a copied extent that is 0 would leave the open one undecided
+    if shape.count(-1) + (0 in shape) > 1:  # a copied 0 would leave the open extent undecided
         return None
     constant = Parameter.weight(call.args[1].name, torch.tensor(shape, dtype=torch.int64))
     return call.emit(attrs.evolve(call.op, attributes=()), call.x, constant)
@@ -161,9 +311,7 @@ def _reshape(out: OnnxWriter, op: Foreign, x: Value, sizes: list[Any]) -> Value:
 def _regroup(out: OnnxWriter, op: Foreign, x: Value, start: int, last: Any) -> Value:
     start, rank = start % max(x.tensor.rank, 1), x.tensor.rank
     middle, stop = (last, start + 1) if isinstance(last, list) else ([-1], last % max(rank, 1) + 1)
-    extents = [
-        n if isinstance(n, int) else out.size(x, axis) for axis, n in enumerate(x.tensor.dims)
-    ]
+    extents = [out.extent(x, axis) for axis in range(rank)]
     return _reshape(out, op, x, [*extents[:start], *middle, *extents[stop:]])
 
 

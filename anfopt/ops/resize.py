@@ -8,10 +8,11 @@ import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor
-from .base import Inputs, Piece, fixed, require, spatial_axes, tensors
-from .interpolate import aten_axes, onnx_settings, resized
+from ..ir import Abstract, AbstractTensor, Dim, ShapeError
+from .base import Inputs, Piece, require, spatial_axes, tensors
+from .interpolate import aten_axes, onnx_settings
 from .portable import Found, Portable
+from .resize_onnx import resized
 from .source import AtenCall, OnnxCall
 from .window import in_blocks, times
 from .writer import OnnxWriter, Value
@@ -49,7 +50,9 @@ class Upsample(Portable):
         factors = []
         for old, new, scale in aten_axes(call):
             known = isinstance(old, int) and isinstance(new, int)
-            factor = new / old if known else scale if call["scale_factors"] else None
+            factor = ratio(old, new) if known or not scale else scale
+            if not (known or call["scale_factors"] or ratio(old, new) == factor):
+                return None
             if not isinstance(factor, int | float) or factor % 1 or scale not in (None, factor):
                 return None
             # Torch finds each source row in float32, and for some factors then picks a neighbour.
@@ -64,7 +67,7 @@ class Upsample(Portable):
     def from_onnx(cls, call: OnnxCall) -> Found:
         scales, mode, coordinates, rounding = onnx_settings(call)
         factors = [
-            scales.get(i, 1.0) if scales else fixed(call.result.dims[i]) / call.extent(i)
+            scales.get(i, 1.0) if scales else ratio(call.x.tensor.dims[i], call.result.dims[i])
             for i in range(2, call.x.tensor.rank)
         ]
         centred = "half_pixel" in coordinates and coordinates[:2] != "tf" and "prefer" in rounding
@@ -77,3 +80,12 @@ class Upsample(Portable):
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         return resized(out, x, list(self.factors), None, "nearest", "asymmetric")
+
+
+def ratio(old: Dim, new: Dim) -> float:
+    """`new / old`. Raises ShapeError unless that is the same at every size."""
+    if isinstance(old, int) and isinstance(new, int) and old:
+        return new / old
+    if old and new and isinstance(factor := new // old, int):
+        return float(factor)
+    raise ShapeError("the ratio of the extents depends on the size")

@@ -9,12 +9,14 @@ import torch
 
 from ..ir import Abstract, AbstractTensor
 from ..ir.errors import ModelError
+from ..ir.size import dims_equal
 from .base import (
     Inputs,
     Need,
     Piece,
     Refusal,
     Site,
+    fixed,
     operands_of,
     passed_through,
     require,
@@ -43,13 +45,16 @@ class _Shuffle(Portable):
         """ONNX's default order of channels is not torch's: it is a transpose between reshapes."""
         if call["mode"] == "CRD":
             return call.emit(cls(call["blocksize"]), call.x)
-        f, n, (c, h, w) = call["blocksize"], call.x.tensor.dims[0], map(call.extent, (1, 2, 3))
+        require(call.x.tensor.rank == 4, "needs four axes")
+        f, c, (n, _, h, w) = call["blocksize"], call.extent(1), call.x.tensor.dims
         if cls is PixelShuffle:
             blocks, order = (n, f, f, c // f**2, h, w), (0, 3, 4, 1, 5, 2)
+            shape = n, c // f**2, times(h, f), times(w, f)
         else:
-            blocks, order = (n, c, h // f, f, w // f, f), (0, 3, 5, 1, 2, 4)
+            blocks, order = (n, c, over(h, f), f, over(w, f), f), (0, 3, 5, 1, 2, 4)
+            shape = n, c * f**2, over(h, f), over(w, f)
         moved = call.emit(Permute(order), reshaped(call, call.x, blocks))
-        return reshaped(call, moved, call.result.dims)
+        return reshaped(call, moved, shape)
 
 
 @attrs.frozen
@@ -81,7 +86,7 @@ class PixelShuffle(_Shuffle):
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         y = out.op("DepthToSpace", _batched(out, x), blocksize=self.factor, mode="CRD")
-        return y if result.rank == 4 else out.op("Reshape", y, result.sizes)
+        return _unbatched(out, y, x, result)
 
 
 @attrs.frozen
@@ -119,11 +124,24 @@ class PixelUnshuffle(_Shuffle):
             y = out.op("Gather", out.op("SpaceToDepth", y, blocksize=f), order, axis=1)
         else:
             raise ModelError("the number of channels is not fixed")
-        return y if result.rank == 4 else out.op("Reshape", y, result.sizes)
+        return _unbatched(out, y, x, result)
 
 
 def _batched(out: OnnxWriter, x: Value) -> Value:
-    return x if x.tensor.rank == 4 else out.op("Reshape", x, [-1, *x.tensor.sizes[-3:]])
+    if x.tensor.rank == 4:
+        return x
+    return out.op("Reshape", x, out.vector([-1, *(out.extent(x, axis) for axis in (-3, -2, -1))]))
+
+
+def _unbatched(out: OnnxWriter, y: Value, x: Value, result: AbstractTensor) -> Value:
+    """`y`, with the leading axes of `x`."""
+    if result.rank == 4:
+        return y
+    sizes = [
+        n if isinstance(n, int) else out.size(x if axis < -3 else y, axis)
+        for axis, n in enumerate(result.dims, -result.rank)
+    ]
+    return out.op("Reshape", y, out.vector(sizes))
 
 
 @rule(ATEN, *Reshape.aten_names)
@@ -133,9 +151,10 @@ def _shuffled(call: AtenCall) -> Found:
     lead = rank - 2
     order = (*range(lead), lead + 2, lead, lead + 3, lead + 1)
     for cells in operands_of(call.x, Permute(order)) if rank >= 3 else ():
-        *outer, channels, factor, again, height, width = cells.tensor.sizes
-        shuffled = (*outer, channels, height * factor, width * factor)
-        if factor == again and call.result.shape == shuffled:
-            packed = reshaped(call, cells, (*outer, channels * factor**2, height, width))
+        *outer, channels, factor, again, height, width = cells.tensor.dims
+        factor = fixed(factor)
+        shuffled = (*outer, channels, times(height, factor), times(width, factor))
+        if factor == again and all(map(dims_equal, call.result.dims, shuffled)):
+            packed = reshaped(call, cells, (*outer, times(channels, factor**2), height, width))
             return call.emit(PixelShuffle(factor), packed)
     return None

@@ -32,7 +32,7 @@ class SourceCall(Generic[Source]):
     all operands are constant. Asking for what is not fixed raises ShapeError, which declines.
 
     `extents` is given while an ONNX graph is converted for torch. It says which axis of which
-    earlier value has each symbolic extent.
+    earlier value has each symbolic extent. `rulers` gives the operator and operands of a Ruler.
     """
 
     def __init__(
@@ -41,8 +41,10 @@ class SourceCall(Generic[Source]):
         args: Sequence[AnfNode],
         emit: Callable[..., AnfNode],
         extents: Mapping[Dim, tuple[AnfNode, int]] | None = None,
+        rulers: Callable[[Dim], Sequence[Any]] | None = None,
     ) -> None:
         self.op: Source = op
+        self._rulers = rulers
         self.args, self.emit, self.extents = args, emit, extents or {}
         self.for_torch = extents is not None
         self.results = op.result.items if isinstance(op.result, AbstractTuple) else (op.result,)
@@ -111,6 +113,12 @@ class SourceCall(Generic[Source]):
         """Emit an opaque torch operator. It has the call's result, unless another is given."""
         op, operands = Foreign.of(domain, name, args, {}, result or self.result, AnfNode)
         return self.emit(op, *operands)
+
+    def ruler(self, dim: Dim) -> AnfNode:
+        """A vector of this symbolic length, for an operator that its operands do not tell it."""
+        if self._rulers is None:
+            raise ShapeError("an extent is computed at run time")
+        return self.emit(*self._rulers(dim))
 
     def size(self, dim: Dim) -> int | AnfNode:
         """An extent as an argument of a torch operator."""

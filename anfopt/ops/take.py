@@ -12,7 +12,7 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Parameter, callee_of, weight_of
 from ..ir.errors import ModelError
-from .base import Inputs, Need, Piece, extent, passed_through, require, tensors
+from .base import Inputs, Need, Piece, extent, fixed, passed_through, require, tensors
 from .foreign import Foreign
 from .layout import sliced
 from .pad import Pad, rolled
@@ -39,7 +39,7 @@ class Take(Portable):
         x, table = tensors(inputs, 2)
         require(0 <= self.axis < x.rank, f"has no axis {self.axis}")
         require(table == AbstractTensor(torch.int64, (len(self.rows),)), "needs one index per row")
-        bounded = itertools.pairwise((0, *self.rows, x.sizes[self.axis] - 1))
+        bounded = itertools.pairwise((0, *self.rows, fixed(x.dims[self.axis]) - 1))
         require(self.rows and all(a <= b for a, b in bounded), "the rows are not in order")
         return x.resized(self.axis, len(self.rows))
 
@@ -105,7 +105,7 @@ def _indexed(call: AtenCall) -> Found:
 
 
 def _picked(call: AtenCall, x: AnfNode, axis: int, rows: torch.Tensor) -> AnfNode:
-    size = x.tensor.sizes[axis]
+    size = fixed(x.tensor.dims[axis])
     whole = torch.arange(size)
     if rows.equal(whole.roll(-int(rows[0]))):
         return rolled(call, x, axis, int(rows[0]))

@@ -1,11 +1,11 @@
-"""What an operator writes its ONNX form with. The format supplies all that needs onnx itself."""
+"""What an operator writes its saved forms with. A format supplies all that needs onnx itself."""
 
 from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import attrs
 import torch
@@ -51,6 +51,19 @@ class Node:
     domain: str = ""
     overload: str = ""
     notes: Any = None
+
+
+class AtenWriter(Protocol):
+    """Adds calls to a torch program. Its values have an `abstract`."""
+
+    def call(
+        self,
+        domain: str,
+        name: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        result: Abstract,
+    ) -> Any: ...
 
 
 class OnnxWriter(abc.ABC):
@@ -148,6 +161,24 @@ class OnnxWriter(abc.ABC):
     def size(self, x: Value, axis: int) -> Value:
         """An extent. Like every size that is computed at run time, it is a tensor of rank 0."""
         made = self.op("Gather", self.shape(x), axis)
+        made.abstract = AbstractTensor(torch.int64, ())
+        return made
+
+    def extent(self, x: Value, axis: int) -> Value | int:
+        """An extent, as a number if it is fixed."""
+        size = x.tensor.dims[axis]
+        return size if isinstance(size, int) else self.size(x, axis)
+
+    def arithmetic(self, name: str, a: Value | int, b: Value | int) -> Value:
+        """An operation of `ir.size.ARITHMETIC`, on numbers and computed sizes."""
+        if name in ("Max", "Min"):  # early opsets have neither for integers
+            apart = self.op("Abs", self.op("Sub", a, b))
+            twice = self.op("Add" if name == "Max" else "Sub", self.op("Add", a, b), apart)
+            made = self.op("Div", twice, 2)
+        elif name == "FloorDiv":  # ONNX rounds towards zero
+            made = self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+        else:
+            made = self.op("Mul" if name == "Mult" else name, a, b)
         made.abstract = AbstractTensor(torch.int64, ())
         return made
 

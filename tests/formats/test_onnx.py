@@ -160,7 +160,7 @@ def test_a_size_that_depends_on_rounding_is_left_to_the_runtime(model):
             r = Resize <mode = "linear"> (x, "", scales) y = Flatten(r) }""",
         scales=np.float32([1, 1, 0.7, 2]),
     )
-    assert types(optimized(source, on_torch=False)[0]) == ["onnx.Resize", "onnx.Flatten"]
+    assert types(optimized(source, on_torch=False)[0]) == ["onnx.Resize", "Reshape"]
 
 
 CONV = "g (float[1,8,64,16] x) => (float[1,8,64,16] y) { y = Conv <pads = [1,1,1,1]> (x, w) }"

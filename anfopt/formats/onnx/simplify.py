@@ -30,6 +30,7 @@ from ...ops import Concat, Loop, OnnxOp, Op, Pointwise, Reshape
 from ...ops.composite import COMPOSITE_TYPE
 from ...ops.folding import elements_in, folded
 from ...ops.foreign import Foreign
+from ...ops.measures import Measures
 from ...ops.open_loop import refitted
 from ...ops.patterns import fuse
 from ...ops.portable import recognized
@@ -37,6 +38,7 @@ from ...ops.source import SourceCall
 from .header import OLDEST_OPSET
 from .inference import inferred
 from .session import evaluate
+from .unpinning import unpin
 from .values import ABSENT, ORDINARY, UNKNOWN
 
 _SMALL = 1024
@@ -50,7 +52,8 @@ def simplify(root: FuncGraph, limit: float = _SMALL, unroll: bool = False) -> Fu
     shapes = Shapes(root)
     builder = _Builder(shapes, limit, MAX_NODES if unroll else 0)
     parameters = [Parameter(p.name, _input(p, shapes)) for p in root.parameters]
-    graph = FuncGraph(root.name, parameters, builder.inline(root, parameters), dict(root.attrs))
+    graph = FuncGraph(root.name, parameters, builder.apart(root, parameters), dict(root.attrs))
+    unpin(graph, shapes)
     for old, new in zip(root.parameters, parameters, strict=True):
         new.abstract = _input(old, shapes, declared=True)
     fuse(graph)
@@ -73,6 +76,15 @@ class _Builder:
         self.shapes, self.limit, self.room = shapes, limit, room
         self.sequences: dict[AnfNode, list[AnfNode]] = {}
         self.results: dict[tuple[object, ...], Abstract] = {}
+        self.measures = Measures()
+
+    def apart(self, graph: FuncGraph, args: Sequence[AnfNode]) -> AnfNode:
+        """`inline` into a graph of its own, which reads sizes from nothing but `args`."""
+        outer, self.measures = self.measures, Measures()
+        for arg in args:
+            self.measures.note(arg)
+        output, self.measures = self.inline(graph, args), outer
+        return output
 
     def inline(self, graph: FuncGraph, args: Sequence[AnfNode]) -> AnfNode:
         new: dict[AnfNode, AnfNode] = dict(zip(graph.parameters, args, strict=True))
@@ -96,6 +108,7 @@ class _Builder:
                 new[node] = self.inline(op, operands)
             else:
                 new[node] = self._emit(node, op, operands)
+            self.measures.note(new[node])
         return new.get(graph.output, graph.output)
 
     def _foreign(self, node: CNode, op: OnnxOp, args: list[AnfNode], used: set[int]) -> AnfNode:
@@ -113,12 +126,13 @@ class _Builder:
     ) -> AnfNode | None:
         if (op.type_name, len(args)) == ("onnx.Identity", 1) and op.version >= OLDEST_OPSET:
             return args[0]
-        call = SourceCall(op, args, lambda op, *operands: self._emit(node, op, operands))
+        rulers = self.measures.ruler
+        call = SourceCall(op, args, lambda op, *xs: self._emit(node, op, xs), rulers=rulers)
         if not is_readable(op, args) or not (made := recognized(call, used)):
             return None
         return node.like(MakeTuple(), made) if isinstance(op.result, AbstractTuple) else made[0]
 
-    def _emit(self, source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
+    def _emit(self, source: CNode, op: Primitive | FuncGraph, args: Sequence[AnfNode]) -> AnfNode:
         """A call in the place of `source`, or its value if that is a small constant."""
         if isinstance(op, OnnxOp):
             result = self.shapes.named(op.result)
@@ -126,6 +140,8 @@ class _Builder:
                 result = self.results.setdefault((op, *args), result)
             op = attrs.evolve(op, result=result)
         node = source.like(op, args)
+        if isinstance(op, Op) and (made := op.settled(node)):
+            return self._emit(source, made.callee, made.args) if isinstance(made, CNode) else made
         if isinstance(result := node.abstract, AbstractTensor) and None in (result.shape or ()):
             node.abstract = self._derived(node, result)
         node.abstract = self.shapes.named(node.abstract)
@@ -212,7 +228,7 @@ class _Builder:
             lifted = [Parameter(value.name, value.abstract) for value in captured]
             given = [v if weight_of(v) else p for v, p in zip(captured, lifted, strict=True)]
             outer, self.shapes = self.shapes, self.shapes.nested()
-            output, self.shapes = self.inline(body, [*fresh, *given]), outer
+            output, self.shapes = self.apart(body, [*fresh, *given]), outer
             nodes = {arg for user in FuncGraph("", (), output).cnodes() for arg in user.args}
             read |= {i for i, parameter in enumerate(lifted) if parameter in nodes}
             built.append((body.name, fresh, lifted, output))

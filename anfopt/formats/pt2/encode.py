@@ -10,6 +10,7 @@ from ...ir import Abstract, AbstractTuple, CNode, FuncGraph, Weight
 from ...ops import Foreign, Loop, Op
 from ...ops.evaluate import lowering
 from ...ops.foreign import Operand, mapped
+from ...ops.portable import Portable
 from ..walking import translated
 from .emitter import Emitter, Ref, Subgraph
 from .loops import encode_loop
@@ -32,6 +33,8 @@ def _node(out: Emitter, node: CNode, args: list[Any]) -> Any:
     try:
         if isinstance(op, Foreign):
             return _foreign(out, op, args)
+        if isinstance(op, Portable) and (made := op.to_aten(out, node.tensor, *args)):
+            return made
         return _primitive(out, op, args, node.abstract)
     except (ModelError, RuntimeError) as error:
         raise ModelError(

@@ -28,11 +28,12 @@ from ...ir import (
     with_extents,
 )
 from ...ir.symbolic import value_of
-from ...ops import Foreign, Loop, inline
-from ...ops.folding import elements_in, folded
+from ...ops import Foreign, Loop, Op, inline
+from ...ops.folding import elements_in, folded, reads_constants
+from ...ops.measures import Measures
 from ...ops.open_loop import refitted
 from ...ops.portable import recognized
-from ...ops.source import SourceCall
+from ...ops.source import AtenCall, SourceCall
 from .decode import snapshot
 from .expressions import substituted
 
@@ -56,6 +57,7 @@ class _Builder:
     def __init__(self, known: Mapping[str, int], graphs: Mapping[FuncGraph, FuncGraph]) -> None:
         self.known, self.graphs = known, graphs
         self.new: dict[AnfNode, AnfNode] = {}
+        self.measures = Measures()
 
     def build(self, graph: FuncGraph, inputs: Mapping[str, Abstract]) -> FuncGraph:
         parameters = [
@@ -64,6 +66,7 @@ class _Builder:
         ]
         for old, parameter in zip(graph.parameters, parameters, strict=True):
             self.new[old] = _constant(parameter.abstract) or parameter
+            self.measures.note(parameter)
         nodes = graph.cnodes()
         used: dict[AnfNode, set[int | None]] = {graph.output: {None}}
         for node in nodes:
@@ -75,6 +78,7 @@ class _Builder:
             if node is graph.output and isinstance(node.callee, MakeTuple):
                 args = _kept_apart(node.args, args)
             self.new[node] = self._rebuilt(node, args, used[node])
+            self.measures.note(self.new[node])
         return FuncGraph(graph.name, parameters, self._mapped(graph.output), dict(graph.attrs))
 
     def _mapped(self, node: AnfNode) -> AnfNode:
@@ -103,7 +107,10 @@ class _Builder:
             return self._foreign(node, callee, args, wanted, used)
         made = refitted(node, args) if isinstance(callee, Loop) else node.like(callee, args)
         made.abstract = _sharper(made.abstract, wanted)
-        return made
+        found = (isinstance(callee, Op) and callee.settled(made)) or made
+        if isinstance(found, CNode) and reads_constants(found) and not reads_constants(node):
+            return _emit(node, found.callee, found.args)
+        return found
 
     def _foreign(
         self, node: CNode, op: Foreign, args: list[AnfNode], wanted: Abstract, used: set[int | None]
@@ -122,13 +129,27 @@ class _Builder:
             op.lower()  # raises for a size outside the range
         made = None
         if op.domain == "aten":
-            made = recognized(SourceCall(op, args, lambda op, *xs: _emit(node, op, xs)), used)
+            rulers = self.measures.ruler
+            call = SourceCall(op, args, lambda op, *xs: _emit(node, op, xs), rulers=rulers)
+            made = self._size(call) or recognized(call, used)
         if made is None:
             return _emit(node, op, args)
         for found, item in zip(made, items_of(wanted), strict=False):
             if isinstance(found, CNode):
                 found.abstract = _sharper(found.abstract, item)
         return node.like(MakeTuple(), made) if isinstance(wanted, AbstractTuple) else made[0]
+
+    def _size(self, call: AtenCall) -> list[AnfNode] | None:
+        """An extent of an intermediate tensor, read from those that decide it."""
+        if call.op.name != "sym_size.int" or not isinstance(axis := call["dim"], int):
+            return None
+        dim = call.x.tensor.dims[axis]
+        if not self.measures.would_pin(call.x) or not self.measures.knows(dim):
+            return None
+        if isinstance(dim, int):
+            return [ValueNode(dim)]
+        place = self.measures.place(dim, call.ruler)
+        return [call.foreign("sym_size.int", *place, result=call.op.result)]
 
 
 def _constant(abstract: Abstract) -> ValueNode | None:
@@ -157,7 +178,7 @@ def _better(inferred: Dim, source: Dim) -> Dim:
     return inferred if source is None or (is_plain and not isinstance(source, int)) else source
 
 
-def _emit(source: CNode, op: Primitive, args: Sequence[AnfNode]) -> AnfNode:
+def _emit(source: CNode, op: Primitive | FuncGraph, args: Sequence[AnfNode]) -> AnfNode:
     """A call in the place of `source`, or its value if that is a constant worth keeping."""
     node = source.like(op, args)
     if args and isinstance(node.abstract, AbstractScalar):
