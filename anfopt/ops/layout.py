@@ -114,7 +114,7 @@ class Slice(Portable):
 
 @attrs.frozen
 class Crop(Portable):
-    """A Slice of a dynamic axis: every `step`-th row, without the first `before` and last `after`."""
+    """A Slice of a dynamic axis: every `step`-th row but the first `before` and last `after`."""
 
     axis: int
     before: int
@@ -122,6 +122,7 @@ class Crop(Portable):
     step: int = 1
 
     shares = Shares.FIRST
+    rearranges = True
     type_name = "Slice"
 
     @classmethod

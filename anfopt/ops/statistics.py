@@ -11,6 +11,7 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, as_tensor
 from ..ir.errors import ModelError
+from ..ir.size import may_be_zero, product
 from .base import Inputs, Op, Piece, Refusal, passed_through, require, tensors
 from .cast import cast
 from .foreign import Foreign
@@ -221,15 +222,21 @@ class Moments(Reduction):
     def from_aten(cls, call: AtenCall) -> Found:
         x, axes = call.x.tensor, reduced_axes(call)
         correction = next(n for n in (call["correction"], call["unbiased"], 1) if n is not None)
-        count = math.prod(x.sizes[axis] for axis in axes)
-        if not isinstance(correction, int | float) or count <= correction:
+        count = product(x.dims[axis] for axis in axes)
+        if not isinstance(correction, int | float):
+            return None
+        if isinstance(count, int) and count <= correction:
             return None
         moments = call.emit(cls(axes), call.x)
-        mean, squares = (
-            reshaped(call, call.emit(Slice(x.rank, i, i + 1), moments), moments.tensor.sizes[:-1])
-            for i in (1, 2)
+        counted, mean, squares = (
+            reshaped(call, call.emit(Slice(x.rank, i, i + 1), moments), moments.tensor.dims[:-1])
+            for i in range(3)
         )
-        spread = pointwise(call, "div", squares, count - correction)
+        if isinstance(count, int):
+            spread = pointwise(call, "div", squares, count - correction)
+        else:
+            freedom = pointwise(call, "relu", pointwise(call, "sub", counted, correction))
+            spread = pointwise(call, "div", squares, freedom)
         if call.op.name.startswith("std"):
             spread = call.emit(Pointwise("sqrt"), spread)
         results = [squeezed(call, cast(call, node, x.dtype)) for node in (spread, mean)]
@@ -289,7 +296,7 @@ def _onnx_axes(call: OnnxCall) -> tuple[int, ...]:
 
 def squeezed(call: SourceCall[Any], node: AnfNode) -> AnfNode:
     """A reduction that has kept its axes, in the shape of the source's result."""
-    return node if node.tensor.rank == call.result.rank else reshaped(call, node, call.result.sizes)
+    return node if node.tensor.rank == call.result.rank else reshaped(call, node, call.result.dims)
 
 
 def stacked(out: OnnxWriter, parts: Sequence[Value], rank: int) -> Value:
@@ -330,7 +337,7 @@ def merged(out: OnnxWriter, x: Value, last: int, axes: Sequence[int]) -> list[Va
 
 @rule(ATEN, "any all")
 def _logical(call: AtenCall) -> Found:
-    if call["dim"] == [] or not call.x.tensor.numel:
+    if call["dim"] == [] or any(n == 0 or may_be_zero(n) for n in call.x.tensor.dims):
         return None
     op = Reduce(reduced_axes(call), "max" if call.name == "any" else "min")
     return squeezed(call, call.emit(op, cast(call, call.x, torch.bool)))

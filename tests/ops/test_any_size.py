@@ -132,7 +132,7 @@ def test_a_layer_is_read_and_saved_for_every_size(name, suffix, tmp_path):
 def test_rules_hold_at_a_size_and_fixing_it_leaves_no_dynamic_operator(name, tmp_path):
     graph, source = source_of(name, ".pt2", tmp_path)
     (parameter,), x = graph.parameters, torch.randn(2, 3, 14, 17)
-    known = {n: size for n, size in zip(parameter.tensor.dims, x.shape, strict=True)}
+    known = dict(zip(parameter.tensor.dims, x.shape, strict=True))
     values = {parameter: x}
     for node in graph.cnodes():
         if isinstance(node.abstract, AbstractTensor) and isinstance(node.callee, ops.Op):
