@@ -16,7 +16,7 @@ from ..ir import (
     graph_of,
     remembered,
 )
-from ..ops import Load, Loop, Op, Permute, Reshape, Slice
+from ..ops import Crop, Load, Loop, Op, Permute, Reshape, Slice
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..target import CPU, Target
@@ -27,10 +27,10 @@ from .storage import Storage, is_contiguous
 def own_bytes(node: CNode) -> int:
     """The size of the buffer that a call may allocate for its result."""
     op = node.callee
-    if isinstance(op, Slice | Permute | Load) or not isinstance(op, Op | FuncGraph):
+    if isinstance(op, Slice | Crop | Permute | Load) or not isinstance(op, Op | FuncGraph):
         return 0
     if isinstance(op, Reshape):
-        before, after = ([n for n in t.tensor.sizes if n > 1] for t in (node.args[0], node))
+        before, after = ([n for n in t.tensor.dims if n != 1] for t in (node.args[0], node))
         return 0 if before == after else node.abstract.nbytes
     return node.abstract.nbytes
 
