@@ -179,14 +179,14 @@ class Editor:
             options = [new]
         return next((h for h in options if all(n is h or self.permits(n, h) for n in gone)), None)
 
-    def _exposed_by(self, old: CNode, new: AnfNode) -> dict[AnfNode, None] | None:
+    def _exposed_by(self, old: AnfNode, new: AnfNode) -> dict[AnfNode, None] | None:
         """What outputs will share memory with; None if one would newly share it with an input,
         a weight or another output, which a caller who writes to it would notice."""
         if old not in self._exposed:
             return {}
         shares = reached(new, lambda node: () if node in self._exposed else shared(node))
         taken = {n for n in shares if n in self._exposed or isinstance(n, Parameter)}
-        if called_by(old):  # the weights that its graphs return are exposed already
+        if isinstance(old, CNode) and called_by(old):  # the weights that it returns are exposed
             taken = {n for n in taken if not isinstance(n, Parameter) or n.default is None}
         if taken and not taken <= reached(old, lambda n: () if n in taken else shared(n)).keys():
             return None

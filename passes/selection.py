@@ -8,9 +8,10 @@ from collections.abc import Container, Iterable
 
 from anfopt.editor import called_by
 from anfopt.errors import StrategyError
-from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple
+from anfopt.ir import CNode, FuncGraph, MakeTuple
 from anfopt.ir.origins import names_of
 from anfopt.ops import ConvBase, Loop, node_type
+from anfopt.signature.model import shape_flags
 from anfopt.strategy.model import RegionStrategy, Strategy
 from anfopt.support.suggest import did_you_mean
 
@@ -133,15 +134,9 @@ def governing_keys(graph: FuncGraph, strategy: Strategy) -> dict[str, str]:
 
 def unfixed_shape_hint(graph: FuncGraph) -> str:
     """A clause that names the `--shape` flags which would fix the extents of the inputs."""
-    flags = []
-    for parameter in graph.parameters:
-        tensor = parameter.abstract
-        if isinstance(tensor, AbstractTensor) and not tensor.is_static:
-            sizes = [str(n) if isinstance(n, int) else "?" for n in tensor.shape or [None]]
-            flags.append(f"--shape {parameter.name}={'x'.join(sizes)}")
-    if not flags:
+    if not (flags := shape_flags(graph)):
         return "it depends on the input's values, so --shape cannot fix it"
-    return f"pass {' '.join(flags)}, with a size for each ?"
+    return f"pass {flags}, with a size for each ?"
 
 
 def _convolves(node: CNode, name: str) -> bool:

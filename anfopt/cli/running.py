@@ -17,7 +17,7 @@ from .. import formats
 from ..analysis.bounds import worst_case
 from ..api import optimize
 from ..errors import InputError, ModelError
-from ..ir import AbstractTensor, AbstractTuple, FuncGraph
+from ..ir import AbstractTensor, FuncGraph, items_of
 from ..pipeline.arguments import default_device, shapes_of, unfixed_inputs, with_shapes
 from ..pipeline.modules import tuned_module
 from ..pipeline.orders import Orders, has_orders
@@ -129,12 +129,9 @@ def _run(
     graph: FuncGraph, run: _Run, inputs: Sequence[Any], paths: Sequence[Path], scratch: Path
 ) -> list[Array | None]:
     """Write each output to its path; as it is computed, if its shape is known beforehand."""
-    result = graph.output.abstract
     mapped = {
         place: Output(paths[place], item.sizes, item.dtype, scratch)
-        for place, item in enumerate(
-            result.items if isinstance(result, AbstractTuple) else [result]
-        )
+        for place, item in enumerate(items_of(graph.output.abstract))
         if isinstance(item, AbstractTensor) and item.is_static
     }
     buffers = {place: output.buffer for place, output in mapped.items()}

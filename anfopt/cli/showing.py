@@ -22,12 +22,12 @@ from ..ir import (
 )
 from ..ir.abstract import described
 from ..ops import node_type
-from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
+from ..pipeline.arguments import Shapes, with_shapes
 from ..pipeline.orders import Orders, has_orders
 from ..pipeline.running import DEFAULT_PASSES, available_passes, options_of, passes_in
 from ..pipeline.sized import Sized
+from ..signature.model import shape_flags
 from ..support.sizes import format_flops, format_size
-from ..support.suggest import shape_flags
 from ..target import CPU
 from .terminal import say, table
 
@@ -46,8 +46,8 @@ def show_file(model: Path, shape: Shapes, *, ir: bool, trust: bool) -> None:
     say(f"{summary.nodes} nodes, {format_size(summary.weights)} of weights")
     if has_orders(root):
         say(f"The tuned runtime splits it for the size of each call: {Orders.of(root).summary}")
-    if unfixed := unfixed_inputs(root):
-        say(f"For FLOPs and memory, pass {shape_flags(unfixed)}")
+    if flags := shape_flags(root):
+        say(f"For FLOPs and memory, pass {flags}")
     elif summary.unbounded:
         say(f"No FLOPs or memory: the size of {summary.unbounded!r} depends on the data")
     else:

@@ -11,7 +11,7 @@ import torch
 from .. import formats
 from ..errors import InputError
 from ..ir import AbstractTensor, FuncGraph
-from ..support.suggest import shape_flags
+from ..signature.model import shape_flags
 from ..target.devices import parse_device
 
 Shapes: TypeAlias = Mapping[str, str | Sequence[int]]
@@ -46,8 +46,8 @@ def shapes_of(graph: FuncGraph, inputs: Sequence[Any]) -> dict[str, Sequence[int
 
 
 def require_fixed(graph: FuncGraph, subject: str = "the model") -> None:
-    if unfixed := unfixed_inputs(graph):
-        raise InputError(f"{subject} has dynamic inputs: pass {shape_flags(unfixed)}")
+    if flags := shape_flags(graph):
+        raise InputError(f"{subject} has dynamic inputs: pass {flags}")
 
 
 def _sizes(name: str, sizes: str | Sequence[int]) -> tuple[int, ...]:

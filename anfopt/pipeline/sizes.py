@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ..errors import InputError
 from ..ir import FuncGraph
 from ..ir.symbolic import symbols_in, value_of
-from ..signature.model import Signature, example_shapes
+from ..signature.model import Signature, example_shapes, shape_flags
 from .arguments import Shapes, unfixed_inputs, with_shapes
 
 Sizes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -26,6 +26,8 @@ _FEW = 8
 """An extent of at most this is taken for a batch."""
 
 _MANY = 1024
+
+_max_flags = functools.partial(shape_flags, flag="--max-shape")
 
 _Rule: TypeAlias = Callable[[int, int, int], int]
 """A new value for an unknown of the shapes, from its number, its present value and a unit."""
@@ -43,7 +45,7 @@ def largest_sizes(graph: FuncGraph, max_shape: MaxShape | None) -> Sizes:
         raise InputError("--max-shape needs a dynamic input, and all of this model's are fixed")
     if "" in given:
         if len(unfixed) > 1 or unfixed[0] in given:
-            raise InputError(f"--max-shape must say which input it is for: {_flags(graph)}")
+            raise InputError(f"--max-shape must say which input it is for: {_max_flags(graph)}")
         given[unfixed[0]] = given.pop("")
     for parameter in graph.parameters:
         if parameter.name in given and parameter.name not in unfixed:
@@ -53,15 +55,17 @@ def largest_sizes(graph: FuncGraph, max_shape: MaxShape | None) -> Sizes:
     except InputError as error:
         raise InputError(f"--max-shape: {error}") from error
     if unfixed_inputs(fixed):
-        raise InputError(f"every dynamic input needs --shape or --max-shape: pass {_flags(fixed)}")
+        raise InputError(
+            f"every dynamic input needs --shape or --max-shape: pass {_max_flags(fixed)}"
+        )
     return _sizes_in(fixed, unfixed)
 
 
 def require_bounded(graph: FuncGraph, largest: Sizes, subject: str) -> None:
     if not largest and unfixed_inputs(graph):
         raise InputError(
-            f"{subject} needs sizes, and the model has dynamic inputs: pass {_flags(graph)} for "
-            f"every size up to that, or {_flags(graph, '--shape')} for that size alone"
+            f"{subject} needs sizes, and the model has dynamic inputs: pass {_max_flags(graph)} "
+            f"for every size up to that, or {shape_flags(graph)} for that size alone"
         )
 
 
@@ -159,13 +163,3 @@ def _changed(signature: Signature, start: Sizes, rule: _Rule, unit: int) -> Size
 
 def _sizes_in(fixed: FuncGraph, names: Sequence[str]) -> Sizes:
     return {p.name: p.tensor.sizes for p in fixed.parameters if p.name in names}
-
-
-def _flags(graph: FuncGraph, flag: str = "--max-shape") -> str:
-    """The flag for each dynamic input, with a ? for each size to fill in."""
-    unfixed = unfixed_inputs(graph)
-    shapes = {p.name: p.tensor.shape or [None] for p in graph.parameters if p.name in unfixed}
-    return " ".join(
-        f"{flag} {name}={'x'.join(str(n) if isinstance(n, int) else '?' for n in shape)}"
-        for name, shape in shapes.items()
-    )

@@ -229,12 +229,21 @@ def _text(dims: Sequence[Dim]) -> str:
     return f"({', '.join('?' if dim is None else str(dim) for dim in dims)})"
 
 
+def shape_flags(graph: FuncGraph, flag: str = "--shape") -> str:
+    """The flag for each dynamic input, with a ? for each size to fill in."""
+    flags = []
+    for parameter in graph.parameters:
+        if isinstance(tensor := parameter.abstract, AbstractTensor) and not tensor.is_static:
+            sizes = [str(n) if isinstance(n, int) else "?" for n in tensor.shape or [None]]
+            flags.append(f"{flag} {parameter.name}={'x'.join(sizes)}")
+    return " ".join(flags)
+
+
 def example_shapes(signature: Signature) -> dict[str, list[int]]:
     """Small legal shapes, different for each symbol where that is allowed; else those at export."""
     dims = {p.name: shape for p in signature.parameters if (shape := _dims(p)) is not None}
     texts = [dim for dim in itertools.chain(*dims.values()) if isinstance(dim, str)]
-    texts += signature.declared.values()
-    found = dict.fromkeys(symbol for text in texts for symbol in symbols_in(text))
+    found = dict.fromkeys(s for t in (*texts, *signature.declared.values()) for s in symbols_in(t))
     symbols = [symbol for symbol in found if symbol not in signature.declared]
 
     def near(symbol: str, size: int) -> int:

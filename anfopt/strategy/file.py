@@ -18,8 +18,6 @@ from ..target.devices import parse_device
 from .model import AXES, CONV_TYPES, REGION_AXES, RegionStrategy, SplitStrategy, Strategy
 from .source import Item, from_data, read_yaml
 
-__all__ = ["dump_strategy", "load_strategy"]
-
 VERSION = 1
 
 _Readers = Mapping[str, Callable[[Item], Any]]

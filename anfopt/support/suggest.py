@@ -11,8 +11,3 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.5) -> str:
     spellings = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower()[:200], spellings, 1, cutoff)
     return f"; did you mean {spellings[near[0]]!r}?" if near else ""
-
-
-def shape_flags(inputs: Iterable[str]) -> str:
-    """The flags that fix these dynamic inputs."""
-    return " ".join(f"--shape {name}=SIZES" for name in inputs)

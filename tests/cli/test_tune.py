@@ -49,7 +49,7 @@ def test_bench_measures_the_tuned_plan(anfopt, model, measure_in_process, monkey
 
 
 def test_refusals(anfopt, model, dynamic_model):
-    assert "--shape image=SIZES" in anfopt("plan", dynamic_model, "--tune", "-o", "s.yaml").error
+    assert "--shape image=" in anfopt("plan", dynamic_model, "--tune", "-o", "s.yaml").error
     assert "not several ranks" in anfopt("run", model, "--tune", "--ranks", 2, "-o", "y.npy").error
 
 

@@ -7,7 +7,6 @@ import math
 from ...analysis.shapes import Shapes
 from ...errors import ModelError
 from ...ir import (
-    AbstractTensor,
     AbstractTuple,
     AnfNode,
     CNode,
@@ -20,7 +19,7 @@ from ...ir import (
 from ...ops import OnnxOp
 from ...ops.portable import recognized
 from ...ops.source import SourceCall
-from ...support.suggest import shape_flags
+from ...signature.model import shape_flags
 from .decode import OWN
 from .simplify import is_readable, simplify
 
@@ -51,13 +50,12 @@ def for_torch(source: FuncGraph) -> FuncGraph:
 
 def _require_converted(root: FuncGraph) -> None:
     left = sorted({n.type_name for n in root.all_cnodes() if isinstance(n.callee, OnnxOp)})
-    tensors = [p for p in root.parameters if isinstance(p.abstract, AbstractTensor)]
     if left:
-        flags = shape_flags(p.name for p in tensors if not p.tensor.is_static)
+        flags = shape_flags(root)
         advice = f"; fixed shapes may help: pass {flags}" if flags else ""
         raise ModelError(f"these operators cannot be converted to torch: {', '.join(left)}{advice}")
     for parameter in root.parameters:
-        if parameter not in tensors and "{" in getattr(parameter.abstract, "name", ""):
+        if "{" in getattr(parameter.abstract, "name", ""):
             raise ModelError(f"torch has no type for input {parameter.name!r}")
 
 
