@@ -30,18 +30,24 @@ from ..ir import (
     ValueNode,
     graph_of,
     items_of,
+    weight_of,
     with_extents,
 )
 from ..ir.symbolic import symbols_in, value_of
 from ..ops import Foreign, Loop, OnnxOp
+from ..ops.folding import elements_in
 from ..ops.open_loop import refitted
 from ..ops.pointwise import broadcast
 from ..signature.model import Signature
+from .spellings import FEW
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 Largest: TypeAlias = Callable[[OnnxOp, Sequence[AnfNode]], Abstract]
 """The largest result of an ONNX operator on operands of these fixed shapes, as far as known."""
+
+ASSUMED = "assumed_lengths"
+"""An attribute of a graph: the lengths with no bound that it was planned for, by node name."""
 
 _SELECTING = ("nonzero", "argwhere", "where.default", "masked_select", "unique", "_unique")
 """ATen operators that give at most one entry for each element of their broadcast operands."""
@@ -70,7 +76,7 @@ def worst_case(
     known = Signature.of(root).bind(shapes) if shapes else {}
     ranges = root.attrs.get("signature", {}).get("ranges", {})
     limits = {text: high for text, (_, high) in ranges.items() if high is not None}
-    return _Bounder(known, limits | known, largest).graph(root, inputs)
+    return _Bounder(known, limits | known, root.attrs.get(ASSUMED, {}), largest).graph(root, inputs)
 
 
 def is_fixed(abstract: Abstract) -> bool:
@@ -84,12 +90,18 @@ def is_fixed(abstract: Abstract) -> bool:
 
 class _Bounder:
     """`limits` has the bound of each symbol, and grows as the nodes that define them are met.
-    Those that are `known` are the sizes of inputs, at which a value is exact."""
+    Those that are `known` are exact: the sizes of inputs, `assumed` ones, and what follows."""
 
     def __init__(
-        self, known: Mapping[str, int], limits: dict[str, int], largest: Largest | None
+        self,
+        known: dict[str, int],
+        limits: dict[str, int],
+        assumed: Mapping[str, int],
+        largest: Largest | None,
     ) -> None:
-        self.known, self.limits, self.largest = known, limits, largest
+        self.known, self.limits, self.assumed, self.largest = known, limits, assumed, largest
+        self.formulas: dict[AnfNode, AnfNode] = {}
+        """For twins that hold a few numbers computed from exact sizes, the same from constants."""
         self.regrouped: dict[tuple[Dim, ...] | None, tuple[int, ...]] = {}
         """Shapes of which only the product has a bound, and a stand-in with that product."""
 
@@ -108,6 +120,7 @@ class _Bounder:
                 callee = self.graph(callee, [arg.abstract for arg in args])
             new[node] = twin = node.like(callee, args, node.abstract)
             twin.abstract = self._result(node, twin)
+            self._follow_values(node, twin)
         return FuncGraph(graph.name, parameters, new.get(graph.output, graph.output), graph.attrs)
 
     def _body(self, body: FuncGraph, caller: CNode) -> FuncGraph:
@@ -125,8 +138,55 @@ class _Bounder:
         elif is_open and not any(self._is_regrouped(arg) for arg in node.args):
             result = self._learnt(node.abstract, result, self._by_rule(twin))
         if not is_fixed(result):
-            raise _unbounded(node)
+            result = self._decided(node, twin)
         return result
+
+    def _decided(self, node: CNode, twin: CNode) -> Abstract:
+        """A result whose shape is computed from exact sizes, or else is assumed."""
+        op, found = node.callee, node.abstract
+        if (
+            isinstance(op, OnnxOp)
+            and self.largest
+            and not self.formulas.keys().isdisjoint(twin.args)
+        ):
+            found = self.largest(op, [self.formulas.get(arg, arg) for arg in twin.args])
+        if not is_fixed(found) and (length := self.assumed.get(node.name)):
+            found = with_extents(node.abstract, lambda size: self._most(size) or length)
+        if not is_fixed(found):
+            raise _unbounded(node)
+        is_exact = node.name in self.assumed or all(map(self._is_exact, node.args))
+        for declared, item in zip(items_of(node.abstract), items_of(found), strict=False):
+            pairs = zip(
+                *(getattr(each, "shape", None) or () for each in (declared, item)), strict=False
+            )
+            for name, size in pairs:
+                if isinstance(name, str) and name.isidentifier():
+                    self.limits[name] = size
+                    self.known |= {name: size} if is_exact else {}
+        return found
+
+    def _is_exact(self, node: AnfNode) -> bool:
+        """Whether its twin has the very shape that it has at the largest inputs."""
+        dims = node.abstract.shape if isinstance(node.abstract, AbstractTensor) else ()
+        return dims is not None and all(
+            isinstance(n, int) or (n is not None and self.known.keys() >= set(symbols_in(n)))
+            for n in dims
+        )
+
+    def _follow_values(self, node: CNode, twin: CNode) -> None:
+        op = twin.callee
+        if node.type_name == "onnx.Shape" and isinstance(op, OnnxOp):
+            if self._is_exact(node.args[0]):
+                sizes = twin.args[0].tensor.sizes[op.get("start") : op.get("end")]
+                self.formulas[twin] = Parameter.weight(
+                    node.name, torch.tensor(sizes, dtype=torch.int64)
+                )
+        elif elements_in(twin.abstract) <= FEW and not self.formulas.keys().isdisjoint(twin.args):
+            args = [self.formulas.get(arg, arg) for arg in twin.args]
+            if all(
+                a in self.formulas or isinstance(a, ValueNode) or weight_of(a) for a in twin.args
+            ):
+                self.formulas[twin] = twin.like(op, args, twin.abstract)
 
     def _is_regrouped(self, node: AnfNode) -> bool:
         return isinstance(node.abstract, AbstractTensor) and node.abstract.shape in self.regrouped

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from .. import formats
-from ..analysis.bounds import worst_case
+from ..analysis.bounds import ASSUMED, worst_case
 from ..analysis.memory import peaks, total_flops
 from ..errors import BudgetError
 from ..ir import FuncGraph, MakeTuple, TupleGetItem
@@ -61,6 +61,11 @@ def reported(
             raise
     elif node := report.after.unbounded:
         report.notes.append(f"Memory is not predicted: the size of {node!r} depends on the data.")
+    for name, length in graph.attrs.get(ASSUMED, {}).items():
+        report.notes.append(
+            f"The length of {name!r} depends on the data. The figures and the budget hold while it "
+            f"is at most {length:,}; the answer is right at any length."
+        )
     if context.max_shape:
         report.notes.append(
             f"The figures are for the largest size, {described(context.max_shape)}."

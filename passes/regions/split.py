@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 
-from anfopt.analysis.bounds import worst_case
 from anfopt.analysis.memory import total_flops
 from anfopt.errors import InputError, StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, FuncGraphManager
@@ -17,8 +18,9 @@ from anfopt.strategy.model import RegionStrategy, Strategy
 from ..selection import check_strategy, governing_keys, region_owners, unfixed_shape_hint
 from .budget import Fitter, largest_intermediate, peak_of
 from .calls import opened
-from .job import Job
+from .job import Built, Job
 from .kernels import check_kernels, require_predictable, unmet_kernels
+from .lengths import fit_longest, open_length
 from .shares import SharedJob
 from .unfixed import UnfixedJob
 
@@ -56,8 +58,7 @@ class SplitRegions(Pass):
         shapes = [p.abstract for p in graph.parameters if isinstance(p.abstract, AbstractTensor)]
         if context.max_memory and not (context.max_shape or all(s.is_static for s in shapes)):
             raise InputError(f"a memory budget needs fixed shapes: {unfixed_shape_hint(graph)}")
-        if context.max_memory:  # refuse before the search, if no budget can hold
-            worst_case(graph, context.largest_result, context.max_shape)
+        learnt = open_length(graph, context) if context.max_memory else None
         placed = {id(region): _placed(region, strategy) for region in strategy.regions}
         regions = {node: placed[id(r)] for node, r in region_owners(graph, strategy).items()}
         done = {id(region) for node, region in regions.items() if isinstance(node.callee, Loop)}
@@ -76,9 +77,17 @@ class SplitRegions(Pass):
             return False
 
         shared = context.ranks and context.ranks.count > 1
-        kind = SharedJob if shared else UnfixedJob if context.max_shape else Job
-        job = kind(graph, regions, rest, context)
-        plan, result, notes, _ = built = Fitter(job, context, self.max_elements).fit()
+        kind = SharedJob if shared else UnfixedJob if context.max_shape or learnt else Job
+        new_job = functools.partial(kind, graph, regions, rest, context)
+
+        def fit(job: Job) -> Built:
+            return Fitter(job, context, self.max_elements).fit()
+
+        if learnt:
+            job, built = fit_longest(graph, learnt, context, new_job, fit)
+        else:
+            built = fit(job := new_job())
+        plan, result, notes, _ = built
         for region in (*placed.values(), *([rest] if rest and not rest.takes_the_rest else [])):
             settled = job.settled(plan, region) if id(region) in job.entries else region
             if region is not rest or settled.sweeps:

@@ -8,19 +8,24 @@ from collections.abc import Sequence
 import attrs
 import torch
 
+from ...analysis.spellings import FEW
 from ...ir import (
     Abstract,
     AbstractTensor,
     AbstractTuple,
     AnfNode,
+    CNode,
     Dim,
     as_tensor,
     graph_of,
     items_of,
+    toposort,
     weight_of,
 )
 from ...ops import OnnxOp
+from ...ops.folding import elements_in, folded
 from .inference import inferred
+from .session import evaluate
 
 
 def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
@@ -29,12 +34,25 @@ def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
     if op.domain or (op.subgraphs and shapes is None):
         return op.result
     if shapes is None:  # all other results grow with the operands
-        return inferred(op, args)
+        return inferred(op, [_value(arg) for arg in args])
     items = [
         attrs.evolve(item, shape=shape) if isinstance(item, AbstractTensor) else item
         for item, shape in zip(items_of(op.result), shapes, strict=False)
     ]
     return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
+
+
+def _value(node: AnfNode) -> AnfNode:
+    """A few numbers that constants alone decide, as a weight. Any other node stays."""
+    if not isinstance(node, CNode) or elements_in(node.abstract) > FEW:
+        return node
+    new: dict[AnfNode, AnfNode] = {}
+    for each in toposort([node]):
+        call = each.like(each.callee, [new.get(arg, arg) for arg in each.args], each.abstract)
+        if (value := folded(call, lambda made: elements_in(made) <= FEW, evaluate)) is None:
+            return node
+        new[each] = value
+    return new[node]
 
 
 def _repeated(op: OnnxOp, args: Sequence[AnfNode]) -> list[tuple[Dim, ...]] | None:
