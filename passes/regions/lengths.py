@@ -6,6 +6,7 @@ convolutions by the length at run time, and is made for the longest that the bud
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from anfopt.analysis.bounds import ASSUMED, worst_case
@@ -16,7 +17,7 @@ from anfopt.ops import ConvBase
 from anfopt.passbase import PassContext
 from anfopt.support.sizes import budget_for, format_size
 
-from .budget import AIM
+from .budget import peak_of
 from .job import Built, Job
 from .planner import Limits
 
@@ -63,12 +64,13 @@ def fit_longest(
         return new_job()
 
     probe = job_at(_PROBE)
-    row_bytes = probe.planner.plan(probe.start, probe.host, Limits(0, float("inf"))).peak / _PROBE
+    leanest = probe.planner.plan(probe.start, probe.host, Limits(0, math.inf))
+    row_bytes = peak_of(probe.build(leanest).graph, context).size / _PROBE
     inputs = (
         p.tensor.sizes for p in probe.graph.parameters if isinstance(p.abstract, AbstractTensor)
     )
     least = _LEAST_PER_INPUT * max((n for sizes in inputs for n in sizes), default=1)
-    length = int(AIM * context.max_memory / row_bytes)
+    length = int(context.max_memory / row_bytes)
     while True:
         length = max(int(length * _SHRINK), least)
         job = job_at(length)
@@ -82,6 +84,7 @@ def fit_longest(
                     error.smallest,
                     node,
                 ) from error
+            length = length * context.max_memory // error.smallest
 
 
 def _symbols(abstract: object) -> set[str]:
