@@ -28,7 +28,7 @@ from .pipeline.proving import with_orders
 from .pipeline.reporting import optimized, summarize
 from .pipeline.result import Result
 from .pipeline.running import DEFAULT_PASSES, PLANNER, make_pipeline, require_applied
-from .pipeline.sizes import MaxShape, largest_sizes, require_bounded
+from .pipeline.sizes import MaxShape, largest_sizes, require_bounded, typical_sizes
 from .strategy.file import load_strategy
 from .strategy.model import Strategy
 from .support.sizes import AUTO, Size, parse_budget
@@ -105,6 +105,8 @@ def optimize(
         return tuned(lambda job: optimized(source, pipeline, job), context)
     if context.target.is_tuned and unfixed_inputs(source) and plans:
         return with_orders(source, pipeline, context)
+    if context.strategy and plans and not context.max_shape:  # its parts need a size to divide
+        context = attrs.evolve(context, max_shape=typical_sizes(source))
     return optimized(source, pipeline, context)
 
 

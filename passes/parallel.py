@@ -23,6 +23,7 @@ from .selection import (
     governing_keys,
     matching_names,
     open_cnodes,
+    open_entries,
     origin_names,
     region_owners,
     unfixed_shape_hint,
@@ -47,7 +48,8 @@ class ParallelPass(Pass):
         keys = self._keys_by_name(graph, strategy, context)
         changed, done = False, set()
         chosen: list[tuple[CNode, SplitStrategy, bool]] = []
-        for node in open_cnodes(graph, region_owners(graph, strategy)):
+        looped = open_entries(graph, strategy) if context.max_shape else {}
+        for node in open_cnodes(graph, region_owners(graph, strategy) | looped):
             if not isinstance(node.callee, ConvBase):
                 continue
             name = _own_name(node)

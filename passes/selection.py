@@ -30,6 +30,31 @@ def open_cnodes(graph: FuncGraph, closed: Container[CNode] = ()) -> list[CNode]:
     return nodes
 
 
+def open_entries(graph: FuncGraph, strategy: Strategy) -> dict[CNode, RegionStrategy]:
+    """The convolutions that `nodes` and `ops` cut along an axis whose extent is not fixed, each as
+    a region of its own: only a loop can make a number of parts that is not known."""
+    keys, owners = governing_keys(graph, strategy), region_owners(graph, strategy)
+    found = {}
+    for node in graph.cnodes():
+        if not isinstance(op := node.callee, ConvBase) or node in owners or node.is_split:
+            continue
+        key = keys.get((*names_of(node), node.name)[0])
+        entry = strategy.ops.get(node_type(node)) if key is None else strategy.nodes[key]
+        if entry is not None:
+            axes, tile = op.named_axes(node.tensor), dict(entry.tile)
+            cut = [axes.get(label) for label in tile or [entry.axis]]
+            extents = [node.tensor.dims[axis] for axis in cut if axis is not None]
+            if len(extents) == len(cut) and not all(isinstance(n, int) for n in extents):
+                found[node] = RegionStrategy(
+                    axis=None if tile else entry.axis,
+                    ratio=entry.ratio,
+                    tile=tile,
+                    halo="recompute",
+                    place=entry.place,
+                )
+    return found
+
+
 def origin_names(graph: FuncGraph) -> list[str]:
     """Every name that a strategy may use, those in called graphs and loop steps included."""
     return list(dict.fromkeys(name for node in graph.all_cnodes() for name in names_of(node)))

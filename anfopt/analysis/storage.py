@@ -159,6 +159,7 @@ class Storage:
             for number, source in enumerate(sources):
                 if (
                     source.abstract == result
+                    and result.is_static
                     and index not in found
                     and number not in found.values()
                     and sources.count(source) == 1

@@ -12,7 +12,7 @@ from ..ir import (
     TupleGetItem,
     graph_of,
 )
-from ..ops import Concat, Loop, Need, Window, inline, rows_of
+from ..ops import Concat, Loop, Need, OpenLoop, Window, inline, rows_of
 
 
 def unrolled(source: FuncGraph) -> FuncGraph:
@@ -41,6 +41,11 @@ def _steps_of(node: CNode) -> CNode:
     loop = node.callee
     assert isinstance(loop, Loop)
     sources = node.args[loop.body_count :]
+    if isinstance(loop, OpenLoop):  # its last step computes all of it
+        whole = graph_of(node.args[3])
+        assert whole is not None
+        made = items_of(inline(whole, [sources[w.source] for w in loop.stages[3].windows]))
+        return CNode(MakeTuple(), made)
     strips: list[list[AnfNode]] = [[] for _ in loop.results]
     kept: list[AnfNode] = []
     for stage in loop.stages:

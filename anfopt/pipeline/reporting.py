@@ -67,9 +67,7 @@ def reported(
             f"is at most {length:,}; the answer is right at any length."
         )
     if context.max_shape:
-        report.notes.append(
-            f"The figures are for the largest size, {described(context.max_shape)}."
-        )
+        report.notes.append(f"The plan and its figures are for {described(context.max_shape)}.")
     given = context.strategy or Strategy()
     settled = attrs.evolve(given, regions=tuple(context.plan) or given.regions)
     return Result(graph, report, source, settled, context.max_shape)

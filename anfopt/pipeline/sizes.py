@@ -22,6 +22,9 @@ MaxShape: TypeAlias = Shapes | str | Sequence[int]
 _UNITS = (1, 2, 4, 8, 16, 32, 64, 128, 7, 14, 28, 56, 224)
 """What the extents of a model may have to be multiples of, where its file does not say."""
 
+_TYPICAL = {4: 1024, 5: 128}
+"""The extent of a picture and of a volume, by their ranks."""
+
 _FEW = 8
 """An extent of at most this is taken for a batch."""
 
@@ -80,6 +83,22 @@ def roomy_sizes(graph: FuncGraph) -> Sizes:
         return {name: tuple(shapes[name]) for name in unfixed_inputs(graph)}
     except (InputError, KeyError):
         return {}
+
+
+def typical_sizes(graph: FuncGraph) -> Sizes:
+    """A size of about a million places that the model takes, or else any that it takes."""
+    sizes = {
+        p.name: tuple(
+            n if isinstance(n, int) else _TYPICAL.get(p.tensor.rank, 1 << 16) if axis else 1
+            for axis, n in enumerate(p.tensor.dims)
+        )
+        for p in graph.parameters
+        if p.name in unfixed_inputs(graph) and p.tensor.shape is not None
+    }
+    try:
+        return largest_sizes(graph, sizes)
+    except InputError:
+        return roomy_sizes(graph)
 
 
 def small_sizes(graph: FuncGraph, largest: Sizes) -> Iterator[tuple[Sizes, FuncGraph]]:

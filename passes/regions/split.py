@@ -15,7 +15,13 @@ from anfopt.ops.loop import holds_loop
 from anfopt.passbase import Pass, PassContext, register_pass
 from anfopt.strategy.model import RegionStrategy, Strategy
 
-from ..selection import check_strategy, governing_keys, region_owners, unfixed_shape_hint
+from ..selection import (
+    check_strategy,
+    governing_keys,
+    open_entries,
+    region_owners,
+    unfixed_shape_hint,
+)
 from .budget import Fitter, largest_intermediate, peak_of
 from .calls import opened
 from .job import Built, Job
@@ -73,6 +79,8 @@ class SplitRegions(Pass):
         if rest is not None:
             regions = dict.fromkeys(_unclaimed(graph, strategy), rest) | regions
         regions = {n: r for n, r in regions.items() if id(r) not in done and not n.is_split}
+        if context.max_shape:
+            regions |= open_entries(graph, strategy)
         if not regions and not context.max_memory:
             return False
 

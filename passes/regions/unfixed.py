@@ -99,9 +99,9 @@ class UnfixedJob(Job):
         for node in built.graph.cnodes():
             args = [typed.get(arg, arg) for arg in node.args]
             real = stands_for.get(node)
-            if isinstance(real, CNode) and not node.is_split:  # its subgraphs have twins too
-                pairs = zip(args, real.args, strict=True)
-                args = [old if isinstance(old, ValueNode) else new for new, old in pairs]
+            if isinstance(real, CNode) and real.is_split == node.is_split:  # it was only copied
+                tensors = (arg for arg in args if not isinstance(arg, ValueNode))
+                args = [old if isinstance(old, ValueNode) else next(tensors) for old in real.args]
                 typed[node] = real.like(real.callee, args, real.abstract)
             elif isinstance(node.callee, Loop):
                 typed[node] = refitted(node, args)
