@@ -12,8 +12,8 @@ import attrs
 from ..ir import FuncGraph, Weight, parse, to_text, verify, weight_names
 from ..ir.limits import MAX_TEXT
 
-VERSION = 3
-"""It rises with that of the text, so that an earlier release passes over what it cannot parse."""
+VERSION = 4
+"""It rises with the text's and with new operators: an earlier release passes over such a record."""
 
 
 @attrs.frozen

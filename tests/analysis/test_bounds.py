@@ -163,16 +163,16 @@ def voice(tmp_path, monkeypatch):
     return onnx_file(tmp_path, VOICE, "float[1, 1, samples]", "float[1, 1, phonemes] x").name
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "optimize -o out.onnx --shape x=1x1x60",
-        "plan -o out.yaml --shape x=1x1x60",
-        "run -o out.npy --input x=x.npy",
-    ],
-)
-def test_each_command_names_the_node_that_no_budget_can_hold(command, voice, capsys, tmp_path):
-    assert main([*command.split(), voice, "--max-memory", "128MiB"]) == 1
+def test_for_onnx_runtime_the_command_says_what_length_the_budget_holds_for(voice, capsys):
+    flags = ["--shape", "x=1x1x60", "--max-memory", "128MiB"]
+    assert main(["optimize", voice, "-o", "out.onnx", *flags]) == 0
+    assert "The length of 'frames' depends on the data" in capsys.readouterr().out
+
+
+def test_on_torch_the_command_names_the_node_that_no_budget_can_hold(voice, capsys, tmp_path):
+    assert (
+        main(["run", "-o", "out.npy", "--input", "x=x.npy", voice, "--max-memory", "128MiB"]) == 1
+    )
     sentence = "error: no budget can hold: the size of onnx.Range 'frames' depends on the data"
     assert capsys.readouterr().err.splitlines()[-1] == sentence
     assert not list(tmp_path.glob("out.*"))
