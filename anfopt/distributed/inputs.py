@@ -64,4 +64,6 @@ def _sampled(value: Any) -> Any:
 def _places(shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, ...]:
     """Evenly spread, from the first element to the last."""
     flat = np.arange(_SAMPLES) * (shape.numel() - 1) // (_SAMPLES - 1)
-    return tuple(torch.tensor(each, device=device) for each in np.unravel_index(flat, shape))
+    return tuple(
+        torch.tensor(each, device="cpu").to(device) for each in np.unravel_index(flat, shape)
+    )

@@ -76,8 +76,9 @@ def communicator(ranks: tuple[int, ...], ring: int, device: torch.device) -> Any
     if ranks == tuple(range(default.size())) and _is_ready(ring, device):
         return default._get_backend(device)
     if default not in _made:
-        weakref.finalize(default, nccl.close).atexit = False
-    made, key = _made.setdefault(default, {}), f"anfopt/{device.type}/{ring}/{ranks}"
+        _made[default] = {}
+        weakref.finalize(default, nccl.close, _made[default].values()).atexit = False
+    made, key = _made[default], f"anfopt/{device.type}/{ring}/{ranks}"
     if key not in made:
         store = PrefixStore(key, default.get_group_store())
         timeout = default._get_backend(default._device_types[0]).options._timeout

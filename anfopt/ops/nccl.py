@@ -10,6 +10,7 @@ import datetime
 import os
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -67,7 +68,9 @@ def abort() -> None:
         _open.pop().abort()
 
 
-def close() -> None:
-    """Let all that was sent arrive, and free the communicators."""
-    while _open:
-        _open.pop(0).shutdown()
+def close(links: Iterable[Any]) -> None:
+    """Let all that was sent on these arrive, and free those that are still open."""
+    for link in links:
+        if link in _open:
+            _open.remove(link)
+            link.shutdown()

@@ -3,12 +3,17 @@
 import contextlib
 import datetime
 import os
+import runpy
+import socket
+import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import anfopt
 from anfopt import ops
@@ -16,6 +21,7 @@ from anfopt.check.compare import relative_error
 from anfopt.distributed import shard_inference
 from anfopt.errors import RankError
 from anfopt.ops import groups, nccl
+from anfopt.target.gpus import TYPICAL
 
 
 def here():
@@ -34,24 +40,65 @@ def timeout(seconds):
         options._timeout = usual
 
 
-def sharded():
-    """A GPU's rank has not made it current, and only says "cuda"."""
+def case():
     torch.manual_seed(0)
     layers = [nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Conv2d(4, 2, 3)]
     model = nn.Sequential(*layers).double().requires_grad_(False)
     x = torch.randn(1, 2, 40, 9, dtype=torch.float64).cumsum(2)
-    graph, count = anfopt.from_torch(model, (x,)), dist.get_world_size()
+    return anfopt.from_torch(model, (x,)), x, model(x)
+
+
+def sharded(made=None):
+    """A GPU's rank has not made it current, and only says "cuda"."""
+    graph, x, want = made or case()
     entries = [{"regions": [{"halo": halo}]} for halo in ("keep", "exchange")]
     entries += [{"ops": {"Conv2D": {"axis": axis, "parts": 2}}} for axis in ("CIN", "COUT")]
-    for strategy in entries if count > 1 else [{"regions": [{"tile": {"H": 8}}]}]:
+    streamed = {"regions": [{"tile": {"H": 8}}]}
+    for strategy in [streamed, *entries * (dist.get_world_size() > 1)]:
         module = shard_inference(graph, strategy=strategy, device=here().type, gather="all")
         for given in (x, x.to(here())):
             got = module(given)
-            assert got.device == here() and relative_error(got.cpu(), model(x)) < 1e-10
+            assert got.device == here() and relative_error(got.cpu(), want) < 1e-10
 
 
 def test_sharded_inference(job):
     job.run(sharded)
+
+
+def on_stand_in_gpus():
+    """Gloo takes NCCL's place, once the stream has made what is to be sent."""
+    made, rank = case(), dist.get_rank()
+    stand_ins = runpy.run_path(Path(__file__).parents[1] / "runtime/cuda/conftest.py")
+
+    class Link(Nccl):
+        def __init__(self, store, rank, size, options):
+            self.gloo, self.ends = dist.ProcessGroupGloo(store, rank, size, options._timeout), []
+
+        def __getattr__(self, name):
+            def call(*args):
+                tensors = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+                assert {x.device for x in tensors} == {here()}
+                torch.cuda.current_stream(here()).synchronize()
+                with torch._C._DisableTorchDispatch():
+                    getattr(self.gloo, name)(*args).wait()
+                return types.SimpleNamespace(is_completed=lambda: True, wait=lambda: None)
+
+            return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        gpus = stand_ins["installed"](patch)
+        patch.setenv("RANK_DEVICE", f"cuda:{rank}")
+        patch.setattr(dist, "ProcessGroupNCCL", Link, raising=False)
+        patch.setattr(torch.cuda, "get_device_properties", lambda d: types.SimpleNamespace(uuid=d))
+        patch.setattr("anfopt.target.gpus.cost_of", lambda device: TYPICAL)
+        patch.setitem(groups._made, dist.group.WORLD, links := {})
+        with gpus.entered():
+            sharded(made)
+        nccl.close(links.values())
+
+
+def test_sharded_inference_on_stand_in_gpus(ranks):
+    ranks(2).run(on_stand_in_gpus)
 
 
 def stalled():
@@ -120,7 +167,7 @@ def connections():
                 groups.communicating("A meeting"),
             ):
                 groups.communicator((0, 1), 1, gpu)
-        nccl.close()
+        nccl.close([link])
         properties.uuid = "the same"
         with pytest.raises(RankError, match="ranks 0 and 1 are on the same GPU"):
             groups.communicator((0, 1), 2, gpu)
@@ -129,6 +176,20 @@ def connections():
 
 def test_nccl_has_no_watchdog_and_is_aborted_after_a_failure(ranks):
     assert ranks(2).run(connections) == [["abort"], ["shutdown"]]
+
+
+def test_communicators_end_with_the_process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
+    properties = types.SimpleNamespace(uuid="GPU-0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        link = groups.communicator((0,), 0, torch.device("cuda:0"))
+    finally:
+        dist.destroy_process_group()
+    assert link.ends == ["shutdown"]
 
 
 def calls():

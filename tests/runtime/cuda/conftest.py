@@ -334,9 +334,14 @@ class Placing(TorchFunctionMode):
 @pytest.fixture
 def gpus(monkeypatch):
     """A Machine. Code sees it inside `with gpus.entered()`, and on the threads of devices."""
+    return installed(monkeypatch)
+
+
+def installed(monkeypatch):
     machine, work = Machine(), lanes.Schedule._work
     patches = {
         "device_count": lambda: len(GPUS),
+        "is_initialized": lambda: False,  # so that no real one is asked for anything
         "device": contextlib.nullcontext,
         "Stream": functools.partial(Stream, machine),
         "CUDAGraph": functools.partial(Graph, machine),
