@@ -1,5 +1,6 @@
 """Lays a checkout out as an installed package, with no installer."""
 
+import importlib.util
 import os
 import shutil
 import tomllib
@@ -27,4 +28,8 @@ def environment(site: Path) -> dict[str, str]:
     )
     path = filter(None, [str(site), str(ROOT), os.environ.get("PYTHONPATH")])
     # Without a safe path, the checkout's own `anfopt`, which has no `passes`, would come first.
-    return os.environ | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.cached and not Path(torch.cached).exists():  # or each part would compile it
+        variables |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(site / "bytecode")}
+    return variables
