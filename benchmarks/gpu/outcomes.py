@@ -1,10 +1,13 @@
 """A plugin for pytest that records each test as it goes, so that a crash or a hang names it."""
 
+import os
 import re
 
 import pytest
 
 from .running import found
+
+os.environ.setdefault("OMP_NUM_THREADS", "2")  # several files run side by side
 
 _ABSENT = re.compile(r"ModuleNotFoundError: No module named '(?!anfopt|benchmarks)(\w+)")
 

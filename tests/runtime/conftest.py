@@ -86,21 +86,27 @@ def every_formula():
 def interpreter(monkeypatch):
     """Gives the CPU a GPU's Triton kernels, in a process that has TRITON_INTERPRET=1."""
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    from triton.runtime import interpreter
 
-    cast = InterpreterBuilder.cast_impl
+    cast, patch = interpreter.InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
+
+    def indexable(tensor, scope):
+        """Triton 3.6 reads a loop's bounds in a way that numpy 2.4 refuses."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     def rounding(self, source, target):
         """The interpreter cuts float32 down to bfloat16, where a GPU rounds to the nearest."""
         if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
             return cast(self, source, target)
         bits = torch.tensor(source.data).bfloat16().view(torch.int16).numpy()
-        return TensorHandle(bits.view(np.uint16), target.scalar)
+        return interpreter.TensorHandle(bits.view(np.uint16), target.scalar)
 
     def tuned(self, plain, scope):
         return norms.with_norm_kernels(plain, self, scope), 0
 
-    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", indexable)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "cast_impl", rounding)
     monkeypatch.setattr(Cpu, "fused", lambda self, group: TritonRunner(group, self.place))
     monkeypatch.setattr(Cpu, "tuned", tuned)
     monkeypatch.setattr(norms, "can_launch", lambda place: True)

@@ -139,6 +139,7 @@ def on_gpu(x):
 @pytest.mark.cuda
 @pytest.mark.parametrize("atomic", [False, True])
 def test_random_composites_on_a_gpu(fused, atomic):
+    @settings(max_examples=settings().max_examples // 4)  # each compiles its own kernels
     @given(fusible_graphs())
     def check(case):
         graph, inputs = case
