@@ -18,7 +18,7 @@ import anfopt
 from anfopt.ir import AnfNode, CNode, FuncGraph, items_of
 from anfopt.ops import Foreign, OnnxOp
 
-from .workloads import SIZES, Features, _vae
+from .workloads import SIZES, Features
 
 
 def _resnet18() -> nn.Module:
@@ -35,6 +35,12 @@ def _resnet50() -> nn.Module:
     return Features(ResNetModel(ResNetConfig(depths=[1] * 4, hidden_sizes=[16, 32, 64, 128])))
 
 
+def _vae() -> nn.Module:
+    from diffusers.models.autoencoders.vae import Decoder
+
+    return Decoder(4, 3, ("UpDecoderBlock2D",) * 2, (32, 32), layers_per_block=1)
+
+
 def _residual_unet() -> nn.Module:
     from monai.networks.nets import UNet
 
@@ -45,7 +51,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], tuple[int, ...
     **SIZES["small"],
     "resnet18": (_resnet18, (1, 3, 96, 128), (2, 3)),
     "resnet50": (_resnet50, (1, 3, 96, 128), (2, 3)),
-    "vae": (lambda: _vae((32,) * 4), (1, 4, 6, 10), (2, 3)),
+    "vae": (_vae, (1, 4, 6, 10), (2, 3)),
     "residual_unet": (_residual_unet, (1, 1, 16, 24, 32), (2, 3, 4)),
 }
 

@@ -85,9 +85,11 @@ class Ruler(Measure):
         return args[0].new_zeros(self._numbers(args), dtype=torch.uint8)
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, *operands: Value) -> Value:
-        return out.op(
-            "Expand", out.constant(0, torch.uint8), out.vector(self._in_onnx(out, operands))
-        )
+        (size,) = self._in_onnx(out, operands)
+        made = out.op("Expand", out.constant(0, torch.uint8), out.vector([size]))
+        if isinstance(size, Value):  # those that only measure it then leave it unused
+            out.once(("size", made, 0), lambda: size)
+        return made
 
     def to_aten(self, out: AtenWriter, result: AbstractTensor, *operands: Any) -> Any:
         args = operands[0], self._in_aten(out, operands)

@@ -118,7 +118,9 @@ class SourceCall(Generic[Source]):
         """A vector of this symbolic length, for an operator that its operands do not tell it."""
         if self._rulers is None:
             raise ShapeError("an extent is computed at run time")
-        return self.emit(*self._rulers(dim))
+        made = self.emit(*self._rulers(dim))
+        made.abstract = made.tensor.resized(0, dim)  # by the name that the graph knows it by
+        return made
 
     def size(self, dim: Dim) -> int | AnfNode:
         """An extent as an argument of a torch operator."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -88,6 +88,10 @@ class OnnxWriter(abc.ABC):
         """A node with these results, and these further fields of Node."""
 
     @abc.abstractmethod
+    def once(self, key: object, make: Callable[[], Value]) -> Value:
+        """The value that was first made for this key in this graph."""
+
+    @abc.abstractmethod
     def table(self, tensor: torch.Tensor) -> Value: ...
 
     @abc.abstractmethod
@@ -160,7 +164,11 @@ class OnnxWriter(abc.ABC):
 
     def size(self, x: Value, axis: int) -> Value:
         """An extent. Like every size that is computed at run time, it is a tensor of rank 0."""
-        made = self.op("Gather", self.shape(x), axis)
+        shape = self.once(("shape", x), lambda: self.shape(x))
+        return self.once(("size", x, axis), lambda: self._scalar("Gather", shape, axis))
+
+    def _scalar(self, op_type: str, *operands: Value | int) -> Value:
+        made = self.once((op_type, *operands), lambda: self.op(op_type, *operands))
         made.abstract = AbstractTensor(torch.int64, ())
         return made
 
@@ -171,23 +179,23 @@ class OnnxWriter(abc.ABC):
 
     def arithmetic(self, name: str, a: Value | int, b: Value | int) -> Value:
         """An operation of `ir.size.ARITHMETIC`, on numbers and computed sizes."""
+        op = self._scalar
         if name in ("Max", "Min"):  # early opsets have neither for integers
-            apart = self.op("Abs", self.op("Sub", a, b))
-            twice = self.op("Add" if name == "Max" else "Sub", self.op("Add", a, b), apart)
-            made = self.op("Div", twice, 2)
-        elif name == "FloorDiv":  # ONNX rounds towards zero
-            made = self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
-        else:
-            made = self.op("Mul" if name == "Mult" else name, a, b)
-        made.abstract = AbstractTensor(torch.int64, ())
-        return made
+            apart = op("Abs", op("Sub", a, b))
+            return op("Div", op("Add" if name == "Max" else "Sub", op("Add", a, b), apart), 2)
+        if name == "FloorDiv":  # ONNX rounds towards zero
+            return op("Div", op("Sub", a, op("Mod", a, b)), b)
+        return op("Mul" if name == "Mult" else name, a, b)
+
+    def _item(self, size: Value) -> Value:
+        return self.once(("item", size), lambda: self.with_axes("Unsqueeze", size, [0]))
 
     def vector(self, sizes: Sequence[Any]) -> Value:
         """Numbers and computed sizes, joined."""
         parts: list[Value] = []
         for computed, group in itertools.groupby(sizes, lambda size: isinstance(size, Value)):
             if computed:
-                parts += [self.with_axes("Unsqueeze", size, [0]) for size in group]
+                parts += map(self._item, group)
             else:
                 parts.append(self.constant(list(group), torch.int64))
         return self.concat(parts, 0) if parts else self.constant([], torch.int64)

@@ -1,5 +1,6 @@
 """Layers with dynamic extents are read as operators that are right at every size."""
 
+import functools
 import io
 import warnings
 
@@ -18,7 +19,7 @@ from anfopt.testing import assert_region_rule
 
 pytest.importorskip("onnxruntime")
 
-SHAPES = [(1, 1, 1), (1, 2, 5), (2, 7, 4), (3, 6, 13), (1, 12, 8)]
+SHAPES = [(1, 1, 1), (1, 2, 5), (2, 7, 4), (3, 6, 13), (1, 23, 18)]
 
 
 def attention(x):
@@ -71,8 +72,14 @@ LAYERS = {
     "max pool": lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
     "average pool": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
     "uncounted pool": lambda x: F.avg_pool2d(x, 2, 2, 1, True, count_include_pad=False),
+    "filled": lambda x: torch.cat([x, torch.ones_like(x.relu())], 1),
     "reflected": lambda x: F.pad(x, (1, 0, 1, 1), "reflect"),
 }
+
+STREAMED = [
+    *("group norm", "spelt shuffle", "excitation", "cubic", "halved", "crop", "filled"),
+    *("max pool", "average pool"),
+]
 
 
 class Layer(nn.Module):
@@ -87,12 +94,17 @@ class Layer(nn.Module):
         return self.function(self.conv(x))
 
 
-def source_of(name, suffix, folder):
+@functools.cache
+def exported(name):
     """The dynamic graph of a layer, and the model that it must agree with."""
     module, x = Layer(LAYERS[name]).eval(), torch.randn(2, 3, 22, 26)
-    if suffix == ".pt2":
-        sizes = (dict.fromkeys((0, 2, 3), Dim.AUTO),)
-        return anfopt.from_torch(module, (x,), dynamic_shapes=sizes), lambda xs: [module(*xs)]
+    graph = anfopt.from_torch(module, (x,), dynamic_shapes=(dict.fromkeys((0, 2, 3), Dim.AUTO),))
+    graph.attrs["signature"].update(guards=[], ranges={})  # torch rules out small sizes
+    return graph, lambda xs: [module(*xs)]
+
+
+def traced(name, folder):
+    module, x = Layer(LAYERS[name]).eval(), torch.randn(2, 3, 22, 26)
     file, axes = io.BytesIO(), {"x": {0: "n", 2: "h", 3: "w"}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, (x,), file, input_names=["x"], dynamic_axes=axes, dynamo=False)
@@ -115,11 +127,10 @@ def at(abstract, known):
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_read_and_saved_for_every_size(name, suffix, tmp_path):
-    graph, source = source_of(name, suffix, tmp_path)
+    graph, source = exported(name) if suffix == ".pt2" else traced(name, tmp_path)
     opaque = [n for n in graph.cnodes() if isinstance(n.callee, ops.Foreign | ops.OnnxOp)]
     assert [n.type_name for n in opaque if len(getattr(n.abstract, "shape", ())) > 1] == []
     assert all(isinstance(n.args[0], Parameter) for n in opaque if n.type_name == "onnx.Shape")
-    graph.attrs.get("signature", {}).update(guards=[], ranges={})
     for path in (tmp_path / "saved.onnx", tmp_path / "saved.pt2"):
         anfopt.save(graph, path)
         run = formats.source_runner(path)
@@ -129,8 +140,8 @@ def test_a_layer_is_read_and_saved_for_every_size(name, suffix, tmp_path):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_rules_hold_at_a_size_and_fixing_it_leaves_no_dynamic_operator(name, tmp_path):
-    graph, source = source_of(name, ".pt2", tmp_path)
+def test_rules_hold_at_a_size_and_fixing_it_leaves_no_dynamic_operator(name):
+    graph, source = exported(name)
     (parameter,), x = graph.parameters, torch.randn(2, 3, 14, 17)
     known = dict(zip(parameter.tensor.dims, x.shape, strict=True))
     values = {parameter: x}
@@ -153,3 +164,19 @@ def test_rules_hold_at_a_size_and_fixing_it_leaves_no_dynamic_operator(name, tmp
     dynamic = ops.Regroup | ops.ExpandTo | ops.Crop | ops.Rescale | ops.Ruler | ops.Foreign
     assert not [node for node in fixed.cnodes() if isinstance(node.callee, dynamic)]
     assert all(c.ok for c in compare_outputs(ops.evaluate(fixed, [x]), source([x])))
+
+
+@pytest.mark.parametrize("name", STREAMED)
+def test_a_layer_is_streamed_at_every_size(name, tmp_path):
+    graph, source = traced(name, tmp_path)
+    strategy = {"version": 1, "regions": [{"tile": {"H": 2, "W": 4}}]}
+    planned = anfopt.optimize(
+        graph, strategy=strategy, max_shape={"x": (3, 3, 48, 40)}, runtime="onnxruntime"
+    ).graph
+    made = (node for node in planned.cnodes() if isinstance(node.abstract, AbstractTensor))
+    maps = {n.type_name for n in made if any(isinstance(d, str) for d in n.tensor.dims[2:])}
+    assert maps == {"TupleGetItem"}
+    anfopt.save(planned, tmp_path / "planned.onnx")
+    run = formats.source_runner(tmp_path / "planned.onnx")
+    for x in inputs_of(name):
+        assert all(c.ok for c in compare_outputs(run([x]), source([x]))), x.shape

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -83,6 +83,11 @@ class Scope(OnnxWriter):
         node.outputs = list(made)
         self.nodes.append(node)
         return made
+
+    def once(self, key: object, make: Callable[[], Value]) -> Value:
+        if key not in self.cache:
+            self.cache[key] = make()
+        return self.cache[key]
 
     def constant(self, data: Any, dtype: torch.dtype) -> Value:
         key = (repr(data), dtype)

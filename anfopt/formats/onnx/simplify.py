@@ -20,6 +20,7 @@ from ...ir import (
     Primitive,
     TupleGetItem,
     ValueNode,
+    as_tensor,
     graph_of,
     items_of,
     weight_of,
@@ -119,7 +120,8 @@ class _Builder:
         op = attrs.evolve(op, result=inferred(op, args, self.shapes))
         if (value := self.shapes.constant(node.like(op, args))) is not None:
             return Parameter.weight(node.name, value)
-        return self._recognized(node, op, args, used) or self._emit(node, op, args)
+        made = self._recognized(node, *_as_expand(op, args), used)
+        return made or self._emit(node, op, args)
 
     def _recognized(
         self, node: CNode, op: OnnxOp, args: list[AnfNode], used: set[int]
@@ -244,6 +246,20 @@ class _Builder:
             result = AbstractTuple(items) if isinstance(result, AbstractTuple) else items[0]
         operands = [*inputs, *map(ValueNode, graphs), *(captured[i] for i in kept)]
         return node.like(attrs.evolve(op, result=self.shapes.named(result)), operands)
+
+
+def _as_expand(op: OnnxOp, args: list[AnfNode]) -> tuple[OnnxOp, list[AnfNode]]:
+    """A constant of a dynamic shape, as the broadcast that can be made strip by strip."""
+    result = op.result
+    is_dynamic = isinstance(result, AbstractTensor) and not result.is_static
+    if op.type_name != "onnx.ConstantOfShape" or not is_dynamic:
+        return op, args
+    one = attrs.evolve(op, result=AbstractTensor(as_tensor(result).dtype, (1,)))
+    value = evaluate(one, [torch.ones(1, dtype=torch.int64)])
+    if not isinstance(value, torch.Tensor):
+        return op, args
+    filler = Parameter.weight("constant", value.reshape(()))
+    return attrs.evolve(op, op_type="Expand", attributes=()), [filler, *args]
 
 
 def is_readable(op: OnnxOp, args: Sequence[AnfNode]) -> bool:
