@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ..support.collector import importing_torch
 from .options import CheckInputs, Inputs, Model, Plan, Plugins, Shape, Trust, assignments, with_plan
 
 RANK_TIMEOUT = 300
@@ -52,7 +53,8 @@ def optimize(
         raise typer.BadParameter(
             "it is for the check, which --no-verify skips", param_hint="--input"
         )
-    from .optimizing import optimize_file
+    with importing_torch():
+        from .optimizing import optimize_file
 
     optimize_file(
         model,
@@ -77,7 +79,8 @@ def write_plan(
     plan: Plan,
 ) -> None:
     """Write the automatic plan as a strategy file that can be edited."""
-    from .planning import plan_file
+    with importing_torch():
+        from .planning import plan_file
 
     plan_file(model, output, plan, trust=trust)
 
@@ -127,7 +130,8 @@ def run(
         return launch(job, ranks) if ranks else join_job(job)
     if timeout:
         raise typer.BadParameter("it needs --ranks, or torchrun", param_hint="--timeout")
-    from .running import run_file
+    with importing_torch():
+        from .running import run_file
 
     return run_file(model, files, output, plan, trust=trust)
 
@@ -140,7 +144,8 @@ def show(
     trust: Trust = False,
 ) -> None:
     """List a model's nodes: names, types, shapes, FLOPs and memory."""
-    from .showing import show_file
+    with importing_torch():
+        from .showing import show_file
 
     show_file(model, assignments("--shape", shape), ir=ir, trust=trust)
 
@@ -154,7 +159,8 @@ def verify(
     trust: Trust = False,
 ) -> None:
     """Check that two models give the same answer; exit 1 if not."""
-    from .verifying import verify_files
+    with importing_torch():
+        from .verifying import verify_files
 
     verify_files(a, b, assignments("--shape", shape), inputs or (), trust=trust)
 

@@ -95,18 +95,22 @@ class Variables:
             raise Outdated
 
 
-def derived(value: torch.Tensor, recipe: Recipe, sources: Sequence[Weight]) -> Weight:
+def derived(
+    value: torch.Tensor | AbstractTensor, recipe: Recipe, sources: Sequence[Weight]
+) -> Weight:
     """The weight that `recipe` makes of the values of `sources`. At present that is `value`.
 
-    The recipe raises Outdated for values that it does not suit.
+    Given only its type, it is not computed before it has to be. The recipe raises Outdated for
+    values that it does not suit.
     """
+    abstract = value if isinstance(value, AbstractTensor) else AbstractTensor.of(value)
     for source in sources:
         if isinstance(source, Variable):
-            made = Variable(AbstractTensor.of(value), source.family, recipe, sources)
+            made = Variable(abstract, source.family, recipe, sources)
             return source.family.derived.setdefault((recipe, *sources), made)
     if any(isinstance(source, Settled) for source in sources):
-        return _shared(recipe, sources, AbstractTensor.of(value))
-    return Weight.of(value)
+        return _shared(recipe, sources, abstract)
+    return Weight.of(recipe(*_values(sources)) if isinstance(value, AbstractTensor) else value)
 
 
 def passes(test: Callable[[torch.Tensor], bool], weight: Weight) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 
 
@@ -18,3 +19,13 @@ def uncollected() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+@contextlib.contextmanager
+def importing_torch() -> Iterator[None]:
+    """For a command's first imports. What they make stays to the end, so it is never walked."""
+    is_first = "torch" not in sys.modules
+    with uncollected():
+        yield
+        if is_first:
+            gc.freeze()

@@ -13,6 +13,7 @@ from anfopt.ir import AbstractTensor, CNode, FuncGraph, TupleGetItem
 from anfopt.ir.origins import unmarked
 from anfopt.ops import Loop
 from anfopt.passbase import PassContext
+from anfopt.support.progress import doing
 from anfopt.support.sizes import budget_for, format_size
 
 from ..ranks.localize import localize
@@ -82,6 +83,7 @@ class Fitter:
     def __init__(self, job: Job, context: PassContext, max_elements: int) -> None:
         self.job, self.context, self.max_elements = job, context, max_elements
         self.budget = context.max_memory or math.inf
+        self._last: tuple[Built, Peak] | None = None
         plans = context.precedents.plans
         self.earlier = {scale: job.choices_in(regions) for scale, regions in plans.items()}
 
@@ -108,8 +110,8 @@ class Fitter:
             plan = find(kept, limits)
             if plan is None or plan.peak > ERROR * budget:
                 break
-            built = self.job.build(plan)
-            over = peak_of(built.graph, self.context).size - budget
+            built, peak = self._built(plan)
+            over = peak.size - budget
             oversize = largest_intermediate(built.graph)[0] > self.max_elements
             if over <= 0:
                 fitting = built
@@ -158,35 +160,45 @@ class Fitter:
 
     def _first_that_fits(self) -> Built:
         """Build ever smaller plans. If none fits, the smallest is the budget to ask for."""
-        ladder, floor, cut_short = self._ladder()
-        missed = []
-        for plan in ladder:
-            if plan.peak <= WORST_ERROR * max(self.budget, floor):
-                for built, peak in self._ever_leaner(plan):
-                    if peak.size <= self.budget:
-                        return built
-                    missed.append(peak)
-        raise self._no_fit(min(missed, key=lambda peak: peak.size), cut_short)
-
-    def _ladder(self) -> tuple[list[Plan], float, bool]:
-        """Ever smaller plans; the peak of the first strained one, or else of the last; and whether
-        the search stopped there."""
         ladder: list[Plan] = []
-        floor = 0.0
+        missed: list[Peak] = []
+        floor, cut_short = 0.0, False  # the peak of the first strained plan
         for plan in self._ever_smaller():
             ladder.append(plan)
+            if plan.peak <= WORST_ERROR * self.budget and (built := self._fitted(plan, missed)):
+                return built
             large = sum(len(sweep.nodes) for sweep in plan.tiles) > LARGE
             if not floor and large and plan.seconds > SLOW * ladder[0].seconds:
                 floor = plan.peak
-                if self.budget < NEAR * floor:
-                    return ladder, floor, True
-        return ladder, floor or ladder[-1].peak, False
+                if cut_short := self.budget < NEAR * floor:
+                    break
+        for plan in ladder:
+            near = WORST_ERROR * self.budget < plan.peak <= WORST_ERROR * (floor or ladder[-1].peak)
+            if near and (built := self._fitted(plan, missed)):
+                return built
+        raise self._no_fit(min(missed, key=lambda peak: peak.size), cut_short)
+
+    def _fitted(self, plan: Plan, missed: list[Peak]) -> Built | None:
+        """The plan or a leaner form of it, if one fits. The others' peaks are added to `missed`."""
+        for built, peak in self._ever_leaner(plan):
+            if peak.size <= self.budget:
+                return built
+            missed.append(peak)
+        return None
+
+    def _built(self, plan: Plan) -> tuple[Built, Peak]:
+        """Searches often end where the last one did."""
+        key = plan.tiles, plan.parked
+        if not self._last or (self._last[0].plan.tiles, self._last[0].plan.parked) != key:
+            with doing("Building a plan and following its memory"):
+                built = self.job.build(plan)
+                self._last = built, peak_of(built.graph, self.context)
+        return self._last[0]._replace(plan=plan), self._last[1]
 
     def _ever_leaner(self, plan: Plan) -> Iterator[tuple[Built, Peak]]:
         """The plan and, while a sweep far exceeds its estimate, the plan with that one leaner."""
         for _ in range(ATTEMPTS):
-            built = self.job.build(plan)
-            peak = peak_of(built.graph, self.context)
+            built, peak = self._built(plan)
             yield built, peak
             leaner = {
                 sweep: tile
@@ -210,7 +222,9 @@ class Fitter:
     def _search(self, kept: frozenset[CNode], limits: Limits) -> Plan:
         """The better of the plans with and without parking, with the fastest tiles for it."""
         planner, host = self.job.planner, self.job.host
-        best = planner.search(kept, self.candidates, host, limits)
+        within = f" within {format_size(limits.memory)}" if limits.memory < math.inf else ""
+        with doing(f"Searching for a plan{within}"):
+            best = planner.search(kept, self.candidates, host, limits)
         if self.context.target.cost.host_bandwidth and limits.memory < math.inf:
             large = {
                 node

@@ -22,6 +22,15 @@ class _Group(NamedTuple):
     outputs: list[Output]
 
 
+class _Level(NamedTuple):
+    """Sweeps for some outputs. They stay right while they compute no node that is stored, and
+    all those that they `read` are."""
+
+    sweeps: list[Sweep]
+    computed: frozenset[CNode]
+    read: frozenset[CNode]
+
+
 def inputs_of(task: Task) -> Sequence[AnfNode]:
     return task.sources if isinstance(task, Sweep) else task.args
 
@@ -64,6 +73,7 @@ class Partition:
                 self.users[arg].append(node)
             self._reads.append((node, [(arg, arg in links) for arg in args]))
         self._sweeps: dict[tuple[frozenset[CNode], frozenset[Output]], Sweep] = {}
+        self._levels: dict[tuple[Output, ...], list[_Level]] = collections.defaultdict(list)
 
     def tasks(self, kept: Set[CNode]) -> list[Task]:
         """What to run, in order, if the `kept` tensors are made whole before anything reads them.
@@ -89,7 +99,7 @@ class Partition:
                 by_level[depth].append(Output(node))
         stored = set[CNode]()
         for _, outputs in sorted(by_level.items()):
-            tasks += self._connected(outputs, stored)
+            tasks += self._level(outputs, stored).sweeps
             stored.update(output.result for output in outputs)
         return self._ordered(tasks)
 
@@ -108,6 +118,18 @@ class Partition:
             if more <= kept:
                 return frozenset(kept)
             kept |= more
+
+    def _level(self, outputs: list[Output], stored: Set[CNode]) -> _Level:
+        """A search changes one tensor at a time, which leaves most levels as they were."""
+        known = self._levels[tuple(outputs)]
+        for level in reversed(known):
+            if level.read <= stored and level.computed.isdisjoint(stored):
+                return level
+        sweeps = self._connected(outputs, stored)
+        computed = frozenset[CNode]().union(*(sweep.nodes for sweep in sweeps))
+        read = frozenset[CNode]().union(*map(self.links.__getitem__, computed)) - computed
+        known.append(_Level(sweeps, computed, read))
+        return known[-1]
 
     def _connected(self, outputs: list[Output], stored: Set[CNode]) -> list[Sweep]:
         """Sweeps that compute `outputs` from stored tensors. Outputs that share work share one."""

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from anfopt.ir import AnfNode, CNode, FuncGraph, Parameter, toposort, weight_of
-from anfopt.ir.variables import Recipe, derived, passes, peek
+from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph, Parameter, toposort, weight_of
+from anfopt.ir.variables import Recipe, derived, passes
 from anfopt.ops import Conv, ConvTranspose, Op, Upsample
 from anfopt.ops.conv import is_finite
 from anfopt.ops.window import padded
@@ -69,8 +69,10 @@ def _transposed(node: CNode) -> AnfNode | None:
         return None
     if not passes(is_finite, stored):
         return None
-    recipe = Recipe(_summed_taps, up.factors)
-    weight = derived(recipe(peek(stored)), recipe, [stored])
+    outputs, inputs = stored.abstract.sizes[:2]
+    taps = (k + f - 1 for k, f in zip(kernel, up.factors, strict=True))
+    summed = AbstractTensor(stored.abstract.dtype, (inputs, outputs, *taps))
+    weight = derived(summed, Recipe(_summed_taps, up.factors), [stored])
     pads = tuple((k - 1 - a, k - 1 - b) for k, (a, b) in zip(kernel, conv.pads, strict=True))
     args = [x.args[0], Parameter.weight(f"{node.args[1].name}.upsampled", weight), *node.args[2:]]
     merged = node.like(ConvTranspose(up.factors, pads, conv.dilation), args)

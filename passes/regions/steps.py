@@ -68,6 +68,7 @@ class Stream:
         self.scale = sweep.scales(label)
         self.owned = {node: (self.row(node, lo), self.row(node, hi)) for node, _ in sweep.outputs}
         self.span = self._spans()
+        self._stride = {node: max(1, math.ceil(tile * self.scale[node])) for node in self.span}
         self.start = Progress({node: rows[0] for node, rows in self.span.items()}, {})
 
     def row(self, node: CNode, lead_row: int) -> int:
@@ -92,8 +93,8 @@ class Stream:
             if node in pieces:
                 writer.compute(node, pieces[node], progress.done[node])
                 writes += self._writes(node, progress.done[node], done[node], writer)
-            stride = max(1, math.ceil(self.tile * self.scale[node]))
-            if chunks := writer.keep(node, wanted.get(node, done[node]), stride):
+            first = wanted.get(node, done[node])
+            if first < done[node] and (chunks := writer.keep(node, first, self._stride[node])):
                 kept[node] = chunks
         step = writer.step(writes, [ref for chunks in kept.values() for ref in chunks.values()])
         return step, Progress(done, {node: tuple(chunks) for node, chunks in kept.items()})

@@ -98,21 +98,27 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
     """The fastest of those within `most_scratch`, or else those that take the least."""
     lanes, pixels, cache = machine
     tile = (1, layer.rows, COLUMNS) if layer.kind is Kind.WINOGRAD else (1, 1, 1)
-    depth, height, width = map(_ceil, layer.size, tile)
-    depths = {_even(depth, n) for n in ((1, 2, 4, 8) if layer.kernel[0] > 1 else (1, 3, 6, 24, 96))}
+    shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
+    tried = _tried(layer.size, tile, layer.kernel[0] > 1, pixels, tuple(sorted(shares)))
+    *box, panels = tried
+    cycles, scratch = _costed(layer, box, panels, lanes, pixels, cache, threads)
+    best = int(np.lexsort((cycles, np.maximum(scratch, most_scratch(threads))))[0])
+    d, h, w, share = tried[:, best].tolist()
+    return Tasks(float(cycles[best]), (d, h, w), share, int(scratch[best]))
+
+
+@functools.lru_cache(maxsize=256)
+def _tried(size: Triple, tile: Triple, is_deep: bool, pixels: int, shares: Sequence[int]) -> Any:
+    """An array with a column for each kind of task: its box of whole tiles, and its panels."""
+    depth, height, width = map(_ceil, size, tile)
+    depths = {_even(depth, n) for n in ((1, 2, 4, 8) if is_deep else (1, 3, 6, 24, 96))}
     heights = {_even(height, n) for n in (1, 2, 3, 4, 8, 16, 64)}
     boxes = {
         (d * tile[0], h * tile[1], w * tile[2])
         for d, h, groups in itertools.product(depths, heights, (1, 2, 3, 4, 6, 8, 16, 32, 128, 512))
         if (w := min(width, groups * pixels // (d * h)))
     }
-    shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
-    tried = sorted((*box, panels) for box in boxes for panels in shares)
-    *box, panels = np.array(tried).T
-    cycles, scratch = _costed(layer, box, panels, lanes, pixels, cache, threads)
-    best = int(np.lexsort((cycles, np.maximum(scratch, most_scratch(threads))))[0])
-    d, h, w, share = tried[best]
-    return Tasks(float(cycles[best]), (d, h, w), share, int(scratch[best]))
+    return np.array([(*box, panels) for box in sorted(boxes) for panels in shares]).T.copy()
 
 
 def tasks_for(layer: Geometry, machine: Machine, threads: int) -> Tasks:
