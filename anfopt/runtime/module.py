@@ -15,6 +15,7 @@ from ..ops import Loop
 from ..ops.tracers import is_traced, unwatched
 from ..signature.model import Signature
 from ..support.collector import uncollected
+from ..support.progress import doing
 from ..support.recent import Recent
 from .buffers import is_opaque
 from .compiler import Compiler
@@ -87,7 +88,13 @@ class _BySize:
 
     def _made(self, shapes: Mapping[str, Sequence[int]] | None) -> _Programs:
         assert self._planner is not None
-        with unwatched(), uncollected(), torch.inference_mode(False), torch.no_grad():
+        with (
+            unwatched(),
+            uncollected(),
+            doing("Planning for a new size"),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             return _Programs(self._planner(shapes), self._device, self._store)
 
     def __deepcopy__(self, memo: object) -> Self:
