@@ -167,8 +167,11 @@ def print_report(report: Report) -> None:
     if not report.decisions:
         say("Nothing was split or folded.")
     print_refusals(report)
-    for check in report.checks:
-        print_check(check)
+    for subject in dict.fromkeys(check.subject for check in report.checks):
+        first, *others = (check for check in report.checks if check.subject == subject)
+        print_check(first)
+        for check in others:
+            say(f"  also on {check.input}, error {check.error:.1e}")
     for note in report.notes:
         say(note, "yellow")
 

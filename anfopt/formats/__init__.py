@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..errors import InputError, IRError, ModelError
-from ..ir import Abstract, AbstractTuple, AnfNode, FuncGraph
+from ..ir import Abstract, AbstractTensor, AbstractTuple, AnfNode, FuncGraph
 from ..ir.limits import require_within_limits
 from ..ops import OnnxOp, evaluate
 from ..ops.gradients import communicating_nodes
@@ -41,9 +42,18 @@ class _Format(NamedTuple):
 
 
 def _anf_runner(path: Path, trust: bool) -> Runner:
-    graph = for_torch(anf.read(path))
+    source = anf.read(path)
+    unfixed = [
+        isinstance(p.abstract, AbstractTensor) and not p.tensor.is_static for p in source.parameters
+    ]
+    if not any(unfixed):
+        source = for_torch(source)
 
     def run(flat: Sequence[Any]) -> list[Any]:
+        graph = source
+        if has_onnx_operators(source):  # some convert only once their shapes are fixed
+            given = itertools.compress(zip(source.parameters, flat, strict=True), unfixed)
+            graph = for_torch(fix_shapes(source, {p.name: x.shape for p, x in given}))
         with torch.no_grad():
             result = evaluate(graph, flat)
         return list(result) if isinstance(graph.output.abstract, AbstractTuple) else [result]

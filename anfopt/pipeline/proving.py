@@ -20,7 +20,7 @@ from .reporting import explaining, optimized, reported
 from .result import Result
 from .running import run_passes
 from .sized import Planned, Sized
-from .sizes import described, just_under, large_sizes
+from .sizes import described, just_under, typical_sizes
 
 _LATER = "The tuned runtime splits this model for the size of each call; stock torch runs it whole."
 
@@ -47,7 +47,8 @@ def with_orders(source: FuncGraph, pipeline: Sequence[Pass], context: PassContex
         report.saved_flops += planned.context.report.saved_flops
         context.plan.extend(planned.context.plan)
     recorded = attrs.evolve(orders, plan=Strategy(regions=tuple(context.plan))).recorded_in(graph)
-    return reported(source, recorded, before, planned.graph if largest else graph, context)
+    after = planned.graph if largest else graph
+    return reported(source, recorded, before, after, context, with_shapes(graph, largest))
 
 
 def _at_the_largest(sized: Sized) -> Planned:
@@ -70,16 +71,14 @@ def _at_the_largest(sized: Sized) -> Planned:
 
 
 def _at_some_size(sized: Sized, context: PassContext) -> Planned:
-    """A strategy is at fault only if it fails at every size that is tried."""
-    failures: list[StrategyError] = []
-    for sizes in large_sizes(sized.graph):
-        try:
-            planned = sized.explained(sizes)
-        except StrategyError as error:
-            failures.append(error)
-        else:
-            context.report.notes.append(f"The splits are those at {described(sizes)}.")
-            return planned
-    if failures:
-        raise failures[0]
-    raise InputError("found no input sizes at which to try the plan: give some with --max-shape")
+    if not (sizes := typical_sizes(sized.graph)):
+        raise InputError(
+            "found no input sizes at which to try the plan: give some with --max-shape"
+        )
+    try:
+        planned = sized.explained(sizes)
+    except StrategyError as error:
+        error.args = (f"{error} (tried at {described(sizes)})",)
+        raise
+    context.report.notes.append(f"The splits are those at {described(sizes)}.")
+    return planned

@@ -46,12 +46,25 @@ def explaining(source: FuncGraph, context: PassContext) -> Iterator[None]:
 
 
 def reported(
-    source: FuncGraph, graph: FuncGraph, before: FuncGraph, after: FuncGraph, context: PassContext
+    source: FuncGraph,
+    graph: FuncGraph,
+    before: FuncGraph,
+    after: FuncGraph,
+    context: PassContext,
+    plain: FuncGraph | None = None,
 ) -> Result:
-    """The result `graph`, with the figures of what it and `source` are at their largest."""
+    """The result `graph`, with the figures of what it and `source` are at their largest.
+
+    `plain` is what the file's own runtime runs, unless that is `after` too.
+    """
     report = context.report
     report.before = summarize(before, context.target)
     report.after = summarize(after, context.target, context.mapped_outputs)
+    if plain:
+        whole = summarize(plain, context.target)
+        report.after = attrs.evolve(
+            report.after, memory_plain=whole.memory_plain, timeline_plain=whole.timeline_plain
+        )
     explain(before, after, context)
     if context.max_memory:
         try:

@@ -28,8 +28,6 @@ _TYPICAL = {4: 1024, 5: 128}
 _FEW = 8
 """An extent of at most this is taken for a batch."""
 
-_MANY = 1024
-
 _max_flags = functools.partial(shape_flags, flag="--max-shape")
 
 _Rule: TypeAlias = Callable[[int, int, int], int]
@@ -86,7 +84,7 @@ def roomy_sizes(graph: FuncGraph) -> Sizes:
 
 
 def typical_sizes(graph: FuncGraph) -> Sizes:
-    """A size of about a million places that the model takes, or else any that it takes."""
+    """A size of about a million places that the model takes, or else as near as it allows."""
     sizes = {
         p.name: tuple(
             n if isinstance(n, int) else _TYPICAL.get(p.tensor.rank, 1 << 16) if axis else 1
@@ -98,7 +96,8 @@ def typical_sizes(graph: FuncGraph) -> Sizes:
     try:
         return largest_sizes(graph, sizes)
     except InputError:
-        return roomy_sizes(graph)
+        roomy = roomy_sizes(graph)
+        return next((sizes for sizes, _ in _accepted(graph, roomy, _more)), roomy)
 
 
 def small_sizes(graph: FuncGraph, largest: Sizes) -> Iterator[tuple[Sizes, FuncGraph]]:
@@ -119,16 +118,10 @@ def just_under(graph: FuncGraph, largest: Sizes) -> Sizes | None:
     return next((sizes for sizes, _ in _accepted(graph, largest, _less) if sizes != largest), None)
 
 
-def large_sizes(graph: FuncGraph) -> Iterator[Sizes]:
-    """Sizes at which to try a strategy on a graph that has no maximum: with rows for many parts if
-    the model takes that, and then as at export."""
-    if roomy := roomy_sizes(graph):
-        yield from (sizes for sizes, _ in itertools.islice(_accepted(graph, roomy, _more), 1))
-        yield roomy
-
-
 def _odd(rows: int, index: int, given: int, unit: int) -> int:
-    wanted = min(rows, 3) if given <= _FEW else rows + 6 * (index % 3) * (rows > 1)
+    if index == 0 and given <= _FEW:
+        return min(given, rows, 3)
+    wanted = rows + 6 * (index % 3) * (rows > 1)
     return min(given, (-(-wanted // unit) | 1) * unit)
 
 
@@ -137,7 +130,7 @@ def _less(_: int, given: int, unit: int) -> int:
 
 
 def _more(_: int, given: int, unit: int) -> int:
-    return given if given <= _FEW else max(given, _MANY // unit * unit)
+    return given if given <= _FEW else max(given, _TYPICAL[4] // unit * unit)
 
 
 def _accepted(graph: FuncGraph, start: Sizes, rule: _Rule) -> Iterator[tuple[Sizes, FuncGraph]]:

@@ -92,3 +92,35 @@ def test_plan_writes_the_strategy_for_the_maximum(anfopt, dynamic_model):
     assert anfopt("plan", dynamic_model, "-o", "p.yaml", *flags).status == 0
     text = Path("p.yaml").read_text()
     assert "1x3x3000x20" in text and "--max-shape" in text and "sweeps" in text
+
+
+class Padded(torch.nn.Module):
+    """Pads its rows to a multiple of four, by an amount that ONNX computes from the shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.nn.Conv2d(3, 16, 3, padding=1), torch.nn.Conv2d(16, 1, 4, 4)
+
+    def forward(self, x, mask):
+        return self.b(
+            torch.nn.functional.pad(self.a(x) * mask, (0, 0, 0, (4 - x.shape[2] % 4) % 4))
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_model_that_torch_runs_only_at_fixed_sizes(anfopt):
+    pytest.importorskip("onnxruntime")
+    torch.manual_seed(0)
+    net, inputs = Padded().eval(), {"x": torch.rand(1, 3, 801, 32), "m": torch.rand(1, 1, 801, 32)}
+    axes = {name: {2: "rows"} for name in inputs}
+    options = {"input_names": [*inputs], "dynamic_axes": axes, "dynamo": False}
+    torch.onnx.export(net, (*inputs.values(),), "m.onnx", **options)
+    optimize = ["optimize", "m.onnx", "-o", "o.anf", "--max-memory", "1MiB", "--max-shape"]
+    assert "which input" in anfopt(*optimize, "1x3x1000x32").error
+    ran = anfopt(*optimize, "x=1x3x1000x32")
+    assert ran.status == 0 and ran.out.count("also on noise at x=1x3x19x32 m=1x1x19x32") == 2
+    for name, value in inputs.items():
+        np.save(name, value.numpy())
+    files = ["--input", "x=x.npy", "--input", "m=m.npy"]
+    assert anfopt("run", "o.anf", *files, "-o", "y.npy").status == 0
+    assert relative_error(torch.from_numpy(np.load("y.npy")), net(*inputs.values())) < 1e-4

@@ -167,6 +167,7 @@ def test_few_sizes_are_kept_and_threads_share_each(graph):
 @pytest.mark.parametrize("suffix", [".pt2", ".anf"])
 def test_a_saved_file_stays_dynamic_and_holds_its_budget(result, net, tmp_path, suffix):
     assert result.report.after.memory_tuned <= 6 * MIB < result.report.before.memory_tuned
+    assert result.report.after.memory_plain > result.report.before.memory_plain / 2  # whole there
     anfopt.save(result.graph, path := tmp_path / f"m{suffix}")
     if suffix == ".pt2":
         assert_same(torch.export.load(path).module(), net, (9, 7), (77, 130))
