@@ -91,7 +91,7 @@ def optimize(
         raise InputError(f"the passes named would ignore {ignored}: add the pass {PLANNER!r}")
     if context.strategy is not None:
         require_applied(context.strategy, pipeline)
-        _require_one_process(context.strategy)
+        require_one_process(context.strategy)
     source = with_shapes(without_orders(graph), shape)
     context = attrs.evolve(context, max_shape=largest_sizes(source, max_shape))
     if budget:
@@ -134,7 +134,7 @@ def plan(
     return result.strategy
 
 
-def _require_one_process(strategy: Strategy) -> None:
+def require_one_process(strategy: Strategy) -> None:
     for device in named_devices(strategy):
         if rank_of(device) is not None:
             raise StrategyError(

@@ -19,7 +19,7 @@ import torch
 from .. import formats
 from ..analysis.bounds import worst_case
 from ..errors import BudgetError, ModelError, StrategyError
-from ..ir import FuncGraph, FuncGraphManager, Parameter, weight_of
+from ..ir import AbstractTensor, FuncGraph, FuncGraphManager, Parameter, weight_of
 from ..ir.variables import Settled, Variable
 from ..ops import Foreign
 from ..passbase import PassContext
@@ -30,12 +30,15 @@ from ..support.recent import Recent
 from ..support.sizes import Size, budget_for, parse_size
 from .arguments import default_device, unfixed_inputs, with_shapes
 from .orders import Orders, without_orders
-from .reporting import optimized
+from .reporting import explaining, optimized
 from .result import Result
 from .running import make_pass, run_passes
 from .sizes import Sizes, described
 
 _MOST_SEARCHES = 16
+
+Searches: TypeAlias = dict[int, Sequence[RegionStrategy]]
+"""Plans by the elements of their inputs. The first one stays: it may be the maximum's."""
 
 Tuner: TypeAlias = Callable[[Callable[[PassContext], Result], PassContext], Result]
 
@@ -56,7 +59,8 @@ class Sized:
 
     The keywords are those of `optimize`; without them it follows `orders`, by default those that
     the graph records. `tune` is `anfopt.tune.tuner.tuned`, or None: it times every size. Weights
-    may be variables, which must then have values whenever a size is planned.
+    may be variables, which must then have values whenever a size is planned. Graphs that are one
+    model at several fixed sizes may share what has been `searched`.
     """
 
     def __init__(
@@ -69,6 +73,7 @@ class Sized:
         tune: Tuner | None = None,
         max_sizes: int = MAX_SIZES,
         orders: Orders | None = None,
+        searched: Searches | None = None,
     ) -> None:
         if strategy is not None or max_memory is not None:
             orders = Orders(
@@ -79,8 +84,7 @@ class Sized:
         self._is_lenient = self.orders.plan is not None
         self._device, self._tune = default_device(device), tune
         self._sizes = Recent[Planned](max_sizes)
-        self._searched: dict[int, Sequence[RegionStrategy]] = {}
-        """Plans by the elements of their inputs. The first one stays: it may be the maximum's."""
+        self._searched = {} if searched is None else searched
         if self.orders.plan and self.orders.max_shape:
             self._searched[_elements(self.orders.max_shape)] = self.orders.plan.regions
         graph = without_orders(graph)
@@ -131,7 +135,7 @@ class Sized:
             if self.orders.max_memory:  # a size with no bound is the first reason why it cannot run
                 worst_case(fixed, formats.largest_result)
             raise
-        if self._has_foreign:
+        if self.inputs and self._has_foreign:
             return run_passes(fixed, [self._cleanup], self._context(self.orders))
         return fixed
 
@@ -141,12 +145,13 @@ class Sized:
         return foreign or formats.has_onnx_operators(self.graph)
 
     def _split(self, fixed: FuncGraph, sizes: Sizes, orders: Orders) -> Planned:
-        context, elements = self._context(orders), _elements(sizes)
+        context, elements = self._context(orders), _elements(sizes or _sizes_of(fixed))
         if self._tune:
             result = self._tune(lambda job: optimized(fixed, orders.passes, job), context)
             return Planned(result.graph, attrs.evolve(context, report=result.report))
         context.precedents.plans = {elements / n: plan for n, plan in self._searched.items()}
-        graph = run_passes(fixed, orders.passes, context)
+        with explaining(fixed, context):
+            graph = run_passes(fixed, orders.passes, context)
         if not context.precedents.sufficed:
             self._searched.setdefault(elements, context.plan)
             if len(self._searched) > _MOST_SEARCHES:
@@ -162,6 +167,11 @@ class Sized:
             evaluate_foreign=formats.evaluate_foreign,
             largest_result=formats.largest_result,
         )
+
+
+def _sizes_of(graph: FuncGraph) -> Sizes:
+    tensors = (p for p in graph.parameters if isinstance(p.abstract, AbstractTensor))
+    return {p.name: p.tensor.sizes for p in tensors if p.tensor.is_static}
 
 
 def _elements(sizes: Sizes) -> int:
