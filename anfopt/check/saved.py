@@ -56,19 +56,15 @@ def check_saved(
     tuned = f"{saved_path.name} on the tuned runtime"
     first = shapes_of(source, given.inputs) if given else max_shape
     sized = with_shapes(saved, first)
-    for name, room, load in (
-        (
-            plain,
-            lambda: fits(sized, PLAIN_TORCH),
-            lambda: formats.source_runner(saved_path, trust=trust),
-        ),
-        (tuned, lambda: fits(as_tuned.at(first)[0], CPU), lambda: as_tuned.run),
+    for name, load in (
+        (plain, lambda: formats.source_runner(saved_path, trust=trust)),
+        (tuned, lambda: as_tuned.run),
     ):
         if name == tuned and (obstacle := torch_obstacle(sized)):
             report.notes.append(f"Not checked: {name}, since {obstacle}.")
             continue
         runnable[name] = functools.cache(load)
-        if room():
+        if fits(as_tuned.at(first)[0], CPU) if name == tuned else fits(sized, PLAIN_TORCH):
             subjects[name] = load
         else:
             report.notes.append(f"Not checked: {name} would not fit in this machine's memory.")

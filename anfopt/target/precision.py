@@ -37,7 +37,7 @@ class AsTf32(TorchDispatchMode):
     a run of the whole model on a GPU would not show the rounding that its strips may get."""
 
     def __init__(self, operands: Mapping[str, slice]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._operands = operands
         self.has_rounded = False
 

@@ -110,8 +110,8 @@ class Workload:
             found(refusal=str(error))
             budget = error.smallest
             result = anfopt.optimize(graph, device=self.device, max_memory=budget)
-        before, after = result.report.before, result.report.after
-        found(budget=budget, before=attrs.asdict(before), after=attrs.asdict(after))
+        brief = functools.partial(attrs.asdict, filter=lambda field, _: field.repr)  # no timelines
+        found(budget=budget, before=brief(result.report.before), after=brief(result.report.after))
 
         def engine(device: str) -> Runner:
             module = anfopt.to_module(result.graph, device)

@@ -77,5 +77,5 @@ def test_a_split_model_passes_its_check_on_a_gpu(tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
     model, x = stack()[0], torch.randn(1, 16, 768, 512)
     torch.export.save(torch.export.export(model, (x,)), "model.pt2")
-    plan = ["--device", "cuda:0", "--max-memory", "160MiB", *flags]
+    plan = ["--device", "cuda:0", "--max-memory", "112MiB", *flags]
     assert cli.main(["optimize", "model.pt2", "-o", "out.pt2", *plan]) == 0
