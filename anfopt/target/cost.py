@@ -70,6 +70,7 @@ class CostModel:
         return kernel[-2:] == [3, 3] and max(*op.stride, *op.dilation, op.groups) == 1 < inputs // 8
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def tiled_share(rows: float = math.inf) -> float:
         """The time of such a convolution on strips of this many rows, over a direct one's."""
         rows = max(round(min(rows, 1024)), 1)

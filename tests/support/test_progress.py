@@ -70,7 +70,8 @@ def test_planning_and_building_say_what_they_do():
     seen = []
     with shown_by(seen.append):
         anfopt.to_module(anfopt.optimize(graph).graph)
-    assert {"Running the pass cleanup", "Choosing kernels and packing weights"} <= set(seen)
+    assert seen[0] == "Planning" and seen[-1] == "Choosing kernels and packing weights"
+    assert {"Running the pass cleanup", "Searching for a plan"} <= set(seen)
 
 
 def test_the_collector_is_left_as_it_was_found():

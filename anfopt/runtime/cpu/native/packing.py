@@ -46,7 +46,7 @@ def in_panels(values: torch.Tensor, parts: int, width: int) -> torch.Tensor:
 def for_direct(weight: torch.Tensor, parts: int, width: int) -> torch.Tensor:
     """To [panel][tap][input channel][channel of the panel]. Two plain transpositions are much
     faster than one of all axes."""
-    by_input = in_panels(weight, parts, width).unflatten(1, (weight.shape[1], -1))
+    by_input: torch.Tensor = in_panels(weight, parts, width).unflatten(1, (weight.shape[1], -1))
     return by_input.transpose(1, 2).contiguous().flatten(1, 2)
 
 
