@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,17 +12,22 @@ from ..ir import (
     AnfNode,
     CNode,
     FuncGraph,
+    Parameter,
     TupleGetItem,
     callee_of,
     graph_of,
     remembered,
+    weight_of,
 )
 from ..ops import Crop, Load, Loop, Op, Permute, Reshape, Slice
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..target import CPU, Target
+from .filters import strip_scratch, takes_channels_last
+from .places import halo_places, output_places
+from .reserve import Segment, library_bytes
 from .scratch import scratch_bytes
-from .storage import Storage, is_contiguous
+from .storage import Storage, is_contiguous, is_parked, shared
 
 
 def own_bytes(node: CNode) -> int:
@@ -41,10 +47,12 @@ def reordered(storage: Storage, target: Target) -> list[CNode]:
     Left out are those from the heap, which are counted twice already, and a loop's results,
     whose strips are written to their places.
     """
+    written = {place.whole for place in output_places(storage)} if target.writes_to_places else ()
     return [
         node
         for node in storage.outputs
-        if target.has_own_convolutions
+        if target.is_tuned
+        and node not in written
         and isinstance(node, CNode)
         and isinstance(node.abstract, AbstractTensor)
         and not 0 < own_bytes(node) < target.cost.heap_limit
@@ -85,10 +93,29 @@ def timeline(graph: FuncGraph, target: Target, outputs_given: bool = False) -> I
     """The memory at each node. With `outputs_given`, loops write the graph's outputs into memory
     that the caller provides."""
     buffers = _Buffers(graph, target, outputs_given)
-    yield from buffers.moments()
+    moments = list(buffers.moments())
     if not outputs_given and (copied := reordered(buffers.storage, target)):
         live = buffers.live[target.device]
-        yield Moment(copied[0], target.device, live + sum(n.abstract.nbytes for n in copied), live)
+        size = live + sum(node.abstract.nbytes for node in copied)
+        moments.append(Moment(copied[0], target.device, size, live))
+    devices = {moment.device for moment in moments}
+    kept = {device: library_bytes(buffers.storage.order, target.on(device)) for device in devices}
+    for moment in moments:
+        yield moment._replace(size=moment.size + kept[moment.device])
+
+
+def may_be_away(node: AnfNode) -> bool:
+    """Whether a tensor may lie on another device than the unplaced nodes that read it."""
+    if isinstance(node, CNode):
+        return is_parked(node) or node.device is not None or any(map(may_be_away, shared(node)))
+    return isinstance(node, Parameter) and not weight_of(node)
+
+
+def step_scratch(node: CNode, target: Target, is_joined: bool = False) -> int:
+    """A node's scratch where it makes a strip. Its operand `is_joined` to halo rows, or may be."""
+    if target.writes_to_places and takes_channels_last(node, whole=False):
+        return strip_scratch(node, is_joined)
+    return scratch_bytes(node, target)
 
 
 def step_bytes(node: CNode, loop: Loop, target: Target) -> int:
@@ -98,15 +125,19 @@ def step_bytes(node: CNode, loop: Loop, target: Target) -> int:
 def step_peak(node: CNode, loop: Loop, target: Target) -> Peak:
     """The most that any step of a loop takes, beside the loop's sources and results."""
     most = Peak(0, node)
-    for number, windows in {stage.body: len(stage.windows) for stage in loop.stages}.items():
+    away = [node.device or may_be_away(source) for source in node.args[loop.body_count :]]
+    for number, windows in {stage.body: stage.windows for stage in loop.stages}.items():
         body = graph_of(node.args[number])
         assert body is not None
-        kept = len(body.parameters) - windows
+        kept = len(body.parameters) - len(windows)
         size, inner = _body_peak(body, kept, target) or (0, node)
         if target.has_own_memory and not holds_loop(body):
             # Windows may come from the host, and strips wait for their copy to it.
-            staged = sum(p.abstract.nbytes for p in body.parameters[kept:])
+            pairs = zip(windows, body.parameters[kept:], strict=True)
+            staged = sum(rows.abstract.nbytes for window, rows in pairs if away[window.source])
             size += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
+            if target.writes_to_places:  # the gap of one strip may just fail to hold the next
+                size += max(map(own_bytes, body.cnodes()))
         most = max(most, Peak(size, inner), key=lambda peak: peak.size)
     return most
 
@@ -114,7 +145,7 @@ def step_peak(node: CNode, loop: Loop, target: Target) -> Peak:
 @remembered
 def _body_peak(body: FuncGraph, kept: int, target: Target) -> Peak | None:
     """Its first `kept` parameters are rows from the step before."""
-    buffers = _Buffers(body, target, outputs_given=True)
+    buffers = _Buffers(body, target, outputs_given=True, is_step=True)
     for rows in body.parameters[:kept]:
         buffers.hold(rows, target.device, target.cost.footprint(rows.abstract.nbytes))
     return _highest(buffers.moments()).get(target.device)
@@ -141,19 +172,33 @@ def _called_bytes(graph: FuncGraph, target: Target) -> int:
 class _Buffers:
     """Follows the buffers of one graph as the target's runtime allocates and frees them."""
 
-    def __init__(self, graph: FuncGraph, target: Target, outputs_given: bool = False) -> None:
+    def __init__(
+        self, graph: FuncGraph, target: Target, outputs_given: bool = False, is_step: bool = False
+    ) -> None:
         self.storage, self.target, self.outputs_given = storage_of(graph), target, outputs_given
         self.held: dict[AnfNode, tuple[str, int]] = {}
         self.live = collections.Counter[str]()
         self.tuples: set[AnfNode] = set()
+        self.is_step, self.streams = is_step, holds_loop(graph)
+        self.segments = collections.defaultdict[str, Segment](Segment)
+
+    @functools.cached_property
+    def writers(self) -> set[CNode]:
+        """The nodes that a GPU lets write to a place, and so not over an operand."""
+        places = (halo_places if self.is_step else output_places)(self.storage)
+        return {place.chain[0] for place in places}
 
     def hold(self, node: AnfNode, device: str, size: int) -> None:
         self.held[node] = device, size
         self.live[device] += size
+        if self.streams and self.target.on(device).writes_to_places:
+            self.segments[device].take(node, size)
 
-    def free(self, node: AnfNode) -> None:
+    def free(self, node: AnfNode, overwritten: bool = False) -> None:
         device, size = self.held.pop(node, ("", 0))
         self.live[device] -= size
+        if segment := self.segments.get(device):
+            (segment.vacate if overwritten else segment.give)(node)
 
     def moments(self) -> Iterator[Moment]:
         storage, done = self.storage, set[CNode]()
@@ -165,6 +210,8 @@ class _Buffers:
                 target = self.target.on(node.device)
                 extra = self._run(node, target)
                 live = self.live[target.device]
+                if segment := self.segments.get(target.device):
+                    extra += int(segment.wasted(extra))
                 yield Moment(node, target.device, live + extra, live)
             done.add(node)
             for root in dying.get(node, ()):
@@ -185,17 +232,19 @@ class _Buffers:
         if isinstance(op, FuncGraph):
             self.hold(node, device, node.abstract.nbytes)
             return max(0, _called_bytes(op, target) - node.abstract.nbytes)
-        if not target.is_plain and (index := self.storage.overwritten(node)) is not None:
-            self.free(node.args[index])
+        allocates = target.is_plain or (target.writes_to_places and node in self.writers)
+        if not allocates and (index := self.storage.overwritten(node)) is not None:
+            self.free(node.args[index], overwritten=True)
         self.hold(node, device, footprint(own_bytes(node)))
         bodies = filter(None, map(graph_of, node.args))
         inner = max((_called_bytes(body, target) for body in bodies), default=0)
         fetched = 0 if isinstance(op, Slice) else self._fetched(node, device)
-        return footprint(scratch_bytes(node, target)) + inner + fetched
+        scratch = (step_scratch if self.is_step else scratch_bytes)(node, target)
+        return footprint(scratch) + inner + fetched
 
     def _loop(self, node: CNode, loop: Loop, target: Target) -> int:
         for source in self.storage.recycled(node).values() if target.is_tuned else ():
-            self.free(node.args[loop.body_count + source])
+            self.free(node.args[loop.body_count + source], overwritten=True)
         for item in self.storage.users[node]:
             index = item.callee.index if isinstance(item.callee, TupleGetItem) else None
             returned = index in self.storage.returned(node)

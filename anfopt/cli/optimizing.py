@@ -36,6 +36,7 @@ _RUNTIMES = {".onnx": "onnxruntime"}
 _FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
     "nodes": ("nodes", str),
     "flops": ("FLOPs", format_flops),
+    "launches": ("kernel launches", str),
     "memory_tuned": ("predicted working memory, tuned runtime", format_size),
     "memory_plain": ("predicted working memory, the file's own runtime", format_size),
     "weights": ("weights", format_size),

@@ -116,7 +116,7 @@ def plan_rank(
     )
     local = run_passes(source, map(make_pass, (*DEFAULT_PASSES, "shard_ranks")), context)
     context.report.budget = context.max_memory
-    context.report.before = summarize(source, Target.of(source, name))
+    context.report.before = summarize(source, Target.of(source, name), is_source=True)
     return local, context
 
 

@@ -9,6 +9,7 @@ import attrs
 
 from .. import formats
 from ..analysis.bounds import ASSUMED, worst_case
+from ..analysis.launches import launches
 from ..analysis.memory import peaks, total_flops
 from ..errors import BudgetError
 from ..ir import FuncGraph, MakeTuple, TupleGetItem
@@ -39,7 +40,7 @@ def explaining(source: FuncGraph, context: PassContext) -> Iterator[None]:
     try:
         yield
     except BudgetError as error:
-        context.report.before = summarize(source, context.target)
+        context.report.before = summarize(source, context.target, is_source=True)
         explain(source, None, context)
         attach_report(error, context.report)
         raise
@@ -58,7 +59,7 @@ def reported(
     `plain` is what the file's own runtime runs, unless that is `after` too.
     """
     report = context.report
-    report.before = summarize(before, context.target)
+    report.before = summarize(before, context.target, is_source=True)
     report.after = summarize(after, context.target, context.mapped_outputs)
     if plain:
         whole = summarize(plain, context.target)
@@ -87,9 +88,16 @@ def reported(
 
 
 def summarize(
-    graph: FuncGraph, target: Target | None = None, mapped_outputs: bool = False
+    graph: FuncGraph,
+    target: Target | None = None,
+    mapped_outputs: bool = False,
+    *,
+    is_source: bool = False,
 ) -> Summary:
-    """Nodes are counted once each, also in a step that loops; tuples are not counted."""
+    """Nodes are counted once each, also in a step that loops; tuples are not counted.
+
+    The launches of a source are those of its own runtime.
+    """
     nodes = sum(not isinstance(n.callee, MakeTuple | TupleGetItem) for n in graph.all_cnodes())
     weights = sum(weight.abstract.nbytes for weight in graph.weights())
     if unfixed_inputs(graph):
@@ -99,11 +107,14 @@ def summarize(
     except BudgetError as error:
         return Summary(nodes, weights, None, None, None, unbounded=error.node)
     target = target or Target.of(graph)
-    plain = timeline(graph, Target(target.device, "plain") if target.is_tuned else target)
+    own = Target(target.device, "plain") if target.is_tuned else target
+    plain = timeline(graph, own)
     fast = timeline(graph, Target(target.device), mapped_outputs)
     each = dict(sorted((step.device, step.memory) for step in fast))  # the largest comes last
     most = [max((step.memory for step in steps), default=0) for steps in (fast, plain)]
-    return Summary(nodes, weights, total_flops(graph), most[0], most[1], each, fast, plain)
+    count = launches(graph, own if is_source else target)
+    flops = total_flops(graph)
+    return Summary(nodes, weights, flops, most[0], most[1], each, fast, plain, launches=count)
 
 
 def _require_within_budget(graph: FuncGraph, context: PassContext) -> None:

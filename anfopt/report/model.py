@@ -60,6 +60,8 @@ class Summary:
     timeline_plain: tuple[Step, ...] = attrs.field(default=(), repr=False)
     unbounded: str | None = None
     """The first node whose size depends on the data and has no bound. Then the figures are None."""
+    launches: int | None = None
+    """The kernels that one call launches: the source's in plain torch, the result's as planned."""
 
 
 @attrs.frozen

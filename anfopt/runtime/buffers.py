@@ -23,6 +23,12 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def filters_last(weight: torch.Tensor) -> torch.Tensor:
+    """A channels-last copy, whose strides tell torch the layout even where an extent is 1."""
+    layout = torch.channels_last if weight.dim() == 4 else torch.channels_last_3d
+    return weight.clone(memory_format=layout)
+
+
 def concat(parts: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
     """Channels-last if any part is; torch falls back to channels-first unless all of them are."""
     if not any(map(is_channels_last, parts)):

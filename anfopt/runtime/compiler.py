@@ -11,7 +11,7 @@ from ..analysis.bounds import is_fixed
 from ..analysis.memory import storage_of
 from ..analysis.storage import Storage, strip_rows
 from ..errors import InputError
-from ..ir import AnfNode, CNode, FuncGraph, ValueNode, graph_of
+from ..ir import AnfNode, CNode, FuncGraph, MakeTuple, ValueNode, graph_of
 from ..ops import Foreign, Loop, Slice, composite
 from ..ops.collectives import Collective
 from ..ops.loop import holds_loop
@@ -62,9 +62,13 @@ class Compiler:
         places = _places(scope)
         kernels = {node: self._kernel(node, on, graph, scope) for node, on in places.items()}
         arena_bytes = 0
-        for device in () if self.traceable else dict.fromkeys(places.values()):
-            kernels, needed = device.tuned(kernels, scope)
-            arena_bytes += needed
+        for device in dict.fromkeys(places.values()):
+            if not self.traceable:
+                kernels, needed = device.tuned(kernels, scope)
+                arena_bytes += needed
+                if graph is self.root and (first := device.prologue(graph, scope.device)):
+                    kernels = {CNode(MakeTuple(), []): Kernel(first, [GIVEN], device)} | kernels
+            kernels = device.arranged(kernels, graph, scope)
         assembler = Assembler(graph, scope, functools.partial(self._constant, scope))
         for node, kernel in kernels.items():
             assembler.add(node, kernel)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
 import torch
 
 from ..analysis.storage import Storage
 from ..errors import DeviceError
-from ..ir import AbstractTensor, AnfNode, CNode
+from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from ..ops import composite
 from . import kernels
 from .weights import Weights
@@ -81,6 +81,10 @@ class Device:
 
     name: str
 
+    allocates_early: ClassVar[bool] = False
+    """Whether a loop takes the memory of its results before its first step. If not, they would
+    lie between the gaps that the step's strips leave."""
+
     @property
     def place(self) -> torch.device:
         return torch.device(self.name)
@@ -96,6 +100,16 @@ class Device:
         """A graph's kernels, with any that tracers cannot follow in place of this device's plain
         ones, and the bytes of the loop's arena that they need."""
         return plain, 0
+
+    def arranged(
+        self, kernels: dict[CNode, Kernel], graph: FuncGraph, scope: Scope
+    ) -> dict[CNode, Kernel]:
+        """The kernels, with the layouts and places that suit this device. Tracers can follow."""
+        return kernels
+
+    def prologue(self, root: FuncGraph, default: Device) -> Callable[..., None] | None:
+        """What runs first in each call of a module. It takes the caller's output buffers."""
+        return None
 
     def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:
         """For `kernels: graph`: what runs a stage of so many steps."""

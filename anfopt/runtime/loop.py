@@ -41,7 +41,13 @@ class LoopRunner:
         made = (like for index, like in enumerate(self.loop.results) if index not in results)
         needs = self.needs._replace(result_bytes=sum(like.nbytes for like in made))
         workspace = self.device.workspace(needs)
-        sink = _Results(self, results, workspace)
+        wanted = range(len(self.loop.results)) if self.device.allocates_early else ()
+        early = {
+            index: self.device.allocate(self.loop.results[index])
+            for index in wanted
+            if index not in results and index not in self.loop.host
+        }
+        sink = _Results(self, results, early, workspace)
         execution = Execution(
             self.loop, self.bodies, lambda rows: rows.of(sources[rows.tensor]), sink, workspace
         )
@@ -53,10 +59,14 @@ class LoopRunner:
 
 @attrs.frozen
 class _Results:
-    """Adds each result that `tensors` lacks at its first strip, and in that strip's layout."""
+    """Adds each result that `tensors` lacks at its first strip, and in that strip's layout.
+
+    `early` has the memory for those that were allocated before.
+    """
 
     runner: LoopRunner
     tensors: dict[int, torch.Tensor]
+    early: dict[int, torch.Tensor]
     workspace: Workspace
 
     def write(self, rows: Rows, strip: torch.Tensor) -> None:
@@ -72,4 +82,10 @@ class _Results:
     def _allocate(self, index: int, inner_channels: bool) -> None:
         loop, returned = self.runner.loop, index in self.runner.returned
         home = HOST if index in loop.host else self.runner.device
-        self.tensors[index] = home.allocate(loop.results[index], inner_channels and not returned)
+        like, inner_channels = loop.results[index], inner_channels and not returned
+        if (tensor := self.early.pop(index, None)) is None:
+            tensor = home.allocate(like, inner_channels)
+        elif inner_channels:
+            batch, channels, *size = like.sizes
+            tensor = tensor.view(batch, *size, channels).movedim(-1, 1)
+        self.tensors[index] = tensor

@@ -11,7 +11,7 @@ import torch
 
 from ..ir import AnfNode, CNode, weight_of
 from ..ops import Cast, Concat, Op, Permute, Reshape, Slice
-from .buffers import channels_last
+from .buffers import filters_last
 
 
 @attrs.frozen
@@ -55,7 +55,7 @@ class Weights:
     def placed(
         self, node: AnfNode, place: torch.device, inner_channels: bool = False
     ) -> torch.Tensor:
-        dense = channels_last if inner_channels else torch.Tensor.contiguous
+        dense = filters_last if inner_channels else torch.Tensor.contiguous
         tensor: torch.Tensor = self._once(
             (place, inner_channels, self.key(node)), lambda: dense(_loaded(node)).to(place)
         )

@@ -12,7 +12,9 @@ from .cost import CostModel
 _ARITHMETIC_REACHED, _BANDWIDTH_REACHED = 0.5, 0.8
 """The shares of a data sheet's rates that kernels are taken to reach."""
 
-_LAUNCH_SECONDS = 15e-6
+_OPERATOR_SECONDS = 40e-6
+"""Two or three launches: in a step, an operator also has a bias to add or halo rows to copy."""
+
 _HOST_BANDWIDTH = 12e9
 
 
@@ -61,7 +63,7 @@ class Properties(NamedTuple):
             cache_bandwidth=bandwidth,
             memory_bandwidth=bandwidth,
             fresh_bandwidth=float("inf"),
-            call_seconds=_LAUNCH_SECONDS,
+            call_seconds=_OPERATOR_SECONDS,
             host_bandwidth=_HOST_BANDWIDTH,
             rates=tuple((dtype, count * cycles) for dtype, count in rates.items()),
             tf32=each.tf32 * cycles,

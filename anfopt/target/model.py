@@ -72,6 +72,11 @@ class Target:
         return not is_gpu(self.device)
 
     @property
+    def overshoot(self) -> float:
+        """The share of a strip by which a stream's first step may be taller, to spare a step."""
+        return 0 if self.gains_from_strips else 0.125
+
+    @property
     def fuses_attention(self) -> bool:
         return self.runtime != "onnxruntime"
 
@@ -85,6 +90,11 @@ class Target:
         """Whether anfopt's kernels convolve. They work channels-last, apply an addition and an
         activation as they write, and run a transposed convolution as fast as any other."""
         return self.is_tuned and not is_gpu(self.device)
+
+    @property
+    def writes_to_places(self) -> bool:
+        """Whether the kernels of `analysis.places` and `analysis.norms` run."""
+        return self.is_tuned and is_gpu(self.device)
 
     @property
     def fuses_in_blocks(self) -> bool:

@@ -21,12 +21,19 @@ from ..ranks.placement import Placement
 from ..ranks.shard import rank_peaks
 from .job import Built, Job
 from .planner import Limits, Plan
+from .sweep import Sweep
 
 AIM = 0.9
 """The search aims at this much of the budget, which leaves room for errors in the prediction."""
 
+CLOSE_AIM = 0.98
+"""Where strips only cost: beside large kept tensors, a little more room makes far fewer of them."""
+
 ATTEMPTS = 4
 """How often the limits are tightened when a built plan turns out larger than its estimate."""
+
+MENDINGS = 6
+"""How often a plan is built, with thinner strips for its fullest sweep, before that."""
 
 SLOW, LARGE = 4, 400
 """A plan is strained if it is this many times slower than the fastest and its sweeps hold this many
@@ -79,11 +86,16 @@ def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
     )
 
 
+def _is_loop_of(node: CNode, sweep: Sweep) -> bool:
+    return isinstance(node.callee, Loop) and sweep.lead.name == unmarked(node.name)
+
+
 class Fitter:
     def __init__(self, job: Job, context: PassContext, max_elements: int) -> None:
         self.job, self.context, self.max_elements = job, context, max_elements
         self.budget = context.max_memory or math.inf
         self._last: tuple[Built, Peak] | None = None
+        self.aim = AIM if context.target.gains_from_strips else CLOSE_AIM
         plans = context.precedents.plans
         self.earlier = {scale: job.choices_in(regions) for scale, regions in plans.items()}
 
@@ -93,6 +105,8 @@ class Fitter:
 
     def fit(self) -> Built:
         """The fastest plan found that fits. Raises BudgetError, with the least budget that does."""
+        if not self.context.target.gains_from_strips and (built := self._whole()):
+            return built
         if self.earlier and (built := self._aimed_at_the_budget(self._adapted)):
             self.context.precedents.sufficed = True
             return built
@@ -100,17 +114,25 @@ class Fitter:
             self._aimed_at_the_budget(self._search) or self._as_it_was() or self._first_that_fits()
         )
 
+    def _whole(self) -> Built | None:
+        """The source as it is, if it fits and the strategy asks for no strips."""
+        job = self.job
+        plan = job.planner.plan(job.start, frozenset(), Limits(math.inf, self.max_elements))
+        if any(plan.tiles.values()) or peak_of(job.source, self.context).size > self.budget:
+            return None
+        return job.build(plan)
+
     def _aimed_at_the_budget(
         self, find: Callable[[frozenset[CNode], Limits], Plan | None]
     ) -> Built | None:
         """Find a plan within the budget, and again within less while the built graph exceeds it."""
         budget, fitting = self.budget, None
-        limits, kept = Limits(AIM * budget, self.max_elements), self.job.start
+        limits, kept = Limits(self.aim * budget, self.max_elements), self.job.start
         for _ in range(ATTEMPTS if budget >= self._outputs() else 0):
             plan = find(kept, limits)
             if plan is None or plan.peak > ERROR * budget:
                 break
-            built, peak = self._built(plan)
+            built, peak = self._mended(plan)
             over = peak.size - budget
             oversize = largest_intermediate(built.graph)[0] > self.max_elements
             if over <= 0:
@@ -118,9 +140,26 @@ class Fitter:
             if (over <= 0 and not oversize) or plan.excess:  # done, or tighter limits cannot help
                 break
             # Aim lower by as much as it missed, but by no more than half.
-            memory = plan.peak * max(0.5, AIM - over / budget) if over > 0 else limits.memory
+            memory = plan.peak * max(0.5, self.aim - over / budget) if over > 0 else limits.memory
             limits, kept = Limits(memory, limits.elements / (2 if oversize else 1)), plan.kept
         return fitting
+
+    def _mended(self, plan: Plan) -> tuple[Built, Peak]:
+        """The plan, built. Where strips only cost, a sweep that turns out too large gets thinner
+        ones alone: lower limits would add strips to all."""
+        for _ in range(1 if self.context.target.gains_from_strips else MENDINGS):
+            built, peak = self._built(plan)
+            if peak.size <= self.budget:
+                break
+            thinner = {
+                sweep: tile
+                for sweep, old in plan.tiles.items()
+                if _is_loop_of(peak.node, sweep) and (tile := self.job.planner.thinner(sweep, old))
+            }
+            if not thinner:
+                break
+            plan = plan._replace(tiles=plan.tiles | thinner)
+        return built, peak
 
     def _adapted(self, _: frozenset[CNode], limits: Limits) -> Plan | None:
         """New tiles for the tensors that are kept at the next size up or down, or for those that a
@@ -149,7 +188,7 @@ class Fitter:
     def _as_it_was(self) -> Built | None:
         """A larger input's plan with its own tiles, in which this one takes no more memory."""
         for choices in (choices for scale, choices in self.earlier.items() if scale <= 1):
-            limits = Limits(AIM * self.budget, self.max_elements)
+            limits = Limits(self.aim * self.budget, self.max_elements)
             plan = self.job.planner.plan(choices.kept, choices.host, limits)
             tiles = {sweep: self.job.tile_in(choices, sweep) for sweep in plan.tiles}
             known = {sweep: tile for sweep, tile in tiles.items() if tile is not None}

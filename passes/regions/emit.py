@@ -54,6 +54,8 @@ class Tiling:
     kernels: str = "auto"
     unfixed: frozenset[str] = frozenset()
     """The axes that may be shorter or longer when the sweep runs."""
+    overshoot: float = 0
+    """As the target's."""
 
     @classmethod
     def of(cls, sweep: Sweep, tile: Tile, keep: bool = True, device: str | None = None) -> Tiling:
@@ -73,7 +75,8 @@ def emit(sweep: Sweep, tiling: Tiling, made: Mapping[AnfNode, AnfNode]) -> Made:
             assert isinstance(share.borders, range)
             runs, least = opened(sweep, tiling.label, share.borders.step, keep)
         else:
-            runs, least = schedule(sweep, tiling.label, share.borders, share.end, keep), None
+            runs = schedule(sweep, tiling.label, share.borders, share.end, keep, tiling.overshoot)
+            least = None
         for index, strip in _loop(sweep, tiling, runs, least, share.device, made).items():
             parts[index].append(strip)
     results: Made = {}
@@ -196,6 +199,8 @@ def _band(
         outputs.append(Output(node, None if strip in nodes else strip))
     band = Sweep(tuple(nodes), tuple(outputs), flows)
     inner = Tiling.of(band, tiling.inner, tiling.keep)
-    inner = attrs.evolve(inner, kernels=tiling.kernels, unfixed=tiling.unfixed)
+    inner = attrs.evolve(
+        inner, kernels=tiling.kernels, unfixed=tiling.unfixed, overshoot=tiling.overshoot
+    )
     results = emit(band, inner, {})
     return [results[strip] for strip in strips]

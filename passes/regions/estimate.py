@@ -6,13 +6,13 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from anfopt.analysis.memory import node_flops, own_bytes
+from anfopt.analysis.memory import node_flops, own_bytes, step_scratch
 from anfopt.analysis.scratch import scratch_bytes
 from anfopt.ir import AnfNode, CNode, weight_of
-from anfopt.ops import Op
+from anfopt.ops import Conv, Op
 from anfopt.target import Target
 
 from .axes import SPATIAL, Flow
@@ -25,16 +25,21 @@ _NARROWEST_BAND = 16
 _WIDTHS, _HEIGHTS = 6, 5
 """Only the widest bands and the thinnest strips are combined: bands are a last resort."""
 
+_FEW_STRIPS = (3, 5, 6, 7, 9, 10, 12, 14, 20, 24, 28, 40, 48, 96)
+"""Where each strip costs launches, these numbers of them are tried between the powers of two."""
+
 
 class Option(NamedTuple):
     """A way to run a sweep. `memory` is beside its sources and results, `elements` is the size
-    of its largest intermediate, and results may overwrite the `consumed` sources."""
+    of its largest intermediate, and results may overwrite the `consumed` sources. Its largest
+    step reads and writes this `share` of the sources and results."""
 
     tile: Tile
     seconds: float
     memory: float
     elements: float
     consumed: frozenset[AnfNode] = frozenset()
+    share: float = 0
 
 
 class _Along(NamedTuple):
@@ -101,6 +106,8 @@ class Facts(NamedTuple):
     """Those, and the time to call it and write its result, if it runs whole."""
     size: int
     scratch: int
+    strip_scratch: int
+    """Its scratch in steps, as if one made all the rows."""
     weights: int
     reuses: bool
     """Whether its result takes the place of an operand that it is the last to read."""
@@ -133,8 +140,12 @@ class Estimator:
         arithmetic *= cost.tiled_share() if cost.is_tiled(node) else 1
         seconds = arithmetic + cost.call_seconds + size * cost.byte_seconds(size, not in_place)
         weights = sum(arg.abstract.nbytes for arg in node.args if weight_of(arg))
-        scratch = scratch_bytes(node, self.target)
-        return Facts(arithmetic, seconds, size, scratch, weights, reuses=in_place or not size)
+        scratch = in_strips = scratch_bytes(node, self.target)
+        if self.target.writes_to_places:
+            has_halo = isinstance(node.callee, Conv) and node.args[1].tensor.sizes[2] > 1
+            in_strips = step_scratch(node, self.target, has_halo)
+        reuses = in_place or not size
+        return Facts(arithmetic, seconds, size, scratch, in_strips, weights, reuses)
 
 
 class Cut(NamedTuple):
@@ -167,9 +178,10 @@ class SweepEstimate:
         weights = sum(each.weights for each in facts)  # each step reads them, and writes none
         self.step_seconds += weights * self.cost.byte_seconds(weights, False) / 2
         self.results = sum(output.result.abstract.nbytes for output in sweep.outputs)
-        self.sources = sum(each.abstract.nbytes for each in sweep.sources if not weight_of(each))
         self.elements = max(node.tensor.numel for node in sweep.nodes)
-        self.live = self._live()
+        self.live = self.strip_live = self._live()
+        if self.target.writes_to_places:
+            self.strip_live = self._live(in_places=True)
         self.along = functools.cache(self._measure)
 
     def option(self, tile: Tile, keep: bool = True) -> Option:
@@ -185,6 +197,7 @@ class SweepEstimate:
             self._memory(tile, cut) + self.cost.footprint(along.whole),
             self.elements * cut.width * cut.tallest,
             along.consumed if consumes else frozenset(),
+            cut.width * cut.tallest,
         )
 
     def _whole(self) -> Option:
@@ -206,6 +219,8 @@ class SweepEstimate:
         along, height = self.along(labels[-1]), parts[labels[-1]]
         depth = math.ceil(along.lag / height) + 1  # the strips that fill the stream
         tallest = min(1, height * math.ceil(depth / RAMP))
+        if along.lag <= self.target.overshoot * height:  # the first strip fills it
+            tallest = min(1, height + along.lag)
         return Cut(steps, work, width, height, tallest, along.kept, along.halos)
 
     def _seconds(self, tile: Tile, cut: Cut) -> float:
@@ -221,10 +236,9 @@ class SweepEstimate:
 
     def _memory(self, tile: Tile, cut: Cut) -> int:
         largest = max(self.sizes)
-        joined = largest if cut.halos else 0  # joining kept rows to new ones copies both
-        working = (self.live + joined) * cut.tallest + cut.kept
-        if self.cost.host_bandwidth:  # two steps' windows and strips may be on their way
-            working += 2 * (self.results + self.sources) * cut.tallest
+        # Joining kept rows to new ones copies both. A GPU does not, but loses as much to a gap.
+        joined = largest if cut.halos or self.target.writes_to_places else 0
+        working = (self.strip_live + joined) * cut.tallest + cut.kept
         memory = self.cost.footprint(working * cut.width, largest * cut.width * cut.tallest)
         if len(tile) > 1 and not self.target.is_tuned:  # a band's results are made, then joined
             memory += self.target.stored(int(self.results * cut.width))
@@ -233,7 +247,8 @@ class SweepEstimate:
     def tiles(self, label: str, banded: bool) -> list[Tile]:
         """Tiles worth trying that stream along `label`; if `banded`, cut on other axes too."""
         rows = self._sizes(label)
-        tiles: list[Tile] = [{label: size} for size in rows]
+        counts = () if self.target.gains_from_strips else _FEW_STRIPS
+        tiles: list[Tile] = [{label: size} for size in self._sizes(label, more_counts=counts)]
         if not banded:
             return tiles
         later = SPATIAL[SPATIAL.index(label) + 1 :] if label in SPATIAL else ()
@@ -249,12 +264,12 @@ class SweepEstimate:
             for size in rows[:_HEIGHTS]
         ]
 
-    def _sizes(self, label: str, least: int = 1) -> list[int]:
+    def _sizes(self, label: str, least: int = 1, more_counts: Sequence[int] = ()) -> list[int]:
         """About a half, a quarter and so on of the extent, in multiples that keep steps equal."""
         extent, unit = self.sweep.extent(label), self.along(label).unit
         if 2 * unit > extent:  # no two steps can be equal, so there must be few
             unit = math.ceil(extent / MAX_UNEQUAL_STEPS)
-        counts = [2**power for power in range(1, extent.bit_length() + 1)]
+        counts = [*(2**power for power in range(1, extent.bit_length() + 1)), *more_counts]
         # With this many units, even the coarsest convolution fills Winograd's tiles of four rows.
         fill = math.ceil(4 * extent / min(self.along(label).tiled, default=4 * extent) / unit)
         units = {unit, unit * 2 ** round(math.log2(fill))}
@@ -288,8 +303,9 @@ class SweepEstimate:
             sweep.unit(label), lag, halo / work, widest, kept, halos, consumed, whole, tiled
         )
 
-    def _live(self) -> int:
-        """The most bytes alive at once if the sweep ran whole."""
+    def _live(self, in_places: bool = False) -> int:
+        """The most bytes alive at once if the sweep ran whole; or as one step, `in_places`, where
+        an activation writes beside its operand."""
         last = {arg: node for node in self.sweep.nodes for arg in node.args}
         outputs = {node for node, _ in self.sweep.outputs}
         spent = dict.fromkeys(self.sweep.nodes, 0)
@@ -298,9 +314,13 @@ class SweepEstimate:
             facts, grown, freed = self.facts(node), node.abstract.nbytes, spent[node]
             if node in last and node not in outputs:
                 spent[last[node]] += grown
-            peak = max(
-                peak, live + facts.scratch + (max(0, grown - freed) if facts.reuses else grown)
-            )
+            scratch = facts.strip_scratch if in_places else facts.scratch
+            added = max(0, grown - freed) if facts.reuses and not in_places else grown
+            peak = max(peak, live + scratch + added)
             live += grown - freed
-        gathered = (node.abstract.nbytes for node, reduction in self.sweep.outputs if reduction)
+        gathered = (
+            self.facts(reduction).scratch if self.target.writes_to_places else node.abstract.nbytes
+            for node, reduction in self.sweep.outputs
+            if reduction
+        )
         return max(peak, live + max(gathered, default=0))

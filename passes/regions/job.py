@@ -165,7 +165,8 @@ class Job:
         if not tile:
             raise Refusal("it is too small to divide")
         tiling = self.tiling(sweep, self.names[sweep.lead], tile, region)
-        return attrs.evolve(tiling, host=plan.parked, kernels=region.kernels or "auto")
+        kernels, overshoot = region.kernels or "auto", self.context.target.overshoot
+        return attrs.evolve(tiling, host=plan.parked, kernels=kernels, overshoot=overshoot)
 
     def tiling(self, sweep: Sweep, name: str, tile: Tile, region: RegionStrategy) -> Tiling:
         return entries.tiling(sweep, name, tile, region)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from anfopt.analysis.memory import may_be_away
+from anfopt.analysis.reserve import Segment, library_bytes
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import Op
 from anfopt.target import Target
@@ -17,7 +19,7 @@ from .partition import Partition, Task, inputs_of, results_of
 from .sweep import Sweep, Tile
 
 MEMORY_PRICE = 0.3
-"""Saving all of the unsplit model's memory is worth this fraction of its time."""
+"""Saving all of the unsplit model's memory is worth this fraction of its time, if strips gain."""
 
 MAX_CANDIDATES = 96
 """The search tries at most this many tensors, the largest or most promising ones."""
@@ -103,10 +105,12 @@ class Planner:
         # The plans that a search tries have most of their tasks in common.
         self._traffic = functools.cache(self._traffic_of)
         self._choice = functools.cache(self._choose)
+        self.libraries = library_bytes(partition.order, target)
         self.byte_price = 0.0
-        free = Limits(math.inf, math.inf)
-        unsplit = self._costed(frozenset(), list(partition.order), frozenset(), free)
-        self.byte_price = MEMORY_PRICE * unsplit.seconds / max(self.small, unsplit.peak)
+        if target.gains_from_strips:
+            free = Limits(math.inf, math.inf)
+            unsplit = self._costed(frozenset(), list(partition.order), frozenset(), free)
+            self.byte_price = MEMORY_PRICE * unsplit.seconds / max(self.small, unsplit.peak)
 
     def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
         """The best tiles, if these tensors are kept and streamed results in `host` are parked."""
@@ -144,6 +148,12 @@ class Planner:
     def leanest(self, sweep: Sweep) -> Tile:
         """The strips, uncut along other axes, that take the least memory."""
         return min(self._options_for(sweep, False), key=lambda option: option.memory).tile
+
+    def thinner(self, sweep: Sweep, tile: Tile) -> Tile | None:
+        """The next strips that take less memory, if the sweep is free to have them."""
+        options = [option for option in self._options_for(sweep, False) if option.tile]
+        memory = next((option.memory for option in options if option.tile == tile), 0)
+        return next((option.tile for option in options if option.memory < memory), None)
 
     def hastened(self, plan: Plan, host: Set[AnfNode], limits: Limits) -> Plan:
         """With the fastest tiles that do not raise the plan's peak."""
@@ -187,15 +197,20 @@ class Planner:
         held: dict[AnfNode, int] = {}
         tiles: dict[Sweep, Tile] = {}
         parked: set[AnfNode] = set()
-        live = seconds = peak = excess = 0.0
+        live, seconds, peak, excess = float(self.libraries), 0.0, 0.0, 0.0
+        segment = Segment() if self.target.writes_to_places else None
         for task, (inputs, results, elements) in traffic.items():
             spent = {arg: held.pop(arg) for arg in inputs if arg in held and last[arg] is task}
             fetched = sum(arg.abstract.nbytes for arg in inputs if arg in parked) if parked else 0
             outside: tuple[CNode, ...] = ()  # streamed to where they take no working memory
             if isinstance(task, Sweep):
                 outside = tuple([node for node in results if node in host or node in self.given])
-                room = Limits(limits.memory - live, *limits[1:])
-                option, needed = self._choice(task, tuple(spent), outside, fetched, room)
+            new = self._lay_out(segment, results, outside, spent) if segment else 0
+            if isinstance(task, Sweep):
+                gaps = segment.wasted_at_least(limits.memory - live - new) if segment else 0
+                room = Limits(limits.memory - live - gaps, *limits[1:])
+                staged = self._staged(task, parked, outside)
+                option, needed = self._choice(task, tuple(spent), outside, fetched, staged, room)
                 tiles[task], outside = option.tile, outside if option.tile else ()
                 seconds += option.seconds
                 excess += max(0, option.elements - limits.elements)
@@ -208,6 +223,10 @@ class Planner:
                 parked.update(sent)
                 moved = fetched + sum(node.abstract.nbytes for node in sent)
                 seconds += moved / (self.target.cost.host_bandwidth or math.inf)
+            if segment:
+                needed += segment.wasted(max(needed - new, 0))
+                for arg in spent:
+                    segment.give(arg)
             peak = max(peak, live + needed)
             excess += max(0, live + needed - limits.memory)
             excess += sum([n - limits.elements for n in elements if n > limits.elements])
@@ -215,6 +234,33 @@ class Planner:
             held.update(made.items())
             live += sum(made.values()) - sum(spent.values())
         return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
+
+    def _lay_out(
+        self,
+        segment: Segment,
+        results: Mapping[CNode, int],
+        outside: Sequence[CNode],
+        spent: Collection[AnfNode],
+    ) -> int:
+        """Give the results places, those of spent tensors if they can. Returns the bytes added."""
+        left, added = list(spent), 0
+        for node, size in results.items():
+            if node not in outside:
+                old = next((arg for arg in left if arg.abstract == node.abstract), None)
+                if old is None or node in self.partition.returned:
+                    added += size
+                else:
+                    left.remove(old)
+                    segment.vacate(old)
+                segment.take(node, size)
+        return added
+
+    def _staged(self, sweep: Sweep, parked: Set[AnfNode], outside: Sequence[CNode]) -> int:
+        """The bytes that may pass between a device and its host in the sweep's steps."""
+        if not self.target.has_own_memory:
+            return 0
+        away = (source for source in sweep.sources if source in parked or may_be_away(source))
+        return sum(node.abstract.nbytes for node in (*away, *outside))
 
     def _whole_bytes(self, node: CNode, spent: int) -> int:
         """What a node outside any sweep adds, if it is the last to read `spent` bytes."""
@@ -239,6 +285,7 @@ class Planner:
         spent: Collection[AnfNode],
         outside: Collection[CNode],
         fetched: int,
+        staged: int,
         room: Limits,
     ) -> tuple[Option, float]:
         """The best option that fits, or else the smallest; and the memory that it adds."""
@@ -253,7 +300,8 @@ class Planner:
                 return max(option.memory, copies) + made + fetched
             if option.consumed not in recycled:
                 recycled[option.consumed] = self._recycled(option.consumed & {*spent}, inside)
-            return option.memory + made_inside - recycled[option.consumed]
+            on_the_way = 2 * staged * option.share  # the windows and strips of two steps
+            return option.memory + on_the_way + made_inside - recycled[option.consumed]
 
         price = self.byte_price * room.thrifty
         for banded in (False, True):

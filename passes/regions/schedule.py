@@ -39,11 +39,14 @@ class Run(NamedTuple):
         return tuple(a + step * d for a, d in zip(self.starts, self.strides, strict=True))
 
 
-def schedule(sweep: Sweep, label: str, borders: Sequence[int], end: int, keep: bool) -> list[Run]:
+def schedule(
+    sweep: Sweep, label: str, borders: Sequence[int], end: int, keep: bool, overshoot: float = 0
+) -> list[Run]:
     """The steps that make the lead's rows up to `end`, in strips that start at `borders`.
 
     With `keep`, halo rows pass from step to step; without, each step recomputes them. A `range`
-    of borders says that only the size of strips matters, so the last few may be merged.
+    of borders says that only the size of strips matters, so the last few may be merged. The first
+    step may be taller by `overshoot` of a strip, if that spares one to fill the stream.
     """
     first = borders[1] if len(borders) > 1 else end
     tile = first - borders[0]
@@ -61,7 +64,8 @@ def schedule(sweep: Sweep, label: str, borders: Sequence[int], end: int, keep: b
     progress = stream.start
     filled = stream.step(progress, stream.goals(first))[1].done
     stride = {node: tile * stream.scale[node] for node in filled}
-    depth = max(math.ceil((row - progress.done[n]) / stride[n]) for n, row in filled.items())
+    ahead = max((row - progress.done[n]) / stride[n] for n, row in filled.items())
+    depth = 1 if ahead <= 1 + overshoot else math.ceil(ahead)
     leap = math.ceil(depth / RAMP)
     for back in reversed(range(leap, depth, leap)) if len(borders) > 1 else ():
         goals = {node: row - math.ceil(back * stride[node]) for node, row in filled.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...ir import CNode
 from ...ops import Foreign, OnnxOp, Op
 from ...ops.base import Site
+from ...ops.statistics import Moments, widened
 from ...target import CPU, Target
 from ...target.cost import has_convolution_kernels
 from ..storage import allocates, is_constant, is_contiguous
@@ -16,5 +17,8 @@ def scratch_bytes(node: CNode, target: Target = CPU) -> int:
         return opaque_scratch(node, op)
     if not isinstance(op, Op):
         return 0
+    if target.writes_to_places and isinstance(op, Moments):  # in one pass, once it is widened
+        x = node.args[0].tensor
+        return widened([x]) if x.dtype.itemsize < 4 else 0
     facts = target.is_tuned, target.packs_weights, target.fuses_attention, has_convolution_kernels
     return op.scratch_at(Site(node, *facts, allocates, is_contiguous, is_constant))

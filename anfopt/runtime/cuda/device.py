@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
 
+from ...analysis.launches import lays_out_channels_last
 from ...errors import DeviceError
-from ...ir import CNode
-from ...ops import ConvBase, composite
+from ...ir import CNode, FuncGraph
+from ...ops import Concat, composite
 from ...ops.tracers import is_traced
-from ..buffers import channels_last
+from ...target import Target
 from ..device import Device, Kernel, Needs, Run, Scope, Workspace
 from . import staging
 from .fused import TritonRunner
 from .graphs import ReplayedStep
-from .layouts import wants_inner_channels, with_weights_laid_out
 from .norms import with_norm_kernels
+from .placing import with_channels_last, with_places
+from .reserving import Prologue
 from .staging import Staging
 
 
 @attrs.frozen
 class Cuda(Device):
+    allocates_early: ClassVar[bool] = True
+
     def __attrs_post_init__(self) -> None:
         count = torch.cuda.device_count()
         if int(self.name.removeprefix("cuda:")) >= count:
@@ -34,9 +38,8 @@ class Cuda(Device):
             raise DeviceError(f"cannot run on {self.name}: this machine has {found}")
 
     def kernel(self, node: CNode, overwritten: int | None) -> Callable[..., Any]:
-        op = node.callee
-        if isinstance(op, ConvBase) and wants_inner_channels(node):
-            return lambda x, *rest: op.lower(channels_last(x), *rest)  # as tensor cores want it
+        if isinstance(node.callee, Concat) and len(node.args) == 1:  # the rows that a step keeps
+            return torch.clone
         return super().kernel(node, overwritten)
 
     def fused(self, group: composite.Fusion) -> Callable[..., Any]:
@@ -48,7 +51,22 @@ class Cuda(Device):
         return TritonRunner(group, self.place)
 
     def tuned(self, plain: dict[CNode, Kernel], scope: Scope) -> tuple[dict[CNode, Kernel], int]:
-        return with_weights_laid_out(with_norm_kernels(plain, self, scope), self, scope), 0
+        return with_norm_kernels(plain, self, scope), 0
+
+    def arranged(
+        self, kernels: dict[CNode, Kernel], graph: FuncGraph, scope: Scope
+    ) -> dict[CNode, Kernel]:
+        is_root = scope.role == "root"
+        if scope.role == "step" or (is_root and self._channels_last(graph, scope.device)):
+            return with_places(with_channels_last(kernels, self, scope), self, scope)
+        return kernels
+
+    def prologue(self, root: FuncGraph, default: Device) -> Callable[..., None]:
+        return Prologue(root, self.name, default.name, self._channels_last(root, default))
+
+    @staticmethod
+    def _channels_last(root: FuncGraph, default: Device) -> bool:
+        return lays_out_channels_last(root, Target(default.name))
 
     def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:
         return ReplayedStep(name, step, strips, self.place).stage

@@ -68,7 +68,7 @@ def _runner(kernel: NormKernel, in_place: bool) -> Callable[..., Any]:
             return functools.partial(_on_triples, normcode.merged_moments(node), node.tensor.sizes)
         case NormTerms():
             return functools.partial(_on_triples, normcode.norm_terms(node), node.tensor.sizes)
-    return _Norm(kernel, in_place)
+    return Norm(kernel, in_place)
 
 
 def _on_triples(code: normcode.Code, shape: Sequence[int], *args: torch.Tensor) -> torch.Tensor:
@@ -105,8 +105,8 @@ def _counters(place: torch.device) -> torch.Tensor:
     return _zeros[key] if key in _zeros else _zeros.setdefault(key, make())
 
 
-class _Norm:
-    """A Normalize or a GroupNorm with its activation. The result lies as the operand does."""
+class Norm:
+    """A Normalize or a GroupNorm with its activation. A new result lies as the operand does."""
 
     def __init__(self, kernel: NormKernel, in_place: bool) -> None:
         self._kernel, self._in_place = kernel, in_place
@@ -114,21 +114,24 @@ class _Norm:
         self._statistics = _Statistics(kernel.node) if is_whole else None
         self._variants: dict[Hashable, tuple[normcode.Code, tuple[int, ...]]] = {}
 
-    def __call__(self, x: torch.Tensor, *rest: torch.Tensor) -> torch.Tensor:
-        key = x.stride(), *(each.stride() for each in rest)
+    def __call__(
+        self, x: torch.Tensor, *rest: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        out = x if self._in_place and out is None else out
+        key = x.stride(), out is None or out.stride(), *(each.stride() for each in rest)
         if key not in self._variants:
-            self._variants[key] = self._variant(x, rest)
+            self._variants[key] = self._variant(x, rest, out)
         (source, numbers, _), strides = self._variants[key]
         moments = [self._statistics(x)] if self._statistics else []
-        result = x if self._in_place else x.new_empty_strided(x.shape, strides)
+        result = x.new_empty_strided(x.shape, strides) if out is None else out
         launch(source, x.device, x, result, *rest, *moments, *numbers)
         return result
 
     def _variant(
-        self, x: torch.Tensor, rest: Sequence[torch.Tensor]
+        self, x: torch.Tensor, rest: Sequence[torch.Tensor], out: torch.Tensor | None
     ) -> tuple[normcode.Code, tuple[int, ...]]:
         dense = torch.empty_permuted(x.shape, memory_order(x.shape, [x]), device="meta")
-        result = x if self._in_place else dense
+        result = dense if out is None else out
         if self._statistics:
             per_channel = (slice(None), *[None] * (x.dim() - 2))
             operands = [rest[0][per_channel], rest[1][per_channel], *rest[2:]]

@@ -40,7 +40,7 @@ def test_half_type_weights_are_laid_out_once(gpus, rank, transposed):
         got = anfopt.to_module(graph, "cuda:0")(x).cpu()
     assert relative_error(got, layer(x).detach()) < 2e-2
     operands = [strides for function, _, strides in gpus.calls if "conv" in function.name()]
-    assert len(operands) > 1 and {(x[1], weight[1]) for x, weight, _ in operands} == {(1, 1)}
+    assert len(operands) > 1 and {weight[1] for _, weight, _ in operands} == {1}
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, {}])

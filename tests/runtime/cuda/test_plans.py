@@ -1,0 +1,326 @@
+"""Plans for a GPU, against runs of their programs on fake tensors."""
+
+import contextlib
+import functools
+import json
+import types
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import anfopt
+from anfopt.check.compare import relative_error, tolerance
+from anfopt.demo import demo_model
+from anfopt.ir import AbstractTensor, to_text
+from anfopt.ops.loop import holds_loop
+from anfopt.runtime.cuda import device as cuda
+from anfopt.runtime.cuda import norms, reserving
+from anfopt.runtime.device import Workspace
+
+MIB = 1 << 20
+aten = torch.ops.aten
+
+
+class Allocator:
+    """Torch's caching allocator on one stream: the best fit among the free blocks of a pool, which
+    are joined within a segment only. Segments are never given back."""
+
+    def __init__(self):
+        self.reserved = self.live = self.most_live = 0
+        self.pools = {True: [], False: []}  # of segments, each a list of [size, is_free]
+
+    def take(self, size):
+        size = -(-size // 512) * 512
+        small = size <= MIB
+        pool = self.pools[small]
+        fits = [(block, seg) for seg in pool for block in seg if block[1] and block[0] >= size]
+        if not fits:
+            whole = 2 * MIB if small else 20 * MIB if size < 10 * MIB else size + -size % (2 * MIB)
+            pool.append([[whole, True]])
+            self.reserved += whole
+            fits = [(pool[-1][0], pool[-1])]
+        block, segment = min(fits, key=lambda pair: pair[0][0])
+        if block[0] - size > (511 if small else MIB):
+            index = next(i for i, each in enumerate(segment) if each is block)
+            segment.insert(index + 1, [block[0] - size, True])
+            block[0] = size
+        block[1] = False
+        self.live += block[0]
+        self.most_live = max(self.most_live, self.live)
+        return block, segment
+
+    def give(self, block, segment):
+        block[1] = True
+        self.live -= block[0]
+        for index in reversed(range(1, len(segment))):
+            if segment[index - 1][1] and segment[index][1]:
+                segment[index - 1][0] += segment.pop(index)[0]
+
+    def stats(self, device):
+        now = {"reserved_bytes": self.reserved, "active_bytes": self.live}
+        return {name: {"all": {"current": size}} for name, size in now.items()}
+
+
+class Gpu(TorchDispatchMode):
+    """Counts launches, and gives each new tensor to the allocator. A convolution takes this share
+    of its operand and its result as workspace."""
+
+    def __init__(self, workspace=0):
+        super().__init__()
+        self.workspace, self.allocator = workspace, Allocator()
+        self.launches = self.cats = 0
+        self.known = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        read, made = (
+            [x for x in tree_leaves(nest) if isinstance(x, torch.Tensor)]
+            for nest in ((args, kwargs), result)
+        )
+        if not made:
+            return result
+        self.known.update(x.untyped_storage() for x in read)
+        new = [x for x in made if x.untyped_storage() not in self.known]
+        for x in new:
+            self.known.add(storage := x.untyped_storage())
+            if x.is_cuda and storage.nbytes():
+                taken = self.allocator.take(storage.nbytes())
+                weakref.finalize(storage, self.allocator.give, *taken)
+        self.launches += bool(new or func._schema.is_mutable) and "empty" not in name
+        self.cats += name == "cat"
+        if func is aten.convolution.default:
+            self.launches += args[2] is not None  # cuDNN leaves the bias to a kernel of torch's
+            if size := int(self.workspace * (args[0].nbytes + result.nbytes)):
+                self.allocator.give(*self.allocator.take(size))
+        return result
+
+    def launch(self, *_):
+        self.launches += 1
+
+
+@contextlib.contextmanager
+def fake_gpu(gpu):
+    replaced = [
+        (torch.cuda, "device_count", lambda: 1),
+        (torch.cuda, "memory_stats_as_nested_dict", gpu.allocator.stats),
+        (cuda.Cuda, "workspace", lambda self, needs: Workspace(self.place)),
+        (reserving, "_is_live", lambda: True),
+        (reserving, "choose_plan", lambda *_: None),
+        (F, "scaled_dot_product_attention", lambda q, *_, **__: q.clone()),  # as one kernel
+        (norms, "can_launch", lambda place: True),
+        (norms, "_counters", lambda place: None),
+        (norms, "launch", gpu.launch),
+    ]
+    with contextlib.ExitStack() as stack:
+        for each in replaced:
+            stack.enter_context(mock.patch.object(*each))
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        yield
+
+
+def run(graph, workspace=0, calls=1):
+    """The real program, on fake inputs that lie on the GPU."""
+    with fake_gpu(gpu := Gpu(workspace)), torch.no_grad():
+        program = anfopt.to_module(graph, "cuda:0").program
+        likes = [p.tensor for p in graph.parameters]
+        inputs = [torch.empty(x.sizes, dtype=x.dtype, device="cuda:0") for x in likes]
+        with gpu:
+            for _ in range(calls):
+                [y.contiguous() for y in tree_leaves(program(*inputs))]
+    return gpu
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def conv(before, after, **keywords):
+    return nn.Conv2d(before, after, 3, **{"padding": 1} | keywords)
+
+
+def upscaler():
+    body = [layer for n in (3, *[64] * 5) for layer in (conv(n, 64), nn.PReLU(64))]
+    return nn.Sequential(*body, conv(64, 3))
+
+
+def decoder():
+    def normed(n):
+        return nn.GroupNorm(8, n), nn.SiLU(), conv(n, n)
+
+    grow = nn.Upsample(scale_factor=2), conv(64, 32)
+    return nn.Sequential(conv(4, 64), Residual(*normed(64)), *grow, *normed(32), conv(32, 3))
+
+
+def classifier():
+    stem = nn.Conv2d(3, 32, 7, 2, 3), nn.BatchNorm2d(32), nn.ReLU6()
+    blocks = [Residual(conv(32, 32, groups=32), nn.Hardswish(), nn.Conv2d(32, 32, 1)) for _ in "ab"]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    return nn.Sequential(*stem, *blocks, nn.MaxPool2d(3, 2, 1), conv(32, 64, stride=2), *head)
+
+
+def volume():
+    middle = nn.Conv3d(16, 16, 3, padding=1, bias=False), nn.InstanceNorm3d(16), nn.LeakyReLU()
+    return nn.Sequential(nn.Conv3d(1, 16, 3, padding=1), nn.GELU(), *middle, nn.Conv3d(16, 1, 3))
+
+
+def vocoder():
+    block = Residual(nn.LeakyReLU(0.1), nn.Conv1d(32, 32, 5, padding=6, dilation=3))
+    grow = nn.ConvTranspose1d(8, 32, 8, 4, 2)
+    return nn.Sequential(grow, block, nn.ELU(), nn.Conv1d(32, 1, 7, padding=3), nn.Tanh())
+
+
+MODELS = {  # with a large input in its usual type, and a small one
+    demo_model: ((1, 3, 2048, 2048), torch.float32, (1, 3, 128, 16)),
+    upscaler: ((1, 3, 2160, 3840), torch.float16, (2, 3, 96, 12)),
+    decoder: ((1, 4, 1024, 1024), torch.bfloat16, (1, 4, 48, 10)),
+    classifier: ((1, 3, 4096, 4096), torch.float16, (1, 3, 200, 24)),
+    volume: ((1, 1, 256, 256, 256), torch.float32, (1, 1, 64, 6, 7)),
+    vocoder: ((1, 8, 1 << 20), torch.float32, (2, 8, 300)),
+}
+
+
+@functools.cache
+def case(make, shape, dtype):
+    torch.manual_seed(0)
+    module = make().eval().requires_grad_(False).to(dtype)
+    return module, anfopt.from_torch(module, (torch.empty(shape, dtype=dtype),))
+
+
+def eager_launches(module, shape, dtype):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        state = {name: x.to("cuda:0") for name, x in module.state_dict().items()}
+        x = torch.empty(shape, dtype=dtype, device="cuda:0")
+        with torch.no_grad(), Gpu() as gpu:
+            torch.func.functional_call(module, state, (x,))
+    return gpu.launches
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_what_fits_runs_whole_in_no_more_launches_than_eager(make):
+    module, graph = case(make, *MODELS[make][:2])
+    result = anfopt.optimize(graph, device="cuda:0")
+    before, after = result.report.before, result.report.after
+    assert not holds_loop(result.graph)
+    assert before.launches == eager_launches(module, *MODELS[make][:2])
+    assert run(result.graph).launches == after.launches <= before.launches
+    assert json.loads(result.report.to_json())["after"]["launches"] == after.launches
+    just = anfopt.optimize(graph, device="cuda:0", max_memory=after.memory_tuned)
+    assert not holds_loop(just.graph)
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_a_quarter_of_the_memory_is_reserved_in_few_launches(make):
+    graph = case(make, *MODELS[make][:2])[1]
+    budget = anfopt.optimize(graph, device="cuda:0").report.before.memory_plain // 4
+    result = anfopt.optimize(graph, device="cuda:0", max_memory=budget)
+    gpu = run(result.graph, workspace=1 / 8, calls=2)
+    assert gpu.launches / 2 == pytest.approx(result.report.after.launches, abs=1)
+    if make is not decoder:  # it has no room for its norms' operands, and computes them again
+        assert result.report.after.launches <= 12 * result.report.before.launches
+    assert gpu.allocator.reserved <= budget + 24 * MIB
+    if make is upscaler:
+        assert not gpu.cats
+    again = anfopt.optimize(graph, device="cuda:0", strategy=result.strategy)
+    assert to_text(again.graph) == to_text(result.graph)
+
+
+def test_sizes_that_grow_are_cut_from_one_segment():
+    reserved = []
+    for first in (0, 300 * MIB):
+        with fake_gpu(gpu := Gpu()), gpu:
+            reserving.reserve(first, torch.device("cuda:0"), multiplies=False)
+            for size in (100, 200, 300):
+                torch.empty(size * MIB, dtype=torch.uint8, device="cuda:0")
+            reserving.reserve(first, torch.device("cuda:0"), multiplies=False)
+        reserved.append(gpu.allocator.reserved // MIB)
+    assert reserved == [600, 300]
+
+
+def test_the_workspace_of_cublas_counts():
+    graph = case(functools.partial(nn.Linear, 8, 8), (4, 8), torch.float32)[1]
+    sizes = (anfopt.optimize(graph, device=d).report.after.memory_tuned for d in ("cuda:0", "cpu"))
+    assert [size // MIB for size in sizes] == [32, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("make", MODELS)
+def test_the_kernels_of_a_gpu_give_the_same_answer_on_the_cpu(make, streams, dtype, monkeypatch):
+    module, graph = case(make, MODELS[make][2], dtype)
+    axis = {3: "W", 4: "H", 5: "D"}[len(MODELS[make][2])]
+    strategy = {"regions": [{"axis": axis, "parts": 3}]} if streams else None
+    planned = anfopt.optimize(graph, device="cuda:0", strategy=strategy).graph
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(cuda.Cuda, "place", torch.device("cpu"))
+    monkeypatch.setattr(cuda.Cuda, "workspace", lambda self, needs: Workspace(self.place))
+    monkeypatch.setattr(reserving, "_is_live", lambda: False)
+    monkeypatch.setattr(norms, "can_launch", lambda place: False)
+    # oneDNN's GELU, which a GPU does not run, takes its result to lie as its operand does.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    x = torch.randn(MODELS[make][2]).to(dtype)
+    assert holds_loop(planned) == streams
+    assert relative_error(anfopt.to_module(planned, "cuda:0")(x), module(x)) <= tolerance(dtype)
+
+
+class Cudnn:
+    """Runs the plan that it remembers, or else the first whose workspace can be allocated."""
+
+    def __init__(self, workspaces):
+        self.workspaces, self.plan, self.allocated, self.fraction = workspaces, None, 0, 0.9
+
+    def lower(self, *operands):
+        for size in (self.plan, *self.workspaces):
+            if size is not None and size * MIB <= self.fraction * (16 << 30):
+                self.plan, self.allocated = size, self.allocated + size * MIB
+                return
+        raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+
+@pytest.mark.parametrize(
+    ("workspaces", "chosen"), [([90, 0], 90), ([8000, 900, 60, 0], 60), ([8000, 900], 8000)]
+)
+def test_a_greedy_convolution_has_to_choose_again(workspaces, chosen, monkeypatch):
+    cudnn = Cudnn(workspaces)
+    stand_ins = types.SimpleNamespace(
+        memory_stats_as_nested_dict=lambda _: {
+            "allocated_bytes": {"all": {"allocated": cudnn.allocated}}
+        },
+        memory_reserved=lambda _: 0,
+        mem_get_info=lambda _: (0, 16 << 30),
+        empty_cache=lambda: None,
+        get_per_process_memory_fraction=lambda _: cudnn.fraction,
+        set_per_process_memory_fraction=lambda share, _: setattr(cudnn, "fraction", share),
+    )
+    for name, function in vars(stand_ins).items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    like = AbstractTensor(torch.float32, (1, 1, 1, 1))
+    warns = pytest.warns(match="cuDNN takes 7.8 GiB") if chosen > 100 else contextlib.nullcontext()
+    with warns:
+        convolution = reserving.Convolution(cudnn, like, like, True, 100 * MIB)
+        reserving.choose_plan(convolution, torch.device("cpu"))
+    assert (cudnn.plan, cudnn.fraction) == (chosen, 0.9)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("make", MODELS)
+def test_a_gpu_reserves_no_more_than_the_budget(make):
+    shape, dtype, _ = MODELS[make]
+    graph = case(make, shape, dtype)[1]
+    budget = anfopt.optimize(graph, device="cuda").report.before.memory_plain // 4
+    result = anfopt.optimize(graph, device="cuda", max_memory=budget)
+    module, x = anfopt.to_module(result.graph, "cuda"), torch.randn(shape, dtype=dtype).cuda()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    for _ in range(3):
+        module(x)
+    assert torch.cuda.max_memory_reserved() - before <= budget + 24 * MIB
