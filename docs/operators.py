@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from anfopt.ir import Record
-from anfopt.ops import Op, Reduction
+from anfopt.ops import Loop, Op, Reduction, Reshape
 from anfopt.ops.portable import ATEN, ONNX, RULES
 
 PAGE = """\
@@ -31,6 +31,18 @@ or 3. [formats.md](formats.md#reading) has the conditions.
 [onnx.md](onnx.md#reading) has the conditions, and the spellings of several nodes that are joined.
 
 {onnx}
+
+## With dynamic sizes
+
+Reshapes, broadcasts, pools, pads and norms are read whatever their extents. Along a dynamic axis:
+
+| Form | It is |
+|---|---|
+| A slice with an open end, or one counted from the end | Streamed |
+| Nearest upsampling by a whole factor, and any resize by a power of two | Streamed |
+| A reshape that merges or parts two dynamic axes, as before an attention | Whole; the attention is cut by its queries |
+| Circular padding | Whole along the axes that wrap |
+| A resize at another ratio or with `align_corners`; other slices; `roll`; `auto_pad` with a stride | Opaque, until `--shape` fixes the sizes |
 
 ## Primitives
 
@@ -68,7 +80,7 @@ def row(kind: type[Op]) -> str:
 def page() -> str:
     ours = (kind for kind in Record.registry.values() if kind.__module__.startswith("anfopt.ops."))
     kinds = [kind for kind in ours if issubclass(kind, Op)]
-    bases = {base for kind in kinds for base in kind.__mro__[1:]}
+    bases = {base for kind in kinds for base in kind.__mro__[1:]} - {Loop, Reshape}
     rows = (row(kind) for kind in sorted(set(kinds) - bases, key=lambda kind: kind.__name__))
     aten, onnx = listed(RULES[ATEN]), listed(RULES[ONNX])
     return PAGE.format(aten=aten, onnx=onnx, primitives="\n".join(rows))

@@ -244,7 +244,7 @@ class Regroup(Reshape):
             return out.with_axes("Unsqueeze", x, added)
         if set(self.runs) <= {(1, 1), (1, 0)} and (1, 0) in self.runs:
             dropped = [read.start for read, made in spans if made.start == made.stop]
-            return out.with_axes("Squeeze", x, dropped)
+            return out.with_axes("Squeeze", x, dropped, notes=tuple(dropped))
         kept = {read.start for read, made in spans if read == made and read.stop == read.start + 1}
         shape = [n if isinstance(n, int) else -(i not in kept) for i, n in enumerate(result.dims)]
         # A copied extent that is 0 would leave the open one undecided.

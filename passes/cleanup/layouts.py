@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import ClassVar, cast
 
@@ -22,8 +23,8 @@ from anfopt.analysis.spellings import (
     onnx_of,
     order_of,
 )
-from anfopt.ir import AnfNode, CNode
-from anfopt.ops import Cast, Foreign, Permute, Pointwise, Reshape, Slice
+from anfopt.ir import AnfNode, CNode, ShapeError
+from anfopt.ops import Cast, Foreign, Permute, Pointwise, Regroup, Reshape, Slice
 from anfopt.ops.foreign_onnx import Attribute, OnnxOp
 from anfopt.passbase import PassContext, register_pass
 from anfopt.pattern import Match, Rule, call, rule
@@ -119,6 +120,11 @@ def reshaped(m: Match, x: AnfNode, replaced: Sequence[CNode]) -> AnfNode | None:
     if dims is not None and node.tensor.is_static and x.tensor.is_static:
         fits = node.tensor.numel == x.tensor.numel
         return node.like(Reshape(node.tensor.sizes), [x]) if fits else None
+    if any(isinstance(each.callee, Regroup) for each in replaced):
+        with contextlib.suppress(ShapeError):
+            regroup, ruled = Regroup.between(x.tensor.dims, node.tensor.dims)
+            if not ruled:
+                return node.like(regroup, [x], node.abstract)
     like = next(filter(None, map(onnx_of, replaced)), None)
     if like is None or dims is None or like.version < 5:
         return None

@@ -65,11 +65,17 @@ def _join(scope: Scope, node: Node, private: dict[Value | None, Node]) -> None:
         _become(scope, node, scope.op("Transpose", x, perm=order, notes=order))
     elif kinds == ("Transpose", "Reshape"):
         _join_blocks(scope, node, before, private.get(x))
-    elif node.op_type == "Reshape" and before.attributes.get("keepdims"):
-        source, result = node.notes
-        if result == tuple(n for axis, n in enumerate(source) if axis not in before.notes):
-            node.op_type, node.inputs, node.notes = before.op_type, before.inputs, None
-            node.attributes = before.attributes | {"keepdims": 0}
+    elif before.attributes.get("keepdims") and _drops(node, before.notes):
+        node.op_type, node.inputs, node.notes = before.op_type, before.inputs, None
+        node.attributes = before.attributes | {"keepdims": 0}
+
+
+def _drops(node: Node, axes: tuple[int, ...]) -> bool:
+    """Whether all that it does is to remove these axes."""
+    if node.op_type != "Reshape":
+        return node.op_type == "Squeeze" and set(node.notes) == set(axes)
+    source, result = node.notes
+    return bool(result == tuple(n for axis, n in enumerate(source) if axis not in axes))
 
 
 def _join_blocks(scope: Scope, last: Node, moved: Node, first: Node | None) -> None:
