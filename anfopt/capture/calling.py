@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
+import contextlib
 import contextvars
-import itertools
 import logging
 import sys
-import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -19,16 +17,15 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch.utils import _pytree as pytree
 
 from .captured import Job
-from .dynamo import capture
+from .conditions import Unsuited
+from .dynamo import capture, guard_on
+from .entry import Entry, Function, call
 from .gradients import require_no_gradient
 from .ledger import Ledger, unmetered
 from .plans import Plans
 from .settings import Settings
 
-Function: TypeAlias = Callable[..., Any]
-
 _job: contextvars.ContextVar[Job] = contextvars.ContextVar("job")
-_serial = itertools.count()
 
 _LEVELS = ("debug", "info", "warning", "error")
 _CONFIG = {
@@ -54,35 +51,14 @@ InliningInstructionTranslator.debug_locals = property(  # type: ignore[assignmen
     lambda inlined: inlined.output.root_tx.debug_locals, lambda inlined, fresh: None
 )
 
-_MOST_CAPTURES = 64
-"""Dynamo forgets no graph, and a list that grows with each call makes a new one each time."""
-
-
-def _call(module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
-    module.training  # noqa: B018  (dynamo names each layer by the path on which it first met it)
-    return function(*args, **kwargs)
-
 
 def _backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """One for all modules, so that dynamo's caches keep no module's plans alive."""
     captured = capture(graph, example_inputs)
+    if captured.is_unsized:
+        _job.get().suited.add(captured)
+        guard_on(lambda: captured not in _job.get().unsuited, "the model goes the same way")
     return lambda *args: captured.run(_job.get(), args)
-
-
-class _Entry:
-    """`_call` under dynamo. It has code of its own, since that is where dynamo keeps its graphs."""
-
-    def __init__(self, fullgraph: bool) -> None:
-        name = f"anfopt_{next(_serial)}"
-        self._code = _call.__code__.replace(co_name=name, co_qualname=name)
-        function = types.FunctionType(
-            self._code, {"__name__": __name__, "__builtins__": builtins}, name
-        )
-        self.call = torch.compile(function, backend=_backend, fullgraph=fullgraph)
-
-    def is_full(self) -> bool:
-        cached = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(self._code)
-        return len(cached) >= _MOST_CAPTURES
 
 
 class Caller:
@@ -90,14 +66,14 @@ class Caller:
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         self.module, self.plans = module, Plans(settings)
-        self._entries: dict[bool, _Entry] = {}
+        self._entries: dict[bool, Entry] = {}
         self._untraceable: set[frozenset[type]] = set()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`function` is the module, or one of its methods."""
         if torch._C._is_tracing() or torch._guards.active_fake_mode():
-            return _call(self.module, function, args, kwargs)
+            return call(self.module, function, args, kwargs)
         leaves = pytree.tree_leaves((args, kwargs))
         outer = _job.get(None)
         if outer is None:
@@ -119,9 +95,10 @@ class Caller:
     def _captured(self, function: Function, args: Any, kwargs: Any, fullgraph: bool = False) -> Any:
         entry = self._entries.get(fullgraph)
         if entry is None or entry.is_full():
-            entry = self._entries[fullgraph] = _Entry(fullgraph)
-        with _job.get().ledger.watching():
-            return entry.call(self.module, function, args, kwargs)
+            entry = self._entries[fullgraph] = Entry(_backend, fullgraph)
+        while True:  # a graph turns a call away before any effect, and at most once
+            with contextlib.suppress(Unsuited), _job.get().ledger.watching():
+                return entry.call(self.module, function, args, kwargs)
 
     def _with_subclasses(
         self, special: Sequence[torch.Tensor], function: Function, args: Any, kwargs: Any

@@ -20,6 +20,7 @@ from ..ops.tracers import is_traced
 from ..pipeline.arguments import default_device
 from ..runtime import TunedModule
 from ..runtime.buffers import is_opaque
+from .conditions import Conditions, Unsuited
 from .gradients import bar_backward
 from .ledger import BREAKS, Ledger, unmetered
 from .plans import PLANNING, Plans
@@ -34,17 +35,24 @@ _Traced = tuple[Trace | None, dict[int, str]]
 
 @attrs.frozen
 class Job:
-    """The call that a graph is part of. Later calls have higher numbers."""
+    """The call that a graph is part of. Later calls have higher numbers.
+
+    `suited` has the graphs that were captured on this call, and `unsuited` those that have
+    turned it away.
+    """
 
     plans: Plans
     ledger: Ledger
     number: int = attrs.Factory(itertools.count().__next__)
+    suited: set[Captured] = attrs.Factory(set)
+    unsuited: set[Captured] = attrs.Factory(set)
 
 
 class Captured:
     """Dynamo passes weights and sizes as arguments, and may use one graph for several modules.
 
     `weights` names the arguments that a module holds. `refusal` says why the graph may not run.
+    A graph with `conditions` was captured for all sizes that meet them.
     """
 
     def __init__(
@@ -53,8 +61,10 @@ class Captured:
         examples: Mapping[fx.Node, Any],
         weights: Mapping[fx.Node, str],
         refusal: str | None,
+        conditions: Conditions | None,
     ) -> None:
         self._graph, self._weights, self._refusal = graph, weights, refusal
+        self._conditions, self.is_unsized = conditions, conditions is not None
         self._arguments: list[fx.Node] = list(examples)
         self._outputs: Sequence[Any] = graph.graph.output_node().args[0]  # type: ignore[assignment]
         self._numbers = _numbers(graph.graph)
@@ -64,8 +74,8 @@ class Captured:
         self._resizable = [n for n in self._tensors if has_free_symbols(n.meta["example_value"])]
         self._is_plain = all(_is_plain(examples[node]) for node in self._tensors)
         self._switches = [n for n in graph.graph.nodes if name_of(n) == "_set_grad_enabled"]
-        self._traces: dict[Hashable, _Traced] = {}
-        self._only_weights = _tends_weights(graph.graph, weights, self._tensors)
+        self._traces: dict[Hashable, _Traced | None] = {}
+        self._only_weights = not conditions and _tends_weights(graph.graph, weights, self._tensors)
         self.ends_at_break: bool = graph.compile_subgraph_reason.graph_break  # type: ignore[assignment, union-attr]
 
     def inputs(self, args: Sequence[Any]) -> list[Any]:
@@ -86,11 +96,13 @@ class Captured:
         """The outputs; None if only torch itself can run this call."""
         tensors = [given[node] for node in self._tensors]
         if is_traced() or forward_ad._current_level >= 0 or not self._is_plain:
+            if self.is_unsized and self not in job.suited:
+                raise self._unsuited(job)
             return None
         numbers = _evaluated(self._numbers, given)
         weights = (given[node] for node in self._weights)
         home = next((x.device for x in (*weights, *tensors)), torch.get_default_device())
-        trace, fixed = self._trace(given, numbers, home)
+        trace, fixed = self._trace(job, given, numbers, home)
         if trace is None or overlap(tensors, trace.function.written):
             return None
         inputs = [x for place, x in enumerate(tensors) if place not in fixed]
@@ -102,26 +114,54 @@ class Captured:
         return self._finished(trace, [*tensors, *results], numbers)
 
     def _trace(
-        self, given: Mapping[fx.Node, Any], numbers: Mapping[fx.Node, Any], home: torch.device
+        self,
+        job: Job,
+        given: Mapping[fx.Node, Any],
+        numbers: Mapping[fx.Node, Any],
+        home: torch.device,
     ) -> _Traced:
         key = (
             *((given[node].shape, given[node].stride()) for node in self._resizable),
             repr([numbers[node] for node in self._deciding]),
             torch.is_autocast_enabled(home.type) and torch.get_autocast_dtype(home.type),
         )
-        if found := self._traces.get(key):
-            return found
-        with PLANNING:
-            if key not in self._traces:
-                examples = {node: given[node] for node in self._tensors}
-                try:
-                    trace = Trace(self._graph, examples, numbers, home)
-                    found = trace, self._fixed(trace, list(examples.values()))
-                except ModelError as error:
-                    warnings.warn(f"anfopt leaves a graph to plain torch: {error}", stacklevel=1)
-                    found = None, {}
-                self._traces = dict(list(self._traces.items())[1 - _MOST_TRACES :]) | {key: found}
-            return self._traces[key]
+        is_known = self in job.suited or not self._conditions
+        found = (traces := self._traces).get(key)
+        if key not in traces or (is_known and not found):
+            with PLANNING:
+                if not (found := self._traces.get(key)):
+                    found = self._new_trace(given, numbers, home, is_known)
+                    kept = list(self._traces.items())[1 - _MOST_TRACES :]
+                    self._traces = dict(kept) | {key: found}
+        if not found:
+            raise self._unsuited(job)
+        return found
+
+    def _new_trace(
+        self,
+        given: Mapping[fx.Node, Any],
+        numbers: Mapping[fx.Node, Any],
+        home: torch.device,
+        is_known: bool,
+    ) -> _Traced | None:
+        """None if the graph may not suit these sizes, unless it `is_known` to."""
+        examples = {node: given[node] for node in self._tensors}
+        try:
+            trace = Trace(
+                self._graph, examples, numbers, home, None if is_known else self._conditions
+            )
+        except Unsuited:
+            return None
+        except ModelError as error:
+            if not is_known:
+                return None
+            warnings.warn(f"anfopt leaves a graph to plain torch: {error}", stacklevel=1)
+            return None, {}
+        return trace, self._fixed(trace, list(examples.values()))
+
+    def _unsuited(self, job: Job) -> Unsuited:
+        job.unsuited.add(self)
+        return Unsuited("the graph was captured for other sizes")
 
     def _fixed(self, trace: Trace, tensors: Sequence[torch.Tensor]) -> dict[int, str]:
         """The arguments to treat as weights. A module's state is read on each call instead: what

@@ -13,7 +13,7 @@ import torch
 from torch import fx, nn
 from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables import UserDefinedObjectVariable
@@ -21,6 +21,7 @@ from torch._guards import CompileContext, Guard, Source
 
 from .captured import Captured
 from .tracing import module_path
+from .unsized import take_conditions
 
 _TORCH = str(Path(torch.__file__).parent)
 
@@ -41,12 +42,24 @@ def capture(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Captured:
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:  # it checks nothing
             install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
     if objects:
-        install_guard(next(iter(objects)).make_guard(_guard_on_code(map(type, objects.values()))))
+        reason = "no method of a class and no global hook has changed"
+        guard_on(_code_is_unchanged(map(type, objects.values())), reason)
+    conditions = take_conditions(tracer, graph)
     examples = dict(zip(graph.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
-    return Captured(graph, examples, _weights(examples, modules), refusal)
+    return Captured(graph, examples, _weights(examples, modules), refusal, conditions)
 
 
-def _guard_on_code(classes: Iterable[type]) -> Callable[[GuardBuilder, Guard], None]:
+def guard_on(holds: Callable[[], bool], reason: str) -> None:
+    """Make the graph that dynamo is capturing serve a call only while `holds`."""
+
+    def add(builder: GuardBuilder, guard: Guard) -> None:
+        # Under an object's own guards it would be skipped while the object is unchanged.
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [reason], None)
+
+    install_guard(GlobalStateSource().make_guard(add))
+
+
+def _code_is_unchanged(classes: Iterable[type]) -> Callable[[], bool]:
     """It fails once a method of these classes is replaced, or the hooks of all modules change."""
     bases = {base for cls in classes for base in cls.__mro__} - set(nn.Module.__mro__)
     methods = [
@@ -62,16 +75,11 @@ def _guard_on_code(classes: Iterable[type]) -> Callable[[GuardBuilder, Guard], N
 
     numbers, functions = present()
 
-    def holds(_: object) -> bool:
+    def holds() -> bool:
         now = present()
         return now[0] == numbers and all(map(operator.is_, now[1], functions))
 
-    def methods_and_hooks(builder: GuardBuilder, guard: Guard) -> None:
-        reason = "no method of a class and no global hook has changed"
-        # Under an object's own guards it would be skipped while the object is unchanged.
-        builder.guard_manager.root.add_lambda_guard(holds, [reason], None)
-
-    return methods_and_hooks
+    return holds
 
 
 def _weights(examples: Mapping[fx.Node, Any], modules: Mapping[Source, Any]) -> dict[fx.Node, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,12 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ..errors import ModelError
 from ..formats.pt2.exported import torch_errors
-from ..formats.pt2.functions import SCOPE, ExportedFunction
+from ..formats.pt2.functions import PureFunction, exported
+from ..formats.pt2.recording import SCOPE, recorded
+from ..formats.pt2.schema import Program
+from .conditions import Conditions
 from .views import Results, extent
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -26,7 +30,8 @@ class Trace:
 
     `outputs` has, for each output of the graph, a View, the place of a tensor among the arguments
     and results, or a constant in a list. `assigned` has the same for each argument whose `.data`
-    the graph replaces. `shapes` are those of its tensors.
+    the graph replaces. `shapes` are those of its tensors. Raises Unsuited if the call fails
+    the graph's `conditions`.
     """
 
     def __init__(
@@ -35,27 +40,41 @@ class Trace:
         examples: Mapping[fx.Node, torch.Tensor],
         numbers: Mapping[fx.Node, Any],
         home: torch.device,
+        conditions: Conditions | None,
     ) -> None:
+        self._conditions = conditions
         self._graph, self._places, self._numbers = graph, list(examples), numbers
         self.outputs: list[Any] = []
         self.assigned: dict[int, Any] = {}
         self.shapes: set[torch.Size] = set()
+        tensors = list(examples.values())
         with torch.inference_mode(False):
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                stand_ins = [
-                    torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=home)
-                    for x in examples.values()
-                ]
-            function: Any = self._run
-            if _uses_autocast(graph):
-                function = _Replay(_with_casts(function, stand_ins)).run
+            program = self._program(tensors, home)
             with without_autocast():
-                self.function = ExportedFunction(function, stand_ins)
+                self.function = PureFunction(program, tensors)
+
+    def _program(self, examples: Sequence[torch.Tensor], home: torch.device) -> Program:
+        """An export is slow, but follows more, and says best what is wrong with a call."""
+        with_casts = _uses_autocast(self._graph)
+        with contextlib.suppress(ModelError), torch_errors("follow the model"):
+            return recorded(self._run, examples, home, with_casts)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            stand_ins = [
+                torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=home)
+                for x in examples
+            ]
+        function = _Replay(_with_casts(self._run, stand_ins)).run if with_casts else self._run
+        with without_autocast():
+            return exported(function, stand_ins)
 
     def _run(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        replay = _Replay(self._graph)
+        check = self._conditions.checker() if self._conditions else None
+        replay = _Replay(self._graph, check)
         given = {**self._numbers, **dict(zip(self._places, args, strict=True))}
-        values = replay.run(initial_env=given)
+        for node in self._places if check else ():
+            check(node, given[node])
+        with replay.autocasts:
+            values = replay.run(initial_env=given)
         assigned = {self._places.index(node): value for node, value in replay.assigned.items()}
         tensors = [v for v in (*values, *assigned.values()) if isinstance(v, torch.Tensor)]
         self.shapes = {tensor.shape for tensor in tensors}
@@ -71,12 +90,22 @@ class Trace:
 class _Replay(fx.Interpreter):
     """Runs a graph so that an export can follow it, with the module that each call is in."""
 
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, check: Callable[[fx.Node, Any], None] | None = None
+    ) -> None:
         super().__init__(graph, garbage_collect_values=False)
+        self._check = check
         self.extra_traceback = False
         self.assigned: dict[fx.Node, torch.Tensor] = {}
+        self.autocasts = _Autocasts()
 
     def run_node(self, node: fx.Node) -> Any:
+        value = self._value(node)
+        if self._check:
+            self._check(node, value)
+        return value
+
+    def _value(self, node: fx.Node) -> Any:
         name = name_of(node)
         if name in (*_GRAD_MODE, "_lower_version_count_by_1"):
             return None
@@ -93,7 +122,23 @@ class _Replay(fx.Interpreter):
             return self.env[value]
         node.meta.setdefault("custom", {}).setdefault(SCOPE, _scope(node))
         with fx.traceback.preserve_node_meta():
-            return super().run_node(node)
+            value = super().run_node(node)
+        if name == "_enter_autocast":
+            self.autocasts.append(value)
+        elif name == "_exit_autocast":
+            self.autocasts.pop()
+        return value
+
+
+class _Autocasts(list[torch.autocast]):
+    """Those that a graph has entered. If it fails within one, this leaves it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        while self:
+            self.pop().__exit__(None, None, None)
 
 
 def name_of(node: fx.Node) -> str:

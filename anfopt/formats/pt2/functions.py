@@ -14,11 +14,9 @@ from .decode import decode
 from .exported import from_exported, functionalized, torch_errors
 from .inplace import needs_functionalizing
 from .origins import module_paths, name_origins
+from .recording import SCOPE
 from .schema import Program, tensor_names, value_name, variant
 from .simplify import simplify
-
-SCOPE = "anfopt_scope"
-"""The key under which a function annotates its operators with their stack of modules."""
 
 
 class _Function(torch.nn.Module):
@@ -30,20 +28,24 @@ class _Function(torch.nn.Module):
         return self.function(*args)
 
 
-class ExportedFunction:
-    """`function` takes tensors like `examples`, and returns a tuple of tensors.
+def exported(function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> Program:
+    """`function` takes tensors like `examples`, and returns a tuple of tensors."""
+    with torch_errors("export the model"), torch.no_grad():
+        program = torch.export.export(_Function(function), tuple(examples), strict=False)
+        for node in program.graph.nodes:
+            node.meta["nn_module_stack"] = node.meta.get("custom", {}).get(SCOPE, {})
+            node.meta.pop("custom", None)
+        return from_exported(program)
+
+
+class PureFunction:
+    """The program of a function on tensors like `examples`, without its in-place operators.
 
     `read` and `written` hold the places of the arguments that it reads and changes. `key` is the
     same for all functions that compute alike.
     """
 
-    def __init__(self, function: Callable[..., Any], examples: Sequence[torch.Tensor]) -> None:
-        with torch_errors("export the model"), torch.no_grad():
-            exported = torch.export.export(_Function(function), tuple(examples), strict=False)
-            for node in exported.graph.nodes:
-                node.meta["nn_module_stack"] = node.meta.get("custom", {}).get(SCOPE, {})
-                node.meta.pop("custom", None)
-            program = from_exported(exported)
+    def __init__(self, program: Program, examples: Sequence[torch.Tensor]) -> None:
         self._program = functionalized(program) if needs_functionalizing(program.graph) else program
         specs, graph = self._program.specs, self._program.graph
         inputs = [spec["user_input"] for spec in specs["input_specs"] if "user_input" in spec]
