@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import gc
 import itertools
+import logging
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ from .unsized import unsized
 
 Function: TypeAlias = Callable[..., Any]
 
+_log = logging.getLogger(__name__)
 _serial = itertools.count()
 
 _MOST_CAPTURES = 64
@@ -49,8 +51,11 @@ class Entry:
             with _briskly():
                 if frame.f_code is not code:
                     return in_parts(frame, *args, **kwargs)
-                with contextlib.suppress(exc.TorchDynamoException), unsized():
-                    return whole(frame, *args, **kwargs)
+                try:
+                    with unsized():
+                        return whole(frame, *args, **kwargs)
+                except exc.TorchDynamoException as error:
+                    _log.debug("the call is not captured for all sizes: %s", error)
                 return (whole if fullgraph else in_parts)(frame, *args, **kwargs)
 
         vars(convert).update(_torchdynamo_orig_backend=backend)

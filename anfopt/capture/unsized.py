@@ -19,10 +19,13 @@ import sympy
 import torch
 from torch import fx
 from torch._dynamo import exc, utils
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.source import ConstantSource
 from torch._dynamo.variables import builder
+from torch._guards import SLoc
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import ValueRangesSLoc, has_free_symbols
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy.numbers import int_oo
@@ -34,6 +37,8 @@ from .tracing import SYMBOLIC
 
 _ARGUMENTS = ("L['args']", "L['kwargs']")
 _TWINS = "anfopt_twins"
+_RANGES = [ValueRanges(least, int_oo) for least in (0, 1)]
+_PLACE, _SOURCE = SLoc(None, None), ConstantSource("twin")
 _FIRST_SYMBOL = 1000
 """Dynamo numbers its own below this."""
 
@@ -45,30 +50,26 @@ class NeedsSizes(exc.TorchDynamoException):
 @contextlib.contextmanager
 def unsized() -> Iterator[None]:
     """Around dynamo's conversion of one frame, which holds its lock."""
-    wrap_tensor, to_fake = (
-        builder.VariableBuilder.wrap_tensor,
-        builder.wrap_to_fake_tensor_and_record,
-    )
-    run_node = utils.run_node
+    to_fake, run_node = builder.wrap_to_fake_tensor_and_record, utils.run_node
+    create_input = SubgraphTracer.create_graph_input
 
-    def wrapped(self: Any, value: torch.Tensor) -> Any:
-        output = self.tx.output
-        if not self.source.name.startswith(_ARGUMENTS) or not _may_vary(value):
-            return wrap_tensor(self, value)
-        twins = vars(output).setdefault(_TWINS, _Twins(output.shape_env))
+    def fake(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
+        if not (source and source.name.startswith(_ARGUMENTS) and _may_vary(value)):
+            return to_fake(value, tx, source=source, **keywords)
+        fixed = to_fake(value, tx, source=source, **keywords | {"is_tensor": False})
+        if source.name.endswith("._base"):  # of an input that is a view
+            return fixed
+        free = (None,) * value.dim()
+        tx.output.input_source_to_sizes_strides[source] = {"size": free, "stride": free}
+        twins = vars(tx.output).setdefault(_TWINS, _Twins(tx.output.shape_env))
+        return twins.of(fixed, is_input=True)
 
-        def twin(tensor: Any, **keywords: Any) -> Any:
-            fixed = to_fake(tensor, **keywords | {"is_tensor": False})
-            if tensor is not value:
-                return fixed
-            free = (None,) * value.dim()
-            output.input_source_to_sizes_strides[self.source] = {"size": free, "stride": free}
-            return twins.of(fixed, is_input=True)
-
-        with mock.patch.object(builder, "wrap_to_fake_tensor_and_record", twin):
-            variable = wrap_tensor(self, value)
-        output.create_proxy("call_function", _keep, (variable.as_proxy(),), {})
-        return variable
+    def kept(tracer: Any, name: str, kind: Any, example: Any, *args: Any, **keywords: Any) -> Any:
+        proxy = create_input(tracer, name, kind, example, *args, **keywords)
+        twins = vars(tracer.output_graph).get(_TWINS)
+        if twins and isinstance(example, torch.Tensor) and twins.concern(example):
+            tracer.create_proxy("call_function", _keep, (proxy,), {})
+        return proxy
 
     def run(output: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
         twins = vars(output).get(_TWINS)
@@ -79,7 +80,8 @@ def unsized() -> Iterator[None]:
         return twins.result(lambda *given: run_node(output, node, *given, module), (args, kwargs))
 
     with (
-        mock.patch.object(builder.VariableBuilder, "wrap_tensor", wrapped),
+        mock.patch.object(builder, "wrap_to_fake_tensor_and_record", fake),
+        mock.patch.object(SubgraphTracer, "create_graph_input", kept),
         mock.patch.object(utils, "run_node", run),
     ):
         yield
@@ -102,7 +104,9 @@ def _keep(x: torch.Tensor) -> None:
     """Keeps an input in the graph, though the model may only ask for its size."""
 
 
-def _may_vary(x: torch.Tensor) -> bool:
+def _may_vary(x: object) -> bool:
+    if not isinstance(x, torch.Tensor):
+        return False
     with torch._C.DisableTorchFunction():
         is_plain = x.layout == torch.strided and not x.is_nested and not x.is_quantized
         return is_plain and x.dim() > 0 and not isinstance(x, torch.nn.Parameter)
@@ -205,7 +209,8 @@ class _Twins:
         self._symbols.add(symbol)
         self._shapes.backed_var_to_val[symbol] = sympy.Integer(value)
         self._shapes.var_to_range[symbol] = _RANGES[least]
-        self._shapes.var_to_sources[symbol] = []
+        self._shapes.var_to_range_sloc[symbol] = ValueRangesSLoc(_PLACE, _PLACE)
+        self._shapes.var_to_sources[symbol] = [_SOURCE]
         return torch.SymInt(SymNode(symbol, self._shapes, int, value))
 
     def conditions(self, graph: fx.Graph) -> Conditions:
@@ -220,6 +225,3 @@ class _Twins:
         if not conditions.is_complete or any(shapes.deferred_runtime_asserts.values()):
             raise NeedsSizes("a guard on more than the sizes of tensors")
         return conditions
-
-
-_RANGES = [ValueRanges(least, int_oo) for least in (0, 1)]
