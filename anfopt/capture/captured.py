@@ -192,7 +192,9 @@ class Captured:
         budget = job.plans.settings.max_memory if left is None else max(left, 1)
         settings = attrs.evolve(job.plans.settings, max_memory=budget, device=device)
         try:
-            return job.plans.module(job.number, key, source, [tensors[i] for i in fixed], settings)
+            return job.plans.module(
+                job.number, self, key, source, [tensors[i] for i in fixed], settings
+            )
         except BudgetError as error:
             if not self.ends_at_break and not job.ledger.held:
                 raise

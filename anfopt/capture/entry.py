@@ -71,8 +71,16 @@ class Entry:
 
 @contextlib.contextmanager
 def _briskly() -> Iterator[None]:
-    """Dynamo would tokenize each source file for its log, and start many full collections."""
-    with mock.patch.object(symbolic_convert, "get_funcname", lambda *place: None), uncollected():
+    """Without work that serves only dynamo's logs and its other backends."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(uncollected())
+        # This one tokenizes each source file.
+        stack.enter_context(mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None))
+        if torch._C._functorch.peek_interpreter_stack() is None:  # this one imports each backend
+            translator = symbolic_convert.InstructionTranslator
+            stack.enter_context(
+                mock.patch.object(translator, "_throw_if_in_functorch", lambda _: None)
+            )
         yield
 
 

@@ -12,12 +12,16 @@ import attrs
 import torch
 from torch._dynamo.convert_frame import compile_lock
 
-from ..api import optimize
 from ..ir import FuncGraph, Weight
 from ..ir.variables import Outdated, Settled, Variables
+from ..pipeline.arguments import default_device
+from ..pipeline.budgets import automatic_budget
 from ..pipeline.modules import tuned_module
+from ..pipeline.sized import Planned, Searches, Sized
 from ..runtime import TunedModule
 from ..runtime.weights import Store
+from ..support.sizes import AUTO
+from ..tune.tuner import tuned
 from .settings import Settings
 from .stamps import Stamp
 
@@ -70,21 +74,35 @@ class _Binding:
         return None
 
 
+def plan(graph: FuncGraph, settings: Settings, searched: Searches) -> Planned:
+    """`searched` has what was found for the same model at other sizes."""
+    device, budget = default_device(settings.device), settings.max_memory
+    sized = Sized(
+        graph,
+        strategy=settings.strategy,
+        max_memory=automatic_budget(graph, device, settings.strategy) if budget == AUTO else budget,
+        device=device,
+        tune=tuned if settings.tune else None,
+        searched=searched,
+    )
+    return sized.explained({})
+
+
 class _Plan:
     """A planned graph whose weights are variables. It holds no value of theirs."""
 
-    def __init__(self, source: Source, weights: Sequence[torch.Tensor], settings: Settings) -> None:
+    def __init__(
+        self,
+        source: Source,
+        weights: Sequence[torch.Tensor],
+        settings: Settings,
+        searched: Searches,
+    ) -> None:
         self._device = settings.device or "cpu"
         self._variables = Variables()
         self._roots = [self._variables.add(weight) for weight in weights]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
-        self._graph = optimize(
-            source(self._roots),
-            strategy=settings.strategy,
-            max_memory=settings.max_memory,
-            device=settings.device,
-            tune=settings.tune,
-        ).graph
+        self._graph = plan(source(self._roots), settings, searched).graph
 
     def module(self, weights: Sequence[torch.Tensor]) -> TunedModule | None:
         binding = self._bindings.get(tuple(map(id, weights)))
@@ -118,29 +136,35 @@ class Plans:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._uses: dict[Hashable, _Use] = {}
+        self._searched = weakref.WeakKeyDictionary[object, Searches]()
 
     def module(
         self,
         call: int,
+        model: object,
         key: Hashable,
         source: Source,
         weights: Sequence[torch.Tensor],
         settings: Settings,
     ) -> TunedModule:
-        """The plan of `key`, with the present values of `weights`. Only new work takes a lock."""
+        """The plan of `key`, with the present values of `weights`. Only new work takes a lock.
+
+        The plans of one `model` differ in their sizes.
+        """
         use = self._uses.get(key)
         if use and (module := use.plan.module(weights)) is not None:
             use.last_call = call
             return module
         with PLANNING, torch.inference_mode(False), torch.no_grad():
-            module, plan = None, _plans.get((key, repr(settings)))
-            if plan:
+            module, known = None, _plans.get((key, repr(settings)))
+            if known:
                 with contextlib.suppress(Outdated):
-                    module = plan.module(weights) or plan.bind(weights)
-            if plan is None or module is None:
-                plan = _plans[key, repr(settings)] = _Plan(source, weights, settings)
-                module = plan.bind(weights)
-            self._keep(self._uses | {key: _Use(plan, call)})
+                    module = known.module(weights) or known.bind(weights)
+            if known is None or module is None:
+                searched = self._searched.setdefault(model, {})
+                known = _plans[key, repr(settings)] = _Plan(source, weights, settings, searched)
+                module = known.bind(weights)
+            self._keep(self._uses | {key: _Use(known, call)})
             return module
 
     def _keep(self, uses: dict[Hashable, _Use]) -> None:

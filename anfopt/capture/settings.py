@@ -6,6 +6,7 @@ from typing import Literal
 
 import attrs
 
+from ..api import StrategyLike, require_one_process
 from ..errors import InputError
 from ..pipeline.arguments import default_device
 from ..strategy.file import load_strategy
@@ -23,6 +24,12 @@ def _require_bool(_: object, field: attrs.Attribute[bool], value: object) -> Non
         raise InputError(f"{field.name} must be True or False, not {value!r}")
 
 
+def _strategy(given: StrategyLike) -> Strategy:
+    strategy = load_strategy(given)
+    require_one_process(strategy)
+    return strategy
+
+
 @attrs.frozen(kw_only=True)
 class Settings:
     max_memory: int | Literal["auto"] | None = attrs.field(default=None, converter=parse_budget)
@@ -30,7 +37,7 @@ class Settings:
         default=None, converter=attrs.converters.optional(default_device)
     )
     strategy: Strategy | None = attrs.field(
-        default=None, converter=attrs.converters.optional(load_strategy)
+        default=None, converter=attrs.converters.optional(_strategy)
     )
     max_plans: int = attrs.field(default=8, validator=_require_count)
     tune: bool = attrs.field(default=False, validator=_require_bool)

@@ -6,6 +6,7 @@ import torch
 
 import anfopt
 from anfopt.capture import plans
+from anfopt.pipeline.reporting import reported
 
 
 @pytest.fixture(autouse=True)
@@ -28,13 +29,14 @@ def no_grad():
 @pytest.fixture
 def planned(monkeypatch):
     """The result of each plan that is made."""
-    results = []
+    results, plan = [], plans.plan
 
-    def optimize(*args, **kwargs):
-        results.append(anfopt.optimize(*args, **kwargs))
-        return results[-1]
+    def recorded(source, *args):
+        graph, context = made = plan(source, *args)
+        results.append(reported(source, graph, source, graph, context))
+        return made
 
-    monkeypatch.setattr(plans, "optimize", optimize)
+    monkeypatch.setattr(plans, "plan", recorded)
     return results
 
 

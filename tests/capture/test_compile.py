@@ -176,16 +176,16 @@ def test_no_old_copy_of_the_weights_is_left(monkeypatch, compiled):
 @pytest.fixture
 def held(monkeypatch, planned):
     """The next plan stops halfway, until `held.release` is set."""
-    optimize, held = plans.optimize, threading.Event()
+    plan, held = plans.plan, threading.Event()
     held.release = threading.Event()
 
     def slow(*args, **kwargs):
         if len(planned) == 2:
             held.set()
             assert held.release.wait(60)
-        return optimize(*args, **kwargs)
+        return plan(*args, **kwargs)
 
-    monkeypatch.setattr(plans, "optimize", slow)
+    monkeypatch.setattr(plans, "plan", slow)
     return held
 
 

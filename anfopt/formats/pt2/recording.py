@@ -18,7 +18,7 @@ from ...errors import ModelError
 from ...ir import AbstractTensor, AbstractTuple
 from ...ops.foreign import Literal, mapped
 from .archive import plain_tensor, tensor_meta
-from .emitter import Emitter, Names, Ref, argument
+from .emitter import Emitter, ProgramNames, Ref, argument
 from .fakes import Fakes, stand_in
 from .schema import SCHEMA_VERSION, Json, Program
 
@@ -50,7 +50,7 @@ def recorded(
 class _Recorder(TorchDispatchMode):
     def __init__(self, mode: FakeTensorMode) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._fakes, self._out = Fakes(mode), Emitter(Names((), {}), {})
+        self._fakes, self._out = Fakes(mode), Emitter(ProgramNames((), {}), {})
         self._refs: dict[int, tuple[Ref, torch.Tensor]] = {}
         self._specs: list[Json] = []
         self._constants: dict[str, torch.Tensor] = {}
