@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import logging
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo import config, exc
-from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch._dynamo import exc
 from torch.utils import _pytree as pytree
 
 from .captured import Job
@@ -26,30 +23,6 @@ from .plans import Plans
 from .settings import Settings
 
 _job: contextvars.ContextVar[Job] = contextvars.ContextVar("job")
-
-_LEVELS = ("debug", "info", "warning", "error")
-_CONFIG = {
-    "recompile_limit": sys.maxsize,
-    "accumulated_recompile_limit": sys.maxsize,
-    # A module that counts its calls is not captured again for each.
-    "allow_unspec_int_on_nn_module": True,
-    # Each of these would otherwise break the graph.
-    "allow_rnn": True,
-    "capture_scalar_outputs": True,
-    "use_numpy_random_stream": True,  # rather than torch's
-    "suppress_errors": True,  # code that dynamo fails on is left to Python, under the ledger
-    # These run after the graph, instead of breaking it.
-    "reorderable_logging_functions": {
-        print,
-        warnings.warn,
-        *(getattr(owner, level) for owner in (logging, logging.Logger) for level in _LEVELS),
-    },
-}
-
-# Dynamo replays just the outermost function's list of such calls, so inlined ones must share it.
-InliningInstructionTranslator.debug_locals = property(  # type: ignore[assignment]
-    lambda inlined: inlined.output.root_tx.debug_locals, lambda inlined, fresh: None
-)
 
 
 def _backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -82,10 +55,8 @@ class Caller:
             self.plans.settings.call_budget, self.module, outer.ledger if outer else None
         )
         token = _job.set(Job(self.plans, ledger))
-        # In older torch the settings are the process's: never restore what another call has set.
-        changes = {key: value for key, value in _CONFIG.items() if getattr(config, key) != value}
         try:
-            with config.patch(changes), unmetered():
+            with unmetered():
                 if special := [x for x in leaves if _is_subclass(x)]:
                     return self._with_subclasses(special, function, args, kwargs)
                 return self._captured(function, args, kwargs)

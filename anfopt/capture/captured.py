@@ -23,7 +23,7 @@ from ..runtime.buffers import is_opaque
 from .conditions import Conditions, Unsuited
 from .gradients import bar_backward
 from .ledger import BREAKS, Ledger, unmetered
-from .plans import PLANNING, Plans
+from .plans import PLANNING, Plans, uncollected
 from .tracing import SYMBOLIC, Trace, name_of, without_autocast
 from .views import View, overlap
 
@@ -128,7 +128,7 @@ class Captured:
         is_known = self in job.suited or not self._conditions
         found = (traces := self._traces).get(key)
         if key not in traces or (is_known and not found):
-            with PLANNING:
+            with PLANNING, uncollected():
                 if not (found := self._traces.get(key)):
                     found = self._new_trace(given, numbers, home, is_known)
                     kept = list(self._traces.items())[1 - _MOST_TRACES :]

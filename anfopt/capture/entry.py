@@ -4,25 +4,53 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import gc
 import itertools
 import logging
+import sys
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
 from torch import nn
-from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert
+from torch._dynamo import config, convert_frame, eval_frame, exc, symbolic_convert
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 
+from .layers import whole_layers
+from .plans import uncollected
 from .unsized import unsized
 
 Function: TypeAlias = Callable[..., Any]
 
 _log = logging.getLogger(__name__)
 _serial = itertools.count()
+
+_LEVELS = ("debug", "info", "warning", "error")
+_CONFIG = {
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    # A module that counts its calls is not captured again for each.
+    "allow_unspec_int_on_nn_module": True,
+    # Each of these would otherwise break the graph.
+    "allow_rnn": True,
+    "capture_scalar_outputs": True,
+    "use_numpy_random_stream": True,  # rather than torch's
+    "suppress_errors": True,  # code that dynamo fails on is left to Python, under the ledger
+    # These run after the graph, instead of breaking it.
+    "reorderable_logging_functions": {
+        print,
+        warnings.warn,
+        *(getattr(owner, level) for owner in (logging, logging.Logger) for level in _LEVELS),
+    },
+}
+
+# Dynamo replays just the outermost function's list of such calls, so inlined ones must share it.
+InliningInstructionTranslator.debug_locals = property(  # type: ignore[assignment]
+    lambda inlined: inlined.output.root_tx.debug_locals, lambda inlined, fresh: None
+)
 
 _MOST_CAPTURES = 64
 """Dynamo forgets no graph, and a list that grows with each call makes a new one each time."""
@@ -48,7 +76,7 @@ class Entry:
         in_parts: Function = convert_frame.convert_frame(backend, hooks)
 
         def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
-            with _briskly():
+            with config.patch(_CONFIG), _briskly(), whole_layers():
                 if frame.f_code is not code:
                     return in_parts(frame, *args, **kwargs)
                 try:
@@ -82,14 +110,3 @@ def _briskly() -> Iterator[None]:
                 mock.patch.object(translator, "_throw_if_in_functorch", lambda _: None)
             )
         yield
-
-
-@contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

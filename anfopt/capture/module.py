@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy
@@ -43,7 +43,8 @@ def compile(
     settings = Settings(
         max_memory=max_memory, device=device, strategy=strategy, max_plans=max_plans, tune=tune
     )
-    return Compiled(module._original if isinstance(module, Compiled) else module, settings)
+    original = module._original if isinstance(module, Compiled) else module
+    return (CompiledContainer if hasattr(original, "__getitem__") else Compiled)(original, settings)
 
 
 class Compiled(nn.Module):
@@ -87,7 +88,7 @@ class Compiled(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         own = {key: value for key, value in vars(self).items() if key not in _BORROWED}
-        return _blank, (), (self._original, self._caller.plans.settings, own)
+        return _blank, (type(self),), (self._original, self._caller.plans.settings, own)
 
     def __setstate__(self, state: Any) -> None:
         original, settings, own = state
@@ -109,9 +110,30 @@ class Compiled(nn.Module):
         self._original._load_from_state_dict(*args, **kwargs)
 
 
-def _blank() -> Compiled:
+class CompiledContainer(Compiled):
+    """For a Sequential and its like. Its items are the original's own."""
+
+    _original: Any
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def __bool__(self) -> bool:
+        return bool(self._original)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._original)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._original[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._original[key] = value
+
+
+def _blank(kind: type[Compiled] = Compiled) -> Compiled:
     """What a copy starts from, since its hooks may lead back to it."""
-    return Compiled.__new__(Compiled)
+    return kind.__new__(kind)
 
 
 def _may_compute(module: nn.Module, name: str, arguments: object) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -72,6 +73,18 @@ class _Binding:
             return bound
         self.drop()
         return None
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Around work that makes many objects, and so would start full garbage collections."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def plan(graph: FuncGraph, settings: Settings, searched: Searches) -> Planned:
@@ -155,7 +168,8 @@ class Plans:
         if use and (module := use.plan.module(weights)) is not None:
             use.last_call = call
             return module
-        with PLANNING, torch.inference_mode(False), torch.no_grad():
+        pause = contextlib.nullcontext() if settings.tune else uncollected()
+        with PLANNING, pause, torch.inference_mode(False), torch.no_grad():
             module, known = None, _plans.get((key, repr(settings)))
             if known:
                 with contextlib.suppress(Outdated):

@@ -206,6 +206,14 @@ def test_random_numbers_and_branches_on_data(as_eager):
     as_eager(forward, lambda call, model: [call(image()) for _ in range(4)])
 
 
+def test_a_random_draw_that_is_not_used_still_moves_the_generator(as_eager):
+    def forward(self, x):
+        torch.randn(5).exp()
+        return self.a(x + torch.randn_like(x))
+
+    as_eager(forward, thrice)
+
+
 class Labelled(torch.Tensor):
     """Its results keep its label."""
 

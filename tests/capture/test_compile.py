@@ -78,6 +78,12 @@ def test_it_stands_in_for_the_original(net):
         same(anfopt.compile(twin.eval()), net, image())
 
 
+def test_a_container_keeps_its_items(net):
+    fast = copy.deepcopy(anfopt.compile(net.stem))
+    assert len(fast) == 3 and list(fast) == list(fast.children()) and fast[-1] is fast._original[2]
+    assert anfopt.compile(net) and not hasattr(anfopt.compile(net), "__len__")
+
+
 def test_a_copy_keeps_its_hooks(net):
     fast, x = anfopt.compile(net), image()
     fast.register_forward_hook(doubled)

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from ...ir import FuncGraph, FuncGraphManager, Parameter, verify
-from .decode import decode
+from ...ops import Foreign
+from .decode import NONE, decode
 from .exported import from_exported, functionalized, torch_errors
 from .inplace import needs_functionalizing
 from .origins import module_paths, name_origins
 from .recording import SCOPE
-from .schema import Program, tensor_names, value_name, variant
+from .schema import Program, operator_of, tensor_names, value_name, variant
 from .simplify import simplify
 
 
@@ -46,6 +47,7 @@ class PureFunction:
     """
 
     def __init__(self, program: Program, examples: Sequence[torch.Tensor]) -> None:
+        _return_unused_draws(program)
         self._program = functionalized(program) if needs_functionalizing(program.graph) else program
         specs, graph = self._program.specs, self._program.graph
         inputs = [spec["user_input"] for spec in specs["input_specs"] if "user_input" in spec]
@@ -74,6 +76,21 @@ class PureFunction:
         name_origins(graph, module_paths(decoded))
         verify(graph)
         return graph
+
+
+def _return_unused_draws(program: Program) -> None:
+    """They become further results, since they move the generator for all later ones."""
+    graph = program.graph
+    needed = set(tensor_names(graph["outputs"]))
+    for node in reversed(graph["nodes"]):
+        made = tensor_names(node["outputs"])
+        if needed.isdisjoint(made):
+            op = Foreign(*operator_of(node["target"]), (), (), NONE)
+            if not (made and op.is_random):
+                continue
+            graph["outputs"].append(result := {"as_tensor": {"name": made[0]}})
+            program.specs["output_specs"].append({"user_output": {"arg": result}})
+        needed.update(tensor_names([item["arg"] for item in node["inputs"]]))
 
 
 def _digest(program: Program, examples: Sequence[torch.Tensor]) -> bytes:
