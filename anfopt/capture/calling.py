@@ -69,7 +69,7 @@ class Caller:
             entry = self._entries[fullgraph] = Entry(_backend, fullgraph)
         while True:  # a graph turns a call away before any effect, and at most once
             with contextlib.suppress(Unsuited), _job.get().ledger.watching():
-                return entry.call(self.module, function, args, kwargs)
+                return entry(self.module, function, args, kwargs)
 
     def _with_subclasses(
         self, special: Sequence[torch.Tensor], function: Function, args: Any, kwargs: Any

@@ -84,13 +84,25 @@ class Entry:
                         return whole(frame, *args, **kwargs)
                 except exc.TorchDynamoException as error:
                     _log.debug("the call is not captured for all sizes: %s", error)
-                return (whole if fullgraph else in_parts)(frame, *args, **kwargs)
+                result = (whole if fullgraph else in_parts)(frame, *args, **kwargs)
+                if result.guarded_code is None and result.apply_to_code:
+                    self._verdict, result.apply_to_code = result.frame_exec_strategy, False
+                return result
 
         vars(convert).update(_torchdynamo_orig_backend=backend)
         # This is torch.compile without its debugging wrapper, which imports half of inductor.
         context = eval_frame._optimize_catch_errors(convert, hooks)
         scope = {"__name__": __name__, "__builtins__": builtins}
-        self.call: Function = context(types.FunctionType(code, scope, name))
+        self._call: Function = context(types.FunctionType(code, scope, name))
+        self._verdict: Any = None
+
+    def __call__(self, *args: Any) -> Any:
+        """Dynamo gives up for good on code that it fails on. A bad input is no reason to."""
+        self._verdict = None
+        result = self._call(*args)
+        if (verdict := self._verdict) is not None:
+            torch._C._dynamo.eval_frame.set_code_exec_strategy(self._code, verdict)
+        return result
 
     def is_full(self) -> bool:
         cached = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(self._code)

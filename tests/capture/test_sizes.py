@@ -5,8 +5,6 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 
 import anfopt
@@ -117,7 +115,7 @@ def test_a_call_that_is_turned_away_leaves_no_trace():
     torch.testing.assert_close(run(anfopt.compile), run(lambda model: model), rtol=1e-4, atol=1e-4)
 
 
-def test_a_size_that_the_model_refuses_is_refused_as_in_eager(captures):
+def test_a_size_that_the_model_refuses_is_refused_as_in_eager(captures, planned):
     def checked(y, x):
         if y.shape[2] > 4:
             raise ValueError("too tall")
@@ -130,28 +128,26 @@ def test_a_size_that_the_model_refuses_is_refused_as_in_eager(captures):
         fast(torch.randn(1, 3, 10, 8))
     with pytest.raises(RuntimeError, match="too small"):
         fast(torch.randn(1, 3, 2, 8))
-    before = len(captures)
+    before, plans = len(captures), len(planned)
     same(fast, model, torch.randn(1, 3, 6, 8))
-    assert len(captures) == before
+    assert len(captures) == before and len(planned) == plans + 1
+    assert len(planned[-1].source.cnodes()) == len(planned[0].source.cnodes())
 
 
-@pytest.fixture(scope="module")
-def unet():
+def test_random_sizes_and_layouts_within_a_budget(captures, planned):
     def joined(y, x):
         y = F.interpolate(y, scale_factor=2)
         if y.shape[3] != x.shape[3]:
-            x = F.pad(x, (0, y.shape[3] - x.shape[3]), "replicate")
+            x = F.pad(x, (0, y.shape[3] - x.shape[3], 0, 0), "replicate")
         return torch.cat([y[:, :, : x.shape[2]], x], 1)
 
     model = Model(joined)
-    return anfopt.compile(model, max_memory="64KiB"), model
-
-
-@settings(max_examples=12)
-@given(st.integers(1, 2), st.integers(1, 24), st.integers(1, 24), st.booleans())
-def test_any_size_in_any_layout(unet, batch, height, width, channels_last):
-    x = torch.randn(batch, 3, height, width)
-    same(*unet, x.to(memory_format=torch.channels_last) if channels_last else x)
+    fast, draw = anfopt.compile(model, max_memory="256KiB"), random.Random(0).randint
+    for number in range(8):
+        x = torch.randn(draw(1, 2), 3, draw(1, 40), draw(1, 24))
+        same(fast, model, x.to(memory_format=torch.channels_last) if number % 3 else x)
+    assert len(captures) == 2 and len(planned) == 8
+    assert all(result.report.after.memory_tuned <= 256 << 10 for result in planned)
 
 
 @pytest.mark.parametrize(
