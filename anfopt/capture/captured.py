@@ -72,7 +72,7 @@ class Captured:
         self._tensors = [n for n in self._arguments if n not in self._numbers]
         # Dynamo's guards fix all that it knows of a tensor, except for symbolic extents.
         self._resizable = [n for n in self._tensors if has_free_symbols(n.meta["example_value"])]
-        self._is_plain = all(_is_plain(examples[node]) for node in self._tensors)
+        self._is_plain = all(is_plain(examples[node]) for node in self._tensors)
         self._switches = [n for n in graph.graph.nodes if name_of(n) == "_set_grad_enabled"]
         self._traces: dict[Hashable, _Traced | None] = {}
         self._only_weights = not conditions and _tends_weights(graph.graph, weights, self._tensors)
@@ -298,5 +298,5 @@ def _evaluated(numbers: Collection[fx.Node], given: Mapping[fx.Node, Any]) -> di
     return values
 
 
-def _is_plain(x: torch.Tensor) -> bool:
+def is_plain(x: torch.Tensor) -> bool:
     return x.layout == torch.strided and not (x.is_nested or x.is_quantized or is_opaque(x))

@@ -44,7 +44,7 @@ def capture(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Captured:
     if objects:
         reason = "no method of a class and no global hook has changed"
         guard_on(_code_is_unchanged(map(type, objects.values())), reason)
-    conditions = take_conditions(tracer, graph)
+    conditions = take_conditions(tracer, graph, example_inputs)
     examples = dict(zip(graph.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
     return Captured(graph, examples, _weights(examples, modules), refusal, conditions)
 

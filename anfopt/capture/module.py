@@ -44,7 +44,9 @@ def compile(
         max_memory=max_memory, device=device, strategy=strategy, max_plans=max_plans, tune=tune
     )
     original = module._original if isinstance(module, Compiled) else module
-    return (CompiledContainer if hasattr(original, "__getitem__") else Compiled)(original, settings)
+    return (CompiledContainer if hasattr(type(original), "__getitem__") else Compiled)(
+        original, settings
+    )
 
 
 class Compiled(nn.Module):

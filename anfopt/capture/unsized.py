@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,6 +24,7 @@ from torch._dynamo.source import ConstantSource
 from torch._dynamo.variables import builder
 from torch._guards import SLoc
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ValueRangesSLoc, has_free_symbols
 from torch.utils import _pytree as pytree
@@ -31,6 +32,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from .captured import is_plain
 from .conditions import Conditions, numbers_of
 from .gradients import bar_backward
 from .tracing import SYMBOLIC
@@ -50,6 +52,8 @@ class NeedsSizes(exc.TorchDynamoException):
 @contextlib.contextmanager
 def unsized() -> Iterator[None]:
     """Around dynamo's conversion of one frame, which holds its lock."""
+    if forward_ad._current_level >= 0:
+        raise NeedsSizes("only torch itself can run the graph")
     to_fake, run_node = builder.wrap_to_fake_tensor_and_record, utils.run_node
     create_input = SubgraphTracer.create_graph_input
 
@@ -87,13 +91,17 @@ def unsized() -> Iterator[None]:
         yield
 
 
-def take_conditions(output: Any, graph: fx.GraphModule) -> Conditions | None:
+def take_conditions(
+    output: Any, graph: fx.GraphModule, examples: Sequence[Any]
+) -> Conditions | None:
     """The guards on twins, which dynamo could not check; None if this capture has no twin."""
     twins = vars(output).pop(_TWINS, None)
     if twins is None:
         return None
     if output.random_calls:  # they are made before the graph can turn a call away
         raise NeedsSizes("Python's random numbers")
+    if not all(is_plain(x) for x in examples if isinstance(x, torch.Tensor)):
+        raise NeedsSizes("only torch itself can run the graph")
     for node in graph.graph.find_nodes(op="call_function", target=_keep):
         graph.graph.erase_node(node)
     graph.recompile()
@@ -108,8 +116,7 @@ def _may_vary(x: object) -> bool:
     if not isinstance(x, torch.Tensor):
         return False
     with torch._C.DisableTorchFunction():
-        is_plain = x.layout == torch.strided and not x.is_nested and not x.is_quantized
-        return is_plain and x.dim() > 0 and not isinstance(x, torch.nn.Parameter)
+        return is_plain(x) and x.dim() > 0 and not isinstance(x, torch.nn.Parameter)
 
 
 class _Blank(torch.Tensor):

@@ -5,20 +5,26 @@ Torch decomposes a norm or an activation in Python just to learn that it keeps i
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from itertools import cycle
+from typing import Any, TypeAlias
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 
 from ...ops.foreign import mapped
 
-_NORMS = ("batch_norm", "group_norm", "instance_norm", "layer_norm")
+_NORMS = tuple(f"{kind}_norm.default" for kind in ("batch", "group", "instance", "layer"))
+_CONVOLUTIONS = tuple(f"conv{n}d.default" for n in (1, 2, 3))
+
+Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
+"""A shape and its strides."""
 
 _kinds: dict[Hashable, tuple[torch.dtype, torch.device]] = {}
-"""What a call that keeps its shape was seen to give, for any sizes."""
+"""What a call whose layout is foreseen was seen to give, for any sizes."""
 
 
 def stand_in(
@@ -54,8 +60,10 @@ class Fakes:
         kinds = func, mapped(given, kind), torch.get_default_dtype()
         if not tensors or any(getattr(x, "constant", x) is not None for x in tensors):
             return func(*args, **kwargs)  # torch follows the values of small constants
-        if (shape := _kept_shape(func, tensors)) is not None:
-            return self._alike(func, args, kwargs, (*kinds, *map(repr, kwargs.values())), shape)
+        if _may_skip(func) and (layout := _foreseen(func, args, kwargs, tensors)):
+            return self._as_foreseen(
+                func, args, kwargs, (*kinds, mapped(list(kwargs.values()), _option)), layout
+            )
         key = kinds, mapped(given, _layout)
         if key in self._seen:
             return stand_in(self._mode, *self._seen[key])
@@ -64,36 +72,74 @@ class Fakes:
             self._seen[key] = result.shape, result.stride(), result.dtype, result.fake_device
         return result
 
-    def _alike(self, func: Any, args: Any, kwargs: Any, key: Hashable, shape: torch.Size) -> Any:
-        strides = make_contiguous_strides_for(shape)
+    def _as_foreseen(self, func: Any, args: Any, kwargs: Any, key: Hashable, layout: Layout) -> Any:
+        """Torch makes the first call of each kind, which shows the dtype and tests the rule."""
+        in_place = func._schema.is_mutable
         if key in _kinds:
-            in_place = func._schema.is_mutable
-            return args[0] if in_place else stand_in(self._mode, shape, strides, *_kinds[key])
+            return args[0] if in_place else stand_in(self._mode, *layout, *_kinds[key])
         result = func(*args, **kwargs)
-        made = result is args[0] if func._schema.is_mutable else _is_fresh(result, args)
-        if made and (result.shape, result.stride()) == (shape, strides):
+        made = result is args[0] if in_place else _is_fresh(result, args)
+        if made and (result.shape, result.stride()) == layout:
             _kinds[key] = result.dtype, result.fake_device
         return result
 
 
-def _kept_shape(func: Any, tensors: Sequence[torch.Tensor]) -> torch.Size | None:
-    """The shape of the first operand, if the result is sure to be a contiguous one of that."""
-    is_norm = func.namespace == "aten" and func._opname in _NORMS
-    if not is_norm and (torch.Tag.pointwise not in func.tags or func.namespace != "aten"):
-        return None
-    if any(
-        formal.is_out or "MemoryFormat" in str(formal.type) for formal in func._schema.arguments
-    ):
-        return None
-    shape = tensors[0].shape
-    for x in tensors:
-        fits = is_norm or (
-            x.dim() <= len(shape)
-            and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
-        )
-        if not fits or not x.numel() or x.stride() != make_contiguous_strides_for(x.shape):
+@functools.cache
+def _may_skip(func: Any) -> bool:
+    formals = func._schema.arguments
+    if func.namespace != "aten" or any(f.is_out or f.name == "memory_format" for f in formals):
+        return False
+    return func.__name__ in (*_NORMS, *_CONVOLUTIONS) or torch.Tag.pointwise in func.tags
+
+
+def _foreseen(func: Any, args: Any, kwargs: Any, tensors: Sequence[torch.Tensor]) -> Layout | None:
+    """The result's layout, where the operands leave no doubt of it."""
+    shape, strides = tuple(tensors[0].shape), tensors[0].stride()
+    is_pointwise = torch.Tag.pointwise in func.tags
+    if not all(x.numel() and x.stride() == _contiguous(x.shape) for x in tensors):
+        alike = all((x.shape, x.stride()) == (shape, strides) for x in tensors)
+        is_dense = 0 not in shape and 1 not in shape[1:] and _is_dense(shape, strides)
+        return (shape, strides) if is_pointwise and alike and is_dense else None
+    if func.__name__ in _CONVOLUTIONS:
+        return None if kwargs else _convolved(shape, tuple(tensors[1].shape), *args[3:])
+    for x in tensors[1:] if is_pointwise else ():
+        pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+        if x.dim() > len(shape) or any(n not in (1, m) for n, m in pairs):
             return None
-    return shape
+    return shape, strides
+
+
+def _convolved(
+    shape: Sequence[int],
+    filters: Sequence[int],
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Layout | None:
+    if len(shape) != len(filters) or shape[1] != filters[1] * groups:
+        return None
+    axes = zip(shape[2:], filters[2:], *map(cycle, (stride, padding, dilation)), strict=False)
+    sizes = (
+        shape[0],
+        filters[0],
+        *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes),
+    )
+    return (sizes, _contiguous(sizes)) if min(sizes) > 0 else None
+
+
+def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether it is a contiguous tensor with its later axes in another order."""
+    order = [0, *sorted(range(1, len(shape)), key=lambda axis: -strides[axis])]
+    return tuple(strides[axis] for axis in order) == _contiguous([shape[axis] for axis in order])
+
+
+def _option(item: Any) -> Hashable:
+    return item if isinstance(item, str | torch.dtype) else None
 
 
 def _layout(item: Any) -> Hashable:
