@@ -82,7 +82,8 @@ class Code(NamedTuple):
 
 
 class _Space:
-    """How programs cover a node's first operand, and tensors of these `strides` along its axes."""
+    """How programs cover a node's first operand. `strides` are its own, and then those of its
+    result and of other operands, along its axes."""
 
     def __init__(self, node: CNode, strides: Sequence[Sequence[int]]) -> None:
         shape, channels, own = node.args[0].tensor.sizes, channel_axes(node), strides[0]
@@ -94,7 +95,9 @@ class _Space:
         }
         kept, length = (math.prod(axis.size for axis in self.axes[index]) for index in "xr")
         # The tile is long in the direction of memory. Each of its few shapes is compiled apart.
-        self.is_channels_last = not inward or inward[-1] in channels
+        self.is_channels_last = not moving or any(
+            min(moving, key=each.__getitem__) in channels for each in strides[:2]
+        )
         if self.is_channels_last:
             self.rows = min(power_of_two(kept), _ROWS)
         else:
