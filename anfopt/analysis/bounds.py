@@ -68,7 +68,7 @@ def worst_case(
     """
     if all(is_fixed(node.abstract) for node in (*root.parameters, *root.all_cnodes())):
         return root
-    shapes = {p.name: max_shape[p.name] for p in root.parameters if p.name in (max_shape or ())}
+    shapes = max_shape or {}
     inputs = [
         AbstractTensor(p.tensor.dtype, shapes[p.name]) if p.name in shapes else p.abstract
         for p in root.parameters
@@ -208,7 +208,7 @@ class _Bounder:
         if dim is None:
             return None
         symbols = symbols_in(dim)
-        if self.known.keys() >= set(symbols) and (exact := value_of(dim, self.known)) is not None:
+        if self.known.keys() >= set(symbols) and isinstance(exact := value_of(dim, self.known), int):
             return exact
         if dim in self.limits:
             return self.limits[dim]

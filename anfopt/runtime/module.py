@@ -84,7 +84,8 @@ class _BySize:
         shapes = {name: x.shape for name, x in pairs if isinstance(x, torch.Tensor)}
         is_known = all(type(n) is int for shape in shapes.values() for n in shape)
         given = shapes if is_known else None  # a tracer may leave them open
-        return self._recent.get(given and tuple(given.values()), lambda: self._made(given))
+        key = tuple(shapes.values()) if is_known else None
+        return self._recent.get(key, lambda: self._made(given))
 
     def _made(self, shapes: Mapping[str, Sequence[int]] | None) -> _Programs:
         assert self._planner is not None

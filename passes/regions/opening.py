@@ -101,10 +101,11 @@ class _Lengthened:
 
     def shortened(self, found: Opened) -> Opened:
         """In terms of the sweep's own nodes."""
+        nodes = dict(zip(self.sweep.nodes, self.short.nodes, strict=True))
 
         def run(long: Run) -> Run:
             windows = tuple((self.old.get(w[0], w[0]), *w[1:]) for w in long.recipe.windows)
-            parts = tuple(p._replace(node=self.old.get(p.node, p.node)) for p in long.recipe.parts)
+            parts = tuple(p._replace(node=nodes.get(p.node, p.node)) for p in long.recipe.parts)
             return long._replace(recipe=long.recipe._replace(windows=windows, parts=parts))
 
         fill, steady, drain, whole = map(run, found.runs)
@@ -222,7 +223,7 @@ class _Rest:
         """By source, axis and first row."""
         self.parts: dict[Part, Ref] = {}
         self.pieces: dict[CNode, Piece] = {}
-        self.takes = []
+        self.takes: list[AbstractTensor] = []
         self.chunks: dict[CNode, list[tuple[int, Ref]]] = {node: [] for node in sweep.nodes}
         """The values that hold a node's rows, one after the other, each with its first row."""
         for node, kept in progress.kept.items():

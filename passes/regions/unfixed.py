@@ -20,7 +20,7 @@ from anfopt.strategy.model import RegionStrategy
 
 from . import entries
 from .axes import Flow, Flows, all_flows
-from .emit import Tiling
+from .emit import Made, Tiling
 from .estimate import Cut, Estimator, SweepEstimate
 from .job import Built, Job
 from .opening import slides
@@ -95,7 +95,7 @@ class UnfixedJob(Job):
         if built.graph is self.source:
             return self.source
         stands_for = {new: self.real[old] for old, new in built.made.items()}
-        typed = {parameter: self.real[parameter] for parameter in self.graph.parameters}
+        typed: Made = {parameter: self.real[parameter] for parameter in self.graph.parameters}
         for node in built.graph.cnodes():
             args = [typed.get(arg, arg) for arg in node.args]
             real = stands_for.get(node)
