@@ -1,0 +1,194 @@
+"""Outputs that are whole or absent, also after a kill or a full disk."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shutil
+import stat
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO
+
+from attrs import frozen
+
+from ..errors import InputError
+from .base import Array, Box, DType, Shape, Sink, failing
+from .formats import is_zarr
+from .meta import Meta
+
+
+class Stage:
+    """A hidden folder beside the output, in which it is written.
+
+    Its name follows from the output's. So other ranks find it, and the next run takes over what
+    a killed one left. A lock, which ends with its process, tells a dead run from a live one.
+    """
+
+    def __init__(self, path: Path, *, is_folder: bool) -> None:
+        self._name, self._is_folder = str(path), is_folder
+        self._target = Path(os.path.realpath(path))
+        self.path = self.path_for(path)
+        """Where to write."""
+        self._folder = self.path.parent
+        self._check_target()
+        self._lock = self._locked()
+        try:
+            self._clear()
+        except BaseException:
+            self._lock.close()
+            raise
+
+    @staticmethod
+    def path_for(path: Path) -> Path:
+        target = Path(os.path.realpath(path))
+        digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+        return target.with_name(f".anfopt-{digest}") / "new"
+
+    def _check_target(self) -> None:
+        target = self._target
+        if not target.exists():
+            return
+        if not self._is_folder and not target.is_file():
+            raise InputError(f"cannot write {self._name}: it is not a regular file")
+        if self._is_folder and not (target.is_dir() and _is_only_zarr(target)):
+            raise InputError(
+                f"cannot write {self._name}: it exists, and holds more than one Zarr image. "
+                "Remove it or choose another name"
+            )
+
+    def _locked(self) -> ExitStack:
+        while True:
+            with ExitStack() as held:
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                found = self._folder.lstat()
+                if not stat.S_ISDIR(found.st_mode):
+                    raise InputError(f"cannot write {self._name}: {self._folder} is in the way")
+                self._folder.chmod(stat.S_IMODE(found.st_mode) & ~0o077)  # fails on another's
+                file = held.enter_context((self._folder / "lock").open("ab"))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InputError(
+                        f"cannot write {self._name}: another run is writing it"
+                    ) from None
+                if os.fstat(file.fileno()).st_nlink:  # else its holder has just removed it
+                    return held.pop_all()
+
+    def _clear(self) -> None:
+        old = self._folder / "old"
+        if old.exists() and self.path.exists() and not self._target.exists():
+            old.rename(self._target)  # stopped between the two renames of `commit`
+        for each in self._folder.iterdir():
+            if each.is_dir():
+                shutil.rmtree(each)
+            elif each.name != "lock":
+                each.unlink()
+
+    def commit(self) -> None:
+        self._check_target()
+        sync(self.path)  # a full disk may show only now
+        if self._target.exists():
+            shutil.copymode(self._target, self.path)
+            if self._is_folder:
+                self._target.rename(self._folder / "old")
+        self.path.replace(self._target)
+
+    def close(self) -> None:
+        try:
+            self._clear()
+            (self._folder / "lock").unlink()
+        finally:
+            self._lock.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _is_only_zarr(folder: Path) -> bool:
+    """Whether it is empty, or an array or a one-level image with nothing else put into it."""
+    names = {each.name for each in folder.iterdir()}
+    others = names - {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
+    inner = {name for name in others if is_zarr(folder / name)}
+    chunks = all(name == "c" or name.replace(".", "").isdigit() for name in others)
+    return not names or (is_zarr(folder) and chunks and inner <= {"0"} and "c" not in inner)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or all those in a folder."""
+    if path.is_dir():
+        for each in path.iterdir():
+            sync(each)
+    else:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+@frozen
+class Layout:
+    """What a writer is to write, with the axes as its format orders them."""
+
+    path: Path
+    name: str
+    """Of the finished file, in lower case."""
+    shape: Shape
+    dtype: DType
+    axes: str | None
+    meta: Meta
+    chunks: Shape | None
+    joining: bool
+    closing: ExitStack
+    """Unwound when the sink ends, complete or not."""
+
+    def open(self, mode: str = "w+b") -> IO[bytes]:
+        return self.closing.enter_context(self.path.open(mode, buffering=0))
+
+
+class Writer:
+    """What a format implements to write a file."""
+
+    chunks: Shape
+    held_bytes: int = 0
+
+    def write(self, box: Box, array: Array) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Complete the file, after the last `write`."""
+
+
+class FileSink(Sink):
+    """A writer on a stage. A rank that has joined has no stage of its own."""
+
+    def __init__(
+        self, writer: Writer, stage: Stage | None, closing: ExitStack, order: list[int], rank: int
+    ) -> None:
+        """`order` gives the caller's axis for each of the writer's."""
+        self._writer, self._stage, self._order = writer, stage, order
+        self._dropped = [axis for axis in range(rank) if axis not in order]
+        self._closing, self._open = closing, True
+        sizes = dict(zip(order, writer.chunks, strict=True))
+        self.chunks = tuple(sizes.get(axis, 1) for axis in range(rank))
+        self.held_bytes = writer.held_bytes
+
+    def _write(self, box: Box, array: Array) -> None:
+        for part, chunk, size in zip(box, self.chunks, self.shape, strict=True):
+            if part.start % chunk or (part.stop % chunk and part.stop != size):
+                raise ValueError(f"{box} is not made of whole chunks of {self.chunks}")
+        kept = array.transpose(self._order + self._dropped)[(..., *[0] * len(self._dropped))]
+        self._writer.write(tuple(box[axis] for axis in self._order), kept)
+
+    def commit(self) -> None:
+        if not self._open:
+            raise ValueError(f"{self.name} is closed")
+        try:
+            with failing(f"cannot write {self.name}"):
+                self._writer.finish()
+                if self._stage is not None:
+                    self._stage.commit()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        self._open = False
+        with failing(f"cannot write {self.name}"):
+            self._closing.close()
