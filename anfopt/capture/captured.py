@@ -20,10 +20,12 @@ from ..ops.tracers import is_traced
 from ..pipeline.arguments import default_device
 from ..runtime import TunedModule
 from ..runtime.buffers import is_opaque
+from ..support.collector import uncollected
+from ..support.progress import doing
 from .conditions import Conditions, Unsuited
 from .gradients import bar_backward
 from .ledger import BREAKS, Ledger, unmetered
-from .plans import PLANNING, Plans, uncollected
+from .plans import PLANNING, Plans
 from .tracing import SYMBOLIC, Trace, name_of, without_autocast
 from .views import View, overlap
 
@@ -128,7 +130,7 @@ class Captured:
         is_known = self in job.suited or not self._conditions
         found = (traces := self._traces).get(key)
         if key not in traces or (is_known and not found):
-            with PLANNING, uncollected():
+            with PLANNING, uncollected(), doing("Capturing the model"):
                 if not (found := self._traces.get(key)):
                     found = self._new_trace(given, numbers, home, is_known)
                     kept = list(self._traces.items())[1 - _MOST_TRACES :]

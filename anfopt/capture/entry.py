@@ -19,8 +19,9 @@ from torch._dynamo import config, convert_frame, eval_frame, exc, symbolic_conve
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 
+from ..support.collector import uncollected
+from ..support.progress import doing
 from .layers import whole_layers
-from .plans import uncollected
 from .unsized import unsized
 
 Function: TypeAlias = Callable[..., Any]
@@ -76,7 +77,7 @@ class Entry:
         in_parts: Function = convert_frame.convert_frame(backend, hooks)
 
         def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
-            with config.patch(_CONFIG), _briskly(), whole_layers():
+            with doing("Capturing the model"), config.patch(_CONFIG), _briskly(), whole_layers():
                 if frame.f_code is not code:
                     return in_parts(frame, *args, **kwargs)
                 try:

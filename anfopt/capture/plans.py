@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -21,6 +20,8 @@ from ..pipeline.modules import tuned_module
 from ..pipeline.sized import Planned, Searches, Sized
 from ..runtime import TunedModule
 from ..runtime.weights import Store
+from ..support.collector import uncollected
+from ..support.progress import doing
 from ..support.sizes import AUTO
 from ..tune.tuner import tuned
 from .settings import Settings
@@ -73,18 +74,6 @@ class _Binding:
             return bound
         self.drop()
         return None
-
-
-@contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """Around work that makes many objects, and so would start full garbage collections."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def plan(graph: FuncGraph, settings: Settings, searched: Searches) -> Planned:
@@ -169,7 +158,7 @@ class Plans:
             use.last_call = call
             return module
         pause = contextlib.nullcontext() if settings.tune else uncollected()
-        with PLANNING, pause, torch.inference_mode(False), torch.no_grad():
+        with PLANNING, pause, doing("Planning"), torch.inference_mode(False), torch.no_grad():
             module, known = None, _plans.get((key, repr(settings)))
             if known:
                 with contextlib.suppress(Outdated):
