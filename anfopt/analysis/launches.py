@@ -28,6 +28,7 @@ from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..ops.tracers import unwatched
 from ..target import Target
+from .bounds import is_fixed
 from .filters import evened, joins_channels_last, takes_channels_last
 from .memory import own_bytes, storage_of
 from .norms import norm_kernels
@@ -53,7 +54,7 @@ def lays_out_channels_last(graph: FuncGraph, target: Target) -> bool:
     wanted = any(takes_channels_last(node, whole=True) for node in graph.cnodes())
     if not (wanted and target.writes_to_places):
         return False
-    if holds_loop(graph):
+    if holds_loop(graph) or not all(is_fixed(node.abstract) for node in graph.all_cnodes()):
         return True
     with unwatched(), torch.no_grad():
         plain = _Counter(Target(target.device, "plain")).root(graph, False)

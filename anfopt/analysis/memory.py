@@ -113,7 +113,7 @@ def may_be_away(node: AnfNode) -> bool:
 
 def step_scratch(node: CNode, target: Target, is_joined: bool = False) -> int:
     """A node's scratch where it makes a strip. Its operand `is_joined` to halo rows, or may be."""
-    if target.writes_to_places and takes_channels_last(node, whole=False):
+    if target.writes_to_places and takes_channels_last(node, False) and node.tensor.is_static:
         return strip_scratch(node, is_joined)
     return scratch_bytes(node, target)
 
@@ -125,7 +125,8 @@ def step_bytes(node: CNode, loop: Loop, target: Target) -> int:
 def step_peak(node: CNode, loop: Loop, target: Target) -> Peak:
     """The most that any step of a loop takes, beside the loop's sources and results."""
     most = Peak(0, node)
-    away = [node.device or may_be_away(source) for source in node.args[loop.body_count :]]
+    sources = node.args[loop.body_count :]
+    away = [node.device or not target.is_tuned or may_be_away(source) for source in sources]
     for number, windows in {stage.body: stage.windows for stage in loop.stages}.items():
         body = graph_of(node.args[number])
         assert body is not None

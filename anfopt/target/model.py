@@ -69,7 +69,7 @@ class Target:
     def gains_from_strips(self) -> bool:
         """Whether strips can be faster than whole tensors. If not, nothing that fits is split, and
         a budget is spent on as few strips as it allows."""
-        return not is_gpu(self.device)
+        return not self.writes_to_places
 
     @property
     def overshoot(self) -> float:

@@ -257,7 +257,7 @@ class Planner:
 
     def _staged(self, sweep: Sweep, parked: Set[AnfNode], outside: Sequence[CNode]) -> int:
         """The bytes that may pass between a device and its host in the sweep's steps."""
-        if not self.target.has_own_memory:
+        if not self.target.cost.host_bandwidth:
             return 0
         away = (source for source in sweep.sources if source in parked or may_be_away(source))
         return sum(node.abstract.nbytes for node in (*away, *outside))

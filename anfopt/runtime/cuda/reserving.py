@@ -18,10 +18,12 @@ from typing import NamedTuple
 
 import torch
 
+from ...analysis.bounds import worst_case
 from ...analysis.filters import evened, strip_scratch, takes_channels_last
 from ...analysis.memory import peaks
 from ...analysis.reserve import library_bytes
 from ...analysis.scratch import scratch_bytes
+from ...errors import BudgetError
 from ...ir import AbstractTensor, CNode, FuncGraph, graph_of
 from ...ops import ConvBase
 from ...ops.loop import holds_loop
@@ -64,10 +66,13 @@ class Prologue:
     def __init__(self, graph: FuncGraph, name: str, default: str, channels_last: bool) -> None:
         self._place, self._prepared = torch.device(name), _Thread()
         self._library = library_bytes(graph.cnodes(), Target(name))
-        found = (peaks(graph, Target(default), given).get(name) for given in (False, True))
-        self._nbytes = [
-            peak.size - self._library if peak and holds_loop(graph) else 0 for peak in found
-        ]
+        self._nbytes = [0, 0]
+        """The size of the segment without and with the caller's buffers for the outputs."""
+        if holds_loop(graph):
+            with contextlib.suppress(BudgetError):  # a size has no bound, and so no prediction
+                largest = worst_case(graph)
+                found = (peaks(largest, Target(default), given) for given in (False, True))
+                self._nbytes = [p[name].size - self._library if name in p else 0 for p in found]
         here = (node for node in graph.cnodes() if (node.device or default) == name)
         self._convolutions = {
             c: None for node in here for c in _convolutions(node, name, channels_last)

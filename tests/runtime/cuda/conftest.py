@@ -22,7 +22,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from anfopt.runtime import lanes
-from anfopt.runtime.cuda import graphs, norms, staging
+from anfopt.runtime.cuda import device as cuda
+from anfopt.runtime.cuda import graphs, norms, reserving, staging
+from anfopt.runtime.device import Workspace
 
 CPU, GPUS = torch.device("cpu"), (torch.device("cuda:0"), torch.device("cuda:1"))
 aten = torch.ops.aten
@@ -365,3 +367,15 @@ def installed(monkeypatch):
     for module, name in ((staging, "_stream"), (graphs, "_side_stream")):
         monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
     return machine
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """A GPU's kernel table, on real numbers in host memory."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(cuda.Cuda, "place", torch.device("cpu"))
+    monkeypatch.setattr(cuda.Cuda, "workspace", lambda self, needs: Workspace(self.place))
+    monkeypatch.setattr(reserving, "_is_live", lambda: False)
+    monkeypatch.setattr(norms, "can_launch", lambda place: False)
+    # oneDNN's GELU, which a GPU does not run, takes its result to lie as its operand does.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

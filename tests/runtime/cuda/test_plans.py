@@ -254,21 +254,33 @@ def test_the_workspace_of_cublas_counts():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("make", MODELS)
-def test_the_kernels_of_a_gpu_give_the_same_answer_on_the_cpu(make, streams, dtype, monkeypatch):
+def test_the_kernels_of_a_gpu_give_the_same_answer_on_the_cpu(make, streams, dtype, on_cpu):
     module, graph = case(make, MODELS[make][2], dtype)
     axis = {3: "W", 4: "H", 5: "D"}[len(MODELS[make][2])]
     strategy = {"regions": [{"axis": axis, "parts": 3}]} if streams else None
     planned = anfopt.optimize(graph, device="cuda:0", strategy=strategy).graph
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(cuda.Cuda, "place", torch.device("cpu"))
-    monkeypatch.setattr(cuda.Cuda, "workspace", lambda self, needs: Workspace(self.place))
-    monkeypatch.setattr(reserving, "_is_live", lambda: False)
-    monkeypatch.setattr(norms, "can_launch", lambda place: False)
-    # oneDNN's GELU, which a GPU does not run, takes its result to lie as its operand does.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x = torch.randn(MODELS[make][2]).to(dtype)
     assert holds_loop(planned) == streams
     assert relative_error(anfopt.to_module(planned, "cuda:0")(x), module(x)) <= tolerance(dtype)
+
+
+class Picks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 1))
+
+    def forward(self, x):
+        y = self.body(x).flatten()
+        return y[y > y.float().median()].unsqueeze(1).repeat(1, 2).flatten().abs()
+
+
+@pytest.mark.parametrize("strategy", [None, {"regions": [{"axis": "H", "parts": 3}]}])
+def test_a_size_may_depend_on_the_data(strategy, on_cpu):
+    module, graph = case(Picks, (1, 3, 48, 8), torch.bfloat16)
+    result = anfopt.optimize(graph, device="cuda:0", strategy=strategy)
+    x = torch.randn(1, 3, 48, 8, dtype=torch.bfloat16)
+    assert result.report.after.launches >= result.report.before.launches > 5
+    assert relative_error(anfopt.to_module(result.graph, "cuda:0")(x).max(), module(x).max()) < 2e-2
 
 
 class Cudnn:
