@@ -40,9 +40,10 @@ Reshapes, broadcasts, pools, pads and norms are read whatever their extents. Alo
 |---|---|
 | A slice with an open end, or one counted from the end | Streamed |
 | Nearest upsampling by a whole factor, and any resize by a power of two | Streamed |
-| A reshape that merges or parts two dynamic axes, as before an attention | Whole; the attention is cut by its queries |
+| A reshape that merges or parts two dynamic axes | Whole; an attention is cut by its queries |
 | Circular padding | Whole along the axes that wrap |
-| A resize at another ratio or with `align_corners`; other slices; `roll`; `auto_pad` with a stride | Opaque, until `--shape` fixes the sizes |
+| A resize at another ratio, or with `align_corners` | Opaque, until `--shape` fixes the sizes |
+| Other slices, `roll`, and `auto_pad` with a stride | Opaque, until `--shape` fixes the sizes |
 
 ## Primitives
 

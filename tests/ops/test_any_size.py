@@ -13,7 +13,7 @@ from torch.export import Dim
 import anfopt
 from anfopt import formats, ops
 from anfopt.check.compare import compare_outputs
-from anfopt.ir import AbstractTensor, CNode, Parameter
+from anfopt.ir import AbstractTensor, CNode, Parameter, Size
 from anfopt.ir.symbolic import value_of
 from anfopt.testing import assert_region_rule
 
@@ -180,3 +180,12 @@ def test_a_layer_is_streamed_at_every_size(name, tmp_path):
     run = formats.source_runner(tmp_path / "planned.onnx")
     for x in inputs_of(name):
         assert all(c.ok for c in compare_outputs(run([x]), source([x]))), x.shape
+
+
+def test_an_axis_is_parted_alone_only_if_no_other_takes_its_odd_row():
+    h, w = Size("h"), Size("w")
+    alone, _ = ops.Regroup.between((h, w), (h // 2, 2, w))
+    assert alone.runs == ((1, 2), (1, 1))
+    op, ruled = ops.Regroup.between((h, w), (h // 2, 2, h * w // (h // 2 * 2)))
+    rulers = [torch.empty(value_of(size, {"h": 3, "w": 2})) for size in ruled]
+    assert op.lower(torch.zeros(3, 2), *rulers).shape == (1, 2, 3)
