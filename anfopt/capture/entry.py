@@ -15,9 +15,11 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._dynamo import config, convert_frame, eval_frame, exc, symbolic_convert
+from torch._dynamo import config, convert_frame, eval_frame, exc, output_graph, symbolic_convert
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
+from torch._dynamo.variables import BuiltinVariable, SkipFunctionVariable
+from torch.fx.experimental import symbolic_shapes
 
 from ..support.collector import uncollected
 from ..support.progress import doing
@@ -77,7 +79,8 @@ class Entry:
         in_parts: Function = convert_frame.convert_frame(backend, hooks)
 
         def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
-            with doing("Capturing the model"), config.patch(_CONFIG), _briskly(), whole_layers():
+            progress = doing("Capturing the model")
+            with progress, config.patch(_CONFIG), _briskly(), _past_script_checks(), whole_layers():
                 if frame.f_code is not code:
                     return in_parts(frame, *args, **kwargs)
                 try:
@@ -110,16 +113,35 @@ class Entry:
         return len(cached) >= _MOST_CAPTURES
 
 
+def _past_script_checks() -> contextlib.AbstractContextManager[Any]:
+    """Models written for TorchScript call `torch.jit.isinstance`, which would break their graph."""
+    skip = SkipFunctionVariable.call_function
+
+    def called(function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if (
+            function.value is torch.jit.isinstance
+            and len(args) == 2
+            and args[1].is_python_constant()
+        ):
+            kind = args[1].as_python_constant()
+            if isinstance(kind, type) and kind not in (list, tuple, dict):
+                return BuiltinVariable(isinstance).call_function(tx, args, kwargs)
+        return skip(function, tx, args, kwargs)
+
+    return mock.patch.object(SkipFunctionVariable, "call_function", called)
+
+
 @contextlib.contextmanager
 def _briskly() -> Iterator[None]:
     """Without work that serves only dynamo's logs and its other backends."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(uncollected())
-        # This one tokenizes each source file.
-        stack.enter_context(mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None))
-        if torch._C._functorch.peek_interpreter_stack() is None:  # this one imports each backend
-            translator = symbolic_convert.InstructionTranslator
-            stack.enter_context(
-                mock.patch.object(translator, "_throw_if_in_functorch", lambda _: None)
-            )
+    # The first tokenizes each source file, and the others import torch.export or all backends.
+    idle: list[tuple[object, str]] = [(symbolic_convert, "get_funcname")]
+    idle += (output_graph, "uninteresting_files"), (symbolic_shapes, "uninteresting_files")
+    if getattr(config, "side_effect_replay_policy", None) == "silent":
+        idle.append((output_graph.OutputGraph, "get_replayed_side_effect_source_refs"))
+    if torch._C._functorch.peek_interpreter_stack() is None:
+        idle.append((symbolic_convert.InstructionTranslator, "_throw_if_in_functorch"))
+    with uncollected(), contextlib.ExitStack() as stack:
+        for owner, name in idle:
+            stack.enter_context(mock.patch.object(owner, name, lambda *_, **__: (), create=True))
         yield

@@ -49,7 +49,7 @@ def counts(function, shapes, captures):
 
 def attending(y, x):
     batch, channels, height, width = y.shape
-    assert channels == 4
+    assert channels == 4 and torch.jit.isinstance(y, torch.Tensor)
     rows = y.view(batch, 1, channels, height * width).transpose(2, 3)
     y = F.scaled_dot_product_attention(rows, rows, rows).transpose(2, 3).reshape(y.shape)
     y = F.interpolate(y, size=x.shape[2:], mode="bilinear") * torch.tensor(0.5)

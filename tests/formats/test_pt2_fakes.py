@@ -20,6 +20,7 @@ def test_shapes_strides_and_types(shape, order, dtype, step):
         z = F.group_norm(y.contiguous(), 2)
         results = y, z, F.silu(x), x + x, x > 0, z * z[:1, :, :1, :1].clone(), z[0, 0, 0] * z
         results += (z.long() * 2, z.long() * 2.0, z.clone().relu_())
+        results += (F.group_norm(y, 2), F.interpolate(y, scale_factor=1.7))
         found.append([(r.shape, r.dtype, r.is_contiguous(), r.stride(2) > 1) for r in results])
         return results
 

@@ -19,12 +19,16 @@ from ...ops.foreign import mapped
 
 _NORMS = tuple(f"{kind}_norm.default" for kind in ("batch", "group", "instance", "layer"))
 _CONVOLUTIONS = tuple(f"conv{n}d.default" for n in (1, 2, 3))
+_UPSAMPLINGS = tuple(
+    f"upsample_{kind}.vec"
+    for kind in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d")
+)
 
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 """A shape and its strides."""
 
-_kinds: dict[Hashable, tuple[torch.dtype, torch.device]] = {}
-"""What a call whose layout is foreseen was seen to give, for any sizes."""
+_kinds: dict[Hashable, tuple[torch.dtype, torch.device, bool]] = {}
+"""What a call whose layout is foreseen was seen to give, and if in that layout or in rows."""
 
 
 def stand_in(
@@ -61,9 +65,10 @@ class Fakes:
         if not tensors or any(getattr(x, "constant", x) is not None for x in tensors):
             return func(*args, **kwargs)  # torch follows the values of small constants
         if _may_skip(func) and (layout := _foreseen(func, args, kwargs, tensors)):
-            return self._as_foreseen(
-                func, args, kwargs, (*kinds, mapped(list(kwargs.values()), _option)), layout
-            )
+            # Whether a device keeps an unusual layout may depend on the channels.
+            channels = None if layout[1] == _contiguous(layout[0]) else layout[0][1:2]
+            options = mapped(list(kwargs.values()), _option)
+            return self._as_foreseen(func, args, kwargs, (kinds, options, channels), layout)
         key = kinds, mapped(given, _layout)
         if key in self._seen:
             return stand_in(self._mode, *self._seen[key])
@@ -74,13 +79,17 @@ class Fakes:
 
     def _as_foreseen(self, func: Any, args: Any, kwargs: Any, key: Hashable, layout: Layout) -> Any:
         """Torch makes the first call of each kind, which shows the dtype and tests the rule."""
-        in_place = func._schema.is_mutable
+        in_place, (shape, strides) = func._schema.is_mutable, layout
         if key in _kinds:
-            return args[0] if in_place else stand_in(self._mode, *layout, *_kinds[key])
+            dtype, device, keeps_layout = _kinds[key]
+            strides = strides if keeps_layout else _contiguous(shape)
+            return args[0] if in_place else stand_in(self._mode, shape, strides, dtype, device)
         result = func(*args, **kwargs)
-        made = result is args[0] if in_place else _is_fresh(result, args)
-        if made and (result.shape, result.stride()) == layout:
-            _kinds[key] = result.dtype, result.fake_device
+        if result is args[0] if in_place else _is_fresh(result, args):
+            keeps_layout = result.stride() == strides
+            is_reordered = func.__name__ in _NORMS and result.stride() == _contiguous(shape)
+            if result.shape == shape and (keeps_layout or is_reordered):
+                _kinds[key] = result.dtype, result.fake_device, keeps_layout
         return result
 
 
@@ -89,24 +98,44 @@ def _may_skip(func: Any) -> bool:
     formals = func._schema.arguments
     if func.namespace != "aten" or any(f.is_out or f.name == "memory_format" for f in formals):
         return False
-    return func.__name__ in (*_NORMS, *_CONVOLUTIONS) or torch.Tag.pointwise in func.tags
+    return (
+        func.__name__ in (*_NORMS, *_CONVOLUTIONS, *_UPSAMPLINGS)
+        or torch.Tag.pointwise in func.tags
+    )
 
 
 def _foreseen(func: Any, args: Any, kwargs: Any, tensors: Sequence[torch.Tensor]) -> Layout | None:
     """The result's layout, where the operands leave no doubt of it."""
-    shape, strides = tuple(tensors[0].shape), tensors[0].stride()
-    is_pointwise = torch.Tag.pointwise in func.tags
-    if not all(x.numel() and x.stride() == _contiguous(x.shape) for x in tensors):
-        alike = all((x.shape, x.stride()) == (shape, strides) for x in tensors)
-        is_dense = 0 not in shape and 1 not in shape[1:] and _is_dense(shape, strides)
-        return (shape, strides) if is_pointwise and alike and is_dense else None
+    x, *others = tensors
+    shape, strides = tuple(x.shape), x.stride()
+    if 0 in shape:
+        return None
+    is_plain = strides == _contiguous(shape)
+    rest_is_plain = all(y.numel() and y.stride() == _contiguous(y.shape) for y in others)
+    if torch.Tag.pointwise in func.tags:
+        if is_plain and rest_is_plain:
+            return (shape, strides) if all(_spreads(y.shape, shape) for y in others) else None
+        alike = all((y.shape, y.stride()) == (shape, strides) for y in others)
+        return (
+            (shape, strides) if alike and 1 not in shape[1:] and _is_dense(shape, strides) else None
+        )
+    if kwargs or not rest_is_plain or not (is_plain or strides == _channels_last(shape)):
+        return None
+    sizes: tuple[int, ...] | None = shape
     if func.__name__ in _CONVOLUTIONS:
-        return None if kwargs else _convolved(shape, tuple(tensors[1].shape), *args[3:])
-    for x in tensors[1:] if is_pointwise else ():
-        pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-        if x.dim() > len(shape) or any(n not in (1, m) for n, m in pairs):
-            return None
-    return shape, strides
+        sizes = _convolved(shape, tuple(others[0].shape), *args[3:])
+    elif func.__name__ in _UPSAMPLINGS:
+        scaled = (int(n * scale) for n, scale in zip(shape[2:], args[-1] or (), strict=False))
+        sizes = (*shape[:2], *(args[1] or scaled))
+    if not sizes or len(sizes) != len(shape) or min(sizes) < 1:
+        return None
+    made = _contiguous(sizes) if is_plain else _channels_last(sizes)
+    return None if made is None else (sizes, made)
+
+
+def _spreads(shape: Sequence[int], over: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], over[::-1], strict=False)
+    return len(shape) <= len(over) and all(n in (1, m) for n, m in pairs)
 
 
 def _convolved(
@@ -116,16 +145,20 @@ def _convolved(
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
     groups: int = 1,
-) -> Layout | None:
+) -> tuple[int, ...] | None:
     if len(shape) != len(filters) or shape[1] != filters[1] * groups:
         return None
     axes = zip(shape[2:], filters[2:], *map(cycle, (stride, padding, dilation)), strict=False)
-    sizes = (
-        shape[0],
-        filters[0],
-        *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes),
-    )
-    return (sizes, _contiguous(sizes)) if min(sizes) > 0 else None
+    extents = ((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in axes)
+    return shape[0], filters[0], *extents
+
+
+def _channels_last(shape: Sequence[int]) -> tuple[int, ...] | None:
+    """None unless these are pictures, with no extent that would leave their layout open."""
+    if len(shape) != 4 or 1 in shape[1:]:
+        return None
+    _, channels, height, width = shape
+    return height * width * channels, 1, width * channels, channels
 
 
 def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
