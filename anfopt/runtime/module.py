@@ -82,10 +82,9 @@ class _BySize:
             return self._only
         pairs = zip(self._names, inputs, strict=True)
         shapes = {name: x.shape for name, x in pairs if isinstance(x, torch.Tensor)}
-        is_known = all(type(n) is int for shape in shapes.values() for n in shape)
-        given = shapes if is_known else None  # a tracer may leave them open
-        key = tuple(shapes.values()) if is_known else None
-        return self._recent.get(key, lambda: self._made(given))
+        if all(type(n) is int for shape in shapes.values() for n in shape):
+            return self._recent.get(tuple(shapes.values()), lambda: self._made(shapes))
+        return self._recent.get(None, lambda: self._made(None))  # a tracer leaves them open
 
     def _made(self, shapes: Mapping[str, Sequence[int]] | None) -> _Programs:
         assert self._planner is not None
@@ -138,6 +137,8 @@ class TunedModule(torch.nn.Module):
         return self._programs.latest().fastest
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it need not follow the checks of the sizes
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
         outputs = self.run_flat(self._signature.flatten(args, kwargs))
         return self._signature.unflatten_outputs(outputs)
 
