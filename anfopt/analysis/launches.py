@@ -224,7 +224,9 @@ def _dry_run(op: Op, args: Sequence[Any]) -> tuple[int, Any] | None:
 
 
 class _Seen(TorchDispatchMode):
-    count = 0
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.count = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -14,7 +14,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -84,7 +84,7 @@ class Prologue:
         reserve(self._nbytes[bool(given)], self._place, multiplies=bool(self._library))
 
     def _choose_plans(self) -> None:
-        cudnn = torch.backends.cudnn
+        cudnn: Any = torch.backends.cudnn  # its settings are not in its type
         settings = self._place, cudnn.conv.fp32_precision, cudnn.deterministic
         if settings in self._prepared.done or not _is_live():
             return

@@ -245,6 +245,17 @@ def test_sizes_that_grow_are_cut_from_one_segment():
     assert reserved == [600, 300]
 
 
+def test_the_program_for_tracers_keeps_halos_in_place_too():
+    shape, dtype, _ = MODELS[upscaler]
+    result = anfopt.optimize(case(upscaler, shape, dtype)[1], device="cuda:0", max_memory="1GiB")
+    with fake_gpu(gpu := Gpu()):
+        module = anfopt.to_module(result.graph, "cuda:0")
+        module(x := torch.empty(shape, dtype=dtype, device="cuda:0"))
+        with gpu:
+            module(x)
+    assert (gpu.launches, gpu.cats) == (result.report.after.launches, 0)
+
+
 def test_the_workspace_of_cublas_counts():
     graph = case(functools.partial(nn.Linear, 8, 8), (4, 8), torch.float32)[1]
     sizes = (anfopt.optimize(graph, device=d).report.after.memory_tuned for d in ("cuda:0", "cpu"))
