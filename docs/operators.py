@@ -40,10 +40,13 @@ Reshapes, broadcasts, pools, pads and norms are read whatever their extents. Alo
 |---|---|
 | A slice with an open end, or one counted from the end | Streamed |
 | Nearest upsampling by a whole factor, and any resize by a power of two | Streamed |
-| A reshape that merges or parts two dynamic axes | Whole; an attention is cut by its queries |
+| A pad or crop by a few computed rows; `auto_pad` with a stride | Streamed, as `Warp` |
+| A resize by nearly a whole factor, as to a skip or with `align_corners` | Streamed, as `Warp` |
+| A reshape that merges or parts two dynamic axes, as before an attention | Whole |
 | Circular padding | Whole along the axes that wrap |
-| A resize at another ratio, or with `align_corners` | Opaque, until `--shape` fixes the sizes |
-| Other slices, `roll`, and `auto_pad` with a stride | Opaque, until `--shape` fixes the sizes |
+| Other resizing and slices, and `roll` | Whole |
+
+The tuned runtime fixes the sizes of each call, so this matters only for saved loops.
 
 ## Primitives
 

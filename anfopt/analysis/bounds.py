@@ -36,6 +36,7 @@ from ..ir import (
 from ..ir.symbolic import symbols_in, value_of
 from ..ops import Foreign, Loop, OnnxOp
 from ..ops.folding import elements_in
+from ..ops.measures import Sizes
 from ..ops.open_loop import refitted
 from ..ops.pointwise import broadcast
 from ..signature.model import Signature
@@ -168,10 +169,10 @@ class _Bounder:
     def _is_exact(self, node: AnfNode) -> bool:
         """Whether its twin has the very shape that it has at the largest inputs."""
         dims = node.abstract.shape if isinstance(node.abstract, AbstractTensor) else ()
-        return dims is not None and all(
-            isinstance(n, int) or (n is not None and self.known.keys() >= set(symbols_in(n)))
-            for n in dims
-        )
+        return dims is not None and all(map(self._is_known, dims))
+
+    def _is_known(self, size: Dim) -> bool:
+        return self.known.keys() >= {*symbols_in(size)} if isinstance(size, str) else bool(size)
 
     def _follow_values(self, node: CNode, twin: CNode) -> None:
         op = twin.callee
@@ -181,6 +182,10 @@ class _Bounder:
                 self.formulas[twin] = Parameter.weight(
                     node.name, torch.tensor(sizes, dtype=torch.int64)
                 )
+        elif isinstance(op, Sizes):
+            pairs = zip(node.args, op.axes, strict=True)
+            if all(self._is_known(x.tensor.dims[axis]) for x, axis in pairs):
+                self.formulas[twin] = op.settled(twin) or twin
         elif elements_in(twin.abstract) <= FEW and not self.formulas.keys().isdisjoint(twin.args):
             args = [self.formulas.get(arg, arg) for arg in twin.args]
             if all(
@@ -208,7 +213,9 @@ class _Bounder:
         if dim is None:
             return None
         symbols = symbols_in(dim)
-        if self.known.keys() >= set(symbols) and isinstance(exact := value_of(dim, self.known), int):
+        if self.known.keys() >= set(symbols) and isinstance(
+            exact := value_of(dim, self.known), int
+        ):
             return exact
         if dim in self.limits:
             return self.limits[dim]

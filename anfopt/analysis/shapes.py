@@ -21,7 +21,7 @@ from ..ir import (
     items_of,
     with_extents,
 )
-from ..ir.size import UNNAMED, Dim, Extent, Size, product
+from ..ir.size import UNNAMED, Dim, Extent, Size, greatest, product
 from ..ir.symbolic import symbols_in
 from ..ops import Cast, Expand, Flip, OnnxOp, Sizes
 from ..ops.layout import onnx_rows
@@ -197,21 +197,34 @@ class Shapes:
     def _function(self, node: CNode) -> Callable[..., Extent] | None:
         """What a pointwise call does to each element. Types narrower than int64 may wrap around."""
         name = spelled.function_of(node)
-        if name in ("add", "sub", "mul", "div") and node.tensor.dtype == torch.int64:
-            return lambda a, b: self._arithmetic(name, a, b)
+        if node.tensor.dtype == torch.int64:
+            if name in ("add", "sub", "mul", "div"):
+                return lambda a, b: self._arithmetic(name, a, b)
+            if name == "neg":
+                return lambda a: self._arithmetic("sub", 0, a)
+            if name == "remainder":
+                return self._remainder
         return self._equal if name == "eq" else self._where if name == "where" else None
 
     def _arithmetic(self, name: str, a: Extent, b: Extent) -> Extent:
         natural = self.is_natural(a) and self.is_natural(b)
         result: Extent = a // b if name == "div" else getattr(operator, name)(a, b)
         if name == "div" and not natural and result * b != a:  # ONNX rounds towards zero
-            if not (isinstance(a, int) and isinstance(b, int)):
+            if not isinstance(b, int):
                 return self.derived("div", of=(a, b))
+            if not isinstance(a, int):
+                return (greatest(a, 0) // abs(b) - greatest(-a, 0) // abs(b)) * (b // abs(b))
             result = int(fractions.Fraction(a, b))
         if isinstance(result, int) and abs(result) >= 2**63:
             raise OverflowError
         if natural and name != "sub":
             self._naturals.add(result)
+        return result
+
+    def _remainder(self, a: Extent, b: Extent) -> Extent:
+        if not isinstance(b, int) or b <= 0:
+            return self.derived("remainder", of=(a, b))
+        self._naturals.add(result := a % b)
         return result
 
     def _equal(self, a: Extent, b: Extent) -> Extent:

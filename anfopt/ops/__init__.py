@@ -42,6 +42,7 @@ from .shuffle import PixelShuffle, PixelUnshuffle
 from .state import Effects, InitialState, UpdateState
 from .statistics import MergeMoments, Moments, Reduce, Reduction
 from .take import Take
+from .warp import Count, Warp
 
 __all__ = [
     "AllGather",
@@ -59,6 +60,7 @@ __all__ = [
     "Conv",
     "ConvBase",
     "ConvTranspose",
+    "Count",
     "Crop",
     "Effects",
     "Expand",
@@ -109,6 +111,7 @@ __all__ = [
     "Take",
     "UpdateState",
     "Upsample",
+    "Warp",
     "Window",
     "ZeroFill",
     "evaluate",

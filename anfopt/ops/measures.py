@@ -190,6 +190,11 @@ class Measures:
                     return self._checked(least(greatest(*sizes), sizes[0] * sizes[1]) + 0)
         return None
 
+    def equate(self, name: Dim, size: Dim) -> None:
+        """Say that an extent with no expression of its own is `size`."""
+        if isinstance(name, Size) and not self.knows(name) and self.knows(size):
+            self._formulas[str(name + 0)] = self._formula(size)
+
     def knows(self, dim: Dim) -> bool:
         try:
             self._formula(dim)

@@ -41,9 +41,14 @@ from .window import (
 )
 from .writer import END, OnnxWriter, Value
 
-_FROM_ATEN = {"reflection": "reflect", "replication": "replicate"}
-_FROM_ONNX = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_TO_ONNX = {ours: theirs for theirs, ours in _FROM_ONNX.items()}
+MODES_OF_ATEN = {"reflection": "reflect", "replication": "replicate"}
+MODES_OF_ONNX = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "edge": "replicate",
+    "wrap": "circular",
+}
+_TO_ONNX = {ours: theirs for theirs, ours in MODES_OF_ONNX.items()}
 
 
 @attrs.frozen
@@ -143,14 +148,14 @@ class Pad(Portable):
         amounts = call.ints("pad" if "pad" in call.arguments else "padding")
         if not any(amounts):
             return call.x
-        mode = call["mode"] or _FROM_ATEN.get(call.name.partition("_")[0], "constant")
+        mode = call["mode"] or MODES_OF_ATEN.get(call.name.partition("_")[0], "constant")
         value = (mode == "constant" and call["value"]) or 0.0
         pads = tuple(zip(amounts[-2::-2], amounts[::-2], strict=True))
         return call.emit(cls(pads, value, mode), call.x) if isinstance(value, int | float) else None
 
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
-        rank, mode = call.x.tensor.rank, _FROM_ONNX[call.get("mode", "constant")]
+        rank, mode = call.x.tensor.rank, MODES_OF_ONNX[call.get("mode", "constant")]
         amounts = paired(call.numbers(1))
         given = dict(zip(map(call.axis, call.numbers(3, range(rank))), amounts, strict=False))
         pairs = (given.get(axis, (0, 0)) for axis in range(rank))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 import torch.nn.functional as F
 
-from ..ir import Dim, ShapeError
+from ..ir import Dim, Extent, ShapeError
 from .base import Need, Op, Piece, require
 from .source import OnnxCall
 from .writer import END, OnnxWriter, Value
 
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 """(before, after) for each of the last axes. A negative amount crops."""
+
+Amount = TypeVar("Amount", int, Extent)
 
 
 def slid(size: Dim, kernel: int, stride: int, dilation: int, pads: tuple[int, int]) -> Dim:
@@ -87,7 +89,7 @@ def stated_pads(call: OnnxCall, count: int) -> Pads:
     return paired((window_of(call, count)[2] == "NOTSET" and call["pads"]) or (0,) * 2 * count)
 
 
-def halves(total: int, mode: str) -> tuple[int, int]:
+def halves(total: Amount, mode: str) -> tuple[Amount, Amount]:
     """Padding before and after, as `auto_pad` shares it out."""
     small = total // 2
     return (small, total - small) if mode == "SAME_UPPER" else (total - small, small)

@@ -118,7 +118,7 @@ def _loop(
     written = sorted({index for run in runs for index, _ in run.recipe.writes})
     strips: dict[int, AnfNode] = {}
     rows = dict.fromkeys(written, 0)
-    stages = []
+    stages: list[Stage] = []
     for recipe, starts, strides, times in runs:
         key = recipe, 0 if least is None else len(stages)
         if key not in bodies:

@@ -26,6 +26,7 @@ from .job import Built, Job
 from .opening import slides
 from .respell import respelt
 from .sweep import Sweep, Tile, nesting
+from .warp_rules import warped
 
 
 class UnfixedJob(Job):
@@ -46,8 +47,13 @@ class UnfixedJob(Job):
     ) -> tuple[FuncGraph, dict[CNode, RegionStrategy]]:
         """Nodes are expanded before they get sizes, which would otherwise be written into them.
         So is a mean outside all regions: one may still gather it."""
-        means = (node for node in self.source.cnodes() if isinstance(node.callee, Reduction))
-        graph, owners = respelt(self.source, dict.fromkeys(means) | dict(regions), lambda _: False)
+        graph, origin = warped(self.source)
+        chosen = {
+            new: regions.get(old)
+            for new, old in origin.items()
+            if old in regions or isinstance(old.callee, Reduction)
+        }
+        graph, owners = respelt(graph, chosen, lambda _: False)
         graph.attrs = self.source.attrs
         twin = worst_case(graph, self.context.largest_result, self.context.max_shape)
         pairs = ((*each.parameters, *each.cnodes()) for each in (twin, graph))
