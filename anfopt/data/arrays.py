@@ -108,7 +108,7 @@ def _widened(tensor: Any) -> Any:
 
 def _mapping(array: object) -> mmap.mmap | None:
     """That of a file, unless it is private: then its pages may hold the only copy of a change."""
-    if isinstance(array, np.memmap) and array.mode != "c":
+    if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
         return getattr(array, "_mmap", None)
     return None
 

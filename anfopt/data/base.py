@@ -25,8 +25,8 @@ Box: TypeAlias = tuple[slice, ...]
 
 MOST_BYTES = 1 << 50
 """Of any source, decoded."""
-MOST_AT_ONCE = 1 << 35
-"""Of what has to be decoded in one piece."""
+MOST_AT_ONCE = 1 << 37
+"""Of memory, to decode one chunk or a picture."""
 
 
 class Scale(NamedTuple):
@@ -64,7 +64,7 @@ class Windowed:
 
 
 class Source(Windowed):
-    """An array to read. A format implements `_read`, and keeps no cache of its own chunks."""
+    """An array to read. Only a format without windows keeps what it has decoded."""
 
     meta: Meta = Meta()
     assumed: tuple[str, ...] = ()
@@ -161,3 +161,8 @@ def pieces(box: Box, chunks: Shape) -> Iterator[tuple[Shape, Box, Box]]:
         along.append(found)
     for piece in product(*along):
         yield tuple(p[0] for p in piece), tuple(p[1] for p in piece), tuple(p[2] for p in piece)
+
+
+def shifted(part: Box, box: Box) -> Box:
+    """A part of `box`, in the indices of the whole."""
+    return tuple(slice(b.start + p.start, b.start + p.stop) for p, b in zip(part, box, strict=True))

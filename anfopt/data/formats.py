@@ -85,7 +85,17 @@ FORMATS = (
         order="XYZTC",
         needs="XY",
     ),
-    Format("PNG", "pictures", (".png",), "picture", ("uint8", "uint16"), "YXC", "YX", (1, 2, 3, 4)),
+    Format(
+        "PNG",
+        "pictures",
+        (".png",),
+        "picture",
+        ("uint8", "uint16"),
+        "YXC",
+        "YX",
+        (1, 2, 3, 4),
+        10**6,
+    ),
     Format(
         "JPEG", "pictures", (".jpg", ".jpeg"), "picture", ("uint8",), "YXC", "YX", (1, 3), 65500
     ),

@@ -26,7 +26,7 @@ class Reader(Source):
             raise ValueError(f"it is not a whole .npy file of numbers ({cause})") from error
         self.shape, self.dtype = mapped.shape, mapped.dtype.newbyteorder("=")
         self.chunks = (1,) * mapped.ndim
-        self._file = path.open("rb")
+        self._file = path.open("rb", buffering=0)
         fortran = not mapped.flags.c_contiguous
         self._raw = Raw(self._file, mapped.offset, self.shape, mapped.dtype, fortran=fortran)
 
@@ -44,7 +44,7 @@ class FileWriter(Writer):
         mode = "r" if layout.joining else "w+"
         start = np.lib.format.open_memmap(layout.path, mode, layout.dtype, layout.shape).offset
         self.chunks = (1,) * len(layout.shape)
-        self._file = layout.open("r+b")
+        self._file = layout.open("r+")
         self._raw = Raw(self._file, start, layout.shape, layout.dtype)
         if not layout.joining:
             self._raw.reserve()

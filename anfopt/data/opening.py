@@ -44,13 +44,13 @@ def _check_header(source: Source) -> None:
         raise ValueError(f"it holds {source.dtype}, which no model takes")
     if min(source.shape, default=0) < 0 or min(source.chunks, default=1) < 1:
         raise ValueError(f"its header declares the shape {source.shape}")
-    for shape, most, how in (
-        (source.shape, MOST_BYTES, "in all"),
-        (source.chunks, MOST_AT_ONCE, "in one piece"),
+    for size, most, how in (
+        (nbytes(source.shape, source.dtype), MOST_BYTES, "in all"),
+        (source.held_bytes, MOST_AT_ONCE, "to decode one piece"),
     ):
-        if nbytes(shape, source.dtype) > most:
+        if size > most:
             raise ValueError(
-                f"its header declares {shape} of {source.dtype} {how}, "
+                f"its header declares {source.shape}, which takes {format_size(size)} {how}, "
                 f"and the limit is {format_size(most)}"
             )
 

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
-from collections.abc import Iterator
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import product
-from typing import IO
 
 import numpy as np
 
-from .base import Array, Box, DType, Shape, extents, nbytes
+from .base import Array, Box, DType, Shape, extents, failing, nbytes
 
 BUFFER = 1 << 20
+DEFLATE_RATIO = 1032
+"""No Deflate stream expands more, so a header that needs more is wrong."""
 _CALL = 1 << 14
 """Reading this many bytes more costs as much as another call."""
 
 
 class Raw:
-    """It holds at most `BUFFER` bytes in a call."""
+    """`file` is unbuffered. It holds at most `BUFFER` bytes in a call."""
 
     def __init__(
-        self, file: IO[bytes], start: int, shape: Shape, dtype: DType, *, fortran: bool = False
+        self, file: io.RawIOBase, start: int, shape: Shape, dtype: DType, *, fortran: bool = False
     ) -> None:
         self._file, self._start, self._dtype, self._fortran = file, start, dtype, fortran
         self._shape = (1, *(shape[::-1] if fortran else shape))
         self._strides = [nbytes(self._shape[axis + 1 :], dtype) for axis in range(len(shape) + 1)]
+        self._lock = threading.Lock()
         self.end = start + nbytes(shape, dtype)
 
     def check_length(self) -> None:
@@ -34,8 +40,7 @@ class Raw:
 
     def reserve(self) -> None:
         """Have a full disk show before the work is done."""
-        self._file.flush()
-        os.ftruncate(self._file.fileno(), self.end)
+        self._file.truncate(self.end)
         if hasattr(os, "posix_fallocate") and self.end:
             os.posix_fallocate(self._file.fileno(), 0, self.end)
 
@@ -54,7 +59,7 @@ class Raw:
         for place, index in self._runs(box, axis):
             part = array[index]
             run = part if direct else np.empty((len(part), *inner), self._dtype)
-            read_into(self._file, run.data.cast("B"), place)
+            self._transfer(self._file.readinto, run, place)
             if not direct:
                 part[...] = run[(slice(None), *box[axis + 1 :])]
         return result
@@ -68,7 +73,7 @@ class Raw:
         )
         for place, index in self._runs(box, axis):
             run = np.ascontiguousarray(array[index], self._dtype)
-            write_at(self._file, run.data.cast("B"), place)
+            self._transfer(self._file.write, run, place)
 
     def _stored(self, box: Box, array: Array) -> tuple[Box, Array]:
         if self._fortran:
@@ -85,15 +90,42 @@ class Raw:
             for start in range(0, sizes[axis], most):
                 yield place + start * strides[axis], (*outer, slice(start, start + most))
 
+    def _transfer(self, call: Callable[[memoryview], int | None], run: Array, place: int) -> None:
+        left = run.data.cast("B")
+        with self._lock:
+            self._file.seek(place)
+            while left:
+                if not (count := call(left)):
+                    raise ValueError("it is cut short")
+                left = left[count:]
 
-def read_into(file: IO[bytes], buffer: memoryview, place: int) -> None:
-    while buffer:
-        if not (count := os.preadv(file.fileno(), [buffer], place)):
-            raise ValueError("it is cut short")
-        buffer, place = buffer[count:], place + count
 
+class Spool:
+    """A stream that can only be decoded forwards, in a nameless scratch file from its first use."""
 
-def write_at(file: IO[bytes], buffer: memoryview, place: int) -> None:
-    while buffer:
-        count = os.pwrite(file.fileno(), buffer, place)
-        buffer, place = buffer[count:], place + count
+    def __init__(self, blocks: Callable[[], Iterable[bytes]], shape: Shape, dtype: DType) -> None:
+        self._blocks, self._shape, self._dtype = blocks, shape, dtype
+        self._raw: Raw | None = None
+        self._lock, self._closing = threading.Lock(), ExitStack()
+
+    def read(self, box: Box) -> Array:
+        with self._lock:
+            self._raw = self._raw or self._filled()
+        return self._raw.read(box)
+
+    def _filled(self) -> Raw:
+        with ExitStack() as undo:
+            file = undo.enter_context(tempfile.TemporaryFile(buffering=0))
+            raw, size = Raw(file, 0, self._shape, self._dtype), 0
+            stream = Raw(file, 0, (raw.end,), np.dtype(np.uint8))
+            for block in self._blocks():  # to its end, where the checksum is
+                values = np.frombuffer(block, np.uint8)[: raw.end - size]
+                with failing(f"cannot decode into {tempfile.gettempdir()}, which TMPDIR sets"):
+                    stream.write((slice(size, size + len(values)),), values)
+                size += len(values)
+            raw.check_length()
+            self._closing = undo.pop_all()
+        return raw
+
+    def close(self) -> None:
+        self._closing.close()

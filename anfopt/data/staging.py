@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
+import io
 import os
+import re
 import shutil
 import stat
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO
 
+import filelock
+import numpy as np
 from attrs import frozen
 
 from ..errors import InputError
-from .base import Array, Box, DType, Shape, Sink, failing
+from .base import Array, Box, DType, Shape, Sink, extents, failing
 from .formats import is_zarr
 from .meta import Meta
 
@@ -37,7 +39,7 @@ class Stage:
         try:
             self._clear()
         except BaseException:
-            self._lock.close()
+            self._lock.release()
             raise
 
     @staticmethod
@@ -54,27 +56,22 @@ class Stage:
             raise InputError(f"cannot write {self._name}: it is not a regular file")
         if self._is_folder and not (target.is_dir() and _is_only_zarr(target)):
             raise InputError(
-                f"cannot write {self._name}: it exists, and holds more than one Zarr image. "
+                f"cannot write {self._name}: it exists, and is not just one Zarr array. "
                 "Remove it or choose another name"
             )
 
-    def _locked(self) -> ExitStack:
-        while True:
-            with ExitStack() as held:
-                self._folder.mkdir(mode=0o700, exist_ok=True)
-                found = self._folder.lstat()
-                if not stat.S_ISDIR(found.st_mode):
-                    raise InputError(f"cannot write {self._name}: {self._folder} is in the way")
-                self._folder.chmod(stat.S_IMODE(found.st_mode) & ~0o077)  # fails on another's
-                file = held.enter_context((self._folder / "lock").open("ab"))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(
-                        f"cannot write {self._name}: another run is writing it"
-                    ) from None
-                if os.fstat(file.fileno()).st_nlink:  # else its holder has just removed it
-                    return held.pop_all()
+    def _locked(self) -> filelock.BaseFileLock:
+        self._folder.mkdir(exist_ok=True)
+        found = self._folder.lstat()
+        if not stat.S_ISDIR(found.st_mode):
+            raise InputError(f"cannot write {self._name}: {self._folder} is in the way")
+        self._folder.chmod(stat.S_IMODE(found.st_mode) & ~0o077)  # fails on another user's
+        lock = filelock.FileLock(self._folder / "lock", thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"cannot write {self._name}: another run is writing it") from None
+        return lock
 
     def _clear(self) -> None:
         old = self._folder / "old"
@@ -98,19 +95,23 @@ class Stage:
     def close(self) -> None:
         try:
             self._clear()
-            (self._folder / "lock").unlink()
         finally:
-            self._lock.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+            with suppress(OSError):
+                (self._folder / "lock").unlink()
+            self._lock.release()
+        with suppress(OSError):  # the next run has begun
+            self._folder.rmdir()
 
 
 def _is_only_zarr(folder: Path) -> bool:
     """Whether it is empty, or an array or a one-level image with nothing else put into it."""
     names = {each.name for each in folder.iterdir()}
-    others = names - {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
-    inner = {name for name in others if is_zarr(folder / name)}
-    chunks = all(name == "c" or name.replace(".", "").isdigit() for name in others)
-    return not names or (is_zarr(folder) and chunks and inner <= {"0"} and "c" not in inner)
+    if not is_zarr(folder):
+        return not names
+    names -= {"zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"}
+    if names == {"0"} and is_zarr(folder / "0"):
+        return _is_only_zarr(folder / "0")
+    return all(re.fullmatch(r"c|(c\.)?[0-9.]+", n) and not is_zarr(folder / n) for n in names)
 
 
 def sync(path: Path) -> None:
@@ -139,8 +140,22 @@ class Layout:
     closing: ExitStack
     """Unwound when the sink ends, complete or not."""
 
-    def open(self, mode: str = "w+b") -> IO[bytes]:
-        return self.closing.enter_context(self.path.open(mode, buffering=0))
+    def open(self, mode: str = "w+") -> io.FileIO:
+        return self.closing.enter_context(io.FileIO(self.path, mode))
+
+    def scratch(self) -> io.FileIO:
+        """A file beside it, for what has to be encoded from front to back at the end."""
+        return self.closing.enter_context(io.FileIO(self.path.with_name("scratch"), "w+"))
+
+    def size(self, axis: str) -> int:
+        return dict(zip(self.axes or "", self.shape, strict=False)).get(axis, 1)
+
+    def spread(self, box: Box, array: Array, order: str) -> tuple[Box, Array]:
+        """Both with the axes `order`. Those that come or go have size 1."""
+        axes = self.axes or ""
+        kept = [axes.index(axis) for axis in order if axis in axes]
+        box = tuple(box[axes.index(axis)] if axis in axes else slice(0, 1) for axis in order)
+        return box, np.moveaxis(array, kept, range(len(kept))).reshape(extents(box))
 
 
 class Writer:
