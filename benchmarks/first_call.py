@@ -49,9 +49,10 @@ def _model(name: str, clock: Callable[[], float]) -> tuple[Any, float]:
     import torch._dynamo  # as the libraries below do
 
     start = clock()
-    import anfopt  # noqa: F401  (before the modules below would import it unseen)
+    import anfopt  # before the modules below would import it unseen
 
     imported = clock() - start
+    anfopt.__path__.append(str(Path(anfopt.__file__).parent.parent))  # the checkout's own passes
     torch.manual_seed(0)
     if MODELS[name][0] == "torchvision":
         import torchvision
