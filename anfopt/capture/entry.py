@@ -74,6 +74,7 @@ class Entry:
     def __init__(self, backend: Function, fullgraph: bool) -> None:
         name = f"anfopt_{next(_serial)}"
         code = self._code = call.__code__.replace(co_name=name, co_qualname=name)
+        self._verdict: Any = None
         hooks = Hooks()
         whole: Function = convert_frame.convert_frame_assert(backend)
         in_parts: Function = convert_frame.convert_frame(backend, hooks)
@@ -98,7 +99,6 @@ class Entry:
         context = eval_frame._optimize_catch_errors(convert, hooks)
         scope = {"__name__": __name__, "__builtins__": builtins}
         self._call: Function = context(types.FunctionType(code, scope, name))
-        self._verdict: Any = None
 
     def __call__(self, *args: Any) -> Any:
         """Dynamo gives up for good on code that it fails on. A bad input is no reason to."""

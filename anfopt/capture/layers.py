@@ -43,7 +43,7 @@ _CALL = nn.Module.__call__, nn.Module._call_impl
 def whole_layers() -> Iterator[None]:
     """Around dynamo's conversion of one frame, which holds its lock."""
     follow = UnspecializedNNModuleVariable.call_function
-    is_intact = functools.cache(_is_intact)
+    is_intact: Callable[[Any], bool] = functools.cache(_is_intact)
 
     def call(layer: Any, tx: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         kind = type(layer.value)

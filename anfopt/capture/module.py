@@ -124,7 +124,7 @@ class CompiledContainer(Compiled):
         return bool(self._original)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._original)
+        yield from self._original
 
     def __getitem__(self, key: Any) -> Any:
         return self._original[key]

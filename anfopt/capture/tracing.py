@@ -71,8 +71,9 @@ class Trace:
         check = self._conditions.checker() if self._conditions else None
         replay = _Replay(self._graph, check)
         given = {**self._numbers, **dict(zip(self._places, args, strict=True))}
-        for node in self._places if check else ():
-            check(node, given[node])
+        if check:
+            for node in self._places:
+                check(node, given[node])
         with replay.autocasts:
             values = replay.run(initial_env=given)
         assigned = {self._places.index(node): value for node, value in replay.assigned.items()}

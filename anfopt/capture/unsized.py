@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import fx
 from torch._dynamo import exc, utils
@@ -38,6 +38,7 @@ from .gradients import bar_backward
 from .tracing import SYMBOLIC
 
 _ARGUMENTS = ("L['args']", "L['kwargs']")
+_META = torch.device("meta")
 _TWINS = "anfopt_twins"
 _RANGES = [ValueRanges(least, int_oo) for least in (0, 1)]
 _PLACE, _SOURCE = SLoc(None, None), ConstantSource("twin")
@@ -54,7 +55,8 @@ def unsized() -> Iterator[None]:
     """Around dynamo's conversion of one frame, which holds its lock."""
     if forward_ad._current_level >= 0:
         raise NeedsSizes("only torch itself can run the graph")
-    to_fake, run_node = builder.wrap_to_fake_tensor_and_record, utils.run_node
+    to_fake: Callable[..., Any] = builder.wrap_to_fake_tensor_and_record
+    run_node: Callable[..., Any] = utils.run_node
     create_input = SubgraphTracer.create_graph_input
 
     def fake(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
@@ -95,7 +97,7 @@ def take_conditions(
     output: Any, graph: fx.GraphModule, examples: Sequence[Any]
 ) -> Conditions | None:
     """The guards on twins, which dynamo could not check; None if this capture has no twin."""
-    twins = vars(output).pop(_TWINS, None)
+    twins: _Twins | None = vars(output).pop(_TWINS, None)
     if twins is None:
         return None
     if output.random_calls:  # they are made before the graph can turn a call away
@@ -144,7 +146,7 @@ class _Twins:
 
     def _reads(self, value: Any) -> bool:
         numbers = numbers_of(value) if isinstance(value, torch.Tensor) else [value]
-        exprs = (n.node._expr for n in numbers if isinstance(n, SYMBOLIC))
+        exprs: Iterator[Any] = (n.node._expr for n in numbers if isinstance(n, SYMBOLIC))
         return any(not self._symbols.isdisjoint(expr.free_symbols) for expr in exprs)
 
     def result(self, call: Any, arguments: Any) -> Any:
@@ -190,7 +192,7 @@ class _Twins:
         offset = fixed.storage_offset() if is_input else self._symbol(fixed.storage_offset(), 0)
         with no_dispatch(), torch.inference_mode(False), torch._C._DisablePythonDispatcher():
             blank = torch.Tensor._make_wrapper_subclass(
-                _Blank, sizes, strides, offset, dtype=fixed.dtype, device="meta", storage_size=0
+                _Blank, sizes, strides, offset, dtype=fixed.dtype, device=_META, storage_size=0
             )
             with torch._C.DisableTorchFunction():
                 twin = FakeTensor(fixed.fake_mode, blank, fixed.fake_device)

@@ -54,7 +54,7 @@ class Fakes:
     def call(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         tensors: list[Any] = []
 
-        def kind(item: Any) -> Hashable:
+        def kind(item: Any) -> object:
             if not isinstance(item, torch.Tensor):
                 return type(item)
             tensors.append(item)
