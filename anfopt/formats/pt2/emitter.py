@@ -97,10 +97,15 @@ class ProgramNames:
 
 
 class Emitter:
-    """One graph. It shares `names` and `recipes` with the others of its program."""
+    """One graph. It shares `names` and `recipes` with the others of its program.
 
-    def __init__(self, names: ProgramNames, recipes: dict[object, Recipe]) -> None:
-        self.names, self.recipes = names, recipes
+    A `lean` program is written to take the least memory in stock torch.
+    """
+
+    def __init__(
+        self, names: ProgramNames, recipes: dict[object, Recipe], lean: bool = False
+    ) -> None:
+        self.names, self.recipes, self.lean = names, recipes, lean
         self.weights: dict[Weight, Ref] = {}
         tables = (f"{kind}_values" for kind in ("tensor", "sym_int", "sym_bool", "sym_float"))
         self.graph: Json = {"inputs": [], "outputs": [], "nodes": [], **{t: {} for t in tables}}
@@ -110,7 +115,7 @@ class Emitter:
         self, inputs: Iterable[Abstract], weights: Iterable[Weight]
     ) -> tuple[Emitter, list[Any]]:
         """The emitter of a subgraph that takes `inputs` and then `weights`, and those inputs."""
-        inner = Emitter(self.names, self.recipes)
+        inner = Emitter(self.names, self.recipes, self.lean)
         values = [inner.placeholder(abstract) for abstract in inputs]
         inner.weights = {weight: inner.placeholder(weight.abstract) for weight in weights}
         return inner, values

@@ -11,8 +11,10 @@ from ...ops import Foreign, Loop, Op
 from ...ops.evaluate import lowering
 from ...ops.foreign import Operand, mapped
 from ...ops.portable import Portable
+from ...target.cost import has_convolution_kernels
 from ..walking import translated
 from .emitter import Emitter, Ref, Subgraph
+from .filling import encode_filling
 from .loops import encode_loop
 from .tracing import recipe
 
@@ -27,7 +29,8 @@ def _node(out: Emitter, node: CNode, args: list[Any]) -> Any:
     if isinstance(op, FuncGraph):
         return inline(out, op, args)
     if isinstance(op, Loop):
-        return encode_loop(out, op, args, inline)
+        fixed = type(op) is Loop and all(result.is_static for result in op.results)
+        return (encode_loop if fixed and not out.lean else encode_filling)(out, op, args, inline)
     if not isinstance(op, Op):
         return lowering(op)(*args)
     try:
@@ -70,6 +73,23 @@ def _primitive(out: Emitter, op: Op, operands: list[Any], result: Abstract) -> A
     for step in steps:
         many = isinstance(step.result, AbstractTuple)
         abstract = result if not many and output == Operand(len(values)) else step.result
-        made = out.call(step.domain, step.name, *step.arguments(values), abstract)
+        name, (args, kwargs) = step.name, step.arguments(values)
+        if out.lean and name == "conv3d.default" and has_convolution_kernels(args[0].tensor.dtype):
+            name, args = "mkldnn_convolution.default", _for_onednn(*args)
+        made = out.call(step.domain, name, args, kwargs, abstract)
         values += made if many else [made]
     return mapped(output, lambda item: values[item.index])
+
+
+def _for_onednn(
+    x: Ref,
+    weight: Ref,
+    bias: Ref | None = None,
+    stride: Sequence[int] = (1, 1, 1),
+    padding: Sequence[int] = (0, 0, 0),
+    dilation: Sequence[int] = (1, 1, 1),
+    groups: int = 1,
+) -> list[Any]:
+    """Torch takes a thin strip of a volume for a small input, and unfolds it into columns: 27
+    copies of it, as a rule. These are the arguments that name oneDNN's kernel instead."""
+    return [x, weight, bias, padding, stride, dilation, groups]

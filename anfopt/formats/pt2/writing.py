@@ -17,6 +17,7 @@ from ...signature import structure
 from ...signature.model import Signature, example_shapes
 from ...support.files import Check, replacing
 from ...support.names import Names, identifier
+from ...target.plain import is_for_plain
 from . import archive, embedded
 from .emitter import Emitter, ProgramNames, argument
 from .encode import inline
@@ -55,7 +56,7 @@ def _identifiers(names: Iterable[str], reserved: Iterable[str] = ()) -> list[str
 def _model(graph: FuncGraph, signature: Signature, stored: dict[Weight, str]) -> Json:
     inputs = _identifiers(parameter.name for parameter in graph.parameters)
     names = ProgramNames(inputs, signature.hints)
-    out = Emitter(names, {})
+    out = Emitter(names, {}, lean=is_for_plain(graph))
     specs: list[Json] = []
     for weight, name in stored.items():
         ref = out.weights[weight] = out.placeholder(weight.abstract, names.fresh("weight"))
