@@ -132,6 +132,8 @@ def step_peak(node: CNode, loop: Loop, target: Target) -> Peak:
         assert body is not None
         kept = len(body.parameters) - len(windows)
         size, inner = _body_peak(body, kept, target) or (0, node)
+        if target.is_lean:  # `while_loop` holds the rows that its first and this step were given
+            size += 2 * sum(rows.abstract.nbytes for rows in body.parameters[:kept])
         if target.has_own_memory and not holds_loop(body):
             # Windows may come from the host, and strips wait for their copy to it.
             pairs = zip(windows, body.parameters[kept:], strict=True)
@@ -253,8 +255,8 @@ class _Buffers:
                 home = target.on(CPU.device if index in loop.host else None)
                 self.hold(item, home.device, target.stored(item.abstract.nbytes, returned))
         step = step_bytes(node, loop, target)
-        # Plain torch stacks the strips, reorders the stack, and then joins the stages.
-        return max(step, 2 * node.abstract.nbytes) if target.is_plain else step
+        # A stack of strips is reordered, and then the stages are joined.
+        return max(step, 2 * node.abstract.nbytes) if target.stacks_strips else step
 
     def _composite(self, node: CNode, fusion: Fusion, target: Target) -> int:
         size = sum(target.cost.footprint(output.abstract.nbytes) for output in fusion.outputs)

@@ -9,18 +9,19 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode, as_tensor
+from ..ir import Abstract, AbstractScalar, AbstractTensor, AbstractTuple, AnfNode, CNode, as_tensor
 from ..ir.errors import ModelError
 from ..ir.size import may_be_zero, product
 from .base import Inputs, Op, Piece, Refusal, passed_through, require, tensors
 from .cast import cast
 from .foreign import Foreign
 from .layout import Slice
+from .measures import aten_size
 from .pointwise import Pointwise, pointwise
 from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
 from .reshape import reshaped
 from .source import AtenCall, OnnxCall, SourceCall
-from .writer import OnnxWriter, Value
+from .writer import AtenWriter, OnnxWriter, Value
 
 _ATEN_NAMES = {
     "ReduceMean": "mean.dim",
@@ -159,6 +160,12 @@ class Tally(Reduction):
         count = math.prod(x.shape[axis] for axis in self.axes)
         return torch.stack([torch.ones_like(total) * count, total], -1)
 
+    def to_aten(self, out: AtenWriter, result: AbstractTensor, x: Any) -> Any:
+        each, how = AbstractTensor(result.dtype, result.dims[:-1]), {"dtype": result.dtype}
+        total = out.call("aten", "sum.dim_IntList", (x, self.axes, True), how, each)
+        parts = [_aten_counts(out, x, self.axes, total), total]
+        return out.call("aten", "stack.default", (parts, -1), {}, result)
+
     def partial(self, x: AbstractTensor) -> tuple[Reduction, Op]:
         return self, Reduce(self.axes)
 
@@ -207,6 +214,16 @@ class Moments(Reduction):
         wide = x.to(accumulator(x.dtype))
         variance, mean = torch.var_mean(wide, self.axes, correction=0, keepdim=True)
         return torch.stack([torch.full_like(mean, count), mean, variance * count], -1)
+
+    def to_aten(self, out: AtenWriter, result: AbstractTensor, x: Any) -> Any:
+        each = AbstractTensor(result.dtype, result.dims[:-1])
+        widened = AbstractTensor(result.dtype, x.abstract.dims)
+        wide = out.call("aten", "to.dtype", (x, result.dtype), {}, widened)
+        how, pair = {"correction": 0, "keepdim": True}, AbstractTuple((each, each))
+        variance, mean = out.call("aten", "var_mean.correction", (wide, self.axes), how, pair)
+        counts = _aten_counts(out, x, self.axes, mean)
+        squares = out.call("aten", "mul.Tensor", (variance, counts), {}, each)
+        return out.call("aten", "stack.default", ([counts, mean, squares], -1), {}, result)
 
     def partial(self, x: AbstractTensor) -> tuple[Reduction, Op]:
         return self, MergeMoments(self.axes)
@@ -323,6 +340,15 @@ def _counts(out: OnnxWriter, x: Value, axes: Sequence[int], like: Value) -> Valu
             count = out.op("Mul", count, out.cast(out.size(x, axis), like.dtype))
     shape = [1 if axis in axes else n for axis, n in enumerate(dims)]
     return out.op("Expand", count, shape if x.tensor.is_static else out.shape(like))
+
+
+def _aten_counts(out: AtenWriter, x: Any, axes: Sequence[int], like: Any) -> Any:
+    """The same in a torch program."""
+    count: Any = math.prod(n for a in axes if isinstance(n := x.abstract.dims[a], int))
+    for size in (aten_size(out, x, axis) for axis in axes):
+        if not isinstance(size, int):
+            count = out.call("operator", "mul", (size, count), {}, AbstractScalar("int"))
+    return out.call("aten", "full_like.default", (like, count), {}, like.abstract)
 
 
 def merged(out: OnnxWriter, x: Value, last: int, axes: Sequence[int]) -> list[Value]:

@@ -20,6 +20,7 @@ from ..report.regions import timeline
 from ..strategy.model import Strategy
 from ..support.sizes import budget_for
 from ..target import Target
+from ..target.plain import is_for_plain, mark_for_plain
 from .arguments import unfixed_inputs, with_shapes
 from .result import Result
 from .running import PLANNER, run_passes
@@ -31,6 +32,8 @@ def optimized(source: FuncGraph, pipeline: Sequence[Pass], context: PassContext)
     largest = with_shapes(source, context.max_shape)
     with explaining(largest, context):
         graph = run_passes(source, pipeline, context)
+    if context.target.is_plain:
+        mark_for_plain(graph)
     return reported(source, graph, largest, with_shapes(graph, context.max_shape), context)
 
 
@@ -107,7 +110,8 @@ def summarize(
     except BudgetError as error:
         return Summary(nodes, weights, None, None, None, unbounded=error.node)
     target = target or Target.of(graph)
-    own = Target(target.device, "plain") if target.is_tuned else target
+    stock = Target(target.device, "plain", stacks_strips=not is_for_plain(graph))
+    own = stock if target.is_tuned else target
     plain = timeline(graph, own)
     fast = timeline(graph, Target(target.device), mapped_outputs)
     each = dict(sorted((step.device, step.memory) for step in fast))  # the largest comes last
@@ -120,7 +124,7 @@ def summarize(
 def _require_within_budget(graph: FuncGraph, context: PassContext) -> None:
     """The planner has seen to it, unless other passes ran after that."""
     graph = worst_case(graph, context.largest_result)
-    found = peaks(graph, Target(context.device), context.mapped_outputs)
+    found = peaks(graph, context.target, context.mapped_outputs)
     for device, (size, node) in sorted(found.items(), key=lambda item: -item[1].size):
         if size > (context.max_memory or size):
             raise BudgetError(

@@ -20,7 +20,7 @@ def explain(source: FuncGraph, result: FuncGraph | None, context: PassContext) -
     """Add the nodes, regions and outputs to the context's report. None is for no result."""
     report = context.report
     report.model, report.budget = source.name, context.max_memory
-    report.runtime = "torch" if context.target.is_tuned else "onnxruntime"
+    report.runtime = context.target.runtime
     report.nodes = nodes_of(source, result, context)
     names = {node.name for node in report.nodes}
     report.before, report.after = (_linked(each, names) for each in (report.before, report.after))

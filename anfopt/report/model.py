@@ -206,8 +206,8 @@ class Report:
     """The work that the planner took out by merging operators."""
     model: str = ""
     """The name of the source's file, or else of its graph."""
-    runtime: Literal["torch", "onnxruntime"] = "torch"
-    """The saved file's own runtime."""
+    runtime: Literal["torch", "onnxruntime", "plain"] = "torch"
+    """What the plan and the budget are for."""
     failure: Failure | None = None
     regions: list[Region] = attrs.field(factory=list, repr=False)
     outputs: list[Output] = attrs.field(factory=list, repr=False)

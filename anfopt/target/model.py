@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast, get_args
 
 import attrs
 
@@ -15,6 +15,8 @@ from .devices import is_gpu, rank_of
 Runtime: TypeAlias = Literal["torch", "onnxruntime", "plain"]
 """The tuned runtime, ONNX Runtime, or torch's own operators one after the other."""
 
+TITLES = {"torch": "the tuned runtime", "onnxruntime": "ONNX Runtime", "plain": "plain torch"}
+
 
 @attrs.frozen
 class Target:
@@ -23,6 +25,9 @@ class Target:
     device: str = "cpu"
     runtime: Runtime = "torch"
     cost: costs.CostModel = attrs.field()
+    stacks_strips: bool = False
+    """Whether loops stack their strips and then join them, as plain torch does in a file that was
+    not planned for it."""
 
     @cost.default
     def _cost(self) -> costs.CostModel:
@@ -35,9 +40,11 @@ class Target:
         """By default, a graph from an ONNX file is meant for ONNX Runtime, on the CPU."""
         if runtime is None:
             runtime = "onnxruntime" if "onnx" in graph.attrs and device == "cpu" else "torch"
-        if runtime not in ("torch", "onnxruntime"):
-            raise InputError(f"runtime must be 'torch' or 'onnxruntime', not {runtime!r}")
-        return cls(device, "torch" if runtime == "torch" else "onnxruntime")
+        if runtime not in get_args(Runtime):
+            raise InputError(f"runtime must be 'torch', 'onnxruntime' or 'plain', not {runtime!r}")
+        if runtime == "plain" and device != "cpu":
+            raise InputError(f"plain torch runs a saved .pt2 on the CPU, not on {device}")
+        return cls(device, cast(Runtime, runtime))
 
     def typical(self) -> Target:
         """With the rates of its kind of device, whichever one this machine has."""
@@ -51,14 +58,24 @@ class Target:
         return Target(str(device), self.runtime)
 
     @property
+    def title(self) -> str:
+        """The runtime's name in a sentence."""
+        return TITLES[self.runtime]
+
+    @property
     def is_tuned(self) -> bool:
         """Whether loops write strips straight into their results, and composites are kernels."""
         return self.runtime == "torch"
 
     @property
     def is_plain(self) -> bool:
-        """Whether no buffer is ever overwritten, and the strips of a loop are stacked."""
+        """Whether every operator allocates its result, and no buffer is overwritten."""
         return self.runtime == "plain"
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether it is plain torch, and the file is written to take the least memory there."""
+        return self.is_plain and not self.stacks_strips and not is_gpu(self.device)
 
     @property
     def has_own_memory(self) -> bool:
@@ -120,4 +137,5 @@ class Target:
 
 
 CPU = Target()
-PLAIN_TORCH = Target(runtime="plain")
+PLAIN_TORCH = Target(runtime="plain", stacks_strips=True)
+"""For a file that may not have been planned for it."""

@@ -129,7 +129,8 @@ class _Tuner:
                 raise _Unfit(f"a call takes {self.pace:.0f} s")
             return outputs
 
-        in_onnx_runtime, devices = not self.context.target.is_tuned, frozenset(self.devices)
+        in_onnx_runtime = self.context.target.runtime == "onnxruntime"
+        devices = frozenset(self.devices)
         source = Source(self.default.source, _DEFAULT, paced, in_onnx_runtime, devices)
         self.reference = next(references(source))
         self.inputs = self._placed(self.reference.sample.inputs)
@@ -183,7 +184,8 @@ class _Tuner:
     def _runner(self, result: Result) -> Runner:
         if self.context.target.is_tuned:
             return tuned_runner(result.graph, self.context.device)
-        path = self.folder / f"{len(self.seen)}.onnx"
+        suffix = ".pt2" if self.context.target.is_plain else ".onnx"
+        path = self.folder / f"{len(self.seen)}{suffix}"
         formats.save(result.graph, path)
         return formats.source_runner(path)
 

@@ -240,6 +240,8 @@ class SweepEstimate:
         joined = largest if cut.halos or self.target.writes_to_places else 0
         working = (self.strip_live + joined) * cut.tallest + cut.kept
         memory = self.cost.footprint(working * cut.width, largest * cut.width * cut.tallest)
+        if self.target.is_lean:  # it holds the rows of two earlier steps as well
+            memory += int(2 * cut.kept * cut.width)
         if len(tile) > 1 and not self.target.is_tuned:  # a band's results are made, then joined
             memory += self.target.stored(int(self.results * cut.width))
         return memory

@@ -10,6 +10,7 @@ from ...target import CPU, Target
 from ...target.cost import has_convolution_kernels
 from ..storage import allocates, is_constant, is_contiguous
 from .opaque import opaque_scratch
+from .plain import plain_scratch
 
 
 def scratch_bytes(node: CNode, target: Target = CPU) -> int:
@@ -20,5 +21,7 @@ def scratch_bytes(node: CNode, target: Target = CPU) -> int:
     if target.writes_to_places and isinstance(op, Moments):  # in one pass, once it is widened
         x = node.args[0].tensor
         return widened([x]) if x.dtype.itemsize < 4 else 0
+    if target.is_lean and (found := plain_scratch(node)) is not None:
+        return found
     facts = target.is_tuned, target.packs_weights, target.fuses_attention, has_convolution_kernels
     return op.scratch_at(Site(node, *facts, allocates, is_contiguous, is_constant))

@@ -8,7 +8,7 @@ if (byId("charts")) {
   const onnx = report.runtime === "onnxruntime";
   const plain = onnx ? "under ONNX Runtime" : "under plain torch";
   const runtimes = { plain, tuned: "on the tuned runtime" };
-  const [usual, other] = onnx ? ["plain", "tuned"] : ["tuned", "plain"];
+  const [usual, other] = report.runtime === "torch" ? ["tuned", "plain"] : ["plain", "tuned"];
 
   const series = [usual, other].flatMap((runtime) =>
     [["Source", report.before, "source"], ["Result", report.after, "accent"]].flatMap(([who, summary, colour]) => {
