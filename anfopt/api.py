@@ -67,7 +67,8 @@ def optimize(
     and the budget then holds up to those sizes.
     `passes` replaces the default pipeline; each is a Pass or `NAME[:KEY=VALUE,...]`, which may be
     defined in one of the Python files `plugins`. `runtime` is what the plan and the budget
-    are for, "torch" or "onnxruntime"; the default follows the format that the graph came from.
+    are for: "torch", the tuned runtime; "onnxruntime"; or "plain", the saved `.pt2` under stock
+    torch. The default follows the format that the graph came from.
     `tune` times a few plans and kernels on `device`, which must then be present, and keeps the
     fastest.
     """
@@ -120,6 +121,7 @@ def plan(
     device: str | torch.device | None = None,
     shape: Shapes | None = None,
     max_shape: MaxShape | None = None,
+    runtime: str | None = None,
     tune: bool = False,
 ) -> Strategy:
     """All that `optimize` chooses, as a strategy that gives the same graph with no budget."""
@@ -130,6 +132,7 @@ def plan(
         device=device,
         shape=shape,
         max_shape=max_shape,
+        runtime=runtime,
         tune=tune,
     )
     require_bounded(result.source, result.max_shape, "a plan")

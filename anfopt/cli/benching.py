@@ -28,7 +28,8 @@ from ..signature.model import example_inputs
 from ..support.host import available_memory
 from ..support.sizes import format_flops, format_size
 from ..target.machine import require_present
-from .optimizing import print_report
+from ..target.model import TITLES
+from .optimizing import SUFFIXES, print_report
 from .options import Plan
 from .terminal import progress, say, table
 from .verifying import same_inputs
@@ -52,15 +53,17 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
             *(_fixed(path, shape, max_shape, trust) for path in models), strict=True
         )
         planned, devices = {}, {name for graph in graphs for name in devices_of(graph, device)}
-        if plan.strategy is not None or plan.max_memory is not None or plan.tune:
+        runtime = plan.runtime or "torch"
+        rerun = tuned_file if runtime == "torch" else plain_file
+        if plan.strategy is not None or plan.max_memory is not None or plan.tune or plan.runtime:
             for number, (path, graph) in enumerate(zip(models, graphs, strict=True)):
                 step(f"{plan.activity} {path}")
-                result = optimize(graph, runtime="torch", **keywords)
+                result = optimize(graph, runtime=runtime, **keywords)
                 notes += (
                     f"{path}: {d.detail}" for d in result.report.refusals if d.pass_name == "tune"
                 )
                 devices |= devices_of(result.graph, device)
-                planned[path] = Path(folder, f"optimized{number}.anf")
+                planned[path] = Path(folder, f"optimized{number}{SUFFIXES.get(runtime, '.anf')}")
                 formats.save(result.graph, planned[path])
         step("Measuring the matmul rate")
         rate = matmul_rate(device)
@@ -78,18 +81,13 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
             obstacle = torch_obstacle(graph)
             if obstacle:
                 notes.append(f"{path} was not measured on the tuned runtime: {obstacle}")
-            for name, engine in (
-                (own_runtime(path, device), functools.partial(plain_file, path, trust=trust)),
-                (
-                    "the tuned runtime",
-                    functools.partial(tuned_file, path, shape=sizes, trust=trust),
-                ),
-                *(
-                    [("the tuned runtime, optimized", functools.partial(tuned_file, planned[path]))]
-                    if planned
-                    else []
-                ),
-            )[: 1 if obstacle else None]:
+            engines = {own_runtime(path, device): functools.partial(plain_file, path, trust=trust)}
+            if not obstacle:
+                tuned = functools.partial(tuned_file, path, shape=sizes, trust=trust)
+                engines["the tuned runtime"] = tuned
+            if planned and (not obstacle or runtime == "onnxruntime"):
+                engines[f"{TITLES[runtime]}, optimized"] = functools.partial(rerun, planned[path])
+            for name, engine in engines.items():
                 step(f"Measuring {path} on {name}")
                 got = measure(Job(str(path), engine, inputs, device, keep=outputs))
                 if first in baselines:

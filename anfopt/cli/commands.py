@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 import typer
 
 from ..support.collector import importing_torch
@@ -117,6 +118,12 @@ def run(
     or under torchrun, it is always planned, and each rank computes its own rows.
     """
     files, launched = inputs or (), "TORCHELASTIC_RUN_ID" in os.environ
+    if plan.runtime not in (None, "torch"):
+        raise typer.BadParameter(
+            f"`run` uses the tuned runtime; `optimize` writes a file for {plan.runtime}",
+            param_hint="--runtime",
+        )
+    plan = attrs.evolve(plan, runtime=None)
     if ranks and launched:
         raise typer.BadParameter("torchrun has already started the ranks", param_hint="--ranks")
     if (ranks or launched) and plan.tune:
@@ -177,7 +184,7 @@ def bench(
 ) -> None:
     """Measure time, memory and error, plain and on the tuned runtime.
 
-    With --strategy, --max-memory or --tune, each model is also optimized and measured again.
+    With --strategy, --max-memory, --runtime or --tune, each is also optimized and measured again.
     """
     from .benching import bench_files
 

@@ -21,6 +21,7 @@ from ..pipeline.plugins import source
 from ..report.model import Check, Decision, Report
 from ..report.writing import REPORT_SUFFIXES, save_report
 from ..support.sizes import format_flops, format_size
+from ..target.model import TITLES
 from .inputs import given_sample
 from .options import Plan
 from .paths import require_writable, restored_on_failure
@@ -31,7 +32,8 @@ _LISTED = 6
 
 _ADVICE = "--input checks on your own data, and --no-verify writes the result unchecked."
 
-_RUNTIMES = {".onnx": "onnxruntime"}
+SUFFIXES = {"onnxruntime": ".onnx", "plain": ".pt2"}
+"""The one format that each runs. The tuned runtime runs them all."""
 
 _FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
     "nodes": ("nodes", str),
@@ -57,6 +59,7 @@ def optimize_file(
 ) -> None:
     keywords = plan.keywords()
     require_writable(output, (".pt2", ".onnx", ".anf"))
+    runtime = _runtime_for(output, plan.runtime)
     formats.require_packages(output)
     if report_path:
         require_writable(report_path, REPORT_SUFFIXES)
@@ -77,7 +80,6 @@ def optimize_file(
         graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
         given = stack.enter_context(given_sample(graph, inputs))
         step(plan.activity)
-        runtime = _RUNTIMES.get(output.suffix.lower(), "torch")
         try:
             result = optimize(graph, passes=passes, plugins=plugins, runtime=runtime, **keywords)
         except BudgetError as error:
@@ -128,6 +130,17 @@ def optimize_file(
     say(f"Wrote {output} and {report_path}" if report_path else f"Wrote {output}")
 
 
+def _runtime_for(output: Path, asked: str | None) -> str:
+    suffix = output.suffix.lower()
+    runtime = asked or ("onnxruntime" if suffix == ".onnx" else "torch")
+    if SUFFIXES.get(runtime, suffix) != suffix:
+        raise InputError(
+            f"--runtime {runtime}: {TITLES[runtime]} cannot run {output}; "
+            f"write a {SUFFIXES[runtime]} file"
+        )
+    return runtime
+
+
 def _require_one_process(graph: FuncGraph) -> None:
     if any(isinstance(node.callee, Collective) for node in communicating_nodes(graph)):
         raise NotComparedError("it needs ranks to run")
@@ -162,7 +175,7 @@ def print_report(report: Report) -> None:
     if (extra := report.recomputed_flops) is not None and report.before.flops:
         rows.append(["recomputed work", "", f"{extra / report.before.flops:.1%}"])
     table(["", "before", "after"], rows)
-    _print_peaks(report, "on the tuned runtime" if tuned else "under ONNX Runtime")
+    _print_peaks(report, f"{'on' if tuned else 'under'} {TITLES[report.runtime]}")
     say()
     _print_decisions([d for d in report.decisions if d.outcome != "refused"])
     if not report.decisions:

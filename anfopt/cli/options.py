@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import attrs
 import typer
@@ -60,6 +60,13 @@ class Plan:
             help="Leave an input dynamic, and hold the budget up to this shape. Repeatable.",
         ),
     ] = None
+    runtime: Annotated[
+        Literal["torch", "onnxruntime", "plain"] | None,
+        typer.Option(
+            help="What the plan and the budget are for: the tuned runtime, ONNX Runtime, or a "
+            "saved .pt2 under stock torch."
+        ),
+    ] = None
     tune: Annotated[
         bool,
         typer.Option("--tune", help="Time a few plans and kernels here, and keep the fastest."),
@@ -70,7 +77,8 @@ class Plan:
         return "Planning and timing" if self.tune else "Planning"
 
     def keywords(self) -> dict[str, Any]:
-        return attrs.asdict(self) | {
+        """All but the runtime, whose default depends on the command."""
+        return attrs.asdict(self, filter=lambda field, _: field.name != "runtime") | {
             "shape": assignments("--shape", self.shape),
             "max_shape": assignments("--max-shape", self.max_shape, unnamed=True),
         }

@@ -27,7 +27,7 @@ def plan_file(model: Path, output: Path, plan: Plan, *, trust: bool) -> None:
         step(f"Reading {model}")
         graph = formats.load(model, trust=trust)
         step(plan.activity)
-        result = optimize(graph, **keywords)
+        result = optimize(graph, runtime=plan.runtime, **keywords)
         require_bounded(result.source, result.max_shape, f"a plan for {model}")
     header = _header(model, result, plan)
     with replacing(output) as temporary:
@@ -43,6 +43,7 @@ def _header(model: Path, result: Result, plan: Plan) -> str:
     memory = report.after.memory_tuned if report.runtime == "torch" else report.after.memory_plain
     budget = f"a budget of {format_size(report.budget)}" if report.budget else "no budget"
     sizes = "--max-shape" if result.max_shape else "--shape"
+    flags = "--runtime, --device" if plan.runtime else "--device"
     lines = [
         f"The {'tuned ' * plan.tune}plan for {json.dumps(model.name)} on {device}, with {budget}.",
         *(
@@ -51,6 +52,6 @@ def _header(model: Path, result: Result, plan: Plan) -> str:
             if isinstance(p.abstract, AbstractTensor)
         ),
         f"Predicted working memory: {format_size(memory)}, on {report.runtime}.",
-        f"Apply it with --strategy, and the same --device and {sizes}.",
+        f"Apply it with --strategy, and the same {flags} and {sizes}.",
     ]
     return "".join(f"# {line}\n" for line in lines)

@@ -89,16 +89,15 @@ def cases(draw):
 
 @settings(max_examples=settings().max_examples // 2)
 @given(cases(), st.randoms(use_true_random=False))
-def test_a_graph_planned_once_is_right_at_every_size(tmp_path_factory, case, random):
+@pytest.mark.parametrize(("runtime", "name"), [("onnxruntime", "m.onnx"), ("plain", "m.pt2")])
+def test_a_graph_planned_once_is_right_at_every_size(runtime, name, tmp_path_factory, case, random):
     graph, largest, dynamic, strategy = case
     note(to_text(graph))
     max_shape = {p.name: largest for p in graph.parameters}
-    planned = anfopt.optimize(
-        graph, strategy=strategy, max_shape=max_shape, runtime="onnxruntime"
-    ).graph
+    planned = anfopt.optimize(graph, strategy=strategy, max_shape=max_shape, runtime=runtime).graph
     event(f"open loops: {bool(open_loops(planned))}")
     verify(planned)
-    path = tmp_path_factory.mktemp("any") / "m.onnx"
+    path = tmp_path_factory.mktemp("any") / name
     anfopt.save(planned, path)
     stock = source_runner(path)
 
