@@ -131,7 +131,7 @@ def _typed_steps(
         if stage.body not in steps:
             body = graph_of(bodies[stage.body])
             assert body is not None
-            steps[stage.body] = _retyped(body, [*kept, *loop.windows_of(stage, sources)])
+            steps[stage.body] = retyped(body, [*kept, *loop.windows_of(stage, sources)])
         made = items_of(steps[stage.body].output.abstract)
         for index, strip in zip(stage.writes, made, strict=False):
             strips[index].append((as_tensor(strip), stage.count))
@@ -149,7 +149,8 @@ def _typed_steps(
     return steps, tuple(results)
 
 
-def _retyped(body: FuncGraph, inputs: Sequence[Abstract]) -> FuncGraph:
+def retyped(body: FuncGraph, inputs: Sequence[Abstract]) -> FuncGraph:
+    """A step anew, for operands of these types."""
     require(len(inputs) == len(body.parameters), f"{body.name!r} takes other operands")
     parameters = [Parameter(p.name, a) for p, a in zip(body.parameters, inputs, strict=True)]
     new: dict[AnfNode, AnfNode] = dict(zip(body.parameters, parameters, strict=True))

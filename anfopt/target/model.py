@@ -132,7 +132,10 @@ class Target:
         """The resident memory that a loop's result takes, while it is made and after.
 
         ONNX Runtime holds the strips until they are joined, and copies a result that it keeps.
+        Nothing trims the heap under plain torch, so a freed result leaves its gap there.
         """
+        if self.is_lean and not returned:
+            return self.cost.footprint(size)
         return size * (2 if returned else 3) if self.runtime == "onnxruntime" else size
 
 

@@ -30,6 +30,7 @@ from .schema import CPU, DTYPE_CODES, ENUMS, KEYWORD, POSITIONAL, Json, target_o
 from .tracing import STAND_INS, Recipe
 
 _TORCH_SYMBOL = re.compile(r"(s|u|zf|zuf)\d+")
+_STAND_IN = 2
 
 
 @attrs.frozen
@@ -110,12 +111,18 @@ class Emitter:
         tables = (f"{kind}_values" for kind in ("tensor", "sym_int", "sym_bool", "sym_float"))
         self.graph: Json = {"inputs": [], "outputs": [], "nodes": [], **{t: {} for t in tables}}
         self._metas: dict[Abstract, Json] = {}
+        self._stands_in = False
 
     def nested(
-        self, inputs: Iterable[Abstract], weights: Iterable[Weight]
+        self, inputs: Iterable[Abstract], weights: Iterable[Weight], stand_ins: bool = False
     ) -> tuple[Emitter, list[Any]]:
-        """The emitter of a subgraph that takes `inputs` and then `weights`, and those inputs."""
+        """The emitter of a subgraph that takes `inputs` and then `weights`, and those inputs.
+
+        With `stand_ins`, its tables give a number for each dynamic size. Torch runs a graph without
+        them, and takes many times longer to load symbols.
+        """
         inner = Emitter(self.names, self.recipes, self.lean)
+        inner._stands_in = stand_ins or self._stands_in
         values = [inner.placeholder(abstract) for abstract in inputs]
         inner.weights = {weight: inner.placeholder(weight.abstract) for weight in weights}
         return inner, values
@@ -132,7 +139,9 @@ class Emitter:
             return None
         name = name or self.names.fresh(stem)
         if isinstance(abstract, AbstractScalar):
-            symbol = abstract.symbol or self.names.fresh("unknown")
+            symbol: int | str = abstract.symbol or self.names.fresh("unknown")
+            if self._stands_in and abstract.kind == "int":
+                symbol = _STAND_IN
             self.graph[f"sym_{abstract.kind}_values"][name] = self.names.size(symbol, abstract.kind)
         else:
             if abstract not in self._metas or None in abstract.dims:
@@ -141,7 +150,10 @@ class Emitter:
         return Ref(name, abstract)
 
     def _meta(self, tensor: AbstractTensor) -> Json:
-        dims = [self.names.known(dim) for dim in tensor.dims]
+        dims = [
+            _STAND_IN if self._stands_in and not isinstance(dim, int) else self.names.known(dim)
+            for dim in tensor.dims
+        ]
         strides: list[int | str] = []
         for axis in range(len(dims)):
             count = math.prod(max(n, 1) for n in dims[axis + 1 :] if isinstance(n, int))

@@ -6,6 +6,7 @@ differentiate nor trace it.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,17 +14,21 @@ from typing import Any
 import attrs
 import torch
 
-from ...ir import AbstractScalar, AbstractTensor, AbstractTuple, FuncGraph, as_tensor, items_of
+from ...ir import AbstractScalar, AbstractTensor, AbstractTuple, FuncGraph, IRError, Size, as_tensor, items_of
+from ...ir.size import evaluated
+from ...ir.symbolic import symbols_in
 from ...ops import Loop, OpenLoop, Stage, Window
 from ...ops.foreign import Literal
-from ...ops.measures import aten_size
+from ...ops.measures import aten_arithmetic, aten_size
+from ...ops.open_loop import retyped
 from .emitter import Emitter, Ref, Subgraph
-from .loops import LONGEST_UNROLLED, Inline
+from .loops import Inline
 
 Number = int | Ref
 """An integer that is known, or computed when the file runs."""
 
 _HOST = {"device": Literal("device", "cpu")}
+_REST = "rest_of_source_"
 _COUNT = AbstractTensor(torch.int64, ())
 
 
@@ -33,6 +38,9 @@ def encode_filling(out: Emitter, loop: Loop, args: Sequence[Any], inline: Inline
         return _either(out, loop, bodies, sources, inline)
     rows = [result.dims[axis] for result, axis in zip(loop.results, loop.axes, strict=True)]
     run = _Run(out, loop, bodies, sources, inline, dict(enumerate(rows)))
+    for index, result in enumerate(loop.results):
+        if result.is_static:  # before any strip, which might split the gap that it fits in
+            run.result(index)
     for stage in loop.stages:
         run.stage(stage, stage.count)
     return run.finished()
@@ -56,7 +64,7 @@ def _either(
     weights = list({weight: None for body in bodies for weight in body.weights()})
 
     def branch(name: str, write: Callable[[Emitter, Ref, Sequence[Any]], Any]) -> Subgraph:
-        inner, (count, *passed) = out.nested((x.abstract for x in operands), weights)
+        inner, (count, *passed) = out.nested((x.abstract for x in operands), weights, True)
         made = write(inner, count, _replaced(sources, passed))
         return Subgraph(out.names.fresh(name), inner.finish(tuple(made)))
 
@@ -89,7 +97,7 @@ class _Run:
     rows: dict[int, Any]
     """The extent of each result along its axis."""
     results: dict[int, Ref] = attrs.field(factory=dict)
-    """Each is allocated for its first strip, which tells its other extents."""
+    """One with dynamic extents waits for its first strip, which tells them."""
     filled: dict[int, Number] = attrs.field(factory=dict)
     kept: Sequence[Ref] = ()
 
@@ -112,38 +120,46 @@ class _Run:
         return self.finished()
 
     def _drained(self, rests: Sequence[Any]) -> list[Number]:
-        """How many rows the drain will make. It runs once ahead of its turn to tell them."""
-        drain = self.loop.stages[2]
-        made = self.inline(self.out, self.bodies[drain.body], [*self.kept, *rests])
-        pairs = zip(drain.writes, made, strict=False)
-        return [aten_size(self.out, strip, self.loop.axes[index]) for index, strip in pairs]
+        """How many rows the drain will make. If types do not tell, it runs ahead of its turn."""
+        out, drain = self.out, self.loop.stages[2]
+        body, axes = self.bodies[drain.body], [self.loop.axes[index] for index in drain.writes]
+        types, extents = [p.abstract for p in body.parameters], {}
+        for place, (w, rest) in enumerate(zip(drain.windows, rests, strict=True), len(self.kept)):
+            if w.axis is not None:
+                symbol = Size(f"{_REST}{w.source}")
+                types[place] = as_tensor(types[place]).resized(w.axis, symbol - w.start)
+                extents[str(symbol)] = _computed(out, "add", aten_size(out, rest, w.axis), w.start)
+        with contextlib.suppress(IRError):
+            strips = items_of(retyped(body, types).output.abstract)
+            rows = [as_tensor(strip).dims[axis] for strip, axis in zip(strips, axes, strict=False)]
+            known = [n for n in rows if n is not None and {*symbols_in(str(n))} <= extents.keys()]
+            if known == rows:
+                return [evaluated(n, extents, functools.partial(aten_arithmetic, out)) for n in known]
+        made = self.inline(out, body, [*self.kept, *rests])
+        return [aten_size(out, strip, axis) for strip, axis in zip(made, axes, strict=False)]
 
     def stage(self, stage: Stage, count: int) -> None:
-        unsized = any(
-            index not in self.results and not self.loop.results[index].is_static
-            for index in stage.writes
-        )
-        unrolled = count if count <= LONGEST_UNROLLED else int(unsized)
-        for step in range(unrolled):
-            self._write(stage, self._step(stage, self._windows(stage, step)))
+        unsized = not self.results.keys() >= set(stage.writes)
+        if unrolled := int(unsized or count == 1):
+            self._write(stage, self._step(stage, self._windows(stage, 0)))
         if unrolled < count:
             self._repeated(stage, unrolled, count - unrolled)
 
     def _repeated(self, stage: Stage, first: int, count: Number) -> None:
         """So many steps from step `first`. They pass on a counter, the results and kept rows."""
         out, heights = self.out, self._heights(stage)
-        targets = [self._result(index) for index in stage.writes]
+        targets = [self.results[index] for index in stage.writes]
         starts = [self.filled.get(index, 0) for index in stage.writes]
         weights = list(self.bodies[stage.body].weights())
         carried = [_boxed(out, 0), *targets, *self.kept]
         shared = [_boxed(out, count), *_values(self.sources)]
         inputs = [x.abstract for x in (*carried, *shared)]
 
-        test, values = out.nested(inputs, weights)
+        test, values = out.nested(inputs, weights, stand_ins=True)
         pair = values[0], values[len(carried)]
         going = test.call("aten", "lt.Tensor", pair, {}, AbstractTensor(torch.bool, ()))
 
-        inner, (counter, *values) = out.nested(inputs, weights)
+        inner, (counter, *values) = out.nested(inputs, weights, stand_ins=True)
         step = _unboxed(inner, counter)
         turn = attrs.evolve(
             self,
@@ -208,11 +224,11 @@ class _Run:
         for index, strip in zip(stage.writes, strips, strict=True):
             axis, start = self.loop.axes[index], self.filled.get(index, 0)
             rows = aten_size(out, strip, axis)
-            place = _narrowed(out, self._result(index, strip), axis, start, rows)
+            place = _narrowed(out, self.result(index, strip), axis, start, rows)
             out.aten("copy_.default", place, place.tensor.dims, strip)
             self.filled[index] = _computed(out, "add", start, rows)
 
-    def _result(self, index: int, strip: Ref | None = None) -> Ref:
+    def result(self, index: int, strip: Ref | None = None) -> Ref:
         if index not in self.results:
             result, along = self.loop.results[index], self.loop.axes[index]
             sizes = [

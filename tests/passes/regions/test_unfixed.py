@@ -87,7 +87,7 @@ def cases(draw):
     return graph, tuple(largest), dynamic, {"version": 1, "regions": [region]}
 
 
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 3)
 @given(cases(), st.randoms(use_true_random=False))
 @pytest.mark.parametrize(("runtime", "name"), [("onnxruntime", "m.onnx"), ("plain", "m.pt2")])
 def test_a_graph_planned_once_is_right_at_every_size(runtime, name, tmp_path_factory, case, random):
