@@ -100,3 +100,6 @@ CPU = CostModel(
 ONNX_RUNTIME = attrs.evolve(CPU, heap_limit=math.inf, heap_slack=4.5, winograd=False)
 """With default options its arena grows by doubling and never shrinks, and a second call adds a
 block for its planned layout."""
+
+PLAIN_TORCH = attrs.evolve(CPU, heap_slack=3, winograd=False)
+"""Nothing trims the heap, and the kernels that oneDNN caches come to lie between the strips."""

@@ -24,15 +24,17 @@ class Target:
 
     device: str = "cpu"
     runtime: Runtime = "torch"
-    cost: costs.CostModel = attrs.field()
-    stacks_strips: bool = False
+    stacks_strips: bool = attrs.field(default=False, kw_only=True)
     """Whether loops stack their strips and then join them, as plain torch does in a file that was
     not planned for it."""
+    cost: costs.CostModel = attrs.field()
 
     @cost.default
     def _cost(self) -> costs.CostModel:
         if self.runtime == "onnxruntime":
             return costs.ONNX_RUNTIME
+        if self.is_lean:
+            return costs.PLAIN_TORCH
         return gpus.cost_of(self.device) if is_gpu(self.device) else costs.CPU
 
     @classmethod
@@ -135,7 +137,7 @@ class Target:
         Nothing trims the heap under plain torch, so a freed result leaves its gap there.
         """
         if self.is_lean and not returned:
-            return self.cost.footprint(size)
+            return costs.CPU.footprint(size)
         return size * (2 if returned else 3) if self.runtime == "onnxruntime" else size
 
 

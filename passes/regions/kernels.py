@@ -65,7 +65,10 @@ def unmet_kernels(
         elif region.kernels in STEP_KERNELS and id(region) not in steady:
             yield region.place, f"{subject} needs a step that repeats and reads only tensors"
         elif region.kernels != "auto" and not context.target.is_tuned:
-            yield region.place, f"{subject} is stored for the tuned runtime, not {context.target.title}"
+            yield (
+                region.place,
+                f"{subject} is stored for the tuned runtime, not {context.target.title}",
+            )
 
 
 def _hands_over(loop: CNode) -> bool:

@@ -8,6 +8,7 @@ from ...ir import CNode
 from ...ops import Conv, ConvBase, Normalize
 from ...ops.conv import convolution_scratch
 from ...target.cost import has_convolution_kernels
+from ..storage import allocates
 
 _BLOCK = 16
 """oneDNN rounds channels up to a multiple of this."""
@@ -41,4 +42,5 @@ def _convolution(node: CNode, op: ConvBase) -> int:
     blocked = sum(t.resized(1, -(-t.sizes[1] // _BLOCK) * _BLOCK).nbytes for t in copied)
     # The file names oneDNN's kernel for the convolution of a volume.
     small = min(1, _SMALL / math.prod(x.sizes[:4])) if transposed or x.rank < 5 else 0
-    return max(max(padded, x.nbytes) + blocked, padded + int(small * unfolded))
+    dense = 0 if allocates(node.args[0]) else x.nbytes
+    return max(max(padded, dense) + blocked, padded + int(small * unfolded))

@@ -14,7 +14,16 @@ from typing import Any
 import attrs
 import torch
 
-from ...ir import AbstractScalar, AbstractTensor, AbstractTuple, FuncGraph, IRError, Size, as_tensor, items_of
+from ...ir import (
+    AbstractScalar,
+    AbstractTensor,
+    AbstractTuple,
+    FuncGraph,
+    IRError,
+    Size,
+    as_tensor,
+    items_of,
+)
 from ...ir.size import evaluated
 from ...ir.symbolic import symbols_in
 from ...ops import Loop, OpenLoop, Stage, Window
@@ -47,7 +56,11 @@ def encode_filling(out: Emitter, loop: Loop, args: Sequence[Any], inline: Inline
 
 
 def _either(
-    out: Emitter, loop: OpenLoop, bodies: Sequence[FuncGraph], sources: Sequence[Any], inline: Inline
+    out: Emitter,
+    loop: OpenLoop,
+    bodies: Sequence[FuncGraph],
+    sources: Sequence[Any],
+    inline: Inline,
 ) -> Any:
     """A `cond` between the stages and, for sources that are too short for those, the whole."""
     fitting = (
@@ -134,7 +147,9 @@ class _Run:
             rows = [as_tensor(strip).dims[axis] for strip, axis in zip(strips, axes, strict=False)]
             known = [n for n in rows if n is not None and {*symbols_in(str(n))} <= extents.keys()]
             if known == rows:
-                return [evaluated(n, extents, functools.partial(aten_arithmetic, out)) for n in known]
+                return [
+                    evaluated(n, extents, functools.partial(aten_arithmetic, out)) for n in known
+                ]
         made = self.inline(out, body, [*self.kept, *rests])
         return [aten_size(out, strip, axis) for strip, axis in zip(made, axes, strict=False)]
 
@@ -232,7 +247,11 @@ class _Run:
         if index not in self.results:
             result, along = self.loop.results[index], self.loop.axes[index]
             sizes = [
-                self.rows[index] if axis == along else aten_size(self.out, strip, axis) if strip else n
+                self.rows[index]
+                if axis == along
+                else aten_size(self.out, strip, axis)
+                if strip
+                else n
                 for axis, n in enumerate(result.dims)
             ]
             options = {"dtype": result.dtype, **_HOST}

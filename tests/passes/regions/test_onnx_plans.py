@@ -31,5 +31,7 @@ def test_a_budget_binds_the_runtime_that_will_run_the_file(budget, tmp_path):
 
 
 def test_an_unknown_runtime_is_refused():
-    with pytest.raises(InputError, match="runtime must be 'torch', 'onnxruntime' or 'plain', not 'tvm'"):
+    with pytest.raises(
+        InputError, match="runtime must be 'torch', 'onnxruntime' or 'plain', not 'tvm'"
+    ):
         anfopt.optimize(case()[0], runtime="tvm")
