@@ -73,7 +73,8 @@ def dtype_of(array: Any) -> DType:
     """In NumPy's terms and native byte order. bfloat16 is float32."""
     if _is_tensor(array):
         array = _widened(sys.modules["torch"].empty(0, dtype=array.dtype)).numpy()
-    return np.dtype(array.dtype).newbyteorder("=")
+    dtype: DType = np.dtype(array.dtype)
+    return dtype.newbyteorder("=")
 
 
 def _describe(windowed: Windowed, array: Any, method: str, role: str) -> None:

@@ -45,7 +45,7 @@ class Reader(Source):
             self.chunks = (max(1, min(file.frames, _FLAC_FRAMES)), file.channels)
         flavour = file.subtype == "PCM_24"
         self.meta = Meta(sample_rate=file.samplerate, flavour="24-bit" if flavour else None)
-        if _is_short(file.extra_info):
+        if _is_short(file.extra_info) or not _has_end(file):
             file.close()
             raise ValueError(_SHORT)
         self._spool = None
@@ -78,6 +78,16 @@ class Reader(Source):
         self._file.close()
         if self._spool:
             self._spool.close()
+
+
+def _has_end(file: soundfile.SoundFile) -> bool:
+    try:
+        if file.frames and file.seekable():
+            file.seek(file.frames - 1)
+            return len(file.read(1)) == 1
+    except soundfile.LibsndfileError:
+        return False
+    return True
 
 
 def _is_short(log: str) -> bool:
@@ -132,7 +142,6 @@ class FileWriter(Writer):
         with Reader(self._layout.path) as written:  # closing does not report a full disk
             if written.shape != self._shape:
                 raise ValueError("its end could not be written")
-            written._read((slice(frames - 1, frames), slice(0, channels)))
 
 
 def _native(path: Path) -> str | bytes:

@@ -121,7 +121,9 @@ class Meta:
         """The metadata of an output whose pixels lie on `grid`."""
         steps = {axis: Step(*map(float, grid.get(axis, ()))) for axis in {*"XYZT", *self.rulers}}
         rulers = {
-            axis: Ruler(r.size * steps[axis].step, r.unit, r.origin + r.size * steps[axis].offset)
+            axis: Ruler(
+                r.size * abs(steps[axis].step), r.unit, r.origin + r.size * steps[axis].offset
+            )
             for axis, r in self.rulers.items()
         }
         to_input = np.diag([*(steps[axis].step for axis in "XYZ"), 1.0])
@@ -152,7 +154,7 @@ class Meta:
             geo=geo,
             qform=follow(self.qform),
             sform=follow(self.sform),
-            sample_rate=self.sample_rate and self.sample_rate / steps["T"].step,
+            sample_rate=self.sample_rate and self.sample_rate / abs(steps["T"].step),
         )
 
 

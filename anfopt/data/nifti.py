@@ -112,7 +112,7 @@ def _meta(header: Any) -> Meta:
 class FileWriter(Writer):
     """Channels are the fourth axis, or the fifth beside time."""
 
-    held_bytes = 3 * BUFFER
+    held_bytes = 5 * BUFFER
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self.chunks = layout, (1,) * len(layout.shape)

@@ -13,7 +13,7 @@ from .staging import Layout, Writer
 
 
 class Reader(Source):
-    held_bytes = BUFFER
+    held_bytes = 3 * BUFFER
 
     def __init__(self, path: Path) -> None:
         try:
@@ -38,7 +38,7 @@ class Reader(Source):
 
 
 class FileWriter(Writer):
-    held_bytes = BUFFER
+    held_bytes = 3 * BUFFER
 
     def __init__(self, layout: Layout) -> None:
         mode = "r" if layout.joining else "w+"

@@ -6,6 +6,7 @@ import struct
 import threading
 import warnings
 import zlib
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any
@@ -45,7 +46,10 @@ class Reader(Source):
             self._is_png = start.startswith(b"\x89PNG")
             if not (self._is_png or start.startswith(b"\xff\xd8")):
                 raise ValueError("it is neither a PNG nor a JPEG")
-            image = self._opened(file)
+            file.seek(0)
+            # Not by `Image.open`, whose limit on pixels is below real use.
+            kind = PngImagePlugin.PngImageFile if self._is_png else JpegImagePlugin.JpegImageFile
+            image = self._image = kind(file)
             # Not PNG's own method, which decodes the picture to look behind it.
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         (width, height), info, size = image.size, image.info, path.stat().st_size
@@ -84,13 +88,6 @@ class Reader(Source):
             alpha=channels in (2, 4),
         )
 
-    def _opened(self, file: IO[bytes]) -> Image.Image:
-        """Not by `Image.open`, whose limit on pixels is below real use."""
-        file.seek(0)
-        return (PngImagePlugin.PngImageFile if self._is_png else JpegImagePlugin.JpegImageFile)(
-            file
-        )
-
     def _read(self, box: Box) -> Array:
         with self._lock:
             if self._values is None:
@@ -108,14 +105,14 @@ class Reader(Source):
 
     def _jpeg(self) -> Array:
         height, width, channels = self._stored
-        with self._path.open("rb") as file, self._opened(file) as image:
+        with self._path.open("rb") as file, closing(self._image) as image:
+            image.fp = file
             image.load()
             values, rows = np.empty(self._stored, np.uint8), max(1, BUFFER // 4 // width)
             for top in range(0, height, rows):  # Pillow would copy the whole twice
                 band = image.crop((0, top, width, min(height, top + rows)))
-                values[top : top + rows] = np.atleast_3d(
-                    band.convert("RGB" if channels > 1 else "L")
-                )
+                band = band.convert("RGB" if channels > 1 else "L")
+                values[top : top + rows] = np.atleast_3d(np.asarray(band))
         return values
 
     def close(self) -> None:

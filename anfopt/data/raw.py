@@ -7,6 +7,7 @@ import math
 import os
 import tempfile
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import product
@@ -23,7 +24,7 @@ _CALL = 1 << 14
 
 
 class Raw:
-    """`file` is unbuffered. It holds at most `BUFFER` bytes in a call."""
+    """`file` is unbuffered. It copies at most `BUFFER` bytes at a time."""
 
     def __init__(
         self, file: io.RawIOBase, start: int, shape: Shape, dtype: DType, *, fortran: bool = False
@@ -49,9 +50,10 @@ class Raw:
             extents(box), self._dtype.newbyteorder("="), order="F" if self._fortran else "C"
         )
         box, array = self._stored(box, result)
+        sizes = extents(box)
 
         def cost(axis: int) -> int:
-            return math.prod(array.shape[:axis]) * (_CALL + array.shape[axis] * self._strides[axis])
+            return math.prod(sizes[:axis]) * (_CALL + sizes[axis] * self._strides[axis])
 
         axis = min((a for a, stride in enumerate(self._strides) if stride <= BUFFER), key=cost)
         inner = self._shape[axis + 1 :]
@@ -129,3 +131,30 @@ class Spool:
 
     def close(self) -> None:
         self._closing.close()
+
+
+def read_bytes(file: io.RawIOBase, offset: int, count: int) -> bytes:
+    data = Raw(file, offset, (count,), np.dtype(np.uint8)).read((slice(0, count),))
+    return data.tobytes()
+
+
+def inflate(file: io.RawIOBase, offset: int, count: int, size: int, row: int) -> Iterator[bytes]:
+    """The first `size` bytes of a zlib stream, in whole rows."""
+    stream, end, step, ready = (
+        zlib.decompressobj(),
+        offset + count,
+        max(1, BUFFER // row) * row,
+        b"",
+    )
+    while not stream.eof:
+        data = stream.unconsumed_tail or read_bytes(file, offset, min(BUFFER, end - offset))
+        offset += 0 if stream.unconsumed_tail else len(data)
+        more = stream.decompress(data, step - len(ready))
+        if not (data or more):
+            break
+        ready += more[: size - len(ready)]
+        if ready and len(ready) == min(step, size):
+            yield ready
+            size, ready = size - len(ready), b""
+    if size or not stream.eof:
+        raise ValueError("a strip is cut short")

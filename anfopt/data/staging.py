@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import os
 import re
 import shutil
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -85,7 +87,7 @@ class Stage:
 
     def commit(self) -> None:
         self._check_target()
-        sync(self.path)  # a full disk may show only now
+        _sync(self.path)  # a full disk may show only now
         if self._target.exists():
             shutil.copymode(self._target, self.path)
             if self._is_folder:
@@ -114,14 +116,16 @@ def _is_only_zarr(folder: Path) -> bool:
     return all(re.fullmatch(r"c|(c\.)?[0-9.]+", n) and not is_zarr(folder / n) for n in names)
 
 
-def sync(path: Path) -> None:
-    """Flush a file, or all those in a folder."""
-    if path.is_dir():
-        for each in path.iterdir():
-            sync(each)
-    else:
+def _sync(path: Path) -> None:
+    """Flush a file, or all those in a folder: side by side, since each waits for the disk."""
+    if not path.is_dir():
         with path.open("r+b") as file:
             os.fsync(file.fileno())
+        return
+    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    with ThreadPoolExecutor(32) as pool:
+        while some := list(itertools.islice(files, 1024)):
+            list(pool.map(_sync, some))
 
 
 @frozen
@@ -189,8 +193,8 @@ class FileSink(Sink):
         for part, chunk, size in zip(box, self.chunks, self.shape, strict=True):
             if part.start % chunk or (part.stop % chunk and part.stop != size):
                 raise ValueError(f"{box} is not made of whole chunks of {self.chunks}")
-        kept = array.transpose(self._order + self._dropped)[(..., *[0] * len(self._dropped))]
-        self._writer.write(tuple(box[axis] for axis in self._order), kept)
+        box = tuple(box[axis] for axis in self._order)
+        self._writer.write(box, array.transpose(self._order + self._dropped).reshape(extents(box)))
 
     def commit(self) -> None:
         if not self._open:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import logging
+import io
 import math
 import os
 import re
-import threading
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import imagecodecs  # noqa: F401  (without it, tifffile would fail only at the first tile)
 import numpy as np
@@ -20,17 +17,19 @@ import tifffile
 from attrs import evolve
 
 from .base import Array, Box, Source, extents, nbytes, pieces, shifted
-from .raw import BUFFER, Raw, Spool
-from .tiff_tags import read_meta
+from .raw import BUFFER, DEFLATE_RATIO, Raw, Spool, inflate, read_bytes
+from .tiff_tags import complaints, declared_pages, read_meta
 from .tiff_writing import FileWriter
 
 __all__ = ["FileWriter", "Reader"]
 
+MOST_PAGES = 1 << 24
 LONGEST_STRIP = 1 << 24
 """A Deflate strip of more bytes is decoded forwards into a scratch file."""
 _DEFLATE, _JPEG = (8, 32946), (6, 7, 33007, 34892)
+_RATIOS = {1: 1, 5: 4096, 32773: 128, **dict.fromkeys(_DEFLATE, DEFLATE_RATIO)}
+"""The most that data can expand: uncompressed, LZW, PackBits and Deflate."""
 _PHOTOMETRIC = tifffile.PHOTOMETRIC
-_listening = threading.Lock()
 
 
 class _Page(NamedTuple):
@@ -46,26 +45,32 @@ class Reader(Source):
     _spool: Spool | None = None
 
     def __init__(self, path: Path) -> None:
-        with _complaints() as complaints, tifffile.TiffFile(path.absolute()) as file:
+        with complaints() as notes, tifffile.TiffFile(path.absolute()) as file:
             if not len(file.pages):  # which follows their chain to its end
                 raise ValueError("it holds no image")
+            if (pages := declared_pages(file)) > MOST_PAGES:
+                raise ValueError(
+                    f"its header declares {pages} pages, and the limit is {MOST_PAGES}"
+                )
             series = self._chosen(file)
             key = self._key = series[0].keyframe
             if key.dtype is None or 0 in key.shaped:
                 raise ValueError(f"it holds {key.shape} samples of {key.bitspersample} bits")
-            self._stored = key.dtype.newbyteorder(file.byteorder)  # type: ignore[call-overload]
+            self._stored = key.dtype.newbyteorder(file.byteorder)
             self.dtype = key.dtype.newbyteorder("=")
             self.meta = read_meta(file, key)
             self._decode = key.decode
             self._lay_out(series)
             self._find_pages(series)
             self._choose_colours()
-        self.assumed += tuple(f"tifffile notes: {each}" for each in complaints)
+        self.assumed += tuple(f"tifffile notes: {each}" for each in notes)
         self._name_axes()
 
     def _chosen(self, file: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
         """The image. Frames that were saved one by one are a series each."""
-        found = file.series
+        found = [each for each in file.series if not each.keyframe.is_mask] or file.series
+        if len(found) < len(file.series):
+            self.assumed += ("its mask is left aside",)
         alike = len({(each.shape, each.keyframe.hash) for each in found}) == 1
         if found[0].kind == "shaped" and alike:
             return found
@@ -123,7 +128,7 @@ class Reader(Source):
         )
         if empty := sum(int(np.sum(page.counts == 0)) for page in pages):
             self.assumed += (
-                f"{empty} tiles or strips are left out of it, and read as {key.nodata}",
+                f"{empty} tiles or strips are left out, and read as {self.meta.nodata or 0:g}",
             )
         segment = nbytes(self._segment, self._stored)
         if (
@@ -135,7 +140,9 @@ class Reader(Source):
             self._spool = Spool(self._inflated, (count, *key.shaped), self.dtype)
         if self._plain or self._spool:
             self._unit: tuple[int, ...] = (1,) * 5
-            self.held_bytes = 6 * max(BUFFER, nbytes(key.shaped[3:], self._stored))
+            self.held_bytes = (12 if self._spool else 6) * max(
+                BUFFER, nbytes(key.shaped[3:], self._stored)
+            )
         else:
             self._unit = self._segment
             self.held_bytes = 3 * segment + max(int(page.counts.max()) for page in pages) + BUFFER
@@ -154,6 +161,12 @@ class Reader(Source):
             raise ValueError(f"it lists {len(counts)} of the {needed} tiles or strips of a page")
         counts[offsets == 0] = 0
         _check_end(path, int((offsets + counts).max()))
+        key = self._key
+        visible = (
+            math.prod(map(min, self._segment, key.shaped)) * int(np.min(key.bitspersample)) // 8
+        )
+        if 0 < int(counts[0]) * _RATIOS.get(key.compression, 0) < visible and not key.is_subsampled:
+            raise ValueError(f"it is far too short for the {key.shape} that its header declares")
         return _Page(path, offsets, counts, page.jpegtables)
 
     def _choose_colours(self) -> None:
@@ -167,7 +180,8 @@ class Reader(Source):
             shift = 8 if key.colormap.max() > 255 else 0
             self._palette = (key.colormap.T >> shift).astype(np.uint8)
             self._full, self.dtype = (*self._full[:-1], 3), np.dtype(np.uint8)
-            self.held_bytes += 3 * math.prod(self._unit) + 12 * BUFFER
+            self._unit = (*self._unit[:4], 3)
+            self.held_bytes += 4 * math.prod(self._unit) + 12 * BUFFER
             self.assumed += ("its palette is expanded to RGB",)
         elif key.photometric == _PHOTOMETRIC.MINISWHITE:
             if (
@@ -188,11 +202,7 @@ class Reader(Source):
     def _name_axes(self) -> None:
         plane = range(len(self._full))[-3:-1]
         self._shown = [at for at, size in enumerate(self._full) if size != 1 or at in plane]
-        chunks = (
-            *[1] * len(self._across),
-            *self._unit[:4],
-            self._full[-1] if self._unit[4] > 1 or self._palette is not None else 1,
-        )
+        chunks = (*[1] * len(self._across), *self._unit)
         self.shape = tuple(self._full[at] for at in self._shown)
         self.chunks = tuple(min(chunks[at], self._full[at]) for at in self._shown)
         axes = "".join(self._letters[at] for at in self._shown)
@@ -240,11 +250,11 @@ class Reader(Source):
                     raise ValueError("a tile or strip is smaller than its header declares")
                 into[part[:4]] = values
 
-    def _decoded(self, file: Any, page: _Page, index: tuple[int, ...]) -> Array:
+    def _decoded(self, file: io.RawIOBase, page: _Page, index: tuple[int, ...]) -> Array:
         number = int(np.ravel_multi_index(index, self._grid))
         if not (count := int(page.counts[number])):
-            return np.broadcast_to(np.array(self._key.nodata, self._stored), self._segment)
-        data = _bytes(file, int(page.offsets[number]), count)
+            return np.broadcast_to(np.array(self.meta.nodata or 0, self._stored), self._segment)
+        data = read_bytes(file, int(page.offsets[number]), count)
         jpeg = {"jpegtables": page.tables, "jpegheader": self._key.jpegheader}
         try:
             values = self._decode(data, number, **(jpeg if self._key.compression in _JPEG else {}))[
@@ -266,7 +276,7 @@ class Reader(Source):
                 ):
                     first = number % self._grid[2] * self._segment[2]
                     size = row * min(self._segment[2], key.imagelength - first)
-                    for block in _inflate(file, int(offset), int(count), size, row):
+                    for block in inflate(file, int(offset), int(count), size, row):
                         # The predictor for floats has an order of bytes of its own.
                         stored = self._stored if key.predictor <= 2 else key.dtype
                         values = np.frombuffer(block, stored).astype(key.dtype)
@@ -277,33 +287,6 @@ class Reader(Source):
             self._spool.close()
 
 
-def _bytes(file: Any, offset: int, count: int) -> bytes:
-    data = Raw(file, offset, (count,), np.dtype(np.uint8)).read((slice(0, count),))
-    return data.tobytes()
-
-
-def _inflate(file: Any, offset: int, count: int, size: int, row: int) -> Iterator[bytes]:
-    """The first `size` bytes of a zlib stream, in whole rows."""
-    stream, end, step, ready = (
-        zlib.decompressobj(),
-        offset + count,
-        max(1, BUFFER // row) * row,
-        b"",
-    )
-    while not stream.eof:
-        data = stream.unconsumed_tail or _bytes(file, offset, min(BUFFER, end - offset))
-        offset += 0 if stream.unconsumed_tail else len(data)
-        more = stream.decompress(data, step - len(ready))
-        if not (data or more):
-            break
-        ready += more[: size - len(ready)]
-        if ready and len(ready) == min(step, size):
-            yield ready
-            size, ready = size - len(ready), b""
-    if size or not stream.eof:
-        raise ValueError("a strip is cut short")
-
-
 def _is_one_run(page: _Page, size: int) -> bool:
     ends = page.offsets + page.counts
     return bool((ends[:-1] == page.offsets[1:]).all() and page.counts.sum() >= size)
@@ -312,33 +295,3 @@ def _is_one_run(page: _Page, size: int) -> bool:
 def _check_end(path: str, end: int) -> None:
     if (size := os.path.getsize(path)) < end:
         raise ValueError(f"it is cut short: {size} bytes, where its header needs {end}")
-
-
-@contextmanager
-def _complaints() -> Iterator[list[str]]:
-    """tifffile logs damage, and goes on with the pages that are left. Here it is an error."""
-    logger, thread = tifffile.logger(), threading.get_ident()
-    notes: list[str] = []
-    damage: list[str] = []
-
-    def take(record: logging.LogRecord) -> bool:
-        if record.thread != thread:
-            return True
-        text = re.sub(r"<tifffile\.[^>]*> ", "", record.getMessage())
-        serious = record.levelno >= logging.ERROR or re.search("corrupt|missing", text)
-        if text not in (found := damage if serious else notes):
-            found.append(text)
-        return False
-
-    with _listening:
-        level, disabled, logger.disabled = logger.level, logger.disabled, False
-        logger.setLevel(logging.WARNING)
-        logger.addFilter(take)
-        try:
-            yield notes
-        finally:
-            logger.removeFilter(take)
-            logger.setLevel(level)
-            logger.disabled = disabled
-            if damage:
-                raise ValueError(f"it is damaged or cut short ({damage[0]})")

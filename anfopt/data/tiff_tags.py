@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any, TypeAlias
 from xml.etree import ElementTree
@@ -19,6 +24,8 @@ _SCALE, _TIE_POINTS, _MATRIX, _RPC = 33550, 33922, 34264, 50844
 _KEYS, _DOUBLES, _TEXT = 34735, 34736, 34737
 _NODATA, _ORIENTATION, _PROFILE = 42113, 274, 34675
 _RASTER_TYPE, _PIXEL_IS_POINT = 1025, 2
+
+_listening = threading.Lock()
 
 _SYMBOLS = {
     "angstrom": "Å",
@@ -48,18 +55,35 @@ _OME_SIZES = {
 }
 
 
+def declared_pages(file: tifffile.TiffFile) -> int:
+    """The most that an OME image claims. tifffile makes a list of that length."""
+    images = ElementTree.fromstring(file.ome_metadata or "<OME/>").iterfind(".//{*}Pixels")
+    return max(
+        (math.prod(int(each.get(f"Size{a}", 1)) for a in "TZC") for each in images), default=1
+    )
+
+
 def read_meta(file: tifffile.TiffFile, page: tifffile.TiffPage) -> Meta:
     flavour: Flavour | None = "ome-tiff" if file.is_ome else "imagej" if file.is_imagej else None
-    nodata, orientation = page.tags.valueof(_NODATA), page.tags.valueof(_ORIENTATION, 1)
+    orientation = page.tags.valueof(_ORIENTATION, 1)
     return Meta(
         rulers=_rulers(file, page),
         geo=_geo(file, page),
-        nodata=float(str(nodata).replace(",", ".")) if nodata not in (None, "") else None,
+        nodata=_nodata(page.tags.valueof(_NODATA), np.dtype(page.dtype)),
         profile=page.tags.valueof(_PROFILE),
         orientation=int(orientation) if orientation in range(1, 9) else 1,
         alpha=page.samplesperpixel in (2, 4) and tuple(page.extrasamples[-1:]) in ((1,), (2,)),
         flavour=flavour,
     )
+
+
+def _nodata(text: object, dtype: DType) -> float | None:
+    """Rounded as the pixels are, so that they compare equal."""
+    try:
+        value = float(str(text).replace(",", "."))
+    except ValueError:
+        return None
+    return float(dtype.type(value)) if dtype.kind in "iuf" and _holds(dtype, value) else None
 
 
 def _rulers(file: tifffile.TiffFile, page: tifffile.TiffPage) -> dict[str, Ruler]:
@@ -103,7 +127,8 @@ def _geo(file: tifffile.TiffFile, page: tifffile.TiffPage) -> Geo | None:
         return tuple(np.ravel(page.tags.valueof(code, ())).tolist())
 
     keys, scale, ties = numbers(_KEYS), numbers(_SCALE), np.reshape(numbers(_TIE_POINTS), (-1, 6))
-    centre, matrix, points, text = _centre(keys), None, (), b""
+    centre, matrix, text = _centre(keys), None, b""
+    points: tuple[tuple[float, ...], ...] = ()
     if scale and scale[0] and scale[1] and len(ties):
         matrix = np.diag([scale[0], -abs(scale[1]), (*scale, 0)[2], 1])  # north is up, as in GDAL
         matrix[:3, 3] = ties[0, 3:] - matrix[:3, :3] @ ties[0, :3]
@@ -201,3 +226,34 @@ def imagej_options(meta: Meta, axes: str) -> dict[str, Any]:
         return {"metadata": metadata}
     per = 1 / meta.rulers["X"].size, 1 / meta.rulers["Y"].size
     return {"metadata": metadata, **_resolution(per, "none")}
+
+
+@contextmanager
+def complaints() -> Iterator[list[str]]:
+    """tifffile logs damage, and goes on with the pages that are left. Here it is an error."""
+    logger, thread = tifffile.logger(), threading.get_ident()
+    notes: list[str] = []
+    damage: list[str] = []
+
+    def take(record: logging.LogRecord) -> bool:
+        if record.thread != thread:
+            return True
+        text = re.sub(r"<tifffile\.[^>]*> ", "", record.getMessage())
+        serious = record.levelno >= logging.ERROR or re.search("corrupt|missing", text)
+        # Nodata is read here, since tifffile turns down some common values.
+        if "GDAL_NODATA" not in text and text not in (found := damage if serious else notes):
+            found.append(text)
+        return False
+
+    with _listening:
+        level, disabled, logger.disabled = logger.level, logger.disabled, False
+        logger.setLevel(logging.WARNING)
+        logger.addFilter(take)
+        try:
+            yield notes
+        finally:
+            logger.removeFilter(take)
+            logger.setLevel(level)
+            logger.disabled = disabled
+            if damage:
+                raise ValueError(f"it is damaged or cut short ({damage[0]})")

@@ -99,10 +99,9 @@ class FileWriter(Writer):
             if self._tiled and values.shape != self._tile[2:]:
                 values = np.zeros(self._tile[2:], array.dtype)
                 values[inside[2:]] = array[part][0, 0]
-            values = np.ascontiguousarray(values)
             if self._predicted:
-                values = imagecodecs.delta_encode(values, axis=1)
-            left = memoryview(imagecodecs.deflate_encode(values.data.cast("B"), level=1))
+                values = imagecodecs.delta_encode(np.ascontiguousarray(values), axis=1)
+            left = memoryview(imagecodecs.deflate_encode(values.tobytes(), level=1))
             index = time, layer, page, row, column
             with self._lock:
                 self._offsets[index], self._counts[index] = self._end, len(left)
@@ -115,7 +114,7 @@ class FileWriter(Writer):
             raise ValueError("a part of it was never written")
         kind, pages = "Tile" if self._tiled else "Strip", math.prod(self._counts.shape[:3])
         offsets, counts = self._offsets.reshape(pages, -1), self._counts.reshape(pages, -1)
-        with tifffile.TiffFile(self._layout.path, mode="r+b") as file:
+        with tiff_tags.complaints(), tifffile.TiffFile(self._layout.path, mode="r+") as file:
             file.pages.cache = False
             for index in range(pages):
                 tags = file.pages[index].aspage().tags

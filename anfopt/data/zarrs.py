@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import zarr
 from attrs import evolve
+from zarr.storage import LocalStore
 
 from . import zarr_attributes as attributes
 from .base import Array, Box, DType, Shape, Source, extents, nbytes, pieces, shifted
@@ -19,6 +20,25 @@ _BATCH = 1 << 21
 """zarr decodes the chunks of one call side by side. Small ones share a call, up to these bytes."""
 _THREADS = 1 << 23
 """What zarr's own threads and codecs hold."""
+_ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": True}}
+_BLOSC = {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1}
+"""The usual codecs of versions 3 and 2, at their fastest."""
+
+
+class _Checked(LocalStore):
+    """zarr takes an empty shard for a missing one, and Blosc reads on past the end of a chunk."""
+
+    is_blosc = False
+
+    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+        found = await super().get(key, prototype, byte_range)
+        if found is not None:
+            least = 1
+            if self.is_blosc and key[-1].isdigit():  # its header has its length
+                least = max(16, int.from_bytes(found[12:16].to_bytes(), "little"))
+            if len(found) < least:
+                raise ValueError(f"{key} in it is cut short")
+        return found
 
 
 class Reader(Source):
@@ -27,7 +47,10 @@ class Reader(Source):
             raise ValueError("it is not a folder with a Zarr array or group")
         path = path.absolute()
         array, image, level = self._find(path)
-        self._array, self.shape = array, tuple(array.shape)
+        store = _Checked(cast(LocalStore, array.store).root / array.path, read_only=True)
+        last = array.compressors[-1] if array.compressors and not array.shards else None
+        store.is_blosc = type(last).__name__ in ("Blosc", "BloscCodec")
+        self._array, self.shape = zarr.open_array(store, mode="r"), tuple(array.shape)
         self.dtype, self.chunks = np.dtype(array.dtype).newbyteorder("="), tuple(array.chunks)
         self.meta = attributes.read_own(array.attrs.asdict())
         if image is not None:
@@ -105,9 +128,13 @@ class FileWriter(Writer):
             return
         version: Any = 2 if meta.flavour in ("zarr2", "ome-zarr-0.4") else 3
         names = list((self._order or axes).lower()) or None
-        own, options = attributes.own(meta, names), dict[str, Any](dimension_names=names)
+        own, options = (
+            attributes.own(meta, names),
+            dict[str, Any](dimension_names=names, compressors=_ZSTD),
+        )
         if version == 2:
             options = {"chunk_key_encoding": {"name": "v2", "separator": "/" if ome else "."}}
+            options["compressors"] = _BLOSC
             own |= {"_ARRAY_DIMENSIONS": names} if names else {}
         if ome:
             image = attributes.image(meta, self._order, version)

@@ -5,7 +5,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from anfopt.data import Meta, Step, create_sink, open_source, tiff, tiff_writing
+from anfopt.data import Meta, Step, create_sink, open_source, raw, tiff, tiff_writing
 from anfopt.data.meta import Ruler
 from anfopt.errors import InputError
 
@@ -52,7 +52,7 @@ def test_layouts_are_read_by_windows(tmp_path, noise, reads, shape, dtype, axes,
 @pytest.mark.parametrize("predictor", [False, True])
 def test_a_long_strip_has_windows(tmp_path, monkeypatch, noise, reads, dtype, predictor):
     monkeypatch.setattr(tiff, "LONGEST_STRIP", 1000)
-    monkeypatch.setattr(tiff, "BUFFER", 999)
+    monkeypatch.setattr(raw, "BUFFER", 999)
     values = noise((2, 50, 70, 3), dtype[1:])
     options = {"byteorder": dtype[0], "photometric": "rgb", "rowsperstrip": 40}
     tifffile.imwrite(tmp_path / "a.tif", values, compression="zlib", predictor=predictor, **options)
@@ -91,12 +91,27 @@ def test_white_is_large(tmp_path, noise, reads):
     reads(tmp_path / "a.tif", 255 - values)
 
 
-def test_sparse_tiles_are_nodata(tmp_path, reads):
-    tiles = iter([np.ones((16, 16), "i2"), None])
-    options = {"tile": (16, 16), "extratags": [(42113, "s", 0, "-9", True)], "compression": "zlib"}
-    tifffile.imwrite(tmp_path / "a.tif", tiles, shape=(16, 32), dtype="i2", **options)
-    source = reads(tmp_path / "a.tif", np.tile(np.repeat(np.int16([1, -9]), 16), (16, 1)))
-    assert source.meta.nodata == -9 and "1 tiles or strips are left out" in source.assumed[0]
+@pytest.mark.parametrize(
+    ("dtype", "text"), [("i2", "-9"), ("i2", "9999.0"), ("f4", "-3.40282e+38")]
+)
+def test_sparse_tiles_are_nodata(tmp_path, reads, save, caplog, dtype, text):
+    tiles = iter([np.ones((16, 16), dtype), None])
+    options = {"tile": (16, 16), "extratags": [(42113, "s", 0, text, True)], "compression": "zlib"}
+    tifffile.imwrite(tmp_path / "a.tif", tiles, shape=(16, 32), dtype=dtype, **options)
+    values = np.tile(np.repeat(np.array([1, float(text)], dtype), 16), (16, 1))
+    source = reads(tmp_path / "a.tif", values)
+    assert source.meta.nodata == float(values[0, -1])
+    assert ["1 tiles or strips are left out" in each for each in source.assumed] == [True]
+    assert reads(save(tmp_path / "b.tif", values, "YX", source.meta), values).meta == source.meta
+    assert not caplog.records
+
+
+def test_an_absurd_count_of_pages_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.ome.tif", np.zeros((8, 8), "u1"))
+    text = tifffile.tiffcomment(tmp_path / "a.ome.tif")
+    tifffile.tiffcomment(tmp_path / "a.ome.tif", text.replace('SizeZ="1"', 'SizeZ="4000000000"'))
+    with pytest.raises(InputError, match="declares 4000000000 pages"):
+        open_source(tmp_path / "a.ome.tif")
 
 
 @pytest.mark.parametrize("options", [{}, {"imagej": True}, {"ome": True}, {"metadata": None}])
@@ -118,7 +133,7 @@ def test_an_absurd_header_is_refused_on_opening(tmp_path, options):
     with tifffile.TiffFile(tmp_path / "a.tif", mode="r+b") as file:
         for name in ("ImageWidth", "ImageLength", "RowsPerStrip"):
             if tag := file.pages[0].tags.get(name):
-                tag.overwrite(2_000_000_000)
+                tag.overwrite(100_000)
     with pytest.raises(InputError, match=r"a\.tif"):
         open_source(tmp_path / "a.tif")
 

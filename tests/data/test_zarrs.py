@@ -72,9 +72,21 @@ def test_a_group_of_several_names_a_member(tmp_path, noise, reads):
         open_source(tmp_path / "a.zarr")
 
 
-def test_a_cut_chunk_is_an_error(tmp_path, noise, save):
-    chunk = save(tmp_path / "a.zarr", noise((40, 40))) / "c/0/0"
-    chunk.write_bytes(chunk.read_bytes()[:100])
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        ("c/0/0", {}),
+        ("c/0/0", {"compressors": None}),
+        ("c/0/0", {"compressors": zarr.codecs.BloscCodec(), "shards": (40, 40)}),
+        ("c/0/0", {"compressors": zarr.codecs.BloscCodec()}),
+        ("0.0", {"compressors": {"id": "blosc"}, "zarr_format": 2}),
+    ],
+)
+@pytest.mark.parametrize("size", [0, 800])
+def test_a_cut_chunk_is_an_error(tmp_path, noise, key, options, size):
+    zarr.create_array(tmp_path / "a.zarr", data=noise((40, 40)), chunks=(40, 40), **options)
+    chunk = tmp_path / "a.zarr" / key
+    chunk.write_bytes(chunk.read_bytes()[:size])
     with pytest.raises(InputError, match=r"a\.zarr"), open_source(tmp_path / "a.zarr") as source:
         source.read()
 
