@@ -15,6 +15,8 @@ from ...ops.writer import Node, OnnxWriter, Value
 from .external import Bytes
 from .values import code_of, to_bytes
 
+_LARGE = 256 << 10
+
 
 @attrs.define(eq=False, kw_only=True)
 class Initializer(Value):
@@ -48,7 +50,8 @@ class Shared:
 
 @attrs.define(eq=False)
 class Scope(OnnxWriter):
-    """One graph. `is_step` marks the body of a streamed loop."""
+    """One graph. `is_step` marks the body of a streamed loop, and `is_steady` one that repeats,
+    within others that do."""
 
     shared: Shared
     name: str
@@ -56,6 +59,7 @@ class Scope(OnnxWriter):
     outputs: list[Value] = attrs.Factory(list)
     nodes: list[Node] = attrs.Factory(list)
     is_step: bool = False
+    is_steady: bool = True
     cache: dict[object, Value] = attrs.Factory(dict)
 
     @property
@@ -128,8 +132,11 @@ class Scope(OnnxWriter):
 
     def own(self, x: Value) -> Value:
         """ONNX Runtime packs the weights of a convolution only where they lie in its own graph,
-        and it puts there whatever it computes from constants."""
+        and it puts there whatever it computes from constants. That is a copy for each step, so of
+        large weights, which gain least, only the steady step gets one."""
         if not (self.is_step and isinstance(x, Initializer)):
+            return x
+        if not self.is_steady and x.abstract.nbytes > _LARGE:
             return x
         if x not in self.cache:
             self.cache[x] = self.op("Reshape", x, list(x.tensor.sizes))

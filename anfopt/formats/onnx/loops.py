@@ -51,12 +51,12 @@ def _either(out: Scope, loop: OpenLoop, args: Sequence[Any], inline: Inline) -> 
         fitting.append(out.op("Div", out.op("Sub", extent, [least]), [window.stride]))
     steps = out.with_axes("ReduceMin", out.concat(fitting, 0), [0], keepdims=0)
 
-    long = Scope(out.shared, f"{place}_in_strips")
+    long = Scope(out.shared, f"{place}_in_strips", is_steady=out.is_steady)
     rests = [_rest(long, window, sources, steps) for window in drain.windows]
     last = attrs.evolve(drain, windows=tuple(map(Window, range(len(rests)))))
     turns = [_Turn(fill, sources), _Turn(steady, sources, steps), _Turn(last, rests)]
     long.outputs = list(_in_turn(long, loop, turns, args, inline))
-    short = Scope(out.shared, f"{place}_whole", is_step=True)
+    short = Scope(out.shared, f"{place}_whole", is_step=True, is_steady=out.is_steady)
     short.outputs = list(
         inline(short, args[whole.body], [sources[w.source] for w in whole.windows])
     )
@@ -146,10 +146,11 @@ def _looped(
     """Add all steps of a stage to `gathered` and `strips`; returns the rows that the last keeps."""
     stage, sources, steps = turn
     place, count = out.shared.place, len(stage.writes)
-    inner = Scope(out.shared, body.name, is_step=True)
+    repeats = steps is not None or stage.count > 1
+    inner = Scope(out.shared, body.name, is_step=True, is_steady=out.is_steady and repeats)
     step = inner.input("step", AbstractTensor(torch.int64, ()))
     going = inner.input("going", AbstractTensor(torch.bool, ()))
-    if steps or stage.count > 1:
+    if repeats:
         rows = [inner.input("kept", p.abstract) for p in body.parameters[: len(kept)]]
     else:  # it keeps other rows than it takes, so those it takes come from the outer scope
         rows, dtypes = (
