@@ -143,7 +143,8 @@ class _Estimate(SweepEstimate):
             cut = cut._replace(width=cut.width * min(1, part + self._slack(band)) / min(1, part))
         if keep and label in self.unfixed:
             tallest = min(1, cut.height + self.along(label).lag + self._slack(label))
-            cut = cut._replace(tallest=tallest)
+            # Those steps join few rows to kept ones, so no copy of that size comes on top.
+            cut = cut._replace(tallest=tallest * self.live / (self.live + max(self.sizes)))
         return cut
 
     def _slack(self, label: str) -> float:
