@@ -23,6 +23,7 @@ from ..ops import Crop, Load, Loop, Op, Permute, Reshape, Slice
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..target import CPU, Target
+from .files import is_filed, loads_whole
 from .filters import strip_scratch, takes_channels_last
 from .places import halo_places, output_places
 from .reserve import Segment, library_bytes
@@ -141,6 +142,9 @@ def step_peak(node: CNode, loop: Loop, target: Target) -> Peak:
             size += 2 * staged + body.output.abstract.nbytes * bool(loop.host)
             if target.writes_to_places:  # the gap of one strip may just fail to hold the next
                 size += max(map(own_bytes, body.cnodes()))
+        if target.parks_on_disk and not holds_loop(body):  # windows are loaded, and are no views
+            loaded = (rows.abstract.nbytes for rows in body.parameters[kept:])
+            size += sum(map(target.cost.footprint, loaded))
         most = max(most, Peak(size, inner), key=lambda peak: peak.size)
     return most
 
@@ -209,6 +213,7 @@ class _Buffers:
         for root, last in storage.last.items():
             dying[last].append(root)
         for node in storage.order:
+            self._load(node, self.target.on(node.device))
             if isinstance(node.callee, Op | FuncGraph):
                 target = self.target.on(node.device)
                 extra = self._run(node, target)
@@ -224,6 +229,14 @@ class _Buffers:
                         home = self.target.on(self.held[root][0])
                         self.hold(item, home.device, home.cost.footprint(item.abstract.nbytes))
                 self.free(root)
+
+    def _load(self, node: CNode, target: Target) -> None:
+        """An operand that lies in a file is loaded for its first such reader, and stays."""
+        has_files = self.outputs_given and (self.streams or not self.is_step)
+        if has_files and target.parks_on_disk and loads_whole(node, self.storage):
+            for arg in node.args:
+                if is_filed(arg, self.storage) and not self.held.get(arg, ("", 0))[1]:
+                    self.hold(arg, target.device, arg.abstract.nbytes)
 
     def _run(self, node: CNode, target: Target) -> int:
         """Hold the node's result. Returns the bytes that it takes beside that while it runs."""
@@ -251,6 +264,8 @@ class _Buffers:
         for item in self.storage.users[node]:
             index = item.callee.index if isinstance(item.callee, TupleGetItem) else None
             returned = index in self.storage.returned(node)
+            if index in loop.host and target.parks_on_disk:
+                continue
             if not (target.is_tuned and self.outputs_given and returned):
                 home = target.on(CPU.device if index in loop.host else None)
                 self.hold(item, home.device, target.stored(item.abstract.nbytes, returned))

@@ -65,7 +65,9 @@ class Segment:
 
 
 def library_bytes(nodes: Iterable[CNode], target: Target) -> int:
-    """What a GPU's libraries take once for these nodes, and keep."""
+    """What libraries take once and keep: a GPU's for these nodes, or those of files."""
+    if target.files and target.parks_on_disk:
+        return target.files.held
     return _CUBLAS if target.writes_to_places and any(map(_multiplies_matrices, nodes)) else 0
 
 

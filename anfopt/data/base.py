@@ -49,6 +49,8 @@ class Windowed:
     chunks: Shape
     """What is decoded or encoded at once, on a grid from index 0: all ones where any box is as
     good as another, and the whole shape where the format has no windows."""
+    order: Shape | None = None
+    """The axes as they lie in the file, slowest first, where that is not their own order."""
     held_bytes: int = 0
     """The most that it and its library hold during one call, beside the caller's array.
     It is known before anything is decoded."""

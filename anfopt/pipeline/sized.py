@@ -28,6 +28,7 @@ from ..strategy.file import load_strategy
 from ..strategy.model import RegionStrategy
 from ..support.recent import Recent
 from ..support.sizes import Size, budget_for, parse_size
+from ..target import Target
 from .arguments import default_device, unfixed_inputs, with_shapes
 from .orders import Orders, without_orders
 from .reporting import explaining, optimized
@@ -112,21 +113,27 @@ class Sized:
         return self._sizes.get(tuple(sizes.values()), functools.partial(self._planned, sizes))
 
     def _planned(self, sizes: Sizes) -> Planned:
-        orders, fixed = self.orders, self._fixed(sizes)
+        return self.planned_for(self.fixed(sizes), sizes, self.orders)
+
+    def planned_for(
+        self, fixed: FuncGraph, sizes: Sizes, given: Orders, target: Target | None = None
+    ) -> Planned:
+        """A plan that is not remembered, for the graph that `fixed` gave for these sizes."""
+        orders = given
         while True:
             try:
-                return self._split(fixed, sizes, orders)
+                return self._split(fixed, sizes, orders, target)
             except StrategyError:  # it has worked at another size, so this one is too small for it
                 if not (self._is_lenient or self._searched) or orders.strategy is None:
                     raise
                 orders = attrs.evolve(orders, strategy=None)
             except BudgetError as error:
-                if not self._is_lenient or orders.max_memory != self.orders.max_memory:
+                if not self._is_lenient or orders.max_memory != given.max_memory:
                     raise
                 orders = attrs.evolve(orders, max_memory=error.smallest or None)
                 warnings.warn(_over_budget(error, sizes, orders), BudgetWarning, stacklevel=2)
 
-    def _fixed(self, sizes: Sizes) -> FuncGraph:
+    def fixed(self, sizes: Sizes) -> FuncGraph:
         """Only operators that were foreign can have left more to clean up."""
         fixed = with_shapes(self.graph, sizes)
         try:
@@ -144,8 +151,10 @@ class Sized:
         foreign = any(isinstance(node.callee, Foreign) for node in self.graph.all_cnodes())
         return foreign or formats.has_onnx_operators(self.graph)
 
-    def _split(self, fixed: FuncGraph, sizes: Sizes, orders: Orders) -> Planned:
-        context, elements = self._context(orders), _elements(sizes or _sizes_of(fixed))
+    def _split(
+        self, fixed: FuncGraph, sizes: Sizes, orders: Orders, target: Target | None
+    ) -> Planned:
+        context, elements = self._context(orders, target), _elements(sizes or _sizes_of(fixed))
         if self._tune:
             result = self._tune(lambda job: optimized(fixed, orders.passes, job), context)
             return Planned(result.graph, attrs.evolve(context, report=result.report))
@@ -158,10 +167,11 @@ class Sized:
                 del self._searched[list(self._searched)[1]]
         return Planned(graph, context)
 
-    def _context(self, orders: Orders) -> PassContext:
+    def _context(self, orders: Orders, target: Target | None = None) -> PassContext:
         return PassContext(
             orders.strategy,
             self._device,
+            target=target or Target(self._device),
             max_memory=orders.max_memory,
             mapped_outputs=orders.mapped_outputs,
             evaluate_foreign=formats.evaluate_foreign,

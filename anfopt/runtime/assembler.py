@@ -12,6 +12,7 @@ from ..ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, ValueNode, 
 from ..ops import Collective, Loop, Slice
 from . import collectives
 from .device import Device, Kernel, Scope
+from .lazy import loaded
 from .program import Instruction, Program
 
 GIVEN = ValueNode(None)
@@ -107,4 +108,5 @@ class Assembler:
 def _moved(device: Device, value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(_moved(device, item) for item in value)
+    value = loaded(value)
     return device.received(value) if isinstance(value, torch.Tensor) else value

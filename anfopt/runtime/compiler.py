@@ -24,6 +24,7 @@ from .device import Device, Kernel, Needs, Role, Scope
 from .devices import device_named
 from .execution import Body
 from .inductor import CompiledStep
+from .lazy import sliced
 from .loop import LoopRunner
 from .program import Program
 from .weights import Weights
@@ -78,7 +79,10 @@ class Compiler:
         if isinstance(loop := node.callee, Loop) and is_fixed(node.abstract):
             runner = self._loop(node, loop, device, scope.storage, graph is self.root)
             return Kernel(runner, [GIVEN, *node.args[loop.body_count :]], device)
-        return Kernel(self._function(node, device, scope), node.args, device)
+        function = self._function(node, device, scope)
+        if isinstance(node.callee, Slice) and scope.role == "root":
+            function = functools.partial(sliced, node.callee, function)
+        return Kernel(function, node.args, device)
 
     def _function(self, node: CNode, device: Device, scope: Scope) -> Callable[..., Any]:
         callee = node.callee

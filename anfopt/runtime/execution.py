@@ -9,6 +9,7 @@ import torch
 
 from ..ops import Loop, Stage
 from .device import Run, Workspace
+from .lazy import loaded
 from .program import Program
 
 
@@ -25,7 +26,7 @@ class Rows(NamedTuple):
 
 
 Source = Callable[[Rows], Any]
-"""Gives a window, on any device. The loop may keep a view of it, and never writes to it."""
+"""Gives a window, lazy or on any device. The loop may keep a view of it, and never writes to it."""
 
 
 class Sink(Protocol):
@@ -87,7 +88,9 @@ class Execution:
         stage = self._stages[0]
         body = self._bodies[stage.body]
         windows = map(self._source, self.windows())
-        args = [*self._kept, *(windows if body.nested else map(self._workspace.fetch, windows))]
+        if not body.nested:
+            windows = map(self._workspace.fetch, map(loaded, windows))
+        args = [*self._kept, *windows]
         self._kept = []  # the step frees each argument after its last use
         if not self._steps:
             self._begin(stage, body)
@@ -121,6 +124,6 @@ class Execution:
         made = list(self._workspace.run(self._run, args, places))
         for number, rows in enumerate(strips):
             if made[0] is not places.get(number):
-                self._sink.write(rows, made[0])
+                self._sink.write(rows, loaded(made[0]))
             del made[0]
         return made

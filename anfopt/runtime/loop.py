@@ -1,4 +1,4 @@
-"""The kernel of a Loop. A call is an execution whose source and sink are whole tensors."""
+"""The kernel of a Loop. A call is an execution between tensors, which may be lazy."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from .buffers import is_channels_last
 from .device import Device, Needs, Workspace
 from .devices import HOST
 from .execution import Body, Execution, Rows, Sink, Source
+from .lazy import Given
 
 
 @attrs.frozen
@@ -38,6 +39,9 @@ class LoopRunner:
         for index, source in self.recycled.items():
             if sources[source].device == self.device.place:
                 results[index] = sources[source]
+        for index in self.loop.host if isinstance(given, Given) else ():
+            if index not in results and (place := given.park(self.loop.results[index])):
+                results[index] = place
         made = (like for index, like in enumerate(self.loop.results) if index not in results)
         needs = self.needs._replace(result_bytes=sum(like.nbytes for like in made))
         workspace = self.device.workspace(needs)

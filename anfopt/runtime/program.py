@@ -50,7 +50,7 @@ class Program:
         A loop that makes output `i` writes it into `given[i]`, if there is one.
         """
         slots = self.slots.copy()
-        slots[: len(args) + 1] = *args, given or {}
+        slots[: len(args) + 1] = *args, {} if given is None else given
         args.clear()
         if self.is_concurrent and not is_traced():  # a tracer sees only its own thread
             return self._run_concurrently(slots)

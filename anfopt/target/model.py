@@ -11,6 +11,7 @@ from ..ir import FuncGraph
 from . import cost as costs
 from . import gpus
 from .devices import is_gpu, rank_of
+from .files import BANDWIDTH, Files
 
 Runtime: TypeAlias = Literal["torch", "onnxruntime", "plain"]
 """The tuned runtime, ONNX Runtime, or torch's own operators one after the other."""
@@ -23,6 +24,7 @@ class Target:
     """Where a graph will run. `device` is the default one, and need not be present."""
 
     device: str = "cpu"
+    files: Files | None = attrs.field(default=None, kw_only=True)
     runtime: Runtime = "torch"
     stacks_strips: bool = attrs.field(default=False, kw_only=True)
     """Whether loops stack their strips and then join them, as plain torch does in a file that was
@@ -51,6 +53,11 @@ class Target:
     def typical(self) -> Target:
         """With the rates of its kind of device, whichever one this machine has."""
         return attrs.evolve(self, cost=gpus.TYPICAL) if is_gpu(self.device) else self
+
+    def with_files(self, files: Files) -> Target:
+        """A CPU then parks tensors in scratch files, as a GPU does on its host."""
+        cost = attrs.evolve(self.cost, host_bandwidth=self.cost.host_bandwidth or BANDWIDTH)
+        return attrs.evolve(self, files=files, cost=cost)
 
     def on(self, device: str | None) -> Target:
         """Where a node runs that is placed on `device`. Ranks compute on the default device, and
@@ -83,6 +90,10 @@ class Target:
     def has_own_memory(self) -> bool:
         """Whether tensors are copied between the host and the device, and can be parked there."""
         return is_gpu(self.device)
+
+    @property
+    def parks_on_disk(self) -> bool:
+        return self.files is not None and not self.has_own_memory
 
     @property
     def gains_from_strips(self) -> bool:

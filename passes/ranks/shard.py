@@ -69,7 +69,7 @@ def rank_peaks(graph: FuncGraph, local: Localized, context: PassContext) -> list
     highest = []
     for number, each in enumerate(local.graphs):
         collects = context.ranks.collects(number) and (context.mapped_outputs or bool(split))
-        found = peaks(each, context.target, outputs_given=collects)
+        found = peaks(each, context.target, outputs_given=collects or bool(context.target.files))
         size, node = found.get(context.device, (0, each.return_node))
         highest.append(Peak(size + collected * collects, node))
     return highest

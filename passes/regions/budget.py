@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from anfopt.analysis.bounds import worst_case
 from anfopt.analysis.memory import Peak, own_bytes, peaks
+from anfopt.analysis.storage import is_parked
 from anfopt.errors import BudgetError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, TupleGetItem
 from anfopt.ir.origins import unmarked
@@ -68,8 +69,8 @@ def peak_of(graph: FuncGraph, context: PassContext) -> Peak:
     return max(found.values(), key=lambda peak: peak.size, default=Peak(0, graph.return_node))
 
 
-def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
-    """The most elements in any tensor that is computed, other than an output."""
+def largest_intermediate(root: FuncGraph, on_disk: bool = False) -> tuple[int, CNode]:
+    """The most elements in any tensor that is computed, but for outputs and what is `on_disk`."""
     outputs, spread = root.outputs, Placement(root).virtual
     return max(
         (
@@ -79,6 +80,7 @@ def largest_intermediate(root: FuncGraph) -> tuple[int, CNode]:
             if isinstance(node.abstract, AbstractTensor)
             and node not in outputs
             and node not in spread
+            and not (on_disk and is_parked(node))
             and (own_bytes(node) or (graph is root and isinstance(node.callee, TupleGetItem)))
         ),
         key=lambda pair: pair[0],
@@ -134,7 +136,8 @@ class Fitter:
                 break
             built, peak = self._mended(plan)
             over = peak.size - budget
-            oversize = largest_intermediate(built.graph)[0] > self.max_elements
+            on_disk = self.context.target.parks_on_disk
+            oversize = largest_intermediate(built.graph, on_disk)[0] > self.max_elements
             if over <= 0:
                 fitting = built
             if (over <= 0 and not oversize) or plan.excess:  # done, or tighter limits cannot help
@@ -264,7 +267,7 @@ class Fitter:
         within = f" within {format_size(limits.memory)}" if limits.memory < math.inf else ""
         with doing(f"Searching for a plan{within}"):
             best = planner.search(kept, self.candidates, host, limits)
-        if self.context.target.cost.host_bandwidth and limits.memory < math.inf:
+        if self.context.target.cost.host_bandwidth and planner.disk and limits.memory < math.inf:
             large = {
                 node
                 for node in self.job.free

@@ -16,6 +16,7 @@ from anfopt.ops import Conv, Op
 from anfopt.target import Target
 
 from .axes import SPATIAL, Flow
+from .files import grain
 from .schedule import MAX_UNEQUAL_STEPS, RAMP
 from .sweep import Sweep, Tile, nesting
 
@@ -24,6 +25,8 @@ _NARROWEST_BAND = 16
 
 _WIDTHS, _HEIGHTS = 6, 5
 """Only the widest bands and the thinnest strips are combined: bands are a last resort."""
+
+_FILE_BANDS = [4096, 2048, 1024, 512, 256, 128]
 
 _FEW_STRIPS = (3, 5, 6, 7, 9, 10, 12, 14, 20, 24, 28, 40, 48, 96)
 """Where each strip costs launches, these numbers of them are tried between the powers of two."""
@@ -118,6 +121,8 @@ class Estimator:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.chunks: Mapping[AnfNode, Sequence[int]] = {}
+        """Of the outputs that go to files."""
         self.facts = functools.cache(self._facts)
         self._rows: dict[tuple[CNode, int], _Rows] = {}
 
@@ -168,6 +173,7 @@ class SweepEstimate:
     def __init__(self, sweep: Sweep, estimator: Estimator) -> None:
         self.sweep, self.facts, self._rows = sweep, estimator.facts, estimator.rows
         self.target, self.cost = estimator.target, estimator.target.cost
+        self._chunks = estimator.chunks
         facts = [self.facts(node) for node in sweep.nodes]
         self.arithmetic = sum(each.arithmetic for each in facts)
         # Gathering a statistic of a strip is taken to cost four calls and three passes over it.
@@ -255,16 +261,25 @@ class SweepEstimate:
             return tiles
         later = SPATIAL[SPATIAL.index(label) + 1 :] if label in SPATIAL else ()
         others = [other for other in ("N", *later) if other in self.sweep.labels and other != label]
-        widths = [
-            [None, *self._sizes(other, 1 if other == "N" else _NARROWEST_BAND)[::-1][:_WIDTHS]]
-            for other in others
-        ]
+        widths = [[None, *self._widths(other)] for other in others]
         return tiles + [
             {label: size, **{other: n for other, n in zip(others, bands, strict=True) if n}}
             for bands in itertools.product(*widths)
             if any(bands)
             for size in rows[:_HEIGHTS]
         ]
+
+    def _widths(self, label: str) -> list[int]:
+        """Of bands. In a file they end with its chunks, and are narrow however wide it is."""
+        widths = self._sizes(label, 1 if label == "N" else _NARROWEST_BAND)[::-1]
+        if not self.target.files or label == "N":
+            return widths[:_WIDTHS]
+        unit, extent = self.along(label).unit, self.sweep.extent(label)
+        step = math.lcm(unit, grain(self.sweep, label, self._chunks))
+        counts = {math.ceil(extent / width) for width in widths[:_WIDTHS] + _FILE_BANDS}
+        even = (math.ceil(extent / count) for count in counts)
+        rounded = {-(-n // by) * by for n in even for by in [step if step <= n else unit]}
+        return sorted((width for width in rounded if width < extent), reverse=True)
 
     def _sizes(self, label: str, least: int = 1, more_counts: Sequence[int] = ()) -> list[int]:
         """About a half, a quarter and so on of the extent, in multiples that keep steps equal."""

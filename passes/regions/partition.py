@@ -55,6 +55,7 @@ class Partition:
     ) -> None:
         self.order = graph.cnodes()
         self.returned = {graph.output, *getattr(graph.output, "args", ())}
+        self.outputs = graph.outputs
         self.position: dict[AnfNode, int] = {node: i for i, node in enumerate(self.order)}
         self.flows, self.home = flows, home
         self.links = {node: self._links(node) for node in self.order if node in home}

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from anfopt.analysis.files import is_input
 from anfopt.analysis.memory import may_be_away
 from anfopt.analysis.reserve import Segment, library_bytes
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
-from anfopt.ops import Op
+from anfopt.ops import Op, Slice
 from anfopt.target import Target
 
 from .estimate import Estimator, Option, SweepEstimate
@@ -97,6 +98,15 @@ class Planner:
     ) -> None:
         self.partition, self.pins, self.given, self.copied = partition, pins, given, copied
         self.target, self.estimator = target, Estimator(target)
+        self.inputs: set[AnfNode] = set()
+        """Those that take memory only for what is loaded of them."""
+        self.disk = math.inf
+        if target.files:
+            chunks = zip(partition.outputs, target.files.chunks, strict=False)
+            self.estimator.chunks = {node: each for node, each in chunks if each}
+        if target.files and target.parks_on_disk:
+            self.inputs = {arg for node in partition.order for arg in node.args if is_input(arg)}
+            self.disk = target.files.disk
         self.estimate: Callable[[Sweep, Estimator], SweepEstimate] = SweepEstimate
         self.small = SMALL_CACHES * target.cost.cache
         self._estimates: dict[Sweep, SweepEstimate] = {}
@@ -196,7 +206,8 @@ class Planner:
         last = {arg: task for task, each in traffic.items() for arg in each.inputs}
         held: dict[AnfNode, int] = {}
         tiles: dict[Sweep, Tile] = {}
-        parked: set[AnfNode] = set()
+        parked = set(self.inputs)
+        on_disk: dict[AnfNode, int] = {}
         live, seconds, peak, excess = float(self.libraries), 0.0, 0.0, 0.0
         segment = Segment() if self.target.writes_to_places else None
         for task, (inputs, results, elements) in traffic.items():
@@ -216,6 +227,8 @@ class Planner:
                 excess += max(0, option.elements - limits.elements)
             else:
                 fetched *= isinstance(task.callee, Op | FuncGraph)  # a tuple reads no data
+                if self.inputs and isinstance(task.callee, Slice) and task.callee.step == 1:
+                    fetched = min(fetched, task.abstract.nbytes)
                 needed = fetched + self._whole_bytes(task, sum(spent.values()))
                 seconds += self.estimator.facts(task).seconds
             if fetched or outside:
@@ -223,6 +236,11 @@ class Planner:
                 parked.update(sent)
                 moved = fetched + sum(node.abstract.nbytes for node in sent)
                 seconds += moved / (self.target.cost.host_bandwidth or math.inf)
+                if self.target.parks_on_disk:
+                    elements = [] if len(outside) == len(results) else elements
+                    on_disk |= {n: n.abstract.nbytes for n in sent if n not in self.given}
+                    excess += max(0, sum(on_disk.values()) - self.disk)
+                    on_disk = {n: size for n, size in on_disk.items() if last.get(n) is not task}
             if segment:
                 needed += segment.wasted(max(needed - new, 0))
                 for arg in spent:
@@ -233,7 +251,7 @@ class Planner:
             made = {node: size for node, size in results.items() if node not in outside}
             held.update(made.items())
             live += sum(made.values()) - sum(spent.values())
-        return Plan(kept, tasks, tiles, frozenset(parked), seconds, peak, excess)
+        return Plan(kept, tasks, tiles, frozenset(parked - self.inputs), seconds, peak, excess)
 
     def _lay_out(
         self,
@@ -270,8 +288,9 @@ class Planner:
     def _traffic_of(self, task: Task) -> _Traffic:
         results = results_of(task)
         inner = (node.abstract for node in results if node not in self.partition.returned)
+        inputs = dict.fromkeys(inputs_of(task))
         return _Traffic(
-            tuple(arg for arg in dict.fromkeys(inputs_of(task)) if isinstance(arg, CNode)),
+            tuple(arg for arg in inputs if isinstance(arg, CNode) or arg in self.inputs),
             {node: self._stored(node) for node in results},
             [each.numel for each in inner if isinstance(each, AbstractTensor)],
         )

@@ -20,6 +20,7 @@ from anfopt.strategy.model import RegionStrategy
 from . import entries
 from .emit import Share, Tiling
 from .estimate import Estimator, Option, SweepEstimate
+from .files import grain
 from .job import Job
 from .partition import Task
 from .planner import Limits, Pin, Plan, Planner
@@ -40,6 +41,7 @@ class SharedJob(Job):
         super().__init__(source, regions, rest, context)
         assert context.ranks and context.strategy
         self.devices = context.strategy.devices
+        self._chunks = self.planner.estimator.chunks
         self.planner = _Planner(self.planner, context.ranks.count)
 
     def tiling(self, sweep: Sweep, name: str, tile: Tile, region: RegionStrategy) -> Tiling:
@@ -51,7 +53,9 @@ class SharedJob(Job):
             return super().tiling(sweep, name, tile, region)
         *bands, label = nesting(tile)
         devices, size = region.devices or self.devices, sweep.extent(label)
-        borders = [-(-size * i // len(devices)) for i in range(len(devices) + 1)]
+        step = grain(sweep, label, self._chunks)
+        count = -(-size // step)
+        borders = [min(size, -(-count * i // len(devices)) * step) for i in range(len(devices) + 1)]
         shares = tuple(
             Share([lo] if bands else range(lo, hi, tile[label]), hi, device)
             for (lo, hi), device in zip(itertools.pairwise(borders), devices, strict=True)
@@ -68,8 +72,10 @@ class _Planner(Planner):
 
     def __init__(self, alone: Planner, count: int) -> None:
         self.count, target = count, alone.estimator.target
-        # No output is given: only a rank that gathers can write straight into a file.
-        super().__init__(alone.partition, target, alone.pins, frozenset(), frozenset())
+        # Where outputs are gathered, only the rank that gets them can write straight into a file.
+        given = alone.given if target.files else frozenset()
+        super().__init__(alone.partition, target, alone.pins, given, frozenset())
+        self.libraries *= count if target.parks_on_disk else 1
         together = attrs.evolve(target.cost, cache=target.cost.cache * count)
         self.estimator = Estimator(attrs.evolve(target, cost=together))
         self.estimate = lambda sweep, _: _Estimate(sweep, alone.estimator, count)

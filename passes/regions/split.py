@@ -100,7 +100,7 @@ class SplitRegions(Pass):
             settled = job.settled(plan, region) if id(region) in job.entries else region
             if region is not rest or settled.sweeps:
                 context.plan.append(settled)
-        elements, largest = largest_intermediate(result)
+        elements, largest = largest_intermediate(result, context.target.parks_on_disk)
         if elements > self.max_elements:
             why = f"it still has {elements} elements, over the limit of {self.max_elements}"
             notes.append((largest.name, "refused", why))
