@@ -21,7 +21,7 @@ from .schedule import MAX_UNEQUAL_STEPS, RAMP
 from .sweep import Sweep, Tile, nesting
 
 _NARROWEST_BAND = 16
-"""A narrower band would be mostly halo."""
+"""A narrower band would be mostly halo. After strides, down to a quarter as many rows will do."""
 
 _WIDTHS, _HEIGHTS = 6, 5
 """Only the widest bands and the thinnest strips are combined: bands are a last resort."""
@@ -271,7 +271,8 @@ class SweepEstimate:
 
     def _widths(self, label: str) -> list[int]:
         """Of bands. In a file they end with its chunks, and are narrow however wide it is."""
-        widths = self._sizes(label, 1 if label == "N" else _NARROWEST_BAND)[::-1]
+        finest = min(max(self.sweep.scales(label).values()), 4)
+        widths = self._sizes(label, 1 if label == "N" else _NARROWEST_BAND // finest)[::-1]
         if not self.target.files or label == "N":
             return widths[:_WIDTHS]
         unit, extent = self.along(label).unit, self.sweep.extent(label)
