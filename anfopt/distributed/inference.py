@@ -29,6 +29,7 @@ from ..strategy.model import Strategy
 from ..support.sizes import AUTO, Size, parse_budget, parse_size
 from ..target import Target
 from ..target.devices import rank_of
+from ..target.files import Files
 from ..target.ranks import own_device
 from .agreement import agreeing, fingerprint
 from .budget import common_budget
@@ -89,6 +90,7 @@ def plan_rank(
     max_memory: Size | None = None,
     device: str | torch.device | None = None,
     mapped_outputs: bool = False,
+    files: Files | None = None,
 ) -> tuple[FuncGraph, PassContext]:
     """The graph of rank `ranks.own`, and the context with its report. Needs no process group."""
     require_fixed(source)
@@ -104,10 +106,11 @@ def plan_rank(
     if rank_of(name := default_device(device)) is not None:
         raise DeviceError(f"a rank computes on cpu or cuda:N, not on {name}")
     given = Strategy() if strategy is None else load_strategy(strategy)
+    target = Target(name).typical()  # ranks on different GPUs must make the same plan
     context = PassContext(
         _on_ranks(given, ranks.count, name),
         name,
-        target=Target(name).typical(),  # ranks on different GPUs must make the same plan
+        target=target.with_files(files) if files else target,
         max_memory=None if max_memory is None else parse_size(max_memory),
         mapped_outputs=mapped_outputs,
         evaluate_foreign=formats.evaluate_foreign,
@@ -194,7 +197,7 @@ class ShardedModule(torch.nn.Module):
                 wholes[place] = device_named(str(self._device)).allocate(like)
             for rank, start, sizes in pieces or [(own, (), ())]:
                 if rank == own:
-                    targets.append(_box(wholes[place], start, sizes) if place in wholes else None)
+                    targets.append(box_in(wholes[place], start, sizes) if place in wholes else None)
         buffers = {slot: target for slot, target in enumerate(targets) if target is not None}
         with heap.shared(self._ranks.count):
             values = iter(self._local.run_flat(inputs, buffers))
@@ -206,7 +209,7 @@ class ShardedModule(torch.nn.Module):
                     shards.append(Shard(tuple(start), next(values)))
                     self._send(shards[-1].tensor)
                 elif collects:
-                    self._receive(_box(wholes[place], start, sizes), rank)
+                    self._receive(box_in(wholes[place], start, sizes), rank)
             if not pieces:
                 outputs.append(next(values))
             else:
@@ -225,7 +228,8 @@ class ShardedModule(torch.nn.Module):
             strip.copy_(receive.start([], self._device, False).take())
 
 
-def _box(whole: torch.Tensor, start: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+def box_in(whole: Any, start: Sequence[int], sizes: Sequence[int]) -> Any:
+    """Of a tensor, which may be lazy."""
     for axis, (first, size) in enumerate(zip(start, sizes, strict=True)):
         whole = whole.narrow(axis, first, size)
     return whole

@@ -14,7 +14,7 @@ from ..errors import RankError
 from ..ir import FuncGraph
 from .agreement import agreeing, gathered
 
-_SAMPLES = 256
+SAMPLES = 256
 """Enough to tell another batch, or another host's stale file, without reading all of it."""
 
 
@@ -23,12 +23,12 @@ def same_inputs(graph: FuncGraph, flatten: Callable[[], Sequence[Any]]) -> Seque
 
     Those may differ by rounding, as when each rank has computed its input.
     """
-    record = np.zeros(1 + len(graph.parameters) * _SAMPLES)
+    record = np.zeros(1 + len(graph.parameters) * SAMPLES)
     inputs: Sequence[Any] = ()
     failure = None
     try:
         inputs = flatten()
-        for row, value in zip(record[1:].reshape(-1, _SAMPLES), inputs, strict=True):
+        for row, value in zip(record[1:].reshape(-1, SAMPLES), inputs, strict=True):
             row[:] = _sampled(value)
     except Exception as error:
         record[0], failure = 1, error
@@ -38,7 +38,7 @@ def same_inputs(graph: FuncGraph, flatten: Callable[[], Sequence[Any]]) -> Seque
             if failure:
                 raise failure
     for place, (parameter, value) in enumerate(zip(graph.parameters, inputs, strict=True)):
-        samples = records[:, 1 + place * _SAMPLES :][:, :_SAMPLES]
+        samples = records[:, 1 + place * SAMPLES :][:, :SAMPLES]
         share = tolerance(value.dtype) if isinstance(value, torch.Tensor) else 0
         limit = share * np.abs(samples[0]).max(where=np.isfinite(samples[0]), initial=0)
         agree = np.isclose(samples, samples[0], rtol=0, atol=limit, equal_nan=True).all(1)
@@ -63,7 +63,7 @@ def _sampled(value: Any) -> Any:
 @functools.lru_cache(64)
 def _places(shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, ...]:
     """Evenly spread, from the first element to the last."""
-    flat = np.arange(_SAMPLES) * (shape.numel() - 1) // (_SAMPLES - 1)
+    flat = np.arange(SAMPLES) * (shape.numel() - 1) // (SAMPLES - 1)
     return tuple(
         torch.tensor(each, device="cpu").to(device) for each in np.unravel_index(flat, shape)
     )

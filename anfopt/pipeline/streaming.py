@@ -107,25 +107,22 @@ class Streamer:
         Returns the outputs that have no sink, with None in the places of the others.
         """
         scratch, outputs = scratch_for(sinks), self.outputs(inputs)
-        kept = {
-            place: like
-            for place, like in enumerate(outputs)
-            if place not in sinks and isinstance(like, AbstractTensor) and like.is_static
-        }
-        files = Files(
-            self._held(inputs, sinks) + sum(like.nbytes for like in kept.values()),
-            int(_DISK_SHARE * scratch.free_bytes()),
-            tuple(sinks[i].chunks if i in sinks else None for i in range(len(outputs))),
-        )
+        files = self._files(inputs, sinks, scratch)
         ready = self._ready(inputs, sinks, files)
-        buffers = {place: HOST.allocate(like) for place, like in kept.items()}
+        buffers = {place: HOST.allocate(like) for place, like in in_memory(outputs, sinks).items()}
         with self._transfer(ready, files, len(inputs) + len(sinks), scratch, progress) as transfer:
             places = {place: transfer.writing(sink) for place, sink in sinks.items()}
             values = transfer.run(ready.program, inputs, buffers | places)
-        return [
-            value.clone() if torch.is_tensor(value) else buffers.get(place, value)
-            for place, value in enumerate(values)
-        ]
+        return [buffers.get(place, value) for place, value in enumerate(values)]
+
+    def _files(self, inputs: Sequence[Any], sinks: Mapping[int, Sink], scratch: Scratch) -> Files:
+        outputs = self.outputs(inputs)
+        returned = sum(like.nbytes for like in in_memory(outputs, sinks).values())
+        return Files(
+            self._held(inputs, sinks) + returned,
+            int(_DISK_SHARE * scratch.free_bytes()),
+            tuple(sinks[i].chunks if i in sinks else None for i in range(len(outputs))),
+        )
 
     def _sizes(self, inputs: Sequence[Any]) -> Sizes:
         given = dict(zip((p.name for p in self._sized.graph.parameters), inputs, strict=True))
@@ -151,7 +148,7 @@ class Streamer:
                     source.name,
                 )
             decoded += size
-        return sum(held_by(data) for data in _files(inputs, sinks))
+        return sum(held_by(data) for data in _opened(inputs, sinks))
 
     def _ready(self, inputs: Sequence[Any], sinks: Mapping[int, Sink], files: Files) -> Ready:
         """Files of one size share a plan, unless one takes more memory than that leaves."""
@@ -162,7 +159,7 @@ class Streamer:
             if ready.spare is not None and ready.spare < files.held:
                 ready = self._plans.get((key, files.held), lambda: self._made(sizes, files))
         except BudgetError as error:
-            largest = max(_files(inputs, sinks), key=held_by, default=None)
+            largest = max(_opened(inputs, sinks), key=held_by, default=None)
             if (
                 largest
                 and not self._target.has_own_memory
@@ -180,8 +177,9 @@ class Streamer:
             graph, context = self._planned(sizes, self._target.with_files(files))
             spare = None
             if context.max_memory and context.target.parks_on_disk:
-                bounded = worst_case(graph, formats.largest_result)
-                spare = context.max_memory - _peak(bounded, context.target) + files.held
+                peak = max((rank.memory for rank in context.report.ranks), default=0)
+                peak = peak or _peak(worst_case(graph, formats.largest_result), context.target)
+                spare = context.max_memory - peak + files.held
             weights = Weights(self._store)
             program = Compiler(graph, weights).program(graph, self._device, "root")
         HOST.warm()
@@ -215,7 +213,16 @@ def scratch_for(sinks: Mapping[int, Sink]) -> Scratch:
     return Scratch(Path(sink.name).expanduser().absolute() for sink in files)
 
 
-def _files(inputs: Sequence[Any], sinks: Mapping[int, Sink]) -> list[Source | Sink]:
+def in_memory(outputs: Sequence[Abstract], sinks: Mapping[int, Sink]) -> dict[int, AbstractTensor]:
+    """The outputs of known size that have no sink."""
+    return {
+        place: like
+        for place, like in enumerate(outputs)
+        if place not in sinks and isinstance(like, AbstractTensor) and like.is_static
+    }
+
+
+def _opened(inputs: Sequence[Any], sinks: Mapping[int, Sink]) -> list[Source | Sink]:
     return [*(x for x in inputs if isinstance(x, Source)), *sinks.values()]
 
 

@@ -121,7 +121,7 @@ class Transfer:
                 if outputs[place] is not target:
                     copy(outputs[place], target)
                 outputs[place] = None
-            return list(map(loaded, outputs))
+            return [x.clone() if torch.is_tensor(x) else loaded(x) for x in outputs]  # or a weight
 
     def _park(self, like: AbstractTensor) -> Lazy | None:
         fits = self._on_host and like.nbytes < available_memory() / 2

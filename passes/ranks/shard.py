@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
+from collections.abc import Sequence
 
 import attrs
 
@@ -75,11 +77,15 @@ def rank_peaks(graph: FuncGraph, local: Localized, context: PassContext) -> list
     return highest
 
 
-def _output_bytes(graph: FuncGraph, local: Localized) -> list[tuple[int, int]]:
-    """The size and the rank of each piece of an output."""
+def _output_bytes(
+    graph: FuncGraph, local: Localized, chunks: Sequence[object] = ()
+) -> list[tuple[int, int]]:
+    """The size and the rank of each piece of an output, unless the ranks write its `chunks`."""
+    outputs = zip(items_of(graph.output.abstract), local.pieces, strict=True)
     return [
         (as_tensor(output).dtype.itemsize * math.prod(piece.sizes), piece.rank)
-        for output, pieces in zip(items_of(graph.output.abstract), local.pieces, strict=True)
+        for (output, pieces), written in itertools.zip_longest(outputs, chunks)
+        if not written
         for piece in pieces
     ]
 
@@ -89,7 +95,10 @@ def _sent(graph: FuncGraph, local: Localized, number: int, context: PassContext)
     ranks = context.ranks
     assert ranks is not None
     readers = sum(ranks.collects(other) for other in range(ranks.count) if other != number)
-    outputs = sum(size for size, owner in _output_bytes(graph, local) if owner == number)
+    pieces = _output_bytes(
+        graph, local, context.target.files.chunks if context.target.files else ()
+    )
+    outputs = sum(size for size, owner in pieces if owner == number)
     return outputs * readers + sum(_payload(n, number) for n in local.graphs[number].cnodes())
 
 
