@@ -11,7 +11,7 @@ import torch
 
 import anfopt
 from anfopt.check.compare import relative_error, tolerance
-from anfopt.check.engines import tuned_file
+from anfopt.check.engines import plain_file, tuned_file
 from anfopt.check.measure import Job, Measurement, measure
 from anfopt.cli.terminal import complain, say, table
 from anfopt.errors import BudgetError
@@ -125,13 +125,13 @@ def run_budgets(name: str, scale: float, model: Path, job: Job, eager: Measureme
         budget = int(_used(eager) / divisor)
         least = max((trial.predicted for trial in trials.values() if trial.refusal), default=0)
         if budget >= least or divisor in DIVISORS[:2]:
-            trials[divisor] = _trial(name, f"1/{divisor}", graph, budget, job)
+            trials[divisor] = try_budget(name, f"1/{divisor}", graph, budget, job)
             over = trials[divisor].memory - budget
             if divisor in TIME_BOUNDS.get(name, {}) and 0 < over < budget:
                 # The libraries' caches come on top of a budget, but count towards a share.
                 lower = int(budget - over) - 4 * MIB
                 trials[-divisor] = trials.pop(divisor)  # still listed, with no share to meet
-                trials[divisor] = _trial(name, f"1/{divisor}, less caches", graph, lower, job)
+                trials[divisor] = try_budget(name, f"1/{divisor}, less caches", graph, lower, job)
         if sum(trial.measured is not None for trial in trials.values()) >= 3 and divisor != 3:
             break
     grown = _grown(scale, trials[8], job) if name == GROWN and trials[8].measured else None
@@ -143,20 +143,25 @@ def _used(eager: Measurement) -> int:
     return max(eager.memory or 0, MIB)
 
 
-def _trial(name: str, label: str, graph: FuncGraph, budget: int, job: Job) -> Trial:
+def try_budget(
+    name: str, label: str, graph: FuncGraph, budget: int, job: Job, runtime: str = "torch"
+) -> Trial:
     complain(f"{name}: {label}, {format_size(budget)}...")
     output, start = graph.output.abstract.nbytes, time.perf_counter()
     try:
-        result = anfopt.optimize(graph, max_memory=budget, device=job.device)
+        result = anfopt.optimize(graph, max_memory=budget, device=job.device, runtime=runtime)
     except BudgetError as error:
         seconds = time.perf_counter() - start
         return Trial(label, budget, seconds, output, error.smallest, refusal=str(error))
     seconds, report = time.perf_counter() - start, result.report
-    saved = job.inputs.with_name("planned.anf")
+    engine, file, predicted = tuned_file, "planned.anf", report.after.memory_tuned
+    if runtime == "plain":
+        engine, file, predicted = plain_file, "planned.pt2", report.after.memory_plain
+    saved = job.inputs.with_name(file)
     anfopt.save(result.graph, saved)
-    got = measure(attrs.evolve(job, name=label, engine=functools.partial(tuned_file, saved)))
+    got = measure(attrs.evolve(job, name=label, engine=functools.partial(engine, saved)))
     recomputed = report.recomputed_flops / report.before.flops
-    return Trial(label, budget, seconds, output, report.after.memory_tuned, recomputed, got)
+    return Trial(label, budget, seconds, output, predicted, recomputed, got)
 
 
 def _grown(scale: float, base: Trial, job: Job) -> Trial:
@@ -168,7 +173,7 @@ def _grown(scale: float, base: Trial, job: Job) -> Trial:
     torch.save([x], inputs)
     budget = base.budget + graph.output.abstract.nbytes - base.output_bytes
     job = attrs.evolve(job, inputs=inputs, keep=outputs, reference=None)
-    trial = _trial(GROWN, "10x pixels", graph, budget, job)
+    trial = try_budget(GROWN, "10x pixels", graph, budget, job)
     if trial.measured is None:
         return trial
     (y,) = torch.load(outputs, weights_only=True, mmap=True)

@@ -9,10 +9,11 @@ import torch
 
 from ..ir import Abstract, AbstractTensor
 from .base import Inputs, Need, Piece, extent, passed_through, require, tensors
+from .measures import aten_arithmetic, aten_size
 from .portable import Portable
 from .take import taken
 from .window import clipped
-from .writer import OnnxWriter, Value
+from .writer import AtenWriter, OnnxWriter, Value
 
 
 @attrs.frozen
@@ -46,6 +47,20 @@ class Warp(Portable):
         op = attrs.evolve(self, shift=self.shift + lo - need.lo)
         return Piece(op, (need, Need(0, lo, hi)), lo, hi)
 
+    def to_aten(self, out: AtenWriter, result: AbstractTensor, x: Any, moves: Any) -> Any:
+        rows = _counted_in_aten(out, moves, torch.int64)
+        last = aten_arithmetic(out, "Sub", aten_size(out, x, self.axis), 1)
+        line = AbstractTensor(torch.float64, rows.abstract.dims)
+        moves = out.call("aten", "flatten.using_ints", (moves,), {}, line)
+        moves = out.call("aten", "to.dtype", (moves, torch.int64), {}, rows.abstract)
+        for name, *args in (
+            ("add.Tensor", moves),
+            ("add.Scalar", self.shift),
+            ("clamp.default", 0, last),
+        ):
+            rows = out.call("aten", name, (rows, *args), {}, rows.abstract)
+        return out.call("aten", "index_select.default", (x, self.axis, rows), {}, result)
+
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value, moves: Value) -> Value:
         rows = out.op("Add", _counted(out, moves, torch.float64), out.op("Reshape", moves, [-1]))
         last = out.op("Sub", out.cast(out.size(x, self.axis), torch.float64), 1)
@@ -68,8 +83,17 @@ class Count(Portable):
         rows = torch.arange(ruler.shape[0], dtype=torch.float64, device=ruler.device)
         return rows.reshape(-1, *[1] * self.after)
 
+    def to_aten(self, out: AtenWriter, result: AbstractTensor, ruler: Any) -> Any:
+        args = _counted_in_aten(out, ruler, torch.float64), [-1, *[1] * self.after]
+        return out.call("aten", "reshape.default", args, {}, result)
+
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, ruler: Value) -> Value:
         return out.op("Reshape", _counted(out, ruler, torch.float64), [-1, *[1] * self.after])
+
+
+def _counted_in_aten(out: AtenWriter, x: Any, dtype: torch.dtype) -> Any:
+    rows, how = AbstractTensor(dtype, x.abstract.dims[:1]), {"dtype": dtype}
+    return out.call("aten", "arange.default", (aten_size(out, x, 0),), how, rows)
 
 
 def _counted(out: OnnxWriter, x: Value, dtype: torch.dtype) -> Value:

@@ -109,9 +109,9 @@ def summarize(
         graph = worst_case(graph, formats.largest_result)
     except BudgetError as error:
         return Summary(nodes, weights, None, None, None, unbounded=error.node)
-    target = target or Target.of(graph)
+    target = target or Target.of(graph, runtime="plain" if is_for_plain(graph) else None)
     stock = Target(target.device, "plain", stacks_strips=not is_for_plain(graph))
-    own = stock if target.is_tuned else target
+    own = stock if target.is_tuned or target.is_plain else target
     plain = timeline(graph, own)
     fast = timeline(graph, Target(target.device), mapped_outputs)
     each = dict(sorted((step.device, step.memory) for step in fast))  # the largest comes last

@@ -101,5 +101,5 @@ ONNX_RUNTIME = attrs.evolve(CPU, heap_limit=math.inf, heap_slack=4.5, winograd=F
 """With default options its arena grows by doubling and never shrinks, and a second call adds a
 block for its planned layout."""
 
-PLAIN_TORCH = attrs.evolve(CPU, heap_slack=3, winograd=False)
-"""Nothing trims the heap, and the kernels that oneDNN caches come to lie between the strips."""
+PLAIN_TORCH = attrs.evolve(CPU, heap_slack=4.5, winograd=False)
+"""Nothing trims the heap, and glibc often cannot fit a strip in the gap of an equal one."""

@@ -127,6 +127,22 @@ def test_a_file_that_has_lost_its_graph_is_refused(dynamic, tmp_path):
         anfopt.load(tmp_path / "again.pt2")
 
 
+class Skip(Net):
+    def forward(self, x):
+        y = self.first(x)
+        return self.last(F.interpolate(self.down(y), size=x.shape[2:]) + y)
+
+
+def test_a_resize_to_the_size_of_the_input(tmp_path):
+    net, sizes = Skip().eval(), {"x": {2: Dim.AUTO, 3: Dim.AUTO}}
+    graph = anfopt.from_torch(net, (torch.randn(1, 3, 24, 20),), dynamic_shapes=sizes)
+    planned = anfopt.optimize(graph, max_shape=(1, 3, 2000, 32), max_memory="8MiB", runtime="plain")
+    module = stock(planned.graph, tmp_path / "m.pt2")
+    for rows in (5, 1000, 1999):
+        x = torch.randn(1, 3, rows, 20)
+        same(module(x), net(x))
+
+
 def test_a_dynamic_onnx_plan_converts(tmp_path):
     pytest.importorskip("onnxruntime")
     sizes = {"input": {2: Dim.AUTO}}
