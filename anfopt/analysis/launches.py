@@ -30,6 +30,7 @@ from ..ops.tracers import unwatched
 from ..target import Target
 from .bounds import is_fixed
 from .filters import evened, joins_channels_last, takes_channels_last
+from .ledger import SMALL, streamed_outputs
 from .memory import own_bytes, storage_of
 from .norms import norm_kernels
 from .places import halo_places, output_places
@@ -85,8 +86,13 @@ class _Counter:
         if not self.target.writes_to_places:
             return count
         written = {place.whole for place in output_places(storage) if channels_last}
-        outputs = (values.get(node) for node in graph.outputs if node not in written)
-        return count + sum(isinstance(y, torch.Tensor) and not y.is_contiguous() for y in outputs)
+        copied = _copied_out(graph, storage)
+        outputs = (values.get(node) for node in graph.outputs if node not in {*written, *copied})
+        return (
+            count
+            + len(copied)
+            + sum(isinstance(y, torch.Tensor) and not y.is_contiguous() for y in outputs)
+        )
 
     def _graph(self, storage: Storage, given: Values, scope: _Scope) -> tuple[int, Values]:
         fused = _fused(storage, scope)
@@ -160,6 +166,13 @@ class _Counter:
         if not target.has_own_memory:
             return total, (None,) * len(loop.results)
         return total, tuple(_stand_in(r, inner.get(i, False)) for i, r in enumerate(loop.results))
+
+
+def _copied_out(graph: FuncGraph, storage: Storage) -> list[CNode]:
+    """The outputs that a streamed call makes in its segment, which they must leave."""
+    made = (y for y in graph.outputs if isinstance(y, CNode) and is_fixed(y.abstract))
+    large = (y for y in made if y.abstract.nbytes > SMALL and not is_parked(y))
+    return [y for y in large if y not in streamed_outputs(storage)] if holds_loop(graph) else []
 
 
 def _fused(storage: Storage, scope: _Scope) -> Mapping[CNode, int]:

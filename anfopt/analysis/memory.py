@@ -25,8 +25,9 @@ from ..ops.loop import holds_loop
 from ..target import CPU, Target
 from .files import is_filed, loads_whole
 from .filters import strip_scratch, takes_channels_last
+from .ledger import Ledger
 from .places import halo_places, output_places
-from .reserve import Segment, library_bytes
+from .reserve import SEGMENT, library_bytes, reserved
 from .scratch import scratch_bytes
 from .storage import Storage, is_contiguous, is_parked, shared
 
@@ -95,14 +96,32 @@ def timeline(graph: FuncGraph, target: Target, outputs_given: bool = False) -> I
     that the caller provides."""
     buffers = _Buffers(graph, target, outputs_given)
     moments = list(buffers.moments())
-    if not outputs_given and (copied := reordered(buffers.storage, target)):
+    is_copied_out = target.writes_to_places and holds_loop(graph)  # and counted for that
+    if not (outputs_given or is_copied_out) and (copied := reordered(buffers.storage, target)):
         live = buffers.live[target.device]
         size = live + sum(node.abstract.nbytes for node in copied)
         moments.append(Moment(copied[0], target.device, size, live))
-    devices = {moment.device for moment in moments}
-    kept = {device: library_bytes(buffers.storage.order, target.on(device)) for device in devices}
+    sizes: dict[str, Iterator[int]] = {}
+    for device in {moment.device for moment in moments}:
+        own, on = [moment for moment in moments if moment.device == device], target.on(device)
+        ledger = _ledger(buffers.storage, own) if on.writes_to_places else None
+        taken = reserved(ledger, graph, outputs_given) if ledger else [each.size for each in own]
+        kept = library_bytes(buffers.storage.order, on)
+        sizes[device] = iter([size + kept for size in taken])
     for moment in moments:
-        yield moment._replace(size=moment.size + kept[moment.device])
+        yield moment._replace(size=next(sizes[moment.device]))
+
+
+def ledger_of(graph: FuncGraph, device: str) -> Ledger | None:
+    """For a graph that runs on one GPU. None if it takes too little to be laid out."""
+    buffers = _Buffers(graph, Target(device))
+    return _ledger(buffers.storage, list(buffers.moments()))
+
+
+def _ledger(storage: Storage, moments: list[Moment]) -> Ledger | None:
+    if max((moment.size for moment in moments), default=0) <= SEGMENT:
+        return None
+    return Ledger(storage, [(each.node, each.size - each.held) for each in moments], own_bytes)
 
 
 def may_be_away(node: AnfNode) -> bool:
@@ -187,7 +206,6 @@ class _Buffers:
         self.live = collections.Counter[str]()
         self.tuples: set[AnfNode] = set()
         self.is_step, self.streams = is_step, holds_loop(graph)
-        self.segments = collections.defaultdict[str, Segment](Segment)
 
     @functools.cached_property
     def writers(self) -> set[CNode]:
@@ -198,14 +216,10 @@ class _Buffers:
     def hold(self, node: AnfNode, device: str, size: int) -> None:
         self.held[node] = device, size
         self.live[device] += size
-        if self.streams and self.target.on(device).writes_to_places:
-            self.segments[device].take(node, size)
 
-    def free(self, node: AnfNode, overwritten: bool = False) -> None:
+    def free(self, node: AnfNode) -> None:
         device, size = self.held.pop(node, ("", 0))
         self.live[device] -= size
-        if segment := self.segments.get(device):
-            (segment.vacate if overwritten else segment.give)(node)
 
     def moments(self) -> Iterator[Moment]:
         storage, done = self.storage, set[CNode]()
@@ -218,8 +232,6 @@ class _Buffers:
                 target = self.target.on(node.device)
                 extra = self._run(node, target)
                 live = self.live[target.device]
-                if segment := self.segments.get(target.device):
-                    extra += int(segment.wasted(extra))
                 yield Moment(node, target.device, live + extra, live)
             done.add(node)
             for root in dying.get(node, ()):
@@ -250,7 +262,7 @@ class _Buffers:
             return max(0, _called_bytes(op, target) - node.abstract.nbytes)
         allocates = target.is_plain or (target.writes_to_places and node in self.writers)
         if not allocates and (index := self.storage.overwritten(node)) is not None:
-            self.free(node.args[index], overwritten=True)
+            self.free(node.args[index])
         self.hold(node, device, footprint(own_bytes(node)))
         bodies = filter(None, map(graph_of, node.args))
         inner = max((_called_bytes(body, target) for body in bodies), default=0)
@@ -260,7 +272,7 @@ class _Buffers:
 
     def _loop(self, node: CNode, loop: Loop, target: Target) -> int:
         for source in self.storage.recycled(node).values() if target.is_tuned else ():
-            self.free(node.args[loop.body_count + source], overwritten=True)
+            self.free(node.args[loop.body_count + source])
         for item in self.storage.users[node]:
             index = item.callee.index if isinstance(item.callee, TupleGetItem) else None
             returned = index in self.storage.returned(node)

@@ -14,6 +14,8 @@ from .storage import Storage, is_constant
 _LONGEST = 8
 """The most nodes in an activation."""
 
+_PIECES = 16
+
 
 class NormKernel(NamedTuple):
     """Runs in the place of `node`, and goes on to compute the nodes of its `activation`."""
@@ -50,6 +52,15 @@ def channel_axes(node: CNode) -> tuple[int, ...]:
     if isinstance(op, Normalize):
         return tuple(axis for axis in range(x.rank) if node.args[1].tensor.sizes[axis] > 1)
     return 0, 1
+
+
+def moments_piece(node: CNode) -> tuple[int, int]:
+    """An axis, and how much of it torch's kernels take at once where they gather Moments."""
+    x = node.args[0].tensor
+    axis = max(channel_axes(node), key=lambda axis: x.sizes[axis], default=None)
+    if axis is None or x.dtype.itemsize > 2:
+        return 0, x.sizes[0]
+    return axis, -(-x.sizes[axis] // _PIECES)
 
 
 def _suits(node: CNode) -> bool:

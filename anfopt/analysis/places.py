@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..ir import AbstractTensor, AnfNode, CNode
-from ..ops import Concat, ConvBase, Pointwise, Upsample
+from ..ops import AvgPool, Concat, ConvBase, MaxPool, Pointwise, Upsample
 from .norms import norm_kernels
 from .storage import Storage
 
@@ -75,7 +75,21 @@ def can_write(node: CNode) -> bool:
             return op.fn in TAKE_A_RESULT and isinstance(node.args[0].abstract, AbstractTensor)
         case Concat():
             return op.axis == 1
+        case MaxPool() if max(op.dilations) == 1:
+            return _tiles_its_operand(node, op)
+        case AvgPool(divisor=None):
+            return _tiles_its_operand(node, op)
     return isinstance(op, Upsample)
+
+
+def _tiles_its_operand(node: CNode, op: MaxPool | AvgPool) -> bool:
+    """Whether a pooling is a reduction over a view, as its windows lie side by side."""
+    if node.tensor.rank != len(op.kernel) + 2:
+        return False
+    if op.kernel != op.stride or any(map(any, op.pads)) or not _is_floats(node):
+        return False
+    pooled = zip(node.tensor.sizes[2:], op.kernel, strict=True)
+    return tuple(n * k for n, k in pooled) == tuple(node.args[0].tensor.sizes[2:])
 
 
 def _is_floats(node: AnfNode) -> bool:

@@ -45,7 +45,7 @@ class Assembler:
             else self._read(arg, kernel.device, move=not self._reads_in_place(node))
             for arg in kernel.operands
         )
-        self._slot[node] = self._emit(kernel.run, reads, kernel.device, node.type_name)
+        self._slot[node] = self._emit(kernel.run, reads, kernel.device, node.type_name, node)
         self._homes[node] = self._home(node, kernel)
         if collectives.may_be_running(node):
             self._running[node] = kernel.device
@@ -91,13 +91,18 @@ class Assembler:
     def _copy(self, node: AnfNode, device: Device) -> int:
         if node not in self._slot:
             return self._new_slot(self._constant(node, device))
-        return self._emit(functools.partial(_moved, device), (self._slot[node],), device)
+        return self._emit(functools.partial(_moved, device), (self._slot[node],), device, "", node)
 
     def _emit(
-        self, function: Callable[..., Any], reads: tuple[int, ...], device: Device, label: str = ""
+        self,
+        function: Callable[..., Any],
+        reads: tuple[int, ...],
+        device: Device,
+        label: str = "",
+        node: AnfNode | None = None,
     ) -> int:
         writes = self._new_slot(None)
-        self._instructions.append(Instruction(function, reads, writes, (), device, label))
+        self._instructions.append(Instruction(function, reads, writes, (), device, label, node))
         return writes
 
     def _new_slot(self, value: Any) -> int:

@@ -21,7 +21,7 @@ from ..support.progress import doing
 from . import collectives
 from .assembler import GIVEN, Assembler
 from .device import Device, Kernel, Needs, Role, Scope
-from .devices import device_named
+from .devices import device_named, housed
 from .execution import Body
 from .inductor import CompiledStep
 from .lazy import sliced
@@ -73,7 +73,9 @@ class Compiler:
         assembler = Assembler(graph, scope, functools.partial(self._constant, scope))
         for node, kernel in kernels.items():
             assembler.add(node, kernel)
-        return assembler.program(arena_bytes)
+        program = assembler.program(arena_bytes)
+        is_outermost = graph is self.root and not self.traceable
+        return housed(program, graph, scope.device) if is_outermost else program
 
     def _kernel(self, node: CNode, device: Device, graph: FuncGraph, scope: Scope) -> Kernel:
         if isinstance(loop := node.callee, Loop) and is_fixed(node.abstract):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..ir import AnfNode
 from ..ops.tracers import is_traced
 from .device import Device
 from .lanes import Schedule
@@ -20,6 +21,8 @@ class Instruction(NamedTuple):
     device: Device
     label: str = ""
     """The type of the node that it computes, or of the last one if it computes several."""
+    node: AnfNode | None = None
+    """That node, or the one whose value it brings from another device."""
 
 
 class Program:
@@ -54,7 +57,7 @@ class Program:
         args.clear()
         if self.is_concurrent and not is_traced():  # a tracer sees only its own thread
             return self._run_concurrently(slots)
-        for function, reads, writes, frees, _, _ in self.instructions:
+        for function, reads, writes, frees, _, _, _ in self.instructions:
             slots[writes] = function(*[slots[slot] for slot in reads])
             for slot in frees:
                 slots[slot] = None
@@ -62,7 +65,7 @@ class Program:
 
     def _run_concurrently(self, slots: list[Any]) -> Any:
         schedule = Schedule()
-        for function, reads, writes, frees, device, _ in self.instructions:
+        for function, reads, writes, frees, device, _, _ in self.instructions:
             slots[writes] = schedule.add(device, function, [slots[slot] for slot in reads])
             for slot in frees:
                 slots[slot] = None

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Literal, TypeAlias, cast, get_args
 
 import attrs
+import torch
 
 from ..errors import InputError
-from ..ir import FuncGraph
+from ..ir import Abstract, AbstractTensor, FuncGraph
 from . import cost as costs
 from . import gpus
 from .devices import is_gpu, rank_of
@@ -120,6 +121,14 @@ class Target:
         """Whether anfopt's kernels convolve. They work channels-last, apply an addition and an
         activation as they write, and run a transposed convolution as fast as any other."""
         return self.is_tuned and not is_gpu(self.device)
+
+    def merges_upsampling(self, like: Abstract) -> bool:
+        """Whether such a convolution of an upsampling is faster as a transposed one."""
+        if not self.is_tuned or not isinstance(like, AbstractTensor):
+            return False
+        if is_gpu(self.device):  # tensor cores run those of images
+            return like.rank == 4 and like.dtype.itemsize <= 4
+        return like.dtype == torch.float32
 
     @property
     def writes_to_places(self) -> bool:

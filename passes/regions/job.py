@@ -92,9 +92,13 @@ class Job:
         self, regions: Mapping[CNode, RegionStrategy]
     ) -> tuple[FuncGraph, dict[CNode, RegionStrategy]]:
         """The graph to plan, and the region of each of its nodes."""
+
         # Only the planner's own nodes are merged: an entry counts on those that it names.
-        merges = self.rest is not None and self.context.target.has_own_convolutions
-        return respelt(self.source, regions, lambda node: merges and regions.get(node) is self.rest)
+        def may_merge(node: CNode) -> bool:
+            own = self.rest is not None and regions.get(node) is self.rest
+            return own and self.context.target.merges_upsampling(node.abstract)
+
+        return respelt(self.source, regions, may_merge)
 
     def flows(self) -> dict[str, Flows]:
         return all_flows(self.graph.cnodes())

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from anfopt.analysis.files import is_input
 from anfopt.analysis.memory import may_be_away
-from anfopt.analysis.reserve import Segment, library_bytes
+from anfopt.analysis.reserve import SEGMENT, library_bytes
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import Op, Slice
 from anfopt.target import Target
 
 from .estimate import Estimator, Option, SweepEstimate
+from .outputs import EarlyOutputs
 from .partition import Partition, Task, inputs_of, results_of
 from .sweep import Sweep, Tile
 
@@ -209,17 +210,18 @@ class Planner:
         parked = set(self.inputs)
         on_disk: dict[AnfNode, int] = {}
         live, seconds, peak, excess = float(self.libraries), 0.0, 0.0, 0.0
-        segment = Segment() if self.target.writes_to_places else None
+        is_housed = self.target.writes_to_places and SEGMENT < limits.memory < math.inf
+        outputs = self.partition.outputs if is_housed else ()
+        early = EarlyOutputs((y for y in outputs if y not in host and y not in self.given), last)
         for task, (inputs, results, elements) in traffic.items():
             spent = {arg: held.pop(arg) for arg in inputs if arg in held and last[arg] is task}
             fetched = sum(arg.abstract.nbytes for arg in inputs if arg in parked) if parked else 0
             outside: tuple[CNode, ...] = ()  # streamed to where they take no working memory
             if isinstance(task, Sweep):
                 outside = tuple([node for node in results if node in host or node in self.given])
-            new = self._lay_out(segment, results, outside, spent) if segment else 0
+            apart = early.beside(task, (*held, *spent, *results)) if is_housed else 0
             if isinstance(task, Sweep):
-                gaps = segment.wasted_at_least(limits.memory - live - new) if segment else 0
-                room = Limits(limits.memory - live - gaps, *limits[1:])
+                room = Limits(limits.memory - live - apart, *limits[1:])
                 staged = self._staged(task, parked, outside)
                 option, needed = self._choice(task, tuple(spent), outside, fetched, staged, room)
                 tiles[task], outside = option.tile, outside if option.tile else ()
@@ -241,10 +243,7 @@ class Planner:
                     on_disk |= {n: n.abstract.nbytes for n in sent if n not in self.given}
                     excess += max(0, sum(on_disk.values()) - self.disk)
                     on_disk = {n: size for n, size in on_disk.items() if last.get(n) is not task}
-            if segment:
-                needed += segment.wasted(max(needed - new, 0))
-                for arg in spent:
-                    segment.give(arg)
+            needed += apart
             peak = max(peak, live + needed)
             excess += max(0, live + needed - limits.memory)
             excess += sum([n - limits.elements for n in elements if n > limits.elements])
@@ -252,26 +251,6 @@ class Planner:
             held.update(made.items())
             live += sum(made.values()) - sum(spent.values())
         return Plan(kept, tasks, tiles, frozenset(parked - self.inputs), seconds, peak, excess)
-
-    def _lay_out(
-        self,
-        segment: Segment,
-        results: Mapping[CNode, int],
-        outside: Sequence[CNode],
-        spent: Collection[AnfNode],
-    ) -> int:
-        """Give the results places, those of spent tensors if they can. Returns the bytes added."""
-        left, added = list(spent), 0
-        for node, size in results.items():
-            if node not in outside:
-                old = next((arg for arg in left if arg.abstract == node.abstract), None)
-                if old is None or node in self.partition.returned:
-                    added += size
-                else:
-                    left.remove(old)
-                    segment.vacate(old)
-                segment.take(node, size)
-        return added
 
     def _staged(self, sweep: Sweep, parked: Set[AnfNode], outside: Sequence[CNode]) -> int:
         """The bytes that may pass between a device and its host in the sweep's steps."""

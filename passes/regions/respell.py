@@ -10,7 +10,6 @@ import torch
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph, Parameter, toposort, weight_of
 from anfopt.ir.variables import Recipe, derived, passes
 from anfopt.ops import Conv, ConvTranspose, Op, Upsample
-from anfopt.ops.conv import is_finite
 from anfopt.ops.window import padded
 
 from .emit import Made
@@ -65,9 +64,9 @@ def _transposed(node: CNode) -> AnfNode | None:
     kernel = stored.abstract.sizes[2:]
     plain = max(*conv.stride, *conv.dilation, conv.groups) == 1 and min(map(min, conv.pads)) >= 0
     fills = all((k - 1) % f == 0 for k, f in zip(kernel, up.factors, strict=True))
-    if not plain or not fills or max(kernel) == 1 or node.tensor.dtype != torch.float32:
+    if not plain or not fills or max(kernel) == 1:
         return None
-    if not passes(is_finite, stored):
+    if not passes(_has_finite_sums, stored):
         return None
     outputs, inputs = stored.abstract.sizes[:2]
     taps = (k + f - 1 for k, f in zip(kernel, up.factors, strict=True))
@@ -80,10 +79,14 @@ def _transposed(node: CNode) -> AnfNode | None:
     return merged
 
 
+def _has_finite_sums(kernel: torch.Tensor) -> bool:
+    return bool(kernel.flatten(2).abs().sum(2).isfinite().all())
+
+
 def _summed_taps(factors: tuple[int, ...], kernel: torch.Tensor) -> torch.Tensor:
-    weight = kernel.transpose(0, 1).flip(list(range(2, kernel.dim())))
+    weight = kernel.float().transpose(0, 1).flip(list(range(2, kernel.dim())))
     for axis, factor in enumerate(factors):
         after = [(0, 0)] * (len(factors) - 1 - axis)
         shifted = [padded(weight, [(i, factor - 1 - i), *after]) for i in range(factor)]
         weight = torch.stack(shifted).sum(0)
-    return weight
+    return weight.to(kernel.dtype)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -13,13 +14,14 @@ from ...analysis.launches import lays_out_channels_last
 from ...errors import DeviceError
 from ...ir import CNode, FuncGraph
 from ...ops import Concat, composite
+from ...ops.statistics import Moments
 from ...ops.tracers import is_traced
 from ...target import Target
 from ..device import Device, Kernel, Needs, Run, Scope, Workspace
-from . import staging
+from . import housing, staging
 from .fused import TritonRunner
 from .graphs import ReplayedStep
-from .norms import with_norm_kernels
+from .norms import moments_in_pieces, with_norm_kernels
 from .placing import with_channels_last, with_places
 from .reserving import Prologue
 from .staging import Staging
@@ -40,6 +42,8 @@ class Cuda(Device):
     def kernel(self, node: CNode, overwritten: int | None) -> Callable[..., Any]:
         if isinstance(node.callee, Concat) and len(node.args) == 1:  # the rows that a step keeps
             return torch.clone
+        if isinstance(node.callee, Moments) and node.args[0].tensor.is_static:
+            return moments_in_pieces(node)
         return super().kernel(node, overwritten)
 
     def fused(self, group: composite.Fusion) -> Callable[..., Any]:
@@ -63,6 +67,10 @@ class Cuda(Device):
 
     def prologue(self, root: FuncGraph, default: Device) -> Callable[..., None]:
         return Prologue(root, self.name, default.name, self._channels_last(root, default))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        ready = housing.ready_buffer(math.prod(shape) * dtype.itemsize)
+        return super().empty(shape, dtype) if ready is None else ready.view(dtype).view(shape)
 
     @staticmethod
     def _channels_last(root: FuncGraph, default: Device) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._triton import has_triton
 
-from ...analysis.norms import NormKernel, channel_axes, norm_kernels
+from ...analysis.norms import NormKernel, channel_axes, moments_piece, norm_kernels
 from ...ir import CNode
 from ...ops import GroupNorm, MergeMoments, Moments, NormTerms
 from ...ops.statistics import accumulator
@@ -58,6 +58,15 @@ def can_launch(place: torch.device) -> bool:
         )
         return False
     return True
+
+
+def moments_in_pieces(node: CNode) -> Callable[..., Any]:
+    """Torch's kernels for Moments, which widen a half type: so they take a few channels at once."""
+    op, (axis, size) = node.callee, moments_piece(node)
+    assert isinstance(op, Moments)
+    if size == node.args[0].tensor.sizes[axis]:
+        return op.lower
+    return lambda x: torch.cat([op.lower(piece) for piece in x.split(size, axis)], axis)
 
 
 def _runner(kernel: NormKernel, in_place: bool) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from ...analysis.filters import evened, joins_channels_last, takes_channels_last
 from ...analysis.places import Place, can_write, halo_places, output_places
 from ...analysis.storage import Storage
 from ...ir import AbstractTensor, AnfNode, CNode
-from ...ops import Concat, ConvBase, Pointwise, Upsample
+from ...ops import AvgPool, Concat, ConvBase, MaxPool, Pointwise, Upsample
 from ..device import Device, Kernel, Scope
 from .norms import Norm
 
@@ -112,6 +112,9 @@ def _writer(node: CNode, kernel: Kernel) -> tuple[Kernels, Callable[..., Any], S
         return {}, _side_by_side, node.args
     if isinstance(op, Upsample):
         return {}, functools.partial(_repeated, op.factors), node.args
+    if isinstance(op, MaxPool | AvgPool):
+        reduce = torch.amax if isinstance(op, MaxPool) else torch.mean
+        return {}, functools.partial(_pooled, reduce, op.kernel), node.args
     assert isinstance(op, Pointwise)
     if op.fn == "relu":  # its own form with a result makes a temporary
         return {}, functools.partial(torch.clamp_min, min=0), node.args
@@ -130,6 +133,14 @@ def _repeated(factors: Sequence[int], x: torch.Tensor, *, out: torch.Tensor) -> 
     for axis, factor in reversed(list(enumerate(factors, 2))):
         x, out = x.unsqueeze(axis + 1), out.unflatten(axis, (-1, factor))
     out.copy_(x)
+
+
+def _pooled(
+    reduce: Callable[..., Any], kernel: Sequence[int], x: torch.Tensor, *, out: torch.Tensor
+) -> None:
+    for axis, size in reversed(list(enumerate(kernel, 2))):
+        x = x.unflatten(axis, (-1, size))
+    reduce(x, list(range(3, x.dim(), 2)), out=out)
 
 
 def _output(write: Callable[..., Any], like: AbstractTensor, *args: Any) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Keeps what torch reserves of a GPU within a program's predicted memory.
 
 Torch's allocator never joins the segments that it has taken of the device, so strips of many sizes
-would each keep their own. A call therefore starts with one segment, from which all are cut.
+would each keep their own. A streamed call therefore starts with one segment, from which all are
+cut: `housing` sees to that where it can, and `reserve` elsewhere.
 
 Torch runs a convolution with the first of cuDNN's plans whose workspace it can allocate, however
 large, and each thread remembers that plan. So convolutions are tried before the first call, and
@@ -21,18 +22,15 @@ import torch
 from ...analysis.bounds import worst_case
 from ...analysis.filters import evened, strip_scratch, takes_channels_last
 from ...analysis.memory import peaks
-from ...analysis.reserve import library_bytes
+from ...analysis.reserve import SEGMENT, library_bytes
 from ...analysis.scratch import scratch_bytes
 from ...errors import BudgetError
 from ...ir import AbstractTensor, CNode, FuncGraph, graph_of
-from ...ops import ConvBase
+from ...ops import Collective, ConvBase, Loop
 from ...ops.loop import holds_loop
 from ...support.sizes import format_size
 from ...target import Target
 from ..buffers import filters_last
-
-SEGMENT = 20 << 20
-"""The allocator takes this much for any request of 1 to 10 MiB."""
 
 _TRYING = threading.Lock()
 
@@ -68,7 +66,7 @@ class Prologue:
         self._library = library_bytes(graph.cnodes(), Target(name))
         self._nbytes = [0, 0]
         """The size of the segment without and with the caller's buffers for the outputs."""
-        if holds_loop(graph):
+        if holds_loop(graph) and not (name == default and can_house(graph, name)):
             with contextlib.suppress(BudgetError):  # a size has no bound, and so no prediction
                 largest = worst_case(graph)
                 found = (peaks(largest, Target(default), given) for given in (False, True))
@@ -86,7 +84,7 @@ class Prologue:
     def _choose_plans(self) -> None:
         cudnn: Any = torch.backends.cudnn  # its settings are not in its type
         settings = self._place, cudnn.conv.fp32_precision, cudnn.deterministic
-        if settings in self._prepared.done or not _is_live():
+        if settings in self._prepared.done or not is_live():
             return
         new = [each for each in self._convolutions if (settings, each) not in _tried.done]
         with _TRYING, torch.autocast("cuda", enabled=False):
@@ -98,17 +96,38 @@ class Prologue:
         self._prepared.done.add(settings)
 
 
+def can_house(graph: FuncGraph, name: str) -> bool:
+    """Other devices and ranks free buffers later than planned, and a CUDA graph keeps its own."""
+
+    def suits(node: CNode) -> bool:
+        op = node.callee
+        is_replayed = isinstance(op, Loop) and op.kernels == "graph"
+        return node.device in (None, name) and not (is_replayed or isinstance(op, Collective))
+
+    return holds_loop(graph) and all(map(suits, graph.all_cnodes()))
+
+
 def reserve(nbytes: int, place: torch.device, multiplies: bool) -> None:
     """Leave a free segment of this size in the allocator's cache, unless an earlier call has."""
-    if nbytes > SEGMENT and _is_live():
-        stats = torch.cuda.memory_stats_as_nested_dict(place)
-        cached = stats["reserved_bytes"]["all"]["current"] - stats["active_bytes"]["all"]["current"]
-        if cached < nbytes / 2:
+    if nbytes > SEGMENT and is_live():
+        reserved, active = cache_of(place)
+        if reserved - active < nbytes / 2:
             with contextlib.suppress(torch.OutOfMemoryError):  # the prediction is a bound
-                if multiplies:  # cuBLAS keeps its workspace, and must not keep the segment
-                    one = torch.empty(2, 2, device=place)
-                    torch.mm(one, one)
+                start_libraries(place, multiplies)
                 torch.empty(nbytes, dtype=torch.uint8, device=place)
+
+
+def cache_of(place: torch.device) -> tuple[int, int]:
+    """The bytes that torch has reserved, and those of them that are in use."""
+    stats = torch.cuda.memory_stats_as_nested_dict(place)
+    return stats["reserved_bytes"]["all"]["current"], stats["active_bytes"]["all"]["current"]
+
+
+def start_libraries(place: torch.device, multiplies: bool) -> None:
+    """cuBLAS and cuBLASLt keep a workspace for each stream, which must not lie in the segment."""
+    if multiplies:
+        square = torch.empty(16, 16, device=place)
+        torch.addmm(square[0], torch.mm(square, square), square)
 
 
 def choose_plan(convolution: Convolution, place: torch.device) -> None:
@@ -134,7 +153,7 @@ def choose_plan(convolution: Convolution, place: torch.device) -> None:
         )
 
 
-def _is_live() -> bool:
+def is_live() -> bool:
     """Whether CUDA has started, and may be asked for memory."""
     return torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
 

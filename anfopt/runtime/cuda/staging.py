@@ -28,6 +28,8 @@ class Staging(Workspace):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._fetched = False
+        self._rooms: list[tuple[torch.Tensor, torch.cuda.Event]] = []
+        self._next_rooms: list[tuple[torch.Tensor, torch.cuda.Event]] = []
         self._stored: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         self._steps: collections.deque[tuple[torch.cuda.Event, list[Any]]] = collections.deque()
 
@@ -36,15 +38,35 @@ class Staging(Workspace):
             return super().fetch(window)
         compute = torch.cuda.current_stream(self.place)
         up = _stream(self.place, window.device, self.place)
-        with _using(up):
-            if window.device == _HOST:
-                fetched = _pinned_like(window).copy_(window).to(self.place, non_blocking=True)
-            else:
+        if window.device == _HOST:
+            pinned = _pinned_like(window).copy_(window)
+            room, is_free = self._room(pinned)
+            fetched = room.as_strided(pinned.shape, pinned.stride())
+            up.wait_event(is_free)
+            with _using(up):
+                fetched.copy_(pinned, non_blocking=True)
+        else:
+            with _using(up):
                 fetched = received(window, self.place)
+            fetched.record_stream(compute)
         compute.wait_stream(up)
-        fetched.record_stream(compute)
         self._fetched = True
         return fetched
+
+    def _room(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.cuda.Event]:
+        """Memory of the computing stream, whose cache holds what is budgeted, and the event from
+        which it is free. It is taken a step early, or the copy would wait for that step."""
+
+        def new() -> tuple[torch.Tensor, torch.cuda.Event]:
+            room = torch.empty(like.numel(), dtype=like.dtype, device=self.place)
+            return room, torch.cuda.current_stream(self.place).record_event()
+
+        early = self._rooms.pop(0) if self._rooms else None
+        if early and (early[0].dtype != like.dtype or early[0].numel() < like.numel()):
+            early = None
+        taken = early or new()
+        self._next_rooms.append(new())
+        return taken
 
     def store(self, strip: torch.Tensor, place: torch.Tensor) -> None:
         if (strip.device, place.device) != (self.place, _HOST) or is_opaque(strip):
@@ -58,6 +80,7 @@ class Staging(Workspace):
         self._stored.append((strip, pinned, place))  # the strip must outlive its copy
 
     def end_step(self) -> None:
+        self._rooms, self._next_rooms = self._next_rooms, []
         if self._stored or self._fetched:
             down = _stream(self.place, self.place, _HOST) if self._stored else None
             done = (down or torch.cuda.current_stream(self.place)).record_event()
@@ -66,6 +89,7 @@ class Staging(Workspace):
             self._drain(1)
 
     def close(self) -> None:
+        self._rooms, self._next_rooms = [], []
         self._drain(0)
 
     def _drain(self, in_flight: int) -> None:

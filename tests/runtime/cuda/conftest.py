@@ -375,7 +375,7 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(cuda.Cuda, "place", torch.device("cpu"))
     monkeypatch.setattr(cuda.Cuda, "workspace", lambda self, needs: Workspace(self.place))
-    monkeypatch.setattr(reserving, "_is_live", lambda: False)
+    monkeypatch.setattr(reserving, "is_live", lambda: False)
     monkeypatch.setattr(norms, "can_launch", lambda place: False)
     # oneDNN's GELU, which a GPU does not run, takes its result to lie as its operand does.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

@@ -1,5 +1,6 @@
 """Plans for a GPU, against runs of their programs on fake tensors."""
 
+import collections
 import contextlib
 import functools
 import json
@@ -16,12 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import anfopt
+from anfopt.analysis.layout import Spot
 from anfopt.check.compare import relative_error, tolerance
 from anfopt.demo import demo_model
 from anfopt.ir import AbstractTensor, to_text
 from anfopt.ops.loop import holds_loop
 from anfopt.runtime.cuda import device as cuda
-from anfopt.runtime.cuda import norms, reserving
+from anfopt.runtime.cuda import ground, housing, norms, reserving
 from anfopt.runtime.device import Workspace
 
 MIB = 1 << 20
@@ -29,39 +31,52 @@ aten = torch.ops.aten
 
 
 class Allocator:
-    """Torch's caching allocator on one stream: the best fit among the free blocks of a pool, which
-    are joined within a segment only. Segments are never given back."""
+    """Torch's caching allocator: the best fit among the free blocks of a stream's pool, which are
+    joined within a segment only. Segments are given back only by `empty_cache`."""
 
     def __init__(self):
-        self.reserved = self.live = self.most_live = 0
-        self.pools = {True: [], False: []}  # of segments, each a list of [size, is_free]
+        self.reserved = self.most_reserved = self.live = self.end = 0
+        self.stream = "default"
+        self.pools = collections.defaultdict(list)  # of segments: lists of [size, start, is_free]
 
     def take(self, size):
         size = -(-size // 512) * 512
         small = size <= MIB
-        pool = self.pools[small]
-        fits = [(block, seg) for seg in pool for block in seg if block[1] and block[0] >= size]
+        pool = self.pools[small, self.stream]
+        fits = [(block, seg) for seg in pool for block in seg if block[2] and block[0] >= size]
         if not fits:
             whole = 2 * MIB if small else 20 * MIB if size < 10 * MIB else size + -size % (2 * MIB)
-            pool.append([[whole, True]])
-            self.reserved += whole
+            pool.append([[whole, self.end + 2 * MIB, True]])
+            self.reserved, self.end = self.reserved + whole, self.end + whole + 2 * MIB
+            self.most_reserved = max(self.most_reserved, self.reserved)
             fits = [(pool[-1][0], pool[-1])]
-        block, segment = min(fits, key=lambda pair: pair[0][0])
+        block, segment = min(fits, key=lambda pair: pair[0])
         if block[0] - size > (511 if small else MIB):
-            index = next(i for i, each in enumerate(segment) if each is block)
-            segment.insert(index + 1, [block[0] - size, True])
+            segment.insert(segment.index(block) + 1, [block[0] - size, block[1] + size, True])
             block[0] = size
-        block[1] = False
+        block[2] = False
         self.live += block[0]
-        self.most_live = max(self.most_live, self.live)
         return block, segment
 
     def give(self, block, segment):
-        block[1] = True
+        block[2] = True
         self.live -= block[0]
         for index in reversed(range(1, len(segment))):
-            if segment[index - 1][1] and segment[index][1]:
+            if segment[index - 1][2] and segment[index][2]:
                 segment[index - 1][0] += segment.pop(index)[0]
+
+    def empty_cache(self):
+        for pool in self.pools.values():
+            pool[:] = [segment for segment in pool if not all(block[2] for block in segment)]
+        self.reserved = sum(block[0] for p in self.pools.values() for s in p for block in s)
+
+    @contextlib.contextmanager
+    def on(self, stream):
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
 
     def stats(self, device):
         now = {"reserved_bytes": self.reserved, "active_bytes": self.live}
@@ -76,7 +91,7 @@ class Gpu(TorchDispatchMode):
         super().__init__()
         self.workspace, self.allocator = workspace, Allocator()
         self.launches = self.cats = 0
-        self.known = weakref.WeakSet()
+        self.known, self.addresses = weakref.WeakSet(), weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -93,6 +108,7 @@ class Gpu(TorchDispatchMode):
             self.known.add(storage := x.untyped_storage())
             if x.is_cuda and storage.nbytes():
                 taken = self.allocator.take(storage.nbytes())
+                self.addresses[storage] = taken[0][1]
                 weakref.finalize(storage, self.allocator.give, *taken)
         self.launches += bool(new or func._schema.is_mutable) and "empty" not in name
         self.cats += name == "cat"
@@ -112,7 +128,17 @@ def fake_gpu(gpu):
         (torch.cuda, "device_count", lambda: 1),
         (torch.cuda, "memory_stats_as_nested_dict", gpu.allocator.stats),
         (cuda.Cuda, "workspace", lambda self, needs: Workspace(self.place)),
-        (reserving, "_is_live", lambda: True),
+        (torch.cuda, "get_allocator_backend", lambda: "native"),
+        (torch.cuda, "empty_cache", gpu.allocator.empty_cache),
+        (torch.cuda, "Stream", lambda place: mock.Mock()),
+        (torch.cuda, "current_stream", lambda place: mock.Mock()),
+        (torch.cuda, "stream", gpu.allocator.on),
+        (torch.cuda, "device", contextlib.nullcontext),
+        (torch.Tensor, "record_stream", lambda *_: None),
+        (housing, "_idle", collections.defaultdict(list)),
+        (ground, "address", lambda storage: gpu.addresses.get(storage, 0)),
+        (reserving, "is_live", lambda: True),
+        (reserving, "start_libraries", lambda *_: None),
         (reserving, "choose_plan", lambda *_: None),
         (F, "scaled_dot_product_attention", lambda q, *_, **__: q.clone()),  # as one kernel
         (norms, "can_launch", lambda place: True),
@@ -211,7 +237,9 @@ def test_what_fits_runs_whole_in_no_more_launches_than_eager(make):
     before, after = result.report.before, result.report.after
     assert not holds_loop(result.graph)
     assert before.launches == eager_launches(module, *MODELS[make][:2])
-    assert run(result.graph).launches == after.launches <= before.launches
+    gpu = run(result.graph, workspace=1 / 8, calls=2)
+    assert gpu.launches / 2 == after.launches <= before.launches
+    assert gpu.allocator.most_reserved <= after.memory_tuned
     assert json.loads(result.report.to_json())["after"]["launches"] == after.launches
     just = anfopt.optimize(graph, device="cuda:0", max_memory=after.memory_tuned)
     assert not holds_loop(just.graph)
@@ -224,13 +252,92 @@ def test_a_quarter_of_the_memory_is_reserved_in_few_launches(make):
     result = anfopt.optimize(graph, device="cuda:0", max_memory=budget)
     gpu = run(result.graph, workspace=1 / 8, calls=2)
     assert gpu.launches / 2 == pytest.approx(result.report.after.launches, abs=1)
-    if make is not decoder:  # it has no room for its norms' operands, and computes them again
-        assert result.report.after.launches <= 12 * result.report.before.launches
-    assert gpu.allocator.reserved <= budget + 24 * MIB
+    assert result.report.after.launches <= 12 * result.report.before.launches
+    assert gpu.allocator.most_reserved <= result.report.after.memory_tuned <= budget
     if make is upscaler:
         assert not gpu.cats
     again = anfopt.optimize(graph, device="cuda:0", strategy=result.strategy)
     assert to_text(again.graph) == to_text(result.graph)
+
+
+def levels():
+    """Kept tensors of several sizes, with whole layers before them."""
+
+    def normed(before, after):
+        return nn.GroupNorm(8, before), nn.SiLU(), conv(before, after)
+
+    grow = nn.Upsample(scale_factor=2)
+    middle = Residual(*normed(64, 64), *normed(64, 64)), *normed(64, 32)
+    return nn.Sequential(
+        conv(4, 64), grow, conv(64, 64), *middle, grow, *normed(32, 16), *normed(16, 3)
+    )
+
+
+@pytest.mark.parametrize("budget", [450, 700, 1100])
+def test_kept_tensors_lie_in_their_planned_places(budget, monkeypatch):
+    graph = case(levels, (1, 4, 768, 768), torch.bfloat16)[1]
+    result = anfopt.optimize(graph, device="cuda:0", max_memory=budget * MIB)
+    taken, take = [], ground.Ground.take
+
+    def watched(self, span):
+        if (block := take(self, span)) is not None:
+            taken.append(ground.address(block.untyped_storage()) == span.start)
+        return block
+
+    monkeypatch.setattr(ground.Ground, "take", watched)
+    assert run(result.graph, workspace=1 / 8).allocator.most_reserved <= budget * MIB
+    assert taken and all(taken)
+
+
+def test_what_the_caller_keeps_takes_no_second_segment():
+    shape, dtype, _ = MODELS[upscaler]
+    result = anfopt.optimize(case(upscaler, shape, dtype)[1], device="cuda:0", max_memory="2GiB")
+    with fake_gpu(gpu := Gpu()), torch.no_grad():
+        program, kept = anfopt.to_module(result.graph, "cuda:0").program, []
+        with gpu:
+            for _ in range(3):
+                kept += [x := torch.empty(shape, dtype=dtype, device="cuda:0"), program(x)]
+    assert gpu.allocator.most_reserved <= result.report.after.memory_tuned + 5 * (x.nbytes + MIB)
+
+
+def test_a_result_that_a_temporary_displaced_is_moved_to_its_place():
+    with fake_gpu(gpu := Gpu()), gpu:
+        place = torch.device("cuda:0")
+        segment = ground.Ground(100 * MIB, place)
+        span = segment.span(Spot(at_top=True, depth=10 * MIB, size=20 * MIB))
+        fences = segment.fences(span)
+        temporary = torch.empty(2, 5 * MIB // 2, device=place)
+        assert ground.address(temporary.untyped_storage()) == span.start
+        result = temporary.t() + 1
+        del temporary, fences
+        moved = segment.settled(result, span)
+        assert ground.address(moved.untyped_storage()) == span.start
+        assert (moved.shape, moved.stride()) == (result.shape, result.stride())
+    assert segment.is_sound and gpu.allocator.most_reserved == 100 * MIB
+
+
+def test_kept_tensors_borrow_the_output_and_the_answer_is_the_same(on_cpu, monkeypatch):
+    """On real numbers: the segment has no room to give, and so only the output is lent."""
+    layers = conv(3, 4), nn.GroupNorm(2, 4), conv(4, 8), nn.GroupNorm(2, 8), conv(8, 16)
+    model, x = nn.Sequential(*layers).eval().requires_grad_(False), torch.randn(1, 3, 640, 512)
+    strategy = {"regions": [{"axis": "H", "parts": 3, "barriers": "keep"}]}
+    graph = anfopt.optimize(
+        anfopt.from_torch(model, (x,)), device="cuda:0", strategy=strategy
+    ).graph
+    program = anfopt.to_module(graph, "cuda:0").program
+    places, out = program._places(False), torch.full((1, 16, 640, 512), torch.nan)
+    assert len(places.lent) == 1 and not program._places(True).lent
+    no_room = mock.Mock(take=lambda _: None, fences=lambda _: [], settled=lambda value, _: value)
+    assert program._run_on(no_room, places, [x], {0: out})[0] is out
+    assert relative_error(out, model(x)) <= tolerance(torch.float32)
+
+
+def test_an_allocator_that_rounds_sizes_up_is_not_steered():
+    with fake_gpu(gpu := Gpu()), gpu:
+        take = gpu.allocator.take
+        gpu.allocator.take = lambda size: take(1 << (size - 1).bit_length())
+        assert housing._Yard(torch.device("cuda:0")).ground(100 * MIB, False) is None
+    assert not gpu.allocator.reserved
 
 
 def test_sizes_that_grow_are_cut_from_one_segment():
@@ -254,6 +361,22 @@ def test_the_program_for_tracers_keeps_halos_in_place_too():
         with gpu:
             module(x)
     assert (gpu.launches, gpu.cats) == (result.report.after.launches, 0)
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(2), nn.AvgPool2d((2, 3))], ids=str)
+def test_pooled_rows_are_made_in_place(pool, on_cpu):
+    model = nn.Sequential(conv(3, 8), pool, conv(8, 3)).eval().requires_grad_(False)
+    x = torch.randn(2, 3, 96, 12)
+    x[0, 0, 40, 5] = torch.nan
+    strategy = {"regions": [{"axis": "H", "parts": 3}]}
+    graph = anfopt.optimize(
+        anfopt.from_torch(model, (x,)), device="cuda:0", strategy=strategy
+    ).graph
+    with torch.profiler.profile() as profile:
+        got = anfopt.to_module(graph, "cuda:0")(x)
+    names = {event.name for event in profile.events()}
+    assert "aten::cat" not in names and names & {"aten::amax", "aten::mean"}
+    torch.testing.assert_close(got, model(x), equal_nan=True)
 
 
 def test_the_workspace_of_cublas_counts():
@@ -346,4 +469,4 @@ def test_a_gpu_reserves_no_more_than_the_budget(make):
     before = torch.cuda.memory_reserved()
     for _ in range(3):
         module(x)
-    assert torch.cuda.max_memory_reserved() - before <= budget + 24 * MIB
+    assert torch.cuda.max_memory_reserved() - before <= budget

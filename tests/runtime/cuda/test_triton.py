@@ -9,23 +9,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from torch.utils._pytree import tree_leaves
 
 import anfopt
 from anfopt.analysis.memory import peak_memory
 from anfopt.check.compare import compare_outputs
 from anfopt.errors import DeviceError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ValueNode
-from anfopt.ops import Pointwise, Reduce
+from anfopt.ops import Pointwise, Reduce, evaluate
 from anfopt.ops.composite import Fusion
 from anfopt.ops.formulas import FLOATS
 from anfopt.runtime.cuda.fused import TritonRunner, jit_function
 from anfopt.runtime.devices import device_named
+from anfopt.signature.model import example_inputs
 from anfopt.target import Target
-from anfopt.testing import assert_equivalent
-from anfopt.testing.assertions import run_flat
-
-from ..random_composites import fusible_graphs
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
 _TYPES = {torch.bool: "i1", torch.uint8: "u8"}
@@ -35,6 +32,22 @@ _TYPES |= dict(zip(FLOATS, ("fp16", "bf16", "fp32", "fp64"), strict=True))
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+def for_random_composites(one_in, check):
+    """A host of `make gpu` may lack hypothesis, and the other tests must still run there."""
+    hypothesis = pytest.importorskip("hypothesis")
+    from ..random_composites import fusible_graphs
+
+    fewer = hypothesis.settings(max_examples=hypothesis.settings().max_examples // one_in)
+    fewer(hypothesis.given(fusible_graphs())(check))()
+
+
+def assert_equivalent(graph, module, inputs=None, place=torch.clone):
+    """That of `anfopt.testing` comes with hypothesis."""
+    inputs = example_inputs(graph, 0) if inputs is None else inputs
+    got, want = module.run_flat(list(map(place, inputs))), tree_leaves(evaluate(graph, inputs))
+    assert not [str(each) for each in compare_outputs(got, want) if not each.ok]
 
 
 def long_sum(shape, dtype=torch.float32, name="x"):
@@ -84,13 +97,11 @@ def test_kernels_under_the_interpreter():
 def test_random_composites_compile(fused, atomic):
     made = []
 
-    @settings(max_examples=settings().max_examples // 5)
-    @given(fusible_graphs())
     def check(case):
         graph, inputs = case
         made.extend(compiled(fused(graph, atomic), inputs))
 
-    check()
+    for_random_composites(5, check)
     assert made and any("atom.global" in ptx for ptx in made) == atomic
 
 
@@ -139,14 +150,11 @@ def on_gpu(x):
 @pytest.mark.cuda
 @pytest.mark.parametrize("atomic", [False, True])
 def test_random_composites_on_a_gpu(fused, atomic):
-    @settings(max_examples=settings().max_examples // 4)  # each compiles its own kernels
-    @given(fusible_graphs())
     def check(case):
         graph, inputs = case
-        got = anfopt.to_module(fused(graph, atomic), "cuda:0").run_flat(list(map(on_gpu, inputs)))
-        assert not [str(c) for c in compare_outputs(got, run_flat(graph, inputs)) if not c.ok]
+        assert_equivalent(graph, anfopt.to_module(fused(graph, atomic), "cuda:0"), inputs, on_gpu)
 
-    check()
+    for_random_composites(4, check)  # each compiles its own kernels
 
 
 @pytest.mark.cuda

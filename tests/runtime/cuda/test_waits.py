@@ -1,23 +1,26 @@
 """Every wait between streams is there, and is needed: see the stand-in GPUs in conftest.py."""
 
 import ast
+import collections
 import functools
 import threading
+import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import anfopt
-from anfopt.runtime.cuda import graphs, staging
+from anfopt.runtime.cuda import graphs, housing, reserving, staging
 from anfopt.runtime.devices import device_named
 from anfopt.runtime.program import Instruction, Program
 
 WAITS = {"wait_stream", "wait_event", "synchronize", "record_stream"}
 SITES = [
     (module.__file__, node.lineno)
-    for module in (staging, graphs)
+    for module in (staging, graphs, housing)
     for node in ast.walk(ast.parse(Path(module.__file__).read_text()))
     if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in WAITS
 ]
@@ -121,7 +124,52 @@ def a_cuda_graph_that_is_dropped_at_work(gpus):
         return same(got, x + 1) and all(same(each, 0 * x) for each in later)
 
 
+def two_callers_of_one_segment(gpus, holds_the_output=False):
+    """The second call has run before the first caller reads its output."""
+    gpu, x = device_named("cuda:0"), torch.arange(8.0)
+    instructions = [Instruction(id, (1,), 2, (), gpu), Instruction(torch.neg, (0,), 3, (), gpu)]
+    plain, places = Program([None] * 4, instructions, 3), housing.Places(0, {}, {})
+    program = housing.Housed(plain, planned()[0], "cuda:0", lambda _: places)
+    ground = types.SimpleNamespace(note=id, holds=lambda _: holds_the_output)
+    with (
+        mock.patch.object(reserving, "is_live", lambda: True),
+        mock.patch.object(housing, "_idle", collections.defaultdict(list)),
+        mock.patch.object(housing._Yard, "ground", lambda *_: ground),
+        gpus.entered(),
+    ):
+        given, later = x.to("cuda:0"), (5 * x).to("cuda:0")
+        first = program(given + 1) + 0
+        with torch.cuda.stream(torch.cuda.Stream("cuda:0")):
+            is_right = same(program(later), -5 * x)
+        return is_right and same(first, -x - 1)
+
+
+def an_output_that_is_copied_from_the_segment(gpus):
+    return two_callers_of_one_segment(gpus, holds_the_output=True)
+
+
+def a_window_in_memory_that_is_still_in_use(gpus):
+    x = torch.arange(8.0)
+    with gpus.entered():
+        given = x.to("cuda:0")
+        doubled = (given + 1) * 2
+        fetched = staging.Staging(given.device).fetch(-x)
+        return same(fetched, -x) and same(doubled, 2 * x + 2)
+
+
+def windows_from_another_gpu(gpus):
+    x = torch.arange(8.0)
+    with gpus.entered(), torch.cuda.stream(torch.cuda.Stream("cuda:0")):
+        workspace, sources = staging.Staging(torch.device("cuda:1")), (x, -x)
+        got = [workspace.fetch(each) + 0 for each in [each.to("cuda:0") for each in sources]]
+        return all(map(same, got, sources))
+
+
 CASES = [
+    a_window_in_memory_that_is_still_in_use,
+    windows_from_another_gpu,
+    two_callers_of_one_segment,
+    an_output_that_is_copied_from_the_segment,
     a_source_that_is_freed_on_its_way,
     an_input_that_is_overwritten_after_the_call,
     a_cuda_graph_that_is_dropped_at_work,
