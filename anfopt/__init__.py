@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .capture import compile
     from .errors import AnfoptError
     from .formats import from_torch, load, save
+    from .jobs.entry import run as run
     from .passbase import Pass, PassContext, register_pass
     from .report.model import Decision, Report
     from .report.writing import save_report
@@ -41,6 +42,7 @@ else:
         "capture": ("compile",),
         "errors": ("AnfoptError",),
         "formats": ("from_torch", "load", "save"),
+        "jobs.entry": ("run",),
         "passbase": ("Pass", "PassContext", "register_pass"),
         "report.model": ("Decision", "Report"),
         "report.writing": ("save_report",),

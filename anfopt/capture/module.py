@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from ..api import StrategyLike
 from ..errors import InputError
+from ..signature.model import FOR_FILES
 from ..support.sizes import Size
 from .calling import Caller
 from .settings import Settings
@@ -62,7 +63,12 @@ class Compiled(nn.Module):
         vars(self).update(_original=original, _caller=Caller(original, settings))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._caller(self._original, args, kwargs)
+        try:
+            return self._caller(self._original, args, kwargs)
+        except (TypeError, AttributeError) as error:
+            if any(isinstance(x, numpy.memmap) for x in pytree.tree_leaves((args, kwargs))):
+                raise InputError(f"the module failed on an np.memmap: {FOR_FILES}") from error
+            raise
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

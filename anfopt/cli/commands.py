@@ -10,7 +10,19 @@ import attrs
 import typer
 
 from ..support.collector import importing_torch
-from .options import CheckInputs, Inputs, Model, Plan, Plugins, Shape, Trust, assignments, with_plan
+from .options import (
+    CheckInputs,
+    Data,
+    Inputs,
+    Model,
+    Plan,
+    Plugins,
+    Shape,
+    Trust,
+    assignments,
+    with_data,
+    with_plan,
+)
 
 RANK_TIMEOUT = 300
 
@@ -25,6 +37,7 @@ app = typer.Typer(
 
 @app.command()
 @with_plan
+@with_data
 def optimize(
     model: Model,
     output: Annotated[
@@ -48,8 +61,10 @@ def optimize(
     trust: Trust = False,
     *,
     plan: Plan,
+    data: Data,
 ) -> None:
     """Split a model, check the result and save it."""
+    data.require_inputs(inputs)
     if inputs and no_verify:
         raise typer.BadParameter(
             "it is for the check, which --no-verify skips", param_hint="--input"
@@ -65,6 +80,7 @@ def optimize(
         report,
         plugins=plugins or (),
         inputs=inputs or (),
+        settings=data.settings(),
         verify=not no_verify,
         trust=trust,
     )
@@ -88,12 +104,26 @@ def write_plan(
 
 @app.command()
 @with_plan
+@with_data
 def run(
     model: Model,
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="OUT", help=".npz, or .npy for one output.")
+    outputs: Annotated[
+        list[str],
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="[NAME=]FILE|FOLDER",
+            help="Its suffix picks the format. Repeatable; an .npz takes all outputs.",
+        ),
     ],
     inputs: Inputs = None,
+    argmax: Annotated[
+        bool, typer.Option("--argmax", help="Write labels: the channel with the highest score.")
+    ] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="The type to write. Integers are rounded and clamped."),
+    ] = None,
     ranks: Annotated[
         int | None,
         typer.Option(min=1, max=1024, metavar="N", help="Split the input over N processes."),
@@ -110,13 +140,14 @@ def run(
     trust: Trust = False,
     *,
     plan: Plan,
+    data: Data,
 ) -> None:
-    """Run a model on the tuned runtime.
+    """Run a model from files to files, which need not fit in memory.
 
-    With any of the planning options it is optimized first. Otherwise a fixed model runs as it is,
-    and a dynamic one is planned for its input. Inputs and outputs are memory-mapped. With --ranks,
-    or under torchrun, it is always planned, and each rank computes its own rows.
+    It reads and writes TIFF, Zarr, NIfTI, PNG, JPEG, WAV, FLAC and .npy, keeps their metadata, and
+    prints what it assumed. With --ranks, or under torchrun, each rank computes its own rows.
     """
+    data.require_inputs(inputs)
     files, launched = inputs or (), "TORCHELASTIC_RUN_ID" in os.environ
     if plan.runtime not in (None, "torch"):
         raise typer.BadParameter(
@@ -133,14 +164,16 @@ def run(
     if ranks or launched:
         from .launching import Run, join_job, launch
 
-        job = Run(model, files, output, plan, trust, timeout or RANK_TIMEOUT)
+        if argmax or dtype or data != Data() or len(outputs) > 1:
+            raise typer.BadParameter("ranks take and give plain arrays", param_hint="--ranks")
+        job = Run(model, files, Path(outputs[0]), plan, trust, timeout or RANK_TIMEOUT)
         return launch(job, ranks) if ranks else join_job(job)
     if timeout:
         raise typer.BadParameter("it needs --ranks, or torchrun", param_hint="--timeout")
     with importing_torch():
         from .running import run_file
 
-    return run_file(model, files, output, plan, trust=trust)
+    return run_file(model, files, outputs, plan, data.settings(argmax, dtype), trust=trust)
 
 
 @app.command()
@@ -158,18 +191,22 @@ def show(
 
 
 @app.command()
+@with_data
 def verify(
     a: Annotated[Path, typer.Argument(metavar="A", help="The reference model.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
     inputs: CheckInputs = None,
     shape: Shape = None,
     trust: Trust = False,
+    *,
+    data: Data,
 ) -> None:
     """Check that two models give the same answer; exit 1 if not."""
+    data.require_inputs(inputs)
     with importing_torch():
         from .verifying import verify_files
 
-    verify_files(a, b, assignments("--shape", shape), inputs or (), trust=trust)
+    verify_files(a, b, assignments("--shape", shape), inputs or (), data.settings(), trust=trust)
 
 
 @app.command()

@@ -13,6 +13,7 @@ from ..check.running import NotComparedError
 from ..check.saved import check_saved
 from ..errors import BudgetError, InputError, MismatchError
 from ..ir import FuncGraph
+from ..jobs.settings import Settings
 from ..ops import Collective
 from ..ops.gradients import communicating_nodes
 from ..passbase import registry
@@ -54,6 +55,7 @@ def optimize_file(
     *,
     plugins: Sequence[Path] = (),
     inputs: Sequence[str] = (),
+    settings: Settings,
     verify: bool,
     trust: bool,
 ) -> None:
@@ -78,7 +80,7 @@ def optimize_file(
 
         step(f"Reading {model}")
         graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
-        given = stack.enter_context(given_sample(graph, inputs))
+        given = stack.enter_context(given_sample(graph, inputs, settings))
         step(plan.activity)
         try:
             result = optimize(graph, passes=passes, plugins=plugins, runtime=runtime, **keywords)

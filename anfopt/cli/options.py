@@ -6,10 +6,13 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
 import attrs
 import typer
+
+if TYPE_CHECKING:
+    from ..jobs.settings import Settings
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A .pt2, .onnx or .anf file.")]
 Trust = Annotated[
@@ -20,12 +23,16 @@ Device = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", metavar="[NAME=]FILE.npy", help="An input. Repeatable."),
+    typer.Option(
+        "--input",
+        metavar="[NAME=]FILE|FOLDER",
+        help="A picture, volume, audio file or array, or a folder of them. Repeatable.",
+    ),
 ]
 CheckInputs = Annotated[
     list[str] | None,
     typer.Option(
-        "--input", metavar="[NAME=]FILE.npy", help="Compare on this, not on test data. Repeatable."
+        "--input", metavar="[NAME=]FILE", help="Compare on this, not on test data. Repeatable."
     ),
 ]
 Plugins = Annotated[
@@ -84,25 +91,63 @@ class Plan:
         }
 
 
-def with_plan(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the PLAN flags in place of its keyword parameter `plan`."""
-    hints = get_type_hints(Plan, include_extras=True)
+@attrs.frozen
+class Data:
+    """How the files of --input become what the model sees."""
+
+    scale: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]S", help="The model sees (x * S - mean) / std. Takes 1/255."),
+    ] = None
+    mean: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]A[,B,C]", help="One value, or one for each channel."),
+    ] = None
+    std: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]A[,B,C]", help="One value, or one for each channel."),
+    ] = None
+    axes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]ORDER", help="The input's axes, such as YXC, CZYX or NYX."),
+    ] = None
+
+    def require_inputs(self, inputs: Sequence[str] | None) -> None:
+        for name, value in attrs.asdict(self).items():
+            if value and not inputs:
+                raise typer.BadParameter("it is for the files of --input", param_hint=f"--{name}")
+
+    def settings(self, argmax: bool = False, dtype: str | None = None) -> Settings:
+        from ..jobs.settings import Settings
+
+        given = attrs.asdict(self).items()
+        values = {name: assignments(f"--{name}", items, unnamed=True) for name, items in given}
+        return Settings.of(**values, argmax=argmax, dtype=dtype)
+
+
+def _with_flags(group: type, keyword: str, command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the fields of `group` as flags, in place of its parameter `keyword`."""
+    hints = get_type_hints(group, include_extras=True)
     own = inspect.signature(command, eval_str=True).parameters.values()
-    parameters = [parameter for parameter in own if parameter.name != "plan"] + [
+    parameters = [parameter for parameter in own if parameter.name != keyword] + [
         inspect.Parameter(
             f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=hints[f.name]
         )
-        for f in attrs.fields(Plan)
+        for f in attrs.fields(group)
     ]
 
     @functools.wraps(command)
     def expanded(**options: Any) -> None:
-        plan = Plan(**{name: options.pop(name) for name in hints})
-        command(plan=plan, **options)
+        flags = group(**{name: options.pop(name) for name in hints})
+        command(**{keyword: flags}, **options)
 
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded
+
+
+with_plan = functools.partial(_with_flags, Plan, "plan")
+with_data = functools.partial(_with_flags, Data, "data")
 
 
 def assignments(flag: str, items: Sequence[str] | None, unnamed: bool = False) -> dict[str, str]:

@@ -2,97 +2,79 @@
 
 from __future__ import annotations
 
-import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 
 from .. import formats
-from ..analysis.bounds import worst_case
 from ..api import optimize
-from ..errors import InputError, ModelError
+from ..errors import InputError
 from ..ir import AbstractTensor, FuncGraph, items_of
-from ..pipeline.arguments import default_device, shapes_of, unfixed_inputs, with_shapes
-from ..pipeline.modules import tuned_module
-from ..pipeline.orders import Orders, has_orders
-from ..pipeline.sized import BudgetWarning, Sized
+from ..jobs.entry import run_with
+from ..jobs.events import on_stderr
+from ..jobs.planning import Planner
+from ..jobs.runner import Runner, Written, input_choices
+from ..jobs.safety import is_folder
+from ..jobs.settings import Settings
+from ..jobs.targets import distinct
+from ..pipeline.arguments import default_device, with_shapes
+from ..pipeline.orders import has_orders
+from ..pipeline.sized import BudgetWarning
+from ..report.model import Report
 from ..signature.model import Signature
-from ..support.files import replacing
+from ..support.progress import doing
 from ..target.machine import require_present
 from .arrays import Array, Output
-from .inputs import read_inputs
+from .inputs import by_name
 from .optimizing import print_refusals
 from .options import Plan
-from .paths import require_writable
-from .terminal import complain, progress, say
+from .terminal import complain, say
 
 _Run = Callable[[Sequence[Any], Mapping[int, torch.Tensor]], list[Any]]
 
 
-def run_file(model: Path, files: Sequence[str], output: Path, plan: Plan, *, trust: bool) -> None:
+def run_file(
+    model: Path,
+    files: Sequence[str],
+    outputs: Sequence[str],
+    plan: Plan,
+    settings: Settings,
+    *,
+    trust: bool,
+) -> None:
     keywords, device = plan.keywords(), default_device(plan.device)
     require_present(device)
-    require_writable(output, (".npz", ".npy"))
-    with (
-        progress() as step,
-        replacing(output) as temporary,
-        tempfile.TemporaryDirectory(dir=temporary.parent) as scratch,
-    ):
-        step(f"Reading {model}")
-        graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
-        require_room(graph, output)
-        inputs = read_inputs(graph, files, Path(scratch))
-        step(plan.activity)
-        graph = _planned(graph, inputs, plan, keywords)
-        step("Running")
-        run = tuned_module(graph, device).run_flat
-        arrays = write_outputs(graph, run, inputs, temporary, Path(scratch))
-    print_arrays(arrays)
-    say(f"Wrote {output}")
+    with on_stderr() as listener, warnings.catch_warnings():
+        warnings.simplefilter("always", BudgetWarning)
+        warnings.showwarning = lambda message, *_: listener.note(f"warning: {message}")  # type: ignore[assignment]
+        with doing(f"Reading {model}"):
+            graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
+        sources = by_name("--input", files, input_choices(graph)[0])
+        sinks = by_name("-o", outputs, distinct(Signature.of(graph).output_names), is_new=True)
+        if plan.max_shape:
+            graph, plan = _bounded(graph, plan, keywords), Plan()
+        planner = Planner(graph, device, plan.max_memory, plan.strategy, plan.tune)
+        ran = run_with(Runner(graph, settings, planner), sources, sinks, [model], listener)
+    print_refusals(Report(decisions=planner.refusals), complain)
+    if any(map(is_folder, sources.values())):
+        say(f"Wrote {len(ran.outputs)} files to {' and '.join(sinks.values())}")
+        return
+    print_arrays({each.name: each for each in ran.outputs})
+    say(f"Wrote {' and '.join(sinks.values())}")
 
 
-def _planned(
-    graph: FuncGraph, inputs: Sequence[Any], plan: Plan, keywords: Mapping[str, Any]
-) -> FuncGraph:
-    """The graph to run on `inputs`. A dynamic file's own budget and strategy hold unless others
-    are given; with no flag, a fixed one runs as it is."""
-    shapes = shapes_of(graph, inputs)
-    follows = has_orders(graph) and not (plan.strategy or plan.max_memory or plan.tune)
-    if plan.max_shape and follows:
+def _bounded(graph: FuncGraph, plan: Plan, keywords: Mapping[str, Any]) -> FuncGraph:
+    """The graph with its budget and its strategy recorded, up to --max-shape."""
+    if has_orders(graph) and not (plan.strategy or plan.max_memory or plan.tune):
         raise InputError(
             "the model records its own maximum shape: pass --max-memory with a new one"
         )
-    if plan != Plan() and not follows:
-        if not plan.max_shape:
-            graph = _for_torch(with_shapes(graph, shapes), plan)
-        result = optimize(graph, mapped_outputs=True, runtime="torch", **keywords)
-        print_refusals(result.report, complain)
-        graph = result.graph
-    if not unfixed_inputs(graph) and not has_orders(graph):
-        return graph
-    orders = attrs.evolve(Orders.of(graph), mapped_outputs=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", BudgetWarning)
-        graph = Sized(graph, device=plan.device, orders=orders).planned(shapes)
-    for warning in caught:
-        complain(f"warning: {warning.message}")
-    return graph
-
-
-def _for_torch(graph: FuncGraph, plan: Plan) -> FuncGraph:
-    """Under a budget, a size with no bound is the first reason why the model cannot run."""
-    try:
-        return formats.for_torch(graph)
-    except ModelError:
-        if plan.max_memory:
-            worst_case(graph, formats.largest_result)
-        raise
+    return optimize(graph, mapped_outputs=True, runtime="torch", **keywords).graph
 
 
 def require_room(graph: FuncGraph, output: Path) -> None:
@@ -120,7 +102,7 @@ def write_outputs(
     return arrays
 
 
-def print_arrays(arrays: Mapping[str, Array]) -> None:
+def print_arrays(arrays: Mapping[str, Array | Written]) -> None:
     for name, array in arrays.items():
         say(f"{name}: {array.dtype} {'x'.join(map(str, array.shape)) or 'scalar'}")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,8 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from ..support.progress import shown_by, spinner
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from ..support.text import printable
 
 
 class _Console(Console):
@@ -26,16 +24,16 @@ _err = _Console(stderr=True)
 
 
 def say(text: str = "", style: str | None = None) -> None:
-    _out.out(_printable(text), style=style, highlight=False)
+    _out.out(printable(text), style=style, highlight=False)
 
 
 def complain(text: str) -> None:
-    _err.out(_printable(text), highlight=False)
+    _err.out(printable(text), highlight=False)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
     """Print one line a row. The first `left` columns align left, the others right."""
-    lines = [[_printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
 
     def padded(index: int, cell: str) -> str:
@@ -56,10 +54,5 @@ def progress() -> Iterator[Callable[[str], None]]:
         return
     with spinner(_err, takes_stderr=True) as display:
         task = display.add_task("")
-        with shown_by(lambda text: display.update(task, description=_printable(text))) as step:
+        with shown_by(lambda text: display.update(task, description=printable(text))) as step:
             yield step
-
-
-def _printable(text: str) -> str:
-    """Names come from files: a control character in one is shown, not obeyed."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

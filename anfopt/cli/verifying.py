@@ -13,6 +13,7 @@ from ..check.samples import sized_for
 from ..errors import InputError, MismatchError
 from ..ir import FuncGraph, compatible
 from ..ir.abstract import described
+from ..jobs.settings import Settings
 from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
 from ..report.differences import failure_of
 from ..target import CPU
@@ -21,7 +22,9 @@ from .optimizing import print_check
 from .terminal import progress, say
 
 
-def verify_files(a: Path, b: Path, shape: Shapes, inputs: Sequence[str], *, trust: bool) -> None:
+def verify_files(
+    a: Path, b: Path, shape: Shapes, inputs: Sequence[str], settings: Settings, *, trust: bool
+) -> None:
     with progress() as step:
         step(f"Reading {a} and {b}")
         first, second = (with_shapes(formats.load(path, trust=trust), shape) for path in (a, b))
@@ -31,7 +34,7 @@ def verify_files(a: Path, b: Path, shape: Shapes, inputs: Sequence[str], *, trus
                 "no input suits both"
             )
         first, second = _fixed_like(first, second), _fixed_like(second, first)
-        with given_sample(first, inputs) as given:
+        with given_sample(first, inputs, settings) as given:
             source = _runnable(sized_for(first, given), a, trust)
             other = _runnable(sized_for(second, given), b, trust)
             (check,), notes = compared(

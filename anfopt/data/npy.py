@@ -7,14 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from .base import Array, Box, Source
+from .base import Array, Box, Source, nbytes
 from .raw import BUFFER, Raw
 from .staging import Layout, Writer
 
 
 class Reader(Source):
-    held_bytes = 3 * BUFFER
-
     def __init__(self, path: Path) -> None:
         try:
             with np.errstate(over="ignore"):  # a size that overflows is an error too
@@ -26,6 +24,7 @@ class Reader(Source):
             raise ValueError(f"it is not a whole .npy file of numbers ({cause})") from error
         self.shape, self.dtype = mapped.shape, mapped.dtype.newbyteorder("=")
         self.chunks = (1,) * mapped.ndim
+        self.held_bytes = 3 * min(BUFFER, mapped.nbytes)
         self._file = path.open("rb", buffering=0)
         fortran = not mapped.flags.c_contiguous
         self._raw = Raw(self._file, mapped.offset, self.shape, mapped.dtype, fortran=fortran)
@@ -38,12 +37,11 @@ class Reader(Source):
 
 
 class FileWriter(Writer):
-    held_bytes = 3 * BUFFER
-
     def __init__(self, layout: Layout) -> None:
         mode = "r" if layout.joining else "w+"
         start = np.lib.format.open_memmap(layout.path, mode, layout.dtype, layout.shape).offset
         self.chunks = (1,) * len(layout.shape)
+        self.held_bytes = 3 * min(BUFFER, nbytes(layout.shape, layout.dtype))
         self._file = layout.open("r+")
         self._raw = Raw(self._file, start, layout.shape, layout.dtype)
         if not layout.joining:

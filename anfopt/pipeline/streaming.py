@@ -35,7 +35,7 @@ from ..target.files import Files
 from .arguments import default_device, with_shapes
 from .budgets import automatic_budget
 from .orders import Orders
-from .sized import Planned, Sized
+from .sized import Planned, Searches, Sized
 from .sizes import Sizes
 from .transfer import LEAST_ROOM, MOST_ROOM, Progress, Transfer, held_by, is_held_whole
 
@@ -62,6 +62,9 @@ class Streamer:
     The graph takes and gives the sources' and sinks' own types and axis order. Without a strategy
     or a budget it follows those that the graph records. `inputs` are flat: a `Source` or a plain
     value for each of the graph's parameters. `report` is that of the latest run's plan.
+
+    One that is `like` another, for the same model at another fixed size, shares its packed weights
+    and its searches.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Streamer:
         strategy: Any = None,
         max_memory: Size | None = None,
         device: str | torch.device | None = None,
+        like: Streamer | None = None,
     ) -> None:
         orders, budget = Orders.of(graph), parse_budget(max_memory)
         if strategy is not None or budget is not None:
@@ -80,8 +84,11 @@ class Streamer:
         self._orders = attrs.evolve(orders, mapped_outputs=True)
         self._target = Target(default_device(device))
         self._device = device_named(self._target.device)
-        self._sized = Sized(settled(graph), device=device, orders=self._orders)
-        self._store = Store()
+        self._searched: Searches = like._searched if like else {}
+        self._store: Store = like._store if like else Store()
+        self._sized = Sized(
+            settled(graph), device=device, orders=self._orders, searched=self._searched
+        )
         self._plans = Recent[Ready](MAX_SIZES)
         self._outputs = Recent[Sequence[Abstract]](MAX_SIZES)
         self.report = Report()

@@ -17,6 +17,10 @@ from .structure import Tree
 
 VERSION = 1
 
+FOR_FILES = (
+    "anfopt.run(model, source, sink) reads an array by windows, so it need not fit in memory"
+)
+
 
 @attrs.frozen
 class Signature:
@@ -130,7 +134,9 @@ class Signature:
             name, abstract = parameter.name, parameter.abstract
             if isinstance(abstract, AbstractTensor):
                 if not isinstance(value, torch.Tensor):
-                    raise InputError(f"input {name!r} must be a tensor, not {type(value).__name__}")
+                    hint = f": {FOR_FILES}" if hasattr(value, "__array__") else ""
+                    kind = type(value).__name__
+                    raise InputError(f"input {name!r} must be a tensor, not {kind}{hint}")
                 if value.dtype != abstract.dtype:
                     raise InputError(f"input {name!r} must be {abstract.dtype}, not {value.dtype}")
                 shapes[name] = value.shape

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from anfopt.check.compare import relative_error
-from anfopt.cli import running
 from anfopt.ops.loop import holds_loop
-from anfopt.pipeline.modules import tuned_module
+from anfopt.pipeline import streaming
+from anfopt.runtime.compiler import Compiler
 
 
 def test_a_budget_on_a_dynamic_model_names_both_flags(anfopt, dynamic_model):
@@ -52,7 +52,7 @@ def test_the_report_is_for_the_maximum_and_the_check_for_small_sizes_too(anfopt,
 def ran_graphs(monkeypatch):
     graphs = []
     monkeypatch.setattr(
-        running, "tuned_module", lambda g, device: graphs.append(g) or tuned_module(g, device)
+        streaming, "Compiler", lambda g, weights: graphs.append(g) or Compiler(g, weights)
     )
     return graphs
 

@@ -4,6 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+
+from anfopt import load
+from anfopt.cli.inputs import read_inputs
+from anfopt.cli.options import Data
 
 
 def image(height=24):
@@ -58,11 +63,12 @@ def test_named_outputs_constants_and_bfloat16(anfopt, export):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ([], "--input image=FILE.npy"),
+        ([], "--input image=FILE"),
         (["--input", "imag=x.npy"], "did you mean 'image'"),
         (["--input", "image=absent.npy"], "absent.npy: No such file"),
-        (["--input", "image=double.npy"], "float32, not torch.float64"),
-        (["--input", "image=tall.npy"], "(1, 3, 24, 20), not (1, 3, 25, 20)"),
+        (["--input", "image=bytes.npy"], "--scale 1 or --scale 1/255"),
+        (["--input", "image=last.npy"], "name them with --axes"),
+        (["--input", "image=x.npy", "-o", "scores=z.npy"], "name each one"),
         (["--input", "image=objects.npy"], "objects.npy: it is not a whole .npy file"),
         (["--input", "image=cut.npy"], "cut.npy: it is not a whole .npy file"),
         (["--input", "image=empty.npy"], "empty.npy: it is not a whole .npy file"),
@@ -71,10 +77,40 @@ def test_named_outputs_constants_and_bfloat16(anfopt, export):
 )
 def test_bad_inputs_are_named_and_write_nothing(anfopt, model, flags, words):
     np.save("x.npy", image())
-    np.save("double.npy", image().astype(np.float64))
-    np.save("tall.npy", image(25))
+    np.save("bytes.npy", image().astype(np.uint8))
+    np.save("last.npy", image().transpose(0, 2, 3, 1))
     np.save("objects.npy", np.array([{}]))
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:200])
     Path("empty.npy").touch()
     assert words in anfopt("run", model, "-o", "y.npy", *flags).error
     assert not os.path.exists("y.npy")
+
+
+def photo(path, height=24):
+    pixels = np.random.default_rng(height).integers(256, size=(height, 20, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path)
+    return torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255
+
+
+def test_a_folder_is_done_but_for_its_bad_file(anfopt, model, net):
+    os.mkdir("photos")
+    given = {
+        name: photo(f"photos/{name}", height) for name, height in [("a.png", 9), ("c.png", 30)]
+    }
+    Path("photos/b.png").write_bytes(Path("photos/c.png").read_bytes()[:200])
+    ran = anfopt("run", model, "--input", "photos", "-o", "out", "--argmax", "--mean", ".5,.4,.3")
+    assert "1 of 3 files were skipped: photos/b.png" in ran.error
+    assert sorted(os.listdir("out")) == sorted(given)
+    for name, x in given.items():
+        want = net(x - torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1))[0].argmax(0)
+        assert np.array_equal(Image.open(f"out/{name}"), want)
+
+
+def test_optimize_and_verify_scale_a_picture_as_run_does(anfopt, model, tmp_path):
+    x, flags = photo("a.png"), ["--input", "a.png", "--mean", "0.5", "--std", "1/4"]
+    settings = Data(mean=["0.5"], std=["1/4"]).settings()
+    torch.testing.assert_close(read_inputs(load(model), ["a.png"], tmp_path, settings), [x * 4 - 2])
+    assert anfopt("optimize", model, "-o", "o.anf", *flags).status == 0
+    ran = anfopt("verify", model, "o.anf", *flags)
+    assert ran.status == 0 and "a.png: its uint8 values are read as 0..1" in ran.err
+    assert "files of --input" in anfopt("verify", model, "o.anf", "--std", "2").error

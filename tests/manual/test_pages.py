@@ -34,13 +34,22 @@ def decoded_as_eager(scope):
 
 
 def upscaled_as_eager(scope):
-    assert_close(scope["y"], scope["net"](scope["x"]))
-    assert [Image.open(f"large/{n}.png").size for n in (40, 57)] == [(96, 80), (96, 114)]
+    for name in ("40.png", "57.png"):
+        x = torch.tensor(np.array(Image.open(f"photos/{name}").convert("RGB"))).permute(2, 0, 1)
+        want = scope["net"](x[None] / 255)[0].clamp(0, 1).permute(1, 2, 0) * 255
+        assert (torch.tensor(np.array(Image.open(f"large/{name}"))) - want).abs().max() < 0.501
 
 
 def segmented_as_eager(scope):
-    scores, labels = scope["net"](scope["x"]), torch.from_numpy(np.load("labels.npy"))
-    assert_close(scores.gather(1, labels[None].long()), scores.amax(1, keepdim=True))
+    scores = scope["net"]((torch.from_numpy(scope["scan"])[None, None] - 40) / 300)
+    labels = torch.from_numpy(scope["nibabel"].load("labels.nii.gz").get_fdata())
+    assert_close(scores.gather(1, labels[None, None].long()), scores.amax(1, keepdim=True))
+
+
+def mapped_as_eager(scope):
+    want = scope["net"](torch.from_numpy(scope["bands"] / 1e4).float().permute(2, 0, 1)[None])[0]
+    assert_close(torch.from_numpy(scope["scores"][:]), want)
+    assert np.array_equal(scope["tifffile"].imread("classes.tif"), want.argmax(0))
 
 
 def shipped_as_eager(scope):
@@ -56,6 +65,7 @@ RESULTS = {
     "docs/guides/vae.md": decoded_as_eager,
     "docs/guides/upscale.md": upscaled_as_eager,
     "docs/guides/volume.md": segmented_as_eager,
+    "docs/guides/map.md": mapped_as_eager,
     "docs/guides/onnx.md": shipped_as_eager,
 }
 

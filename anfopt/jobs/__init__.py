@@ -1,0 +1,1 @@
+"""`anfopt.run`: a model between the user's data and the outputs that they ask for."""

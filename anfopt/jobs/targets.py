@@ -1,0 +1,104 @@
+"""The files and arrays that take a model's outputs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data import FORMATS, Sink, create_sink, format_of
+from ..errors import InputError
+from ..support.files import replacing
+from ..support.suggest import did_you_mean
+from .leaving import Product
+from .nodes import numpy_type
+from .safety import is_path
+from .settings import UsageError
+
+ARCHIVE = ".npz"
+
+
+def is_archive(target: Any) -> bool:
+    return is_path(target) and os.fspath(target).lower().endswith(ARCHIVE)
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    found: list[str] = []
+    for name in names:
+        while name in found:
+            name += "_"
+        found.append(name)
+    return found
+
+
+def by_place(sinks: Mapping[str, Any], names: Sequence[str]) -> dict[int, Any]:
+    """The targets of the outputs `names`. That of a lone output needs no name."""
+    if "" in sinks and (len(names) != 1 or len(sinks) > 1):
+        raise UsageError(
+            f"the model has {len(names)} outputs: write them to an .npz file, "
+            f"or name each one that you want, as in -o {names[0]}=FILE; they are {', '.join(names)}"
+        )
+    for name in sinks.keys() - {"", *names}:
+        hint = did_you_mean(name, names) or f"; its outputs are {', '.join(names)}"
+        raise UsageError(f"the model has no output {name!r}{hint}")
+    return {names.index(name) if name else 0: target for name, target in sinks.items()}
+
+
+def require_writable(target: Any) -> None:
+    """Before the work that fills it."""
+    if not is_path(target):
+        return
+    if format_of(target) is None and not is_archive(target):
+        known = ", ".join([ARCHIVE, *(suffix for each in FORMATS for suffix in each.suffixes)])
+        raise InputError(f"cannot write {target}: the name must end in one of {known}")
+    folder = Path(os.path.realpath(os.path.expanduser(target))).parent
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {folder}: {error.strerror}") from error
+
+
+@contextmanager
+def archived(path: Any, names: Sequence[str]) -> Iterator[dict[int, Path]]:
+    """Yields an .npy path for each output. Those that the block writes become the .npz file."""
+    with (
+        replacing(os.path.expanduser(path)) as temporary,
+        tempfile.TemporaryDirectory(dir=temporary.parent) as folder,
+    ):
+        members = {place: Path(folder, f"{place}.npy") for place in range(len(names))}
+        try:
+            yield members
+        except InputError as error:
+            text = str(error)
+            for member in members.values():
+                text = text.replace(str(member), os.fspath(path))
+            raise InputError(text) from error
+        with zipfile.ZipFile(temporary, "w") as archive:
+            for place, member in members.items():
+                if member.exists():
+                    archive.write(member, f"{names[place]}.npy")
+                    member.unlink()
+
+
+def sink_for(target: Any, product: Product) -> Sink:
+    tensor = product.node.tensor
+    return create_sink(target, tensor.sizes, numpy_type(tensor.dtype), product.axes, product.meta)
+
+
+def filled(target: Any, value: Any) -> Sink:
+    """For a number, or a tensor whose shape only the run has told."""
+    array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    sink = create_sink(target, array.shape, array.dtype)
+    try:
+        sink.write((), array)
+    except BaseException:
+        sink.abort()
+        raise
+    return sink
