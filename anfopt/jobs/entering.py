@@ -121,7 +121,9 @@ def _own_scale(feed: Feed, notes: list[str]) -> Scale:
     source, scale = feed.source, feed.reading.scale
     if source.dtype.kind == "c":
         raise InputError(f"the model takes real numbers, and {source.name} holds {source.dtype}")
-    if source.scale is None and source.dtype.kind in "iu" and scale is None:
+    format = format_of(source.name)
+    has_rule = source.scale is not None or (format is not None and format.name == "NIfTI")
+    if source.dtype.kind in "iu" and scale is None and not has_rule:
         raise InputError(
             f"{source.name} holds {source.dtype}, and the model takes floats. Raw values and 0..1 "
             f"are both common: pass --scale 1 or --scale 1/{np.iinfo(source.dtype).max}"
