@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from .base import Box, Shape, Windowed, nbytes
+from .raw import BUFFER
 
 _LEAST = 1 << 16
 """Smaller chunks are joined into blocks of about these bytes: a call for each would be slow."""
@@ -30,7 +31,7 @@ def is_blocked(data: Windowed) -> bool:
 def block_of(data: Windowed) -> Shape:
     """Whole chunks. Pixels are joined along the file's fastest axes, and chunks into squares."""
     block = [max(1, min(pair)) for pair in zip(data.chunks, data.shape, strict=True)]
-    while nbytes(block, data.dtype) < _LEAST:
+    while nbytes(block, data.dtype) < (_LEAST if has_chunks(data) else BUFFER):
         axes = [axis for axis in fastest_first(data) if block[axis] < data.shape[axis]]
         if not axes:
             break
@@ -50,3 +51,7 @@ def box_of(index: Shape, block: Shape, shape: Shape) -> Box:
 
 def grid_of(block: Shape, shape: Shape) -> Shape:
     return tuple(math.ceil(end / size) for size, end in zip(block, shape, strict=True))
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(slice(0, size) for size in shape)

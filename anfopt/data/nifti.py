@@ -44,6 +44,7 @@ class Reader(Source):
             self.assumed = (f"its fourth axis is taken as {sizes[3]} channels",)
         self.shape = (*sizes, self._colours) if self._colours else sizes
         self.dtype, self.chunks = dtype.newbyteorder("="), (1,) * len(self.shape)
+        self.order = (*reversed(range(len(sizes))), *range(len(sizes), len(self.shape)))
         axes = "XYZT"[: len(sizes)] + "C" if self._colours else "XYZTC"[: len(sizes)]
         axes = "XYZC" if axes == "XYZT" else axes
         self.axes = axes if len(axes) == len(self.shape) else None
@@ -113,6 +114,8 @@ class FileWriter(Writer):
     """Channels are the fourth axis, or the fifth beside time."""
 
     held_bytes = 5 * BUFFER
+
+    is_transposed = True
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self.chunks = layout, (1,) * len(layout.shape)

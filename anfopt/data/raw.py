@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 import os
-import tempfile
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +13,8 @@ from itertools import product
 
 import numpy as np
 
-from .base import Array, Box, DType, Shape, extents, failing, nbytes
+from .base import Array, Box, DType, Shape, extents, nbytes
+from .scratch import Scratch
 
 BUFFER = 1 << 20
 DEFLATE_RATIO = 1032
@@ -117,12 +117,13 @@ class Spool:
 
     def _filled(self) -> Raw:
         with ExitStack() as undo:
-            file = undo.enter_context(tempfile.TemporaryFile(buffering=0))
+            scratch = Scratch()
+            file = undo.enter_context(scratch.file(self))
             raw, size = Raw(file, 0, self._shape, self._dtype), 0
             stream = Raw(file, 0, (raw.end,), np.dtype(np.uint8))
             for block in self._blocks():  # to its end, where the checksum is
                 values = np.frombuffer(block, np.uint8)[: raw.end - size]
-                with failing(f"cannot decode into {tempfile.gettempdir()}, which TMPDIR sets"):
+                with scratch.failing():
                     stream.write((slice(size, size + len(values)),), values)
                 size += len(values)
             raw.check_length()

@@ -17,7 +17,8 @@ import numpy as np
 from .base import Array, Box, Shape, Source, extents, nbytes, pieces, shifted
 from .blocks import block_of, box_of, fastest_first, grid_of, is_blocked
 from .raw import BUFFER
-from .scratch import Scratch, Shelf
+from .scratch import Scratch
+from .shelves import Shelf
 
 _SLAB = 1 << 20
 """Slabs have about these bytes, or more to hold whole chunks."""
@@ -101,8 +102,8 @@ class Reader:
             if (number + 1) * height < last:
                 self._slab(band, number + 1)
             lo, hi = max(start, rows.start), min((number + 1) * height, rows.stop)
-            values = slab.result()[(*before, slice(lo - start, hi - start))]
-            result[(*before, slice(lo - rows.start, hi - rows.start))] = values
+            into = result[(*before, slice(lo - rows.start, hi - rows.start))]
+            into[...] = slab.result()[(*before, slice(lo - start, hi - start))]
         return result
 
     def close(self) -> None:
@@ -117,8 +118,7 @@ class Reader:
 
     def _parts(self, box: Box) -> Iterator[Box]:
         """A box that is read at once, in parts that an interrupt can wait for."""
-        unit = self._block or block_of(self._source)
-        unit = unit if self._block else _grown(unit, self._source, self._room // _SLABS)
+        unit = self._block or _grown(self._source, self._room // _SLABS)
         return (part for _, _, part in pieces(box, unit))
 
     def _loads(self, walk: Walk) -> Iterator[Box]:
@@ -137,16 +137,20 @@ class Reader:
         if (key := (band, number)) not in self._slabs:
             box = self._box(band, number)
             size = nbytes(extents(box), self._source.dtype)
+            spent = None
             while sum(held for _, held in self._slabs.values()) + size > self._room:
-                self._slabs.popitem(last=False)[1][0].result()
-            self._slabs[key] = self._thread.submit(self._load, box), size
+                spent = self._slabs.popitem(last=False)[1][0].result()
+            if spent is not None and (spent.shape != extents(box) or not self._block):
+                spent = None
+            self._slabs[key] = self._thread.submit(self._load, box, spent), size
         self._slabs.move_to_end(key)
         return self._slabs[key][0]
 
-    def _load(self, box: Box) -> Array:
+    def _load(self, box: Box, spent: Array | None) -> Array:
+        """Into a `spent` slab if there is one: new memory costs as much as decoding does."""
         if not self._block:
             return self._source.read(box)
-        slab = np.empty(extents(box), self._source.dtype)
+        slab = np.empty(extents(box), self._source.dtype) if spent is None else spent
         self._fill(box, slab)
         return slab
 
@@ -168,8 +172,9 @@ class Reader:
             del block
 
 
-def _grown(unit: Shape, source: Source, most: int) -> Shape:
-    sizes = list(unit)
+def _grown(source: Source, most: int) -> Shape:
+    """A run of the file of at most so many bytes."""
+    sizes = [1] * len(source.shape)
     for axis in fastest_first(source):
         sizes[axis] = min(
             source.shape[axis], sizes[axis] * max(1, most // nbytes(sizes, source.dtype))

@@ -167,6 +167,8 @@ class Writer:
 
     chunks: Shape
     held_bytes: int = 0
+    is_transposed: bool = False
+    """Whether its first axis is the file's fastest."""
 
     def write(self, box: Box, array: Array) -> None:
         raise NotImplementedError
@@ -188,6 +190,7 @@ class FileSink(Sink):
         sizes = dict(zip(order, writer.chunks, strict=True))
         self.chunks = tuple(sizes.get(axis, 1) for axis in range(rank))
         self.held_bytes = writer.held_bytes
+        self.order = (*self._dropped, *(order[::-1] if writer.is_transposed else order))
 
     def _write(self, box: Box, array: Array) -> None:
         for part, chunk, size in zip(box, self.chunks, self.shape, strict=True):

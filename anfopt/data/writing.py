@@ -13,9 +13,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from .base import Array, Box, Shape, Sink, extents, nbytes, pieces, shifted
-from .blocks import block_of, box_of, is_blocked
+from .blocks import block_of, box_of, is_blocked, whole
 from .raw import BUFFER
-from .scratch import Scratch, Shelf, whole
+from .scratch import Scratch
+from .shelves import Shelf
 
 
 def writer_bytes(sink: Sink) -> int:

@@ -17,8 +17,10 @@ from ..analysis.memory import storage_of
 from ..analysis.storage import is_parked
 from ..data import Array, Box, Sink, Source, dtype_of
 from ..data.base import extents, nbytes, pieces, shifted
+from ..data.blocks import whole
 from ..data.reading import Reader, Walk, reader_bytes
-from ..data.scratch import Parked, Scratch, whole
+from ..data.scratch import Scratch
+from ..data.shelves import Parked
 from ..data.writing import Writer, writer_bytes
 from ..ir import AbstractTensor, AnfNode, FuncGraph
 from ..runtime.lazy import Given, Lazy, loaded

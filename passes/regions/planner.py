@@ -302,6 +302,7 @@ class Planner:
             return option.memory + on_the_way + made_inside - recycled[option.consumed]
 
         price = self.byte_price * room.thrifty
+        small = self.target.cost.cache if self.target.parks_on_disk else self.small
         for banded in (False, True):
             options = self._options_for(sweep, banded)
             fitting = [
@@ -310,7 +311,7 @@ class Planner:
             if fitting:
                 best = min(fitting, key=lambda option: option.seconds + price * option.memory)
                 # Bands recompute their halos, so they gain only where a row is very large.
-                if banded or best.memory < self.small:
+                if banded or best.memory < small:
                     return best, added(best)
         best = min(
             options, key=lambda o: added(o) + max(0, o.elements - room.elements) * ELEMENT_BYTES
