@@ -45,22 +45,6 @@ def as_tensor(array: Array, wanted: torch.dtype, folder: Path, *, writable: bool
     return tensor
 
 
-class Output:
-    """A new `.npy` file: fill `buffer`, then call `finish`. NumPy has float32 for bfloat16."""
-
-    def __init__(self, path: Path, shape: Sequence[int], dtype: torch.dtype, folder: Path) -> None:
-        widened = dtype == torch.bfloat16
-        stored = torch.empty(0, dtype=torch.float32 if widened else dtype).numpy().dtype
-        self.array = _created(path, shape, stored)
-        self._stored = torch.from_numpy(self.array)
-        self.buffer = _bfloat16(shape, folder) if widened else self._stored
-
-    def finish(self) -> None:
-        if self.buffer is not self._stored:
-            self._stored.copy_(self.buffer)
-        self.array.flush()
-
-
 def _bfloat16(shape: Sequence[int], folder: Path) -> torch.Tensor:
     bits = _created(_scratch(folder), shape, np.dtype(np.int16))
     return torch.from_numpy(bits).view(torch.bfloat16)

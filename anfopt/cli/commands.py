@@ -164,9 +164,8 @@ def run(
     if ranks or launched:
         from .launching import Run, join_job, launch
 
-        if argmax or dtype or data != Data() or len(outputs) > 1:
-            raise typer.BadParameter("ranks take and give plain arrays", param_hint="--ranks")
-        job = Run(model, files, Path(outputs[0]), plan, trust, timeout or RANK_TIMEOUT)
+        settings = data.settings(argmax, dtype)
+        job = Run(model, files, outputs, plan, settings, trust, timeout or RANK_TIMEOUT)
         return launch(job, ranks) if ranks else join_job(job)
     if timeout:
         raise typer.BadParameter("it needs --ranks, or torchrun", param_hint="--timeout")

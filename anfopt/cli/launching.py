@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import json
 import multiprocessing.connection
 import os
@@ -21,11 +22,19 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
 from .. import formats
+from ..data import format_of
+from ..data.staging import Stage
 from ..distributed.agreement import agreeing
-from ..distributed.inference import shard_inference
-from ..distributed.inputs import same_inputs
+from ..distributed.files import RankStreamer
 from ..errors import AnfoptError, InputError, RankError
-from ..pipeline.arguments import default_device, shapes_of, with_shapes
+from ..jobs.entry import require_outputs
+from ..jobs.events import Listener
+from ..jobs.planning import Planner
+from ..jobs.ranks import run_on_ranks
+from ..jobs.runner import Runner
+from ..jobs.settings import Settings
+from ..jobs.targets import is_archive
+from ..pipeline.arguments import default_device, with_shapes
 from ..support.files import replacing
 from ..support.host import available_memory
 from ..support.progress import shown_by
@@ -33,15 +42,16 @@ from ..support.sizes import format_flops, format_size
 from ..target.machine import require_present
 from ..target.ranks import device_of_rank, enter_rank
 from .failures import explained
-from .inputs import read_inputs
 from .optimizing import print_refusals
 from .options import Plan
-from .paths import require_writable
-from .running import print_arrays, require_room, write_outputs
+from .running import named_files, print_arrays
 from .terminal import complain, progress, say, table
 
 _RANK_BYTES = 128 << 20
 """Less than a process takes just to import torch."""
+
+_SINKS = "sinks"
+"""The file in which the first rank tells its launcher the outputs' paths."""
 
 _GRACE = 1.0
 """Seconds that the other ranks get to say why they stopped, once one has."""
@@ -53,8 +63,9 @@ class Run:
 
     model: Path
     files: Sequence[str]
-    output: Path
+    outputs: Sequence[str]
     plan: Plan
+    settings: Settings
     trust: bool
     timeout: int
 
@@ -65,16 +76,15 @@ class Run:
 def join_job(run: Run) -> None:
     """Be one of the ranks that torchrun started."""
     with _ended_cleanly():
-        _serve(run, int(os.environ["LOCAL_RANK"]), None)
+        sinks = _serve(run, int(os.environ["LOCAL_RANK"]), None)
     if os.environ["RANK"] == "0":
-        say(f"Wrote {run.output}")
+        say(f"Wrote {' and '.join(sinks)}")
 
 
 def launch(run: Run, count: int) -> None:
     """Start `count` ranks. They meet through a file, and talk over loopback."""
     run.plan.keywords()
     require_present(run.device(count - 1))
-    require_writable(run.output, (".npz", ".npy"))
     if count * _RANK_BYTES > (room := available_memory()):
         raise InputError(
             f"{count} ranks need over {format_size(count * _RANK_BYTES)} just to start, "
@@ -82,12 +92,13 @@ def launch(run: Run, count: int) -> None:
         )
     threads = torch.get_num_threads()
     threads = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // count)
-    with (
-        _ended_cleanly(),
-        replacing(run.output) as temporary,
-        tempfile.TemporaryDirectory(dir=temporary.parent) as folder,
-    ):
-        arguments = run, count, threads, temporary, Path(folder)
+    with _ended_cleanly(), contextlib.ExitStack() as stack:
+        folder, given = Path(stack.enter_context(tempfile.TemporaryDirectory())), run.outputs
+        if is_packed := len(given) == 1 and is_archive(given[0]):
+            require_outputs({"": given[0]}, [run.model, *(f.rpartition("=")[2] for f in run.files)])
+            # In a folder that goes, with whatever a killed rank has left in it.
+            run = attrs.evolve(run, outputs=[str(stack.enter_context(replacing(given[0])))])
+        arguments = run, count, threads, folder
         started: Any = start_processes(_worker, arguments, count, join=False)
         try:
             codes = _awaited(started.processes)
@@ -95,9 +106,19 @@ def launch(run: Run, count: int) -> None:
             for process in started.processes:
                 process.kill()
                 process.join()
+            sinks = json.loads((folder / _SINKS).read_text()) if (folder / _SINKS).exists() else []
+            for path in sinks:
+                _clear_stage(Path(path).expanduser())
         if any(codes):
-            raise _cause(codes, Path(folder), run.timeout)
-    say(f"Wrote {run.output}")
+            raise _cause(codes, folder, run.timeout)
+    say(f"Wrote {' and '.join(given if is_packed else sinks)}")
+
+
+def _clear_stage(path: Path) -> None:
+    """What a first rank that was killed has begun. A stage that is in use is refused."""
+    if (format := format_of(path)) and Stage.path_for(path).parent.exists():
+        with contextlib.suppress(InputError, OSError):
+            Stage(path, is_folder=format.name == "Zarr").close()
 
 
 def _awaited(processes: Sequence[Any]) -> list[int | None]:
@@ -128,7 +149,7 @@ def _cause(codes: Sequence[int | None], folder: Path, timeout: int) -> RankError
     return RankError(f"rank {rank} ended with status {code}")
 
 
-def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder: Path) -> None:
+def _worker(rank: int, run: Run, count: int, threads: int, folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # which torch has sent if the launcher dies
     torch.set_num_threads(threads)
     loopback = socket.if_indextoname(1)
@@ -136,7 +157,7 @@ def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder:
     try:
         store = dist.FileStore(str(folder / "store"), count)  # type: ignore[attr-defined]
         store.set_timeout(datetime.timedelta(seconds=run.timeout))
-        _serve(run, rank, target, store=store, rank=rank, world_size=count)
+        _serve(run, rank, folder, store=store, rank=rank, world_size=count)
     except Exception as error:
         status, message = explained(error)
         if not isinstance(error, AnfoptError):
@@ -149,7 +170,7 @@ def _worker(rank: int, run: Run, count: int, threads: int, target: Path, folder:
         raise SystemExit(status) from error
 
 
-def _serve(run: Run, local_rank: int, target: Path | None, **meeting: Any) -> None:
+def _serve(run: Run, local_rank: int, folder: Path | None, **meeting: Any) -> list[str]:
     device = run.device(local_rank)
     require_present(device)
     enter_rank(device)
@@ -160,48 +181,42 @@ def _serve(run: Run, local_rank: int, target: Path | None, **meeting: Any) -> No
         cause = str(error).strip().partition("\n")[0]
         raise RankError(f"the ranks did not meet within {run.timeout} s: {cause}") from error
     try:
-        _run_rank(run, device, target)
+        return _run_rank(run, device, folder)
     finally:
         dist.destroy_process_group()
 
 
-def _run_rank(run: Run, device: str, target: Path | None) -> None:
-    """Rank 0 alone reports and writes: to `target`, or else to a file that becomes the output."""
-    first, keywords = dist.get_rank() == 0, run.plan.keywords()
-    keywords["device"] = device
-    del keywords["tune"], keywords["max_shape"]  # the command has refused them
-    with contextlib.ExitStack() as stack:
-        step = stack.enter_context(progress() if first else shown_by(lambda _: None))
+def _run_rank(run: Run, device: str, folder: Path | None) -> list[str]:
+    """Rank 0 alone reports. Returns the outputs' paths. `folder` is the launcher's."""
+    first, plan = dist.get_rank() == 0, run.plan
+    with progress() if first else shown_by(lambda _: None) as step:
         with agreeing():
             step(f"Reading {run.model}")
-            if first and not target:
-                require_writable(run.output, (".npz", ".npy"))
-                target = stack.enter_context(replacing(run.output))
-            folder = tempfile.TemporaryDirectory(dir=target.parent if target else None)
-            scratch = Path(stack.enter_context(folder))
-            graph = with_shapes(formats.load(run.model, trust=run.trust), keywords.pop("shape"))
-            require_room(graph, run.output)
-            inputs = read_inputs(graph, run.files, scratch)
+            graph = with_shapes(formats.load(run.model, trust=run.trust), plan.keywords()["shape"])
+            sources, sinks = named_files(graph, run.files, run.outputs)
+            runner = Runner(graph, run.settings, Planner(graph, device, None, None, tune=False))
+            if first and folder:
+                with replacing(folder / _SINKS) as path:
+                    path.write_text(json.dumps(list(sinks.values())))
         step(f"Planning for {dist.get_world_size()} ranks")
-        shape = shapes_of(graph, inputs)
-        module = shard_inference(graph, shape=shape, mapped_outputs=True, **keywords)
-        same_inputs(module.source, lambda: inputs)
-        if first and target:
-            print_refusals(module.report, complain)
-            step("Running")
-            arrays = write_outputs(module.source, module.run_flat, inputs, target, scratch)
-        else:
-            module.run_flat(inputs)
-        with agreeing():  # no rank reports success, and no output appears, unless all got here
+        once = functools.cache(step)
+        listener = Listener(complain if first else lambda _: None, lambda *_: once("Running"))
+        streamer = functools.partial(
+            RankStreamer, strategy=plan.strategy, max_memory=plan.max_memory, device=device
+        )
+        written, report = run_on_ranks(runner, sources, sinks, [run.model], listener, streamer)
+        with agreeing():  # no rank reports success unless the outputs have appeared
             pass
     if first:
-        rows = enumerate(module.report.ranks)
+        print_refusals(report, complain)
+        rows = enumerate(report.ranks)
         cells = [
             [str(rank), format_flops(r.flops), format_size(r.memory), format_size(r.sent)]
             for rank, r in rows
         ]
         table(["rank", "FLOPs", "memory", "sent"], cells)
-        print_arrays(arrays)
+        print_arrays({each.name: each for each in written})
+    return list(sinks.values())
 
 
 @contextlib.contextmanager

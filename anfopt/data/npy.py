@@ -27,6 +27,7 @@ class Reader(Source):
         self.held_bytes = 3 * min(BUFFER, mapped.nbytes)
         self._file = path.open("rb", buffering=0)
         fortran = not mapped.flags.c_contiguous
+        self.order = tuple(reversed(range(mapped.ndim))) if fortran else None
         self._raw = Raw(self._file, mapped.offset, self.shape, mapped.dtype, fortran=fortran)
 
     def _read(self, box: Box) -> Array:

@@ -117,14 +117,9 @@ def run_with(
     return ran
 
 
-def _one(
-    runner: Runner,
-    inputs: Mapping[str, Any],
-    sinks: Mapping[str, Any],
-    guarded: Sequence[Any],
-    listener: Listener,
-) -> Sequence[Written]:
-    guard = Guarded([*guarded, *inputs.values()])
+def require_outputs(sinks: Mapping[str, Any], guarded: Sequence[Any]) -> None:
+    """Of a run on one file."""
+    guard = Guarded(guarded)
     for name, target in sinks.items():
         if is_folder(target):
             raise InputError(f"cannot write {target}: it is a folder, and the input is not")
@@ -132,6 +127,16 @@ def _one(
             raise InputError(f"{target} takes all the outputs: give it alone, with no name")
         require_writable(target)
         guard.admit(target)
+
+
+def _one(
+    runner: Runner,
+    inputs: Mapping[str, Any],
+    sinks: Mapping[str, Any],
+    guarded: Sequence[Any],
+    listener: Listener,
+) -> Sequence[Written]:
+    require_outputs(sinks, [*guarded, *inputs.values()])
     with ExitStack() as stack:
         sources = {name: stack.enter_context(open_source(each)) for name, each in inputs.items()}
         label = next((source.name for source in sources.values()), "")

@@ -88,7 +88,6 @@ class Runner:
         reserved: int = 0,
     ) -> Computed:
         """`reserved` bytes of the budget are left to others. An output that is None has no sink."""
-        places = list(job.products)
         with ExitStack() as undo:
             sinks: dict[int, Sink] = {}
             for index, (place, product) in enumerate(job.products.items()):
@@ -98,13 +97,26 @@ class Runner:
             streamer = self.planner.streamer(job.graph, job.key, reserved)
             values = streamer.run(job.inputs, sinks, progress)
             self.planner.note(streamer.report)
-            for index, value in enumerate(values):
-                if index not in sinks and value is not None:
-                    sinks[index] = filled(targets[places[index]], value)
-                    undo.callback(sinks[index].abort)
-            if not sinks:
-                raise InputError("the model's only output is None: there is nothing to write")
+            computed = self.completed(job, targets, sinks, values, undo)
             undo.pop_all()
+        return computed
+
+    def completed(
+        self,
+        job: Adapted,
+        targets: Mapping[int, Any],
+        sinks: dict[int, Sink],
+        values: Sequence[Any],
+        undo: ExitStack,
+    ) -> Computed:
+        """With sinks for the `values` that had none, which `undo` aborts."""
+        places = list(job.products)
+        for index, value in enumerate(values):
+            if index not in sinks and value is not None:
+                sinks[index] = filled(targets[places[index]], value)
+                undo.callback(sinks[index].abort)
+        if not sinks:
+            raise InputError("the model's only output is None: there is nothing to write")
         written = [
             Written(
                 self.output_names[places[index]], targets[places[index]], sink.shape, sink.dtype

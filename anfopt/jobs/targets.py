@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -87,9 +87,9 @@ def archived(path: Any, names: Sequence[str]) -> Iterator[dict[int, Path]]:
                     member.unlink()
 
 
-def sink_for(target: Any, product: Product) -> Sink:
+def sink_for(target: Any, product: Product, begin: Callable[..., Sink] = create_sink) -> Sink:
     tensor = product.node.tensor
-    return create_sink(target, tensor.sizes, numpy_type(tensor.dtype), product.axes, product.meta)
+    return begin(target, tensor.sizes, numpy_type(tensor.dtype), product.axes, product.meta)
 
 
 def filled(target: Any, value: Any) -> Sink:

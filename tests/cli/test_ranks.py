@@ -14,6 +14,7 @@ from torch import nn
 
 import anfopt as library
 from anfopt.check.compare import relative_error
+from anfopt.data import create_sink, open_source
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
 
@@ -43,6 +44,24 @@ def test_ranks_give_the_same_answer_and_report_what_they_sent(
     assert first.endswith(" 640 B"), "one row of 8 channels"
     assert second.endswith(" 4.2 KiB"), "that, and 23 rows of the output"
     assert sorted(os.listdir(tmp_path)) == ["x.npy", "y.npz"]
+
+
+def test_ranks_write_their_own_chunks_of_labels(anfopt, tmp_path):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.Conv2d(4, 3, 3, padding=1)]
+    model, x = nn.Sequential(*layers).eval(), torch.randint(256, (600, 300, 3), dtype=torch.uint8)
+    with create_sink("x.tif", x.shape, "u1", "YXC") as sink:
+        sink.write((), x.numpy())
+    scores = model(seen := x.permute(2, 0, 1)[None].contiguous() / 255)[0].detach()
+    path = tmp_path / "model.anf"
+    library.save(library.from_torch(model, (seen,)), path)
+    options = ("--scale", "1/255", "--argmax", "--ranks", 2)
+    ran = anfopt("run", path, "--input", "x.tif", "-o", "y.zarr", *options)
+    assert ran.status == 0, ran.err
+    with open_source("y.zarr") as labels:
+        chosen = scores.gather(0, torch.from_numpy(labels.read()).long()[None])[0]
+    assert (scores.amax(0) - chosen).max() <= 1e-4 * scores.abs().max()
+    assert not list(tmp_path.glob(".anfopt*"))
 
 
 class Checked(nn.Module):
