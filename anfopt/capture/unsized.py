@@ -21,7 +21,8 @@ from torch import fx
 from torch._dynamo import exc, utils
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.source import ConstantSource
-from torch._dynamo.variables import builder
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import TensorVariable, builder, builtin
 from torch._guards import SLoc
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
@@ -40,6 +41,7 @@ from .tracing import SYMBOLIC
 _ARGUMENTS = ("L['args']", "L['kwargs']")
 _META = torch.device("meta")
 _TWINS = "anfopt_twins"
+_HASH = "hash_impl" if hasattr(TensorVariable, "hash_impl") else "get_python_hash"
 _RANGES = [ValueRanges(least, int_oo) for least in (0, 1)]
 _PLACE, _SOURCE = SLoc(None, None), ConstantSource("twin")
 _FIRST_SYMBOL = 1000
@@ -58,6 +60,7 @@ def unsized() -> Iterator[None]:
     to_fake: Callable[..., Any] = builder.wrap_to_fake_tensor_and_record
     run_node: Callable[..., Any] = utils.run_node
     create_input = SubgraphTracer.create_graph_input
+    hash_of: Any = getattr(TensorVariable, _HASH, None)
 
     def fake(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
         if not (source and source.name.startswith(_ARGUMENTS) and _may_vary(value)):
@@ -81,11 +84,31 @@ def unsized() -> Iterator[None]:
         twins = vars(output).get(_TWINS)
         if twins is None or not twins.concern((args, kwargs)):
             return run_node(output, node, args, kwargs, module)
-        if output.current_tracer is not output.root_tracer:
-            raise NeedsSizes("a graph within a graph")
-        return twins.result(lambda *given: run_node(output, node, *given, module), (args, kwargs))
+        try:
+            if output.current_tracer is not output.root_tracer:
+                raise NeedsSizes("a graph within a graph")
+            if node.target is getattr and args[1] == "_base":
+                raise NeedsSizes("what a tensor is a view of")
+            return twins.result(lambda *xs: run_node(output, node, *xs, module), (args, kwargs))
+        except Exception as error:  # dynamo lets the model catch it, and the graph shows no sign
+            twins.failure = f"an operator that fails at these sizes: {error}"
+            raise
+
+    def compared(node: fx.Node) -> None:
+        if twins := vars(InstructionTranslator.current_tx().output).get(_TWINS):
+            twins.compared.add(node)
+
+    def example_for_is(node: fx.Node, *args: Any, **keywords: Any) -> Any:
+        compared(node)
+        return utils.extract_fake_example_value(node, *args, **keywords)
+
+    def hashed(variable: Any, *args: Any) -> Any:
+        compared(variable.as_proxy().node)
+        return hash_of(variable, *args)
 
     with (
+        mock.patch.object(builtin, "extract_fake_example_value", example_for_is),
+        mock.patch.object(TensorVariable, _HASH, hashed, create=True),
         mock.patch.object(builder, "wrap_to_fake_tensor_and_record", fake),
         mock.patch.object(SubgraphTracer, "create_graph_input", kept),
         mock.patch.object(utils, "run_node", run),
@@ -100,6 +123,8 @@ def take_conditions(
     twins: _Twins | None = vars(output).pop(_TWINS, None)
     if twins is None:
         return None
+    if twins.failure:
+        raise NeedsSizes(twins.failure)
     if output.random_calls:  # they are made before the graph can turn a call away
         raise NeedsSizes("Python's random numbers")
     if not all(is_plain(x) for x in examples if isinstance(x, torch.Tensor)):
@@ -137,6 +162,9 @@ class _Twins:
         self._symbols: set[sympy.Symbol] = set()
         self._twins: dict[int, FakeTensor] = {}
         self._fixed: dict[int, FakeTensor] = {}
+        self.failure: str | None = None
+        self.compared: set[fx.Node] = set()
+        """Those whose identity was asked. That of `x.contiguous()` depends on the layout."""
 
     def concern(self, arguments: Any) -> bool:
         return any(
@@ -230,7 +258,8 @@ class _Twins:
             if symbol in own or value.free_symbols & own:
                 tests.append(sympy.Eq(symbol, value, evaluate=False))
         ranges = {symbol: shapes.var_to_range[symbol] for symbol in own}
-        conditions = Conditions(graph, tests, {s: (r.lower, r.upper) for s, r in ranges.items()})
+        bounds = {symbol: (each.lower, each.upper) for symbol, each in ranges.items()}
+        conditions = Conditions(graph, tests, bounds, self.compared)
         if not conditions.is_complete or any(shapes.deferred_runtime_asserts.values()):
             raise NeedsSizes("a guard on more than the sizes of tensors")
         return conditions
