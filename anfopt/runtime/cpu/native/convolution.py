@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ....ir import CNode
+from ....ir import AnfNode, CNode
 from ....ops import Conv, ConvBase, ConvTranspose
 from ....ops.conv import is_exact
 from ...weights import Weights
@@ -89,7 +89,7 @@ class Convolution:
             tasks = tasks_for(self.geometry(choice), self.library.machine, threads)
             if tasks.scratch <= most_scratch(threads):
                 margin = _WINOGRAD_MARGIN if choice.kind is Kind.WINOGRAD else 1
-                if self.weights.has_made(self._layout(choice), self.node.args[1:]):
+                if self.weights.has_made(*self._stored_as(choice)):
                     margin /= _REPACKING_MARGIN
                 cycles[choice] = tasks.cycles * margin
         return min(cycles, key=cycles.__getitem__, default=None)
@@ -118,8 +118,9 @@ class Convolution:
 
     def launch(self, choice: Choice, after: Epilogue, operands: Sequence[Pieces]) -> Launch:
         layout, by_lane = self._layout(choice), functools.partial(self._by_lane, choice)
-        packed = self.weights.made(layout, self.node.args[1:], lambda *w: self._packed(choice, *w))
-        fields = packed | after.fields(self.weights, layout, self.outputs, by_lane)
+        fields = self._weights_for(choice) | after.fields(
+            self.weights, layout, self.outputs, by_lane
+        )
         dims = choice.axes.dims
         grown = (n * phase for n, phase in zip(self.size, self.phases, strict=True))
         return Launch(
@@ -178,6 +179,32 @@ class Convolution:
         """Whether the batch stands for D, so that one task can take several small samples."""
         return choice.axes.d < 0
 
+    def _stored_as(self, choice: Choice) -> tuple[Hashable, Sequence[AnfNode]]:
+        """The key of the packed weights, and the nodes whose values they are made of."""
+        layout, operands = self._layout(choice), self.node.args[1:]
+        if choice.kind is Kind.WINOGRAD:
+            return (layout, *map(self.weights.key, operands)), ()
+        return layout, operands
+
+    def _weights_for(self, choice: Choice) -> dict[str, Any]:
+        """Winograd's weights are made of the direct kernel's, on which it also falls back."""
+        is_tiled = choice.kind is Kind.WINOGRAD
+        plain = Choice(Kind.DIRECT, self.axes, 1, choice.vectors) if is_tiled else choice
+        pack = functools.partial(self._packed, plain)
+        fields: dict[str, Any] = self.weights.made(*self._stored_as(plain), pack)
+        if is_tiled:
+            transform = functools.partial(self._transformed, choice, fields["weights"])
+            return fields | dict(self.weights.made(*self._stored_as(choice), transform))
+        return fields
+
+    def _transformed(self, choice: Choice, direct: torch.Tensor) -> dict[str, torch.Tensor]:
+        depth, by_input = choice.axes.along(self.kernel)[0], (-1, self.inputs, direct.shape[2])
+        return {
+            "weights": packing.for_winograd(direct, depth, choice.rows),
+            "gains": packing.gains(direct.view(by_input), self.library.machine.lanes),
+            "direct_weights": direct,
+        }
+
     def _packed(
         self, choice: Choice, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> dict[str, Any]:
@@ -191,13 +218,8 @@ class Convolution:
         table = packing.panel_table(phases, kernel, op.groups, depth, self.outputs, width)
         fields = {"bias": lanes, "panels": (abi.Panel * len(table))(*table)}
         weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
-        direct = packing.for_direct(weight, math.prod(phases) * op.groups, width)
-        if choice.kind is Kind.DIRECT:
-            return fields | {"weights": direct}
         return fields | {
-            "weights": packing.for_winograd(direct, kernel[0], choice.rows),
-            "gains": packing.gains(weight, self.library.machine.lanes),
-            "direct_weights": direct,
+            "weights": packing.for_direct(weight, math.prod(phases) * op.groups, width)
         }
 
     def _by_lane(self, choice: Choice, values: torch.Tensor) -> torch.Tensor:
