@@ -41,6 +41,7 @@ class Caller:
         self.module, self.plans = module, Plans(settings)
         self._entries: dict[bool, Entry] = {}
         self._untraceable: set[frozenset[type]] = set()
+        self._broken_at: list[torch.Size] | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -65,11 +66,23 @@ class Caller:
 
     def _captured(self, function: Function, args: Any, kwargs: Any, fullgraph: bool = False) -> Any:
         entry = self._entries.get(fullgraph)
-        if entry is None or entry.is_full():
+        is_first = entry is None
+        if entry is None or entry.is_full() or self._deserves_retry((args, kwargs)):
             entry = self._entries[fullgraph] = Entry(_backend, fullgraph)
         while True:  # a graph turns a call away before any effect, and at most once
             with contextlib.suppress(Unsuited), _job.get().ledger.watching():
-                return entry(self.module, function, args, kwargs)
+                result = entry(self.module, function, args, kwargs)
+                if is_first and entry.has_broken:
+                    self._broken_at = _shapes((args, kwargs))
+                return result
+
+    def _deserves_retry(self, given: Any) -> bool:
+        """Often only the first call breaks, to set something up under a lock. So when new sizes
+        need a new capture in any case, one for all sizes is tried once more."""
+        if self._broken_at is None or self._broken_at == _shapes(given):
+            return False
+        self._broken_at = None
+        return True
 
     def _with_subclasses(
         self, special: Sequence[torch.Tensor], function: Function, args: Any, kwargs: Any
@@ -93,6 +106,10 @@ class Caller:
             return torch.overrides.handle_torch_function(forward, special, *special)
 
         return pytree.tree_map_only(torch.Tensor, converted, result)
+
+
+def _shapes(given: Any) -> list[torch.Size]:
+    return [x.shape for x in pytree.tree_leaves(given) if type(x) is torch.Tensor]
 
 
 def _is_subclass(x: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import warnings
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
@@ -21,10 +22,11 @@ from ..pipeline.arguments import default_device
 from ..runtime import TunedModule
 from ..runtime.buffers import is_opaque
 from ..support.collector import uncollected
+from ..support.frames import roomy
 from ..support.progress import doing
 from .conditions import Conditions, Unsuited
 from .gradients import bar_backward
-from .ledger import BREAKS, Ledger, unmetered
+from .ledger import BREAKS, Ledger, tends_weights, unmetered
 from .plans import PLANNING, Plans
 from .tracing import SYMBOLIC, Trace, name_of, without_autocast
 from .views import View, overlap
@@ -77,7 +79,10 @@ class Captured:
         self._is_plain = all(is_plain(examples[node]) for node in self._tensors)
         self._switches = [n for n in graph.graph.nodes if name_of(n) == "_set_grad_enabled"]
         self._traces: dict[Hashable, _Traced | None] = {}
-        self._only_weights = not conditions and _tends_weights(graph.graph, weights, self._tensors)
+        read = [_bytes_of(node) if node in weights else None for node in self._tensors]
+        self._only_weights = not conditions and all(
+            tends_weights(name_of(node), _bytes_of(node), read) for node in graph.graph.nodes
+        )
         self.ends_at_break: bool = graph.compile_subgraph_reason.graph_break  # type: ignore[assignment, union-attr]
 
     def inputs(self, args: Sequence[Any]) -> list[Any]:
@@ -139,6 +144,7 @@ class Captured:
             raise self._unsuited(job)
         return found
 
+    @roomy
     def _new_trace(
         self,
         given: Mapping[fx.Node, Any],
@@ -248,19 +254,11 @@ def _requires_grad(node: fx.Node) -> bool:
     return bool(getattr(node.meta["example_value"], "requires_grad", False))
 
 
-def _tends_weights(
-    graph: fx.Graph, weights: Collection[fx.Node], tensors: Sequence[fx.Node]
-) -> bool:
-    """Whether the graph only makes weights from weights, as when a method merges or resets layers.
-    A convolution, or a tensor much larger than the weights, is work to plan."""
-    if not all(node in weights for node in tensors) or any(
-        "conv" in name_of(n) for n in graph.nodes
-    ):
-        return False
-    values = {node: node.meta.get("example_value") for node in graph.nodes}
-    sizes = {node: x.numel() for node, x in values.items() if isinstance(x, torch.Tensor)}
-    most = 2 * sum(sizes[node] for node in tensors)
-    return all(isinstance(size, int) and size <= most for size in sizes.values())
+def _bytes_of(node: fx.Node) -> int:
+    """Of its tensor, if it is one. A size that may vary has no bound."""
+    x = node.meta.get("example_value")
+    size = x.numel() * x.itemsize if isinstance(x, torch.Tensor) else 0
+    return size if isinstance(size, int) else sys.maxsize
 
 
 def _numbers(graph: fx.Graph) -> dict[fx.Node, None]:

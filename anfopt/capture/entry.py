@@ -15,13 +15,22 @@ from unittest import mock
 
 import torch
 from torch import nn
-from torch._dynamo import config, convert_frame, eval_frame, exc, output_graph, symbolic_convert
+from torch._dynamo import (
+    config,
+    convert_frame,
+    eval_frame,
+    exc,
+    graph_region_tracker,
+    output_graph,
+    symbolic_convert,
+)
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import BuiltinVariable, SkipFunctionVariable
 from torch.fx.experimental import symbolic_shapes
 
 from ..support.collector import uncollected
+from ..support.frames import roomy
 from ..support.progress import doing
 from .layers import whole_layers
 from .unsized import unsized
@@ -75,10 +84,13 @@ class Entry:
         name = f"anfopt_{next(_serial)}"
         code = self._code = call.__code__.replace(co_name=name, co_qualname=name)
         self._verdict: Any = None
+        self.has_broken = False
+        """Whether a graph break has kept a call from being captured for all sizes."""
         hooks = Hooks()
         whole: Function = convert_frame.convert_frame_assert(backend)
         in_parts: Function = convert_frame.convert_frame(backend, hooks)
 
+        @roomy
         def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
             progress = doing("Capturing the model")
             with progress, config.patch(_CONFIG), _briskly(), _past_script_checks(), whole_layers():
@@ -89,6 +101,7 @@ class Entry:
                         return whole(frame, *args, **kwargs)
                 except exc.TorchDynamoException as error:
                     _log.debug("the call is not captured for all sizes: %s", error)
+                    self.has_broken |= isinstance(error, exc.Unsupported)
                 result = (whole if fullgraph else in_parts)(frame, *args, **kwargs)
                 if result.guarded_code is None and result.apply_to_code:
                     self._verdict, result.apply_to_code = result.frame_exec_strategy, False
@@ -137,8 +150,10 @@ def _briskly() -> Iterator[None]:
     # The first tokenizes each source file, and the others import torch.export or all backends.
     idle: list[tuple[object, str]] = [(symbolic_convert, "get_funcname")]
     idle += (output_graph, "uninteresting_files"), (symbolic_shapes, "uninteresting_files")
-    if getattr(config, "side_effect_replay_policy", None) == "silent":
+    if getattr(config, "side_effect_replay_policy", None) not in ("warn", "error"):
         idle.append((output_graph.OutputGraph, "get_replayed_side_effect_source_refs"))
+    if not (config.use_graph_deduplication or config.track_nodes_for_deduplication):
+        idle.append((graph_region_tracker, "InputPickler"))
     if torch._C._functorch.peek_interpreter_stack() is None:
         idle.append((symbolic_convert.InstructionTranslator, "_throw_if_in_functorch"))
     with uncollected(), contextlib.ExitStack() as stack:

@@ -23,9 +23,19 @@ from ..errors import BudgetError
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 _MOST_GROWTH = 8
-"""What needs more than this many times the weights that it reads is no weight."""
 
 BREAKS = "TORCH_LOGS=graph_breaks shows what torch.compile cannot follow"
+
+
+def tends_weights(operator: str, needed: int, read: Sequence[int | None]) -> bool:
+    """Whether an operator only makes weights from weights, as when layers are merged or reset.
+
+    It takes `needed` bytes, and reads tensors of `read` bytes, with None for one that is no weight.
+    A convolution, or anything much larger than what it reads, is the model's work.
+    """
+    if not read or None in read or "conv" in operator:
+        return False
+    return needed <= _MOST_GROWTH * sum(filter(None, read))
 
 
 class _Storages:
@@ -95,8 +105,8 @@ class Ledger(dispatch.TorchDispatchMode):
             self._weights.update(_storages((*self._model.parameters(), *self._model.buffers())))
             self._model = None
         needed = call_peak(func, args, kwargs, self._is_weight)
-        modest = needed <= _MOST_GROWTH * sum(storage.nbytes() for storage in operands)
-        of_weights = modest and bool(operands) and all(s in self._weights for s in operands)
+        read = [storage.nbytes() if storage in self._weights else None for storage in operands]
+        of_weights = tends_weights(str(func), needed, read)
         if not of_weights:
             self._require_room(func, needed)
         result = func(*args, **kwargs)

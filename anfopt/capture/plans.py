@@ -13,7 +13,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 
 from ..ir import FuncGraph, Weight
-from ..ir.variables import Outdated, Settled, Variables
+from ..ir.variables import Outdated, Settled, Variables, settled
 from ..pipeline.arguments import default_device
 from ..pipeline.budgets import automatic_budget
 from ..pipeline.modules import tuned_module
@@ -21,6 +21,7 @@ from ..pipeline.sized import Planned, Searches, Sized
 from ..runtime import TunedModule
 from ..runtime.weights import Store
 from ..support.collector import uncollected
+from ..support.frames import roomy
 from ..support.progress import doing
 from ..support.sizes import AUTO
 from ..tune.tuner import tuned
@@ -59,7 +60,7 @@ class _Binding:
 
     def __init__(self, bound: _Bound, weights: Sequence[torch.Tensor]) -> None:
         self.bound: _Bound | None = bound
-        self.ids = set(bound.states)
+        self.ids = tuple(map(id, weights))
         dropped = weakref.WeakMethod(self.drop)
         self._weights = [weakref.ref(w, lambda _: (drop := dropped()) and drop()) for w in weights]
 
@@ -93,6 +94,7 @@ def plan(graph: FuncGraph, settings: Settings, searched: Searches) -> Planned:
 class _Plan:
     """A planned graph whose weights are variables. It holds no value of theirs."""
 
+    @roomy
     def __init__(
         self,
         source: Source,
@@ -100,7 +102,9 @@ class _Plan:
         settings: Settings,
         searched: Searches,
     ) -> None:
-        self._device = settings.device or "cpu"
+        self._device = default_device(settings.device or "cpu")
+        # The clean-up has folded all that it can, but for the nodes that a strategy names.
+        self._build = tuned_module if settings.strategy else TunedModule
         self._variables = Variables()
         self._roots = [self._variables.add(weight) for weight in weights]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
@@ -110,14 +114,15 @@ class _Plan:
         binding = self._bindings.get(tuple(map(id, weights)))
         return bound.module if binding and (bound := binding.current()) else None
 
+    @roomy
     def bind(self, weights: Sequence[torch.Tensor]) -> TunedModule:
         """Raises Outdated if the plan does not hold for these values."""
-        stamp, states = Stamp(weights), _states(weights)
+        stamp, states = _stamped(weights)
         values = (states[id(weight)] for weight in weights)
         self._variables.values = dict(zip(self._roots, values, strict=True))
         try:
             self._variables.check_conditions()
-            module = tuned_module(self._graph, self._device, _store)
+            module = self._build(settled(self._graph), self._device, _store)
         finally:
             self._variables.values = {}
         _bindings.add(binding := _Binding(_Bound(module, stamp, states), weights))
@@ -175,13 +180,19 @@ class Plans:
         self._uses = {key: use for key, use in uses.items() if use.last_call >= latest[0]}
 
 
-def _states(weights: Sequence[torch.Tensor]) -> dict[int, Weight]:
+def _stamped(weights: Sequence[torch.Tensor]) -> tuple[Stamp, dict[int, Weight]]:
     """A Weight for each tensor, by id: the one that other plans have, if it has not changed since.
 
     Modules that hold an older state are dropped here, so old copies go before new ones are made.
+    Those of the same tensors share a stamp, so the weights are read once however many there are.
     """
+    ids, stamp = tuple(map(id, weights)), None
     states = {id(weight): Settled.of(weight) for weight in weights}
+    current: set[Stamp] = set()
     for binding in list(_bindings):
-        if (common := binding.ids & states.keys()) and (bound := binding.current()):
+        bound, common = binding.bound, states.keys() & binding.ids
+        if bound and common and (bound.stamp in current or binding.current()):
+            current.add(bound.stamp)
             states |= {each: bound.states[each] for each in common}
-    return states
+            stamp = bound.stamp if binding.ids == ids else stamp
+    return stamp or Stamp(weights), states

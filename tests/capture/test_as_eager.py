@@ -91,8 +91,8 @@ def test_state_between_calls_needs_one_plan_and_one_packing(
 ):
     from anfopt.capture import plans
 
-    built, build = [], plans.tuned_module
-    monkeypatch.setattr(plans, "tuned_module", lambda *args: built.append(1) or build(*args))
+    built, build = [], plans._Plan.bind
+    monkeypatch.setattr(plans._Plan, "bind", lambda *args: built.append(1) or build(*args))
     with torch.set_grad_enabled(grad):
         as_eager(forward, lambda call, model: (thrice(call, model), model.tail, model.calls))
     assert len(planned) == len(built) == 1

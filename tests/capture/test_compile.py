@@ -160,13 +160,13 @@ def test_weights_that_a_plan_does_not_suit_get_another(planned):
 
 
 def test_no_old_copy_of_the_weights_is_left(monkeypatch, compiled):
-    built, build = weakref.WeakSet(), plans.tuned_module
+    built, build = weakref.WeakSet(), plans._Plan.bind
 
-    def tuned_module(*args):
+    def bind(*args):
         built.add(module := build(*args))
         return module
 
-    monkeypatch.setattr(plans, "tuned_module", tuned_module)
+    monkeypatch.setattr(plans._Plan, "bind", bind)
     net = Net().eval()
     fast = compiled(net)
     for height in (8, 9, 10):

@@ -9,6 +9,7 @@ from torch import nn
 
 import anfopt
 from anfopt.capture import calling, tracing
+from anfopt.capture.stamps import Stamp
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -179,3 +180,57 @@ def test_a_layer_that_the_call_itself_changes():
 
     model = Changing(None)
     same(anfopt.compile(model), model, torch.randn(1, 3, 8, 8))
+
+
+def caught(y, x):
+    try:
+        return y.view(-1, 7)
+    except RuntimeError:
+        return -y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        caught,
+        lambda y, x: y + (x.contiguous() is x),
+        lambda y, x: y + len({x, x.contiguous()}),
+        lambda y, x: y + (y[:, :, :4].reshape(-1)._base is None),
+        lambda y, x: (
+            y + torch.broadcast_tensors(torch.ones(1, 4, 4, 4), y[:, :, :1, :1])[0].size(0)
+        ),
+    ],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_what_torch_decides_by_size_or_layout_is_decided_again(function, order):
+    model = Model(function)
+    fast = anfopt.compile(model)
+    inputs = [torch.randn(1, 3, 8, 8), torch.randn(2, 3, 10, 14), torch.randn(1, 3, 8, 8).mT]
+    for x in inputs[::order]:
+        same(fast, model, x)
+
+
+def test_a_graph_break_on_the_first_call_alone(captures):
+    class Lazy(Model):
+        is_ready = False
+
+        def forward(self, x):
+            if not self.is_ready:
+                torch._dynamo.graph_break()
+                self.is_ready = True
+            return self.down(x)
+
+    model = Lazy(None)
+    fast, kinds = anfopt.compile(model), []
+    for height in (8, 8, 10, 12, 6):
+        same(fast, model, torch.randn(1, 3, height, 8))
+        kinds.append([each.is_unsized for each in captures])
+    assert kinds[2][-1] and kinds[2] == kinds[-1]
+
+
+def test_a_new_size_reads_the_weights_once(monkeypatch):
+    fast, summarize, reads = anfopt.compile(Model(lambda y, x: y)), Stamp._summarize, []
+    monkeypatch.setattr(Stamp, "_summarize", lambda stamp: reads.append(1) or summarize(stamp))
+    for height in range(4, 8):
+        fast(torch.randn(1, 3, height, 4))
+    assert len(reads) == 4

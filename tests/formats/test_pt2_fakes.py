@@ -21,6 +21,9 @@ def test_shapes_strides_and_types(shape, order, dtype, step):
         results = y, z, F.silu(x), x + x, x > 0, z * z[:1, :, :1, :1].clone(), z[0, 0, 0] * z
         results += (z.long() * 2, z.long() * 2.0, z.clone().relu_())
         results += (F.group_norm(y, 2), F.interpolate(y, scale_factor=1.7))
+        results += (torch.cat([x, x], -step), torch.cat([z, y], 1), F.dropout(z, training=False))
+        results += (F.linear(x, x.new_ones(3, shape[3])), F.linear(x[0], x.new_ones(3, shape[3])))
+        results += (x.reshape(shape[0], 2, -1), x.mT.flatten(2), *x.chunk(2, 2), x.contiguous())
         found.append([(r.shape, r.dtype, r.is_contiguous(), r.stride(2) > 1) for r in results])
         return results
 

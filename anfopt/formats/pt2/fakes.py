@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.utils._mode_utils import no_dispatch
 
 from ...ops.foreign import mapped
@@ -23,6 +24,12 @@ _UPSAMPLINGS = tuple(
     f"upsample_{kind}.vec"
     for kind in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d")
 )
+_VIEWS = (
+    *("chunk", "narrow", "select", "slice", "split", "split_with_sizes", "unbind"),
+    *("contiguous", "expand", "flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view"),
+    *("permute", "t", "transpose"),
+)
+"""Torch's own kernels for these work on any device."""
 
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...]]
 """A shape and its strides."""
@@ -64,6 +71,8 @@ class Fakes:
         kinds = func, mapped(given, kind), torch.get_default_dtype()
         if not tensors or any(getattr(x, "constant", x) is not None for x in tensors):
             return func(*args, **kwargs)  # torch follows the values of small constants
+        if func.namespace == "aten" and func._opname in _VIEWS and len(tensors) == 1:
+            return self._viewed(func, args, kwargs)
         if _may_skip(func) and (layout := _foreseen(func, args, kwargs, tensors)):
             # Whether a device keeps an unusual layout may depend on the channels.
             channels = None if layout[1] == _contiguous(layout[0]) else layout[0][1:2]
@@ -76,6 +85,16 @@ class Fakes:
         if _is_fresh(result, tensors) and not func._schema.is_mutable:
             self._seen[key] = result.shape, result.stride(), result.dtype, result.fake_device
         return result
+
+    def _viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        with in_kernel_invocation_manager(self._mode):
+            result = func(*args, **kwargs)
+
+        def fake(x: torch.Tensor) -> Any:
+            return x if x is args[0] else FakeTensor(self._mode, x, args[0].fake_device)
+
+        with no_dispatch():
+            return list(map(fake, result)) if isinstance(result, list) else fake(result)
 
     def _as_foreseen(self, func: Any, args: Any, kwargs: Any, key: Hashable, layout: Layout) -> Any:
         """Torch makes the first call of each kind, which shows the dtype and tests the rule."""
@@ -98,10 +117,12 @@ def _may_skip(func: Any) -> bool:
     formals = func._schema.arguments
     if func.namespace != "aten" or any(f.is_out or f.name == "memory_format" for f in formals):
         return False
-    return (
-        func.__name__ in (*_NORMS, *_CONVOLUTIONS, *_UPSAMPLINGS)
-        or torch.Tag.pointwise in func.tags
-    )
+    known = *_NORMS, *_CONVOLUTIONS, *_UPSAMPLINGS, "linear.default", "cat.default"
+    return func.__name__ in known or _is_pointwise(func)
+
+
+def _is_pointwise(func: Any) -> bool:
+    return torch.Tag.pointwise in func.tags or func.__name__ == "dropout.default"
 
 
 def _foreseen(func: Any, args: Any, kwargs: Any, tensors: Sequence[torch.Tensor]) -> Layout | None:
@@ -112,13 +133,20 @@ def _foreseen(func: Any, args: Any, kwargs: Any, tensors: Sequence[torch.Tensor]
         return None
     is_plain = strides == _contiguous(shape)
     rest_is_plain = all(y.numel() and y.stride() == _contiguous(y.shape) for y in others)
-    if torch.Tag.pointwise in func.tags:
+    if _is_pointwise(func):
         if is_plain and rest_is_plain:
             return (shape, strides) if all(_spreads(y.shape, shape) for y in others) else None
         alike = all((y.shape, y.stride()) == (shape, strides) for y in others)
         return (
             (shape, strides) if alike and 1 not in shape[1:] and _is_dense(shape, strides) else None
         )
+    if func.__name__ == "linear.default" and not kwargs:
+        rows = _projected(shape, *(y.shape for y in others))
+        is_flat = is_plain or (len(shape) == 3 and _is_dense(shape, strides))
+        return (rows, _contiguous(rows)) if rows and is_flat and rest_is_plain else None
+    if func.__name__ == "cat.default" and not kwargs:
+        rows = _joined([tuple(y.shape) for y in tensors], *args[1:])
+        return (rows, _contiguous(rows)) if rows and is_plain and rest_is_plain else None
     if kwargs or not rest_is_plain or not (is_plain or strides == _channels_last(shape)):
         return None
     sizes: tuple[int, ...] | None = shape
@@ -136,6 +164,24 @@ def _foreseen(func: Any, args: Any, kwargs: Any, tensors: Sequence[torch.Tensor]
 def _spreads(shape: Sequence[int], over: Sequence[int]) -> bool:
     pairs = zip(shape[::-1], over[::-1], strict=False)
     return len(shape) <= len(over) and all(n in (1, m) for n, m in pairs)
+
+
+def _projected(
+    shape: tuple[int, ...], weight: Sequence[int], *bias: Sequence[int]
+) -> tuple[int, ...] | None:
+    fits = len(weight) == 2 and shape[-1:] == weight[1:] and all(b == weight[:1] for b in bias)
+    return (*shape[:-1], weight[0]) if fits else None
+
+
+def _joined(shapes: Sequence[tuple[int, ...]], axis: int = 0) -> tuple[int, ...] | None:
+    """None also where an extent of one leaves the layout open."""
+    first = shapes[0]
+    if not -len(first) <= axis < len(first) or any(1 in each[1:] for each in shapes):
+        return None
+    axis %= len(first)
+    if len({(len(each), each[:axis], each[axis + 1 :]) for each in shapes}) > 1:
+        return None
+    return *first[:axis], sum(each[axis] for each in shapes), *first[axis + 1 :]
 
 
 def _convolved(
