@@ -79,7 +79,8 @@ def _scaled(o: _Writer, x: Any, factor: float) -> Any:
 
 def _clamp(o: _Writer, x: Value, low: Any = None, high: Any = None) -> Value:
     scalars = all(not isinstance(b, Value) or b.tensor.shape == () for b in (low, high))
-    if scalars and (x.dtype.is_floating_point or o.out.opset >= 12):
+    # Before opset 12, ONNX Runtime clips neither integers nor float64.
+    if scalars and (x.dtype in (torch.float32, torch.float16) or o.out.opset >= 12):
         return o.Clip(x, low, high)
     x = x if low is None else o.Where(o.Less(x, low), low, x)
     return x if high is None else o.Where(o.Greater(x, high), high, x)

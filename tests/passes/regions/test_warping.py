@@ -70,13 +70,16 @@ def assert_streams(graph, source, folder):
         assert got.shape == want.shape and relative_error(got, want) < 1e-4, (h, w)
 
 
-@pytest.mark.parametrize("name", JOINS)
-def test_from_onnx(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "opset"), [*((name, 20) for name in JOINS), ("corners", 11), ("centred", 11)]
+)
+def test_from_onnx(name, opset, tmp_path):
     torch.manual_seed(0)
     path, axes = tmp_path / "source.onnx", {"x": {2: "h", 3: "w"}}
     example = (torch.randn(1, 1, 37, 43),)
     model = Net(JOINS[name]).eval()
-    torch.onnx.export(model, example, path, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    options = {"dynamic_axes": axes, "opset_version": opset, "dynamo": False}
+    torch.onnx.export(model, example, path, input_names=["x"], **options)
     run = source_runner(path)
     assert_streams(anfopt.load(path), lambda x: run([x])[0], tmp_path)
 
