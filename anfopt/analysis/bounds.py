@@ -6,6 +6,7 @@ case: a copy in which each of them is as large as any input can make it.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import re
@@ -135,6 +136,9 @@ class _Bounder:
         # The limit that torch gave a selection may be for larger inputs than these.
         is_open = not is_fixed(node.abstract if isinstance(node.callee, Foreign) else result)
         if is_open and node.type_name in _RESHAPING:
+            if self._is_exact(node.args[0]) and twin.args[-1] in self.formulas:
+                with contextlib.suppress(BudgetError):
+                    return self._decided(node, twin)
             result = self._reshaped(node.abstract, result, twin.args[0].abstract)
         elif is_open and not any(self._is_regrouped(arg) for arg in node.args):
             result = self._learnt(node.abstract, result, self._by_rule(twin))

@@ -17,14 +17,16 @@ from ..ir import (
     AnfNode,
     CNode,
     FuncGraph,
+    Parameter,
     ValueNode,
     items_of,
     with_extents,
 )
 from ..ir.size import UNNAMED, Dim, Extent, Size, greatest, product
 from ..ir.symbolic import symbols_in
-from ..ops import Cast, Expand, Flip, OnnxOp, Sizes
+from ..ops import Cast, Conv, Expand, Flip, OnnxOp, Sizes
 from ..ops.layout import onnx_rows
+from ..support.walks import reached
 from . import spellings as spelled
 
 Dims: TypeAlias = tuple[Extent, ...]
@@ -57,6 +59,8 @@ class Shapes:
         declared = (n for p in root.parameters for n in getattr(p.abstract, "shape", None) or ())
         self.claims = {n for n in declared if isinstance(n, Size) and not n.isidentifier()}
         self._given = {n for p in root.parameters for n in self.dims(p) or ()}
+        # Torch's exporter writes the extent after a stride as (n - 1) / stride + 1.
+        self._naturals.update(n - 1 for x in _convolved(root) for n in (self.dims(x) or ())[2:])
 
     def fresh(self) -> Size:
         """A symbol for a size that the data decides."""
@@ -239,6 +243,17 @@ class Shapes:
         if isinstance(test, int) or a == b:
             return a if test else b
         return self.derived("where", test, of=(a, b))
+
+
+def _convolved(root: FuncGraph) -> list[Parameter]:
+    """The inputs that a convolution reads, but for pointwise calls. No extent of theirs is 0."""
+
+    def operands(node: AnfNode) -> Sequence[AnfNode]:
+        return node.args if isinstance(node, CNode) and spelled.function_of(node) else ()
+
+    layers = (n for n in root.cnodes() if isinstance(n.callee, Conv) or n.type_name == "onnx.Conv")
+    read = {x for layer in layers for x in reached(layer.args[0], operands)}
+    return [parameter for parameter in root.parameters if parameter in read]
 
 
 def _has_values(node: AnfNode) -> bool:

@@ -184,3 +184,40 @@ def test_without_a_budget_it_is_written_and_no_memory_is_predicted(voice, capsys
     assert "Memory is not predicted: the size of 'frames'" in capsys.readouterr().out
     after = json.loads((tmp_path / "report.json").read_text())["after"]
     assert (after["memory_tuned"], after["memory_plain"], after["peaks"]) == (None, None, {})
+
+
+def strided_and_regrouped(folder, kernel, pad):
+    """A map as tokens and back, to sizes that are computed as torch's exporter writes them."""
+    body = f"""
+        one = Constant<value_ints = [1]>()
+        two = Constant<value_ints = [2]>()
+        less = Constant<value_ints = [{kernel - 2 * pad}]>()
+        lead = Constant<value_ints = [1, 1]>()
+        flat = Constant<value_ints = [1, 1, -1]>()
+        sizes = Shape<start = 2>(x)
+        room = Sub(sizes, less)
+        steps = Div(room, two)
+        extents = Add(steps, one)
+        shape = Concat<axis = 0>(lead, extents)
+        scaled = Add(x, x)
+        taps = Constant<value_ints = [1, 1, {kernel}, {kernel}]>()
+        filter = ConstantOfShape(taps)
+        map = Conv<strides = [2, 2], pads = {[pad] * 4}>(scaled, filter)
+        tokens = Reshape(map, flat)
+        mixed = Softmax(tokens)
+        back = Reshape<allowzero = 1>(mixed, shape)
+        y = Add(map, back)
+    """
+    return anfopt.load(onnx_file(folder, body, "float[1, 1, a, b]", "float[1, 1, h, w] x"))
+
+
+@pytest.mark.parametrize(("kernel", "pad", "sizes"), [(3, 1, (16, 11)), (5, 0, (14, 9))])
+def test_a_shape_that_is_computed_from_the_inputs_is_exact(kernel, pad, sizes, tmp_path):
+    graph = strided_and_regrouped(tmp_path, kernel, pad)
+    (output,) = worst_case(graph, largest_result, {"x": (1, 1, 31, 22)}).output.abstract.items
+    assert output.sizes == (1, 1, *sizes)
+
+
+def test_a_computed_extent_after_a_stride_is_that_of_the_convolution(tmp_path):
+    (output,) = strided_and_regrouped(tmp_path, 3, 1).output.abstract.items
+    assert output.dims == (1, 1, "(h + 1)//2", "(w + 1)//2")
