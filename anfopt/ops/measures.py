@@ -64,7 +64,20 @@ class Measure(Portable):
         return self.values([x.shape[axis] for x, axis in zip(args, self.axes, strict=True)])
 
     def _in_onnx(self, out: OnnxWriter, operands: Sequence[Value]) -> list[Any]:
-        return self.values(list(map(out.size, operands, self.axes)), out.arithmetic)
+        extents = list(map(out.size, operands, self.axes))
+        dims = (x.tensor.dims[axis] for x, axis in zip(operands, self.axes, strict=True))
+        named: dict[Value | int, Dim] = dict(zip(extents, dims, strict=True))
+
+        def apply(name: str, *args: Any) -> Value:
+            made = out.arithmetic(name, *args)
+            a, b = (x if isinstance(x, int) else named[x] for x in args)
+            size = None if a is None or b is None else ARITHMETIC[name](a, b)
+            if name == "FloorDiv" and str(size) in out.floors:
+                made = out.arithmetic("Max", made, out.floors[str(size)])
+            named[made] = size
+            return made
+
+        return self.values(extents, apply)
 
     def _in_aten(self, out: AtenWriter, operands: Sequence[Any]) -> list[Any]:
         extents = [aten_size(out, x, axis) for x, axis in zip(operands, self.axes, strict=True)]

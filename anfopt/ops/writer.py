@@ -73,6 +73,11 @@ class OnnxWriter(abc.ABC):
     @abc.abstractmethod
     def opset(self) -> int: ...
 
+    @property
+    @abc.abstractmethod
+    def floors(self) -> Mapping[str, int]:
+        """Quotients of sizes that the runtime never lets fall below a number."""
+
     @abc.abstractmethod
     def has(self, op_type: str, attribute: str = "") -> bool:
         """Whether the opset has this operator, and with this attribute if one is named."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -44,6 +44,7 @@ class Shared:
 
     opset: int
     operators: frozenset[str]
+    floors: Mapping[str, int] = attrs.Factory(dict)
     weights: dict[tuple[Weight, tuple[int, ...]], Initializer] = attrs.Factory(dict)
     place: str = ""
 
@@ -65,6 +66,10 @@ class Scope(OnnxWriter):
     @property
     def opset(self) -> int:
         return self.shared.opset
+
+    @property
+    def floors(self) -> Mapping[str, int]:
+        return self.shared.floors
 
     def has(self, op_type: str, attribute: str = "") -> bool:
         if not onnx.defs.has(op_type, self.opset):

@@ -18,6 +18,7 @@ from .assertions import after, of_signature
 from .emitter import Initializer, Scope, Shared
 from .encode import inline, require_convertible
 from .external import byte_count
+from .floors import floors_in
 from .header import DEFAULT_OPSET, KEY, bare_model, opsets_of
 from .serialize import Serializer, close
 from .tidy import tidy
@@ -46,7 +47,7 @@ def model_of(graph: FuncGraph) -> tuple[onnx.ModelProto, Placed]:
     model.ir_version = max(model.ir_version, 4)
     opset = opsets_of(model).get("")
     operators = frozenset(graph.attrs.get(KEY, {}).get("operators", ()))
-    root = Scope(Shared(opset or DEFAULT_OPSET, operators), model.graph.name)
+    root = Scope(Shared(opset or DEFAULT_OPSET, operators, floors_in(lowered)), model.graph.name)
 
     fed = {p: root.input(p.name, _tensor_like(p.abstract)) for p in fed_parameters(signature)}
     if assertions := of_signature(root, signature, {p.name: value for p, value in fed.items()}):
