@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares, callee_of
+from ..ir.size import ARITHMETIC
 from .base import (
     Inputs,
     Need,
@@ -25,7 +26,7 @@ from .base import (
 )
 from .foreign import Foreign
 from .layout import Concat, Slice, aten_slice
-from .portable import ATEN, Found, Portable, rule
+from .portable import ATEN, ATEN_AS_ONNX, Found, Portable, rule
 from .source import AtenCall, OnnxCall, SourceCall
 from .window import (
     Pads,
@@ -182,6 +183,28 @@ class Pad(Portable):
             head = [out.rows(x, axis, -before, END)] if before else []
             x = out.concat([*head, x, *([out.rows(x, axis, 0, after)] if after else [])], axis)
         return x
+
+
+@rule(ATEN_AS_ONNX, *(f"{name}.default" for name in Pad.aten_names))
+def _computed(out: OnnxWriter, op: Foreign, x: Value, amounts: list[Any], *rest: Any) -> Value:
+    """Amounts that depend on sizes. ONNX crops first, which is the same only for a constant."""
+    mode = MODES_OF_ATEN.get(op.base_name.partition("_")[0], "constant")
+    mode = rest[0] if op.base_name == "pad" else mode
+    require(mode != "circular" or out.opset >= 19, "wrapping around needs opset 19")
+    whole = [0] * (x.tensor.rank - len(amounts) // 2)
+    amounts = [*whole, *amounts[-2::-2], *whole, *amounts[::-2]]
+    if mode == "constant":
+        return out.op("Pad", x, out.vector(amounts), rest[-1] or None)
+
+    def bounded(name: str) -> Value:
+        return out.vector(
+            [
+                out.arithmetic(name, n, 0) if isinstance(n, Value) else ARITHMETIC[name](n, 0)
+                for n in amounts
+            ]
+        )
+
+    return out.op("Pad", out.op("Pad", x, bounded("Max"), mode=_TO_ONNX[mode]), bounded("Min"))
 
 
 @attrs.frozen

@@ -84,6 +84,39 @@ def test_from_onnx(name, opset, tmp_path):
     assert_streams(anfopt.load(path), lambda x: run([x])[0], tmp_path)
 
 
+@pytest.mark.parametrize("name", ["centred", "nearest", "bilinear"])
+def test_an_input_that_is_smaller_than_a_pooling_window(name, tmp_path):
+    """ONNX Runtime pools it to one row."""
+    torch.manual_seed(0)
+    path, example = tmp_path / "source.onnx", (torch.randn(1, 1, 37, 43),)
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {2: "h", 3: "w"}}, "dynamo": False}
+    torch.onnx.export(Net(JOINS[name]).eval(), example, path, **options)
+    result = anfopt.optimize(anfopt.load(path), max_shape=(1, 1, 601, 403), max_memory="7MiB")
+    anfopt.save(result.graph, tmp_path / "planned.onnx")
+    ours, source = source_runner(tmp_path / "planned.onnx"), source_runner(path)
+    for h, w in [(1, 1), (1, 40), (300, 1), (2, 3)]:
+        x = torch.randn(1, 1, h, w)
+        (got,), (want,) = ours([x]), source([x])
+        assert got.shape == want.shape and relative_error(got, want) < 1e-4, (h, w)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_a_computed_pad_that_is_left_whole_becomes_onnx(mode, tmp_path):
+    class Padded(nn.Module):
+        def forward(self, x):
+            pads = (1, x.shape[3] % 3, x.shape[2] % 4 - (mode != "circular"), 2)
+            return F.pad(x, pads, mode, 0.5 if mode == "constant" else None)
+
+    shapes = ({2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO},)
+    program = torch.export.export(Padded(), (torch.randn(1, 2, 11, 8),), dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "source.pt2")
+    anfopt.save(anfopt.load(tmp_path / "source.pt2"), tmp_path / "m.onnx")
+    run = source_runner(tmp_path / "m.onnx")
+    for h, w in [(11, 8), (14, 11), *([] if mode == "circular" else [(10, 7), (12, 9)])]:
+        x = torch.randn(1, 2, h, w)
+        assert torch.equal(run([x])[0], Padded()(x))
+
+
 @pytest.mark.parametrize("name", ["reflected to a multiple", "centred", "nearest", "corners"])
 def test_from_torch(name, tmp_path):
     torch.manual_seed(0)
