@@ -43,14 +43,18 @@ def largest_sizes(graph: FuncGraph, max_shape: MaxShape | None) -> Sizes:
         raise InputError("max_shape must map input names to sizes, as in {'x': (1, 3, 720, 1280)}")
     given = dict(max_shape) if isinstance(max_shape, Mapping) else {"": max_shape}
     if not unfixed:
-        raise InputError("--max-shape needs a dynamic input, and all of this model's are fixed")
+        raise InputError(
+            "--max-shape needs a dynamic input, and the file or --shape has fixed them all"
+        )
     if "" in given:
         if len(unfixed) > 1 or unfixed[0] in given:
             raise InputError(f"--max-shape must say which input it is for: {_max_flags(graph)}")
         given[unfixed[0]] = given.pop("")
     for parameter in graph.parameters:
         if parameter.name in given and parameter.name not in unfixed:
-            raise InputError(f"--max-shape names input {parameter.name!r}, whose shape is fixed")
+            raise InputError(
+                f"--max-shape names input {parameter.name!r}, which the file or --shape has fixed"
+            )
     try:
         fixed = with_shapes(graph, given)
     except InputError as error:
