@@ -24,6 +24,7 @@ from ..ir import (
     graph_of,
 )
 from ..ops import Collective, Concat, ConvBase, Foreign, Loop, Op, Pad, Pointwise, Slice
+from ..ops.attention import Attention
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..ops.tracers import unwatched
@@ -34,6 +35,7 @@ from .ledger import SMALL, streamed_outputs
 from .memory import own_bytes, storage_of
 from .norms import norm_kernels
 from .places import halo_places, output_places
+from .scratch.cuda import can_fuse_attention
 from .storage import Storage, is_constant, is_parked
 
 _IDLE = ("empty", "new_empty", "_unsafe_view", "scalar_tensor", "sym_", "_local_scalar_dense")
@@ -131,6 +133,9 @@ class _Counter:
         if is_fused or isinstance(op, Pointwise | Concat):
             inner = scope.is_step and scope.channels_last and joins_channels_last(node)
             return 1, _stand_in(node.tensor, inner or _is_made_inner(node, args, target))
+        if isinstance(op, Attention) and node.tensor.rank <= 4 and can_fuse_attention(node):
+            strided = (x for x in args[:3] if isinstance(x, torch.Tensor) and x.stride(-1) != 1)
+            return 1 + len(list(strided)), _fresh(node, target)  # without data, it is taken apart
         if isinstance(op, Pad) and target.is_tuned and _is_border(op):
             borders = sum(rows > 0 for pair in op.pads for rows in pair)
             return borders + bool(borders), _stand_in(node.tensor, _is_inner(args[0]))

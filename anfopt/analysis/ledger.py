@@ -53,7 +53,7 @@ class Ledger:
                 continue
             for arg in () if isinstance(node.callee, Slice) else filter(is_parked, node.args):
                 if arg.abstract.nbytes > SMALL:  # its copy lives on until its last use
-                    self.extras[time] -= arg.abstract.nbytes
+                    self.extras[time] = max(self.extras[time] - arg.abstract.nbytes, 0)
                     self._take(arg, arg.abstract.nbytes, time, arg)
             spent = None if (index := storage.overwritten(node)) is None else node.args[index]
             if node in writers and spent in self._of:  # which of the two depends on the layout

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ...ir import CNode
 from ...ops import Foreign, OnnxOp, Op
 from ...ops.base import Site
-from ...ops.statistics import Moments, widened
+from ...ops.statistics import Moments
 from ...target import CPU, Target
 from ...target.cost import has_convolution_kernels
-from ..norms import moments_piece
 from ..storage import allocates, is_constant, is_contiguous
+from . import cuda
 from .opaque import opaque_scratch
 from .plain import plain_scratch
 
@@ -19,12 +19,12 @@ def scratch_bytes(node: CNode, target: Target = CPU) -> int:
         return opaque_scratch(node, op)
     if not isinstance(op, Op):
         return 0
-    if target.writes_to_places and isinstance(op, Moments):  # in one pass, once it is widened
-        x = node.args[0].tensor
-        if x.dtype.itemsize > 2 or not x.rank:
-            return 0
-        return widened([x.resized(*moments_piece(node)) if x.is_static else x])
+    if target.writes_to_places and isinstance(op, Moments):
+        return cuda.moments_scratch(node)
     if target.is_lean and (found := plain_scratch(node)) is not None:
         return found
-    facts = target.is_tuned, target.packs_weights, target.fuses_attention, has_convolution_kernels
-    return op.scratch_at(Site(node, *facts, allocates, is_contiguous, is_constant))
+    on_gpu = target.has_own_memory
+    fuses = target.fuses_attention and (not on_gpu or cuda.can_fuse_attention(node))
+    facts = target.is_tuned, target.packs_weights, fuses, has_convolution_kernels
+    scratch = op.scratch_at(Site(node, *facts, allocates, is_contiguous, is_constant))
+    return scratch + (cuda.attention_buffers(node) if on_gpu else 0)

@@ -37,7 +37,8 @@ class _Yard:
 
     def __init__(self, place: torch.device) -> None:
         self.place, self.stream, self.size = place, torch.cuda.Stream(place), 0
-        self.multiplies, self.is_sound = False, torch.cuda.get_allocator_backend() == "native"
+        self._thread = threading.local()
+        self.is_sound = torch.cuda.get_allocator_backend() == "native"
 
     def ground(self, size: int, multiplies: bool) -> Ground | None:
         """None if the allocator has been set to work otherwise, or has no such room."""
@@ -51,8 +52,8 @@ class _Yard:
         return None
 
     def _ground(self, size: int, multiplies: bool) -> Ground:
-        if multiplies and not self.multiplies:
-            self.size, self.multiplies = 0, True
+        if multiplies and not hasattr(self._thread, "multiplies"):  # each has its own workspace
+            self.size, self._thread.multiplies = 0, True
         if size > self.size:  # or the smaller segment would stay beside the new one
             torch.cuda.empty_cache()
             reserving.start_libraries(self.place, multiplies)
