@@ -91,7 +91,7 @@ class Reader:
         result = np.empty(extents(box), self._source.dtype)
         if axis is None or not (height := self._height(band := _Band.of(box, axis))):
             for part in self._parts(box):
-                self._thread.submit(self._fill, shifted(part, box), result[(*part, ...)]).result()
+                self._thread.submit(self._fill, shifted(part, box), result[part]).result()
             return result
         rows, before = box[axis], (slice(None),) * axis
         first, last = self._ends.get(band, (0, 0))

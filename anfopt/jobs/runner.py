@@ -14,7 +14,7 @@ from torch import nn
 from ..data import Sink, Source
 from ..errors import InputError
 from ..ir import AbstractScalar, AbstractTensor, FuncGraph
-from ..pipeline.streaming import Progress
+from ..pipeline.transfer import Progress
 from ..signature.model import Signature
 from ..support.suggest import did_you_mean
 from .adapting import Adapted, adapted

@@ -23,6 +23,7 @@ from ..data.scratch import Scratch
 from ..data.shelves import Parked
 from ..data.writing import Writer, writer_bytes
 from ..ir import AbstractTensor, AnfNode, FuncGraph
+from ..ops import Foreign
 from ..runtime.lazy import Given, Lazy, loaded
 from ..runtime.program import Program
 from ..support.host import available_memory
@@ -136,7 +137,10 @@ class Transfer:
     def _reading(self, parameter: AnfNode, source: Source) -> Lazy | torch.Tensor:
         dtype = parameter.tensor.dtype
         if is_held_whole(source):
-            return torch.from_numpy(np.require(source.read(), requirements="CW")).to(dtype)
+            array = np.require(source.read(), requirements=["C", "W"])
+            ops = (node.callee for node in self._storage.order)
+            writes = any(isinstance(op, Foreign) and op.writes for op in ops)
+            return torch.from_numpy(array).to(dtype, copy=writes)  # it may be the caller's own
         found = self._walks(parameter)
         reader = Reader(source, found, self._room, self._scratch)
         self._closing.callback(reader.close)
@@ -148,7 +152,8 @@ class Transfer:
         )
 
     def _lazy(self, box: Box, read: Callable[..., Any], write: Callable[..., Any]) -> Lazy:
-        return Lazy(box, *(functools.partial(self._counted, move) for move in (read, write)))
+        read, write = (functools.partial(self._counted, move) for move in (read, write))
+        return Lazy(box, read, write)
 
     def _counted(self, move: Callable[..., Any], box: Box, *args: Any) -> Any:
         with self._lock:  # devices have a thread each

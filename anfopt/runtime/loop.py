@@ -35,13 +35,13 @@ class LoopRunner:
 
     def __call__(self, given: Mapping[int, torch.Tensor], *sources: Any) -> tuple[Any, ...]:
         """`given` holds the caller's buffers for the calling graph's outputs."""
-        results = {i: given[place] for i, place in self.returned.items() if place in given}
+        results: dict[int, Any] = {i: given[at] for i, at in self.returned.items() if at in given}
         for index, source in self.recycled.items():
             if sources[source].device == self.device.place:
                 results[index] = sources[source]
-        for index in self.loop.host if isinstance(given, Given) else ():
-            if index not in results and (place := given.park(self.loop.results[index])):
-                results[index] = place
+        if isinstance(given, Given):
+            parked = {i: given.park(self.loop.results[i]) for i in {*self.loop.host} - {*results}}
+            results |= {index: place for index, place in parked.items() if place}
         made = (like for index, like in enumerate(self.loop.results) if index not in results)
         needs = self.needs._replace(result_bytes=sum(like.nbytes for like in made))
         workspace = self.device.workspace(needs)

@@ -15,6 +15,7 @@ from anfopt.data import Sink, Source, create_sink, open_source
 from anfopt.data.base import pieces
 from anfopt.errors import BudgetError, InputError
 from anfopt.pipeline.streaming import Streamer
+from anfopt.runtime.cpu import heap
 
 
 class Counted(Source):
@@ -197,12 +198,38 @@ def test_failures_and_interrupts_are_passed_on_and_leave_no_thread():
     assert len(streamer._plans.values()) == 1
 
 
+class Changes(nn.Module):
+    def forward(self, x):
+        return x.add_(1) * 2
+
+
+def test_a_model_that_writes_to_its_input_leaves_the_source_alone():
+    x = np.ones((8, 8), np.float32)
+    streamer = Streamer(anfopt.from_torch(Changes(), (torch.ones(8, 8),)))
+    assert (streamer.run([open_source(x)], {})[0] == 4).all()
+    assert (x == 1).all()
+
+
+def test_a_plan_for_over_two_billion_pixels_is_no_larger():
+    def nodes(side):
+        x = np.broadcast_to(np.uint8(1), (side, side, 3))
+        example = torch.empty(1, dtype=torch.uint8).expand(x.shape)
+        streamer = Streamer(anfopt.from_torch(Wrapped(2), (example,)), max_memory="32MiB")
+        sink = Filled(np.zeros((1, 1, 2), np.float32), (256, 256, 2), is_full=True)
+        sink.shape = (side, side, 2)
+        with pytest.raises(InputError, match="No space left"):  # so the run has begun
+            streamer.run([open_source(x)], {0: sink})
+        return len(list(plan_of(streamer).all_cnodes()))
+
+    assert nodes(200_000) <= 2 * nodes(20_000)  # its last band may differ
+
+
 MEASURED = """
 import sys, anfopt
 from anfopt.data import create_sink, open_source
 from anfopt.pipeline.streaming import Streamer
 from anfopt.target import machine
-streamer, meter = Streamer(anfopt.load(sys.argv[1]), max_memory="24MiB"), machine.meter("cpu")
+streamer, meter = Streamer(anfopt.load(sys.argv[1]), max_memory="16MiB"), machine.meter("cpu")
 for _ in range(2):  # the first plans, and loads the libraries
     meter.start()
     with open_source(sys.argv[2]) as source:
@@ -219,6 +246,6 @@ def test_resident_memory_stays_within_the_budget(tmp_path):
     with create_sink(paths[1], x.shape, x.dtype, "YXC") as sink:
         sink.write((), x)
     printed = subprocess.check_output([sys.executable, "-c", MEASURED, *paths], text=True)
-    assert 0 < int(printed) <= 24 << 20
+    assert 0 < int(printed) <= (16 << 20) + heap._GRACE  # the output alone has 31 MiB
     with torch.no_grad(), open_source(paths[2]) as result:
         assert_same(result.read(), model(torch.from_numpy(x)).numpy())
