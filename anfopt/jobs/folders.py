@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from ..data import Source, format_of, open_source
 from ..errors import AnfoptError, BudgetError, DeviceError, InputError, PassError, StrategyError
+from .adapting import Adapted
 from .events import Listener
 from .runner import Computed, Runner, Written
 from .safety import Guarded, is_folder, is_path
@@ -185,6 +187,8 @@ class FolderRun:
                 self._forget_next()
         targets = runner.targets(opened.sources, item.targets)
         job = runner.adapted(opened.sources, targets)
+        if arrays := self._as_arrays(job, targets):
+            job = runner.adapted(opened.sources, targets := targets | arrays)
         for note in job.notes:
             self._listener.note(f"{item.label}: {note}", once=note)
 
@@ -205,6 +209,26 @@ class FolderRun:
         self._writing = item, computed, self._pool.submit(computed.commit)
         if self._held_by_writer() > room:
             self._settle()
+
+    def _as_arrays(self, job: Adapted, targets: Mapping[int, Path]) -> dict[int, Path]:
+        """Other targets for what the input's format cannot hold, such as a classifier's scores."""
+        arrays = {}
+        for place, product in job.products.items():
+            format, shape = format_of(targets[place]), getattr(product.node.abstract, "shape", ())
+            is_fixed = getattr(product.node.abstract, "is_static", False)
+            refusal = format and format.refusal(shape if is_fixed else (), None, product.axes)
+            if refusal:
+                arrays[place] = path = targets[place].with_name(f"{targets[place].name}.npy")
+                self._guard.admit(path)
+                self._listener.note(f"{refusal}: writing {path}", once="arrays")
+        return arrays
+
+    @functools.cached_property
+    def _guard(self) -> Guarded:
+        guard = Guarded(each for item in self._items for each in item.sources.values())
+        for target in (each for item in self._items for each in item.targets.values()):
+            guard.admit(target)
+        return guard
 
     def _forget_next(self) -> None:
         if self._next:

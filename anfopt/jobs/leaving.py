@@ -181,7 +181,10 @@ def _as_given(y: AnfNode, axes: str | None, shape: tuple[int, ...]) -> AnfNode:
 def _meta(output: Output, feed: Feed, roles: Sequence[str], notes: list[str]) -> Meta:
     meta, grid = feed.source.meta, {}
     for axis, place in output.places.items():
-        offset = place.offset
+        offset, size = place.offset, output.runs[0].value.tensor.sizes[axis]
+        is_back = math.isclose(place.step, 1) and size == output.padded[place.axis]
+        if is_back and abs(offset) < place.coarsest / 2:  # it was trained to overlay its input
+            offset = 0.0
         if place.step < 0:  # it was cropped at the front
             padding = output.padded[place.axis] - feed.shape[place.axis]
             offset += place.step * math.floor(padding / -place.step + 1e-6)

@@ -72,8 +72,8 @@ class Model:
             return graph
         try:
             return refitted(graph, shapes)
-        except Rigid as error:
-            raise Rigid(
+        except (Rigid, InputError) as error:
+            raise type(error)(
                 f"the model was exported for {described(exported)} and cannot take "
                 f"{described(shapes)}, since {error}. {_EXPORT}"
             ) from error

@@ -15,6 +15,7 @@ from ..data import Source
 from ..errors import InputError, ModelError
 from ..ir import FuncGraph
 from ..pipeline.sizes import Sizes
+from ..runtime.module import MAX_SIZES
 from ..support.progress import doing
 from .feeding import feed_of
 from .layouts import Layout
@@ -76,6 +77,7 @@ class ModuleModel(Model):
             if self._failure(shapes):
                 raise
         self._others.append(Model(self._exported(shapes), self._device, refits=False))
+        del self._others[:-MAX_SIZES]
         return self._others[-1].at(shapes)
 
     def _fakes(self, shapes: Sizes) -> tuple[Any, dict[str, torch.Tensor]]:

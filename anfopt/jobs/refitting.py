@@ -68,6 +68,7 @@ def refitted(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph
         abstract = AbstractTensor(p.tensor.dtype, tuple(shapes[p.name])) if given else p.abstract
         new[p] = Parameter(p.name, abstract)
     parameters = [each for each in new.values() if isinstance(each, Parameter)]
+    resizes = any(isinstance(node.callee, Resize | Upsample) for node in graph.cnodes())
     for node in graph.cnodes():
         args = [new.get(arg, arg) for arg in node.args]
         if all(a.abstract == b.abstract for a, b in zip(args, node.args, strict=True)):
@@ -77,10 +78,10 @@ def refitted(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph
         if op is None or _has_table(node, args, new):
             raise Rigid(f"{node.type_name} {node.name!r} may depend on that size")
         try:
-            _require_same_phase(node, args[0])
+            _require_same_phase(node, args[0], resizes)
             new[node] = node.like(op, args)
         except IRError as error:
-            raise InputError(f"the model cannot take these sizes: {error}") from error
+            raise InputError(f"its nodes do not fit: {error}") from error
     return FuncGraph(graph.name, parameters, new.get(graph.output, graph.output), dict(graph.attrs))
 
 
@@ -101,18 +102,19 @@ def _has_table(node: CNode, args: Sequence[AnfNode], new: Mapping[AnfNode, AnfNo
     )
 
 
-def _require_same_phase(node: CNode, x: AnfNode) -> None:
-    """Lopsided padding before a stride was worked out from the size's remainder."""
+def _require_same_phase(node: CNode, x: AnfNode, resizes: bool) -> None:
+    """Lopsided padding before a stride was worked out from the size's remainder. So was the factor
+    of a resize, in a model that `resizes` back to an earlier size."""
     if not isinstance(op := node.callee, Conv | PoolBase):
         return
     before = node.args[0].callee if isinstance(node.args[0], CNode) else None
     pads = [*op.pads, *(before.pads if isinstance(before, Pad) else ())]
-    if any(a != b for a, b in pads):
+    if resizes or any(a != b for a, b in pads):
         sizes = zip(
             op.stride[::-1], x.tensor.sizes[::-1], node.args[0].tensor.sizes[::-1], strict=False
         )
         if any((now - then) % stride for stride, now, then in sizes):
-            raise IRError(f"the padding of {node.name!r} suits other remainders")
+            raise IRError(f"the stride of {node.name!r} leaves another remainder")
 
 
 def _operator(node: CNode, x: AnfNode) -> Primitive | None:

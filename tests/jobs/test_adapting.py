@@ -104,6 +104,20 @@ def test_a_map_keeps_its_corner_at_twice_the_resolution(graph_of, noise):
         assert tags[33922].value == (0, 0, 0, 510, 890, 0)
 
 
+class Coarse(nn.Conv2d):
+    def forward(self, x):
+        return F.interpolate(super().forward(x), x.shape[2:], mode="bilinear")
+
+
+def test_a_resize_back_to_the_input_overlays_it_at_any_size(graph_of, noise, same):
+    net, values = Coarse(1, 1, 3, 4, 1), noise(18, 23, dtype=np.float32)
+    holed(values, None)
+    anfopt.run(graph_of(net, 1, 1, 8, 8), "in.tif", "out.tif")
+    with open_source("out.tif") as got, open_source("in.tif") as given:
+        assert got.meta.geo.matrix == given.meta.geo.matrix
+        same(got.read(), net(F.pad(planes(values), (0, 1, 0, 2), "replicate"))[0, 0, :18, :23])
+
+
 def test_stereo_goes_through_a_mono_model_channel_by_channel(graph_of, noise):
     net, sound = nn.ConvTranspose1d(1, 1, 4, 2, 1), noise(50, 2, dtype=np.int16) * 100
     soundfile.write("in.wav", sound, 8000)

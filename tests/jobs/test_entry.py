@@ -189,3 +189,11 @@ def test_modules_send_a_mapped_file_to_run(graph_of):
     for module in (anfopt.compile(net), anfopt.to_module(graph_of(net, 1, 1, 4, 4))):
         with pytest.raises(InputError, match=r"memmap: anfopt\.run"):
             module(x)
+
+
+def test_scores_that_no_picture_holds_go_to_arrays(graph_of, photos, same):
+    net, pixels = nn.Conv2d(3, 5, 1), photos("a.png")
+    anfopt.run(graph_of(net, 1, 3, 4, 4), "photos", "out")
+    want = net(torch.from_numpy(pixels).permute(2, 0, 1) / 255).permute(1, 2, 0)
+    assert os.listdir("out") == ["a.png.npy"]
+    same(np.load("out/a.png.npy"), want)
