@@ -176,7 +176,8 @@ class Housed(Program):
                 _ready.blocks = [
                     _block(each, ground, places, given) for each in self._results[node]
                 ]
-            span = ground.span(places.spots[node]) if node in places.spots else None
+            spot = places.spots.get(node) if node else None
+            span = spot and ground.span(spot)
             fences = ground.fences(span) if span else []
             slots[writes] = function(*[slots[slot] for slot in reads])
             fences.clear()
@@ -191,6 +192,8 @@ class Housed(Program):
 def _block(
     node: CNode | None, ground: Ground, places: Places, outputs: Mapping[int, torch.Tensor]
 ) -> torch.Tensor | None:
+    if node is None:
+        return None
     if node in places.lent:
         return outputs[places.lent[node]].view(-1).view(torch.uint8)
     return ground.take(ground.span(places.spots[node])) if node in places.spots else None
