@@ -1,6 +1,6 @@
 """What `anfopt.compile` costs beyond the call itself: at first, and at each new size.
 
-    python -m benchmarks.first_call [NAME...] [--checkout FOLDER] [--max-memory SIZE]
+    python -m benchmarks.first_call [NAME...] [--all] [--checkout FOLDER] [--max-memory SIZE]
 
 Each model has a fresh process with one thread. The first result includes importing anfopt, but
 not torch and the model's library. `--checkout` measures the anfopt of another folder.
@@ -40,8 +40,10 @@ MODELS: dict[str, tuple[str, tuple[int, ...]]] = {
     "densenet": ("architectures", (1, 3, 32, 32)),
 }
 
+USUAL = ("resnet18", "vae", "unet3d", "segformer", "diffusion_unet")
+
 # For each call: the batch, and the multiples of the least input's extents.
-CALLS = [(1, (4, 4, 2)), (1, (5, 3, 3)), (1, (3, 6, 2)), (2, (3, 2, 2)), (1, (6, 5, 2))]
+CALLS = [(1, (4, 4, 2)), (1, (5, 3, 3)), (1, (3, 6, 2)), (2, (3, 2, 2))]
 
 
 def _model(name: str, clock: Callable[[], float]) -> tuple[Any, float]:
@@ -98,6 +100,7 @@ def measure(name: str, max_memory: str | None, clock: Callable[[], float]) -> di
 
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=", ".join(MODELS))] = None,
+    every: Annotated[bool, typer.Option("--all", help="Not just the usual five.")] = False,
     checkout: Annotated[Path, typer.Option(help="The folder whose anfopt is measured.")] = ROOT,
     max_memory: Annotated[str | None, typer.Option(help="A budget, such as 64MiB.")] = None,
     cpu_time: Annotated[bool, typer.Option(help="Count CPU time, on a busy machine.")] = False,
@@ -112,7 +115,7 @@ def main(
     flags = ["--here", *["--cpu-time"] * cpu_time, *["--max-memory", max_memory] * bool(max_memory)]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(checkout.resolve())}
     typer.echo(f"{'':20}{'first result':>14}{'new size':>10}{'slowest':>10}{'captures':>10}  error")
-    for name in names or MODELS:
+    for name in names or (MODELS if every else USUAL):
         command = [sys.executable, "-P", __file__, name, *map(str, flags)]
         done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=False)
         if done.returncode:

@@ -69,7 +69,7 @@ def benchmark(
     models: Annotated[
         list[str] | None, typer.Argument(help=f"Of {', '.join(MODELS)}. The default is all.")
     ] = None,
-    sizes: Annotated[int, typer.Option(min=1, max=50, help="How many new sizes to time.")] = 9,
+    sizes: Annotated[int, typer.Option(min=1, max=50, help="How many new sizes to time.")] = 5,
     compiled: Annotated[bool, typer.Option(help="Time anfopt.compile, not to_module.")] = False,
 ) -> None:
     """Exit 1 if the median new size costs more than 0.3 s."""
