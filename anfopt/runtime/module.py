@@ -15,6 +15,7 @@ from ..ops import Loop
 from ..ops.tracers import is_traced, unwatched
 from ..signature.model import Signature
 from ..support.collector import uncollected
+from ..support.frames import roomy
 from ..support.progress import doing
 from ..support.recent import Recent
 from .buffers import is_opaque
@@ -86,6 +87,7 @@ class _BySize:
             return self._recent.get(tuple(shapes.values()), lambda: self._made(shapes))
         return self._recent.get(None, lambda: self._made(None))  # a tracer leaves them open
 
+    @roomy
     def _made(self, shapes: Mapping[str, Sequence[int]] | None) -> _Programs:
         assert self._planner is not None
         with (
