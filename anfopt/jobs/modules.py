@@ -210,7 +210,7 @@ def _shapes(
     readings = settings.readings({name: len(layout.dims) for name, layout in layouts.items()})
     try:
         return {
-            name: feed_of(source, readings[name], lambda *_, name=name: layouts[name]).shape  # type: ignore[misc]
+            name: feed_of(source, readings[name], lambda *_, name=name: layouts[name]).shape
             for name, source in sources.items()
         }
     except InputError:
