@@ -61,11 +61,15 @@ class Conditions:
         self._identities = {node: id(node.meta["example_value"]) for node in compared}
         self._expected: dict[fx.Node, list[_Expected | None]] = {}
         first: dict[int, fx.Node] = {}
+        varying: set[fx.Node] = set()
         for node in graph.nodes:
             leaves = _leaves(node.meta.get("example_value"))
             found = [self._expected_of(x) if isinstance(x, torch.Tensor) else None for x in leaves]
             serials = [number.serial for each in found if each for number in each.numbers]
-            if serials or (any(found) and node.op != "placeholder"):
+            if serials or any(isinstance(x, torch.SymInt) for x in leaves):
+                varying.add(node)
+            # An operator may hand back an operand of fixed size, but only at some sizes.
+            if serials or (any(found) and not varying.isdisjoint(node.all_input_nodes)):
                 self._expected[node] = found
                 first |= {serial: node for serial in serials if serial not in first}
         self._tests: dict[fx.Node, list[sympy.Basic]] = {}

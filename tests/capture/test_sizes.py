@@ -210,6 +210,11 @@ def test_what_torch_decides_by_size_or_layout_is_decided_again(function, order):
         same(fast, model, x)
 
 
+def test_a_fixed_tensor_may_change_its_shape_in_place(captures):
+    shapes = [(1, 3, height, 4) for height in (4, 6, 8)]
+    assert counts(lambda y, x: y + torch.ones(2).unsqueeze_(0), shapes, captures) == [1] * 3
+
+
 def test_a_graph_break_on_the_first_call_alone(captures):
     class Lazy(Model):
         is_ready = False
