@@ -20,6 +20,7 @@ __all__ = [
     "optimize",
     "plan",
     "register_pass",
+    "run",
     "save",
     "save_report",
     "to_module",
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from .capture import compile
     from .errors import AnfoptError
     from .formats import from_torch, load, save
-    from .jobs.entry import run as run
+    from .jobs.entry import run
     from .passbase import Pass, PassContext, register_pass
     from .report.model import Decision, Report
     from .report.writing import save_report
