@@ -6,6 +6,7 @@ Each model has a fresh process with one thread. The first result includes import
 not torch and the model's library. `--checkout` measures the anfopt of another folder.
 """
 
+import compileall
 import json
 import os
 import statistics
@@ -112,6 +113,8 @@ def main(
         clock = time.process_time if cpu_time else time.perf_counter
         typer.echo(json.dumps(measure(names[0], max_memory, clock)))
         return
+    for package in ("anfopt", "passes"):  # as installing them would
+        compileall.compile_dir(checkout / package, quiet=1)
     flags = ["--here", *["--cpu-time"] * cpu_time, *["--max-memory", max_memory] * bool(max_memory)]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(checkout.resolve())}
     typer.echo(f"{'':20}{'first result':>14}{'new size':>10}{'slowest':>10}{'captures':>10}  error")

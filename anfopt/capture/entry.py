@@ -150,6 +150,7 @@ def _briskly() -> Iterator[None]:
     # The first tokenizes each source file, and the others import torch.export or all backends.
     idle: list[tuple[object, str]] = [(symbolic_convert, "get_funcname")]
     idle += (output_graph, "uninteresting_files"), (symbolic_shapes, "uninteresting_files")
+    idle.append((convert_frame, "_is_registered_backend"))
     if getattr(config, "side_effect_replay_policy", None) not in ("warn", "error"):
         idle.append((output_graph.OutputGraph, "get_replayed_side_effect_source_refs"))
     if not (config.use_graph_deduplication or config.track_nodes_for_deduplication):
