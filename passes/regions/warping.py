@@ -75,10 +75,13 @@ class Warper:
         return self.emit(Pointwise("masked_fill"), y, outside, ValueNode(value))
 
     def resized(self, x: AnfNode, axis: int, rows: Dim, how: Sampler, scale: Any) -> AnfNode:
-        """Along one axis, by a ratio that is nearly whole. A `scale` that is given is that."""
+        """Along one axis, from one row or by a nearly whole ratio, which a `scale` must be."""
         size = x.tensor.dims[axis]
         if size == rows:
             return x
+        if size == 1:  # a pooled feature, spread over the map
+            ones = self.table("add", self.table("mul", self._count(x, axis, rows), 0), 1)
+            return self.emit(Pointwise("mul"), x, self._cast(ones, x.tensor.dtype))
         cases = self.sampled(size, rows)
         factor = round(cases[-1][1] / cases[-1][0])
         require(factor > 0 and scale in (None, factor), "has no whole ratio")

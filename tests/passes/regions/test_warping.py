@@ -31,7 +31,12 @@ def to_the_skip(mode, **options):
     return lambda x, inner: x + F.interpolate(inner(x, 1), x.shape[2:], mode=mode, **options)
 
 
+def pooled(x, _):
+    return x + F.interpolate(x.mean((2, 3), keepdim=True), x.shape[2:], mode="bilinear")
+
+
 JOINS = {
+    "pooled": pooled,
     "zeros to a multiple": to_a_multiple("constant"),
     "reflected to a multiple": to_a_multiple("reflect"),
     "repeated to a multiple": to_a_multiple("replicate"),
@@ -117,7 +122,9 @@ def test_a_computed_pad_that_is_left_whole_becomes_onnx(mode, tmp_path):
         assert torch.equal(run([x])[0], Padded()(x))
 
 
-@pytest.mark.parametrize("name", ["reflected to a multiple", "centred", "nearest", "corners"])
+@pytest.mark.parametrize(
+    "name", ["reflected to a multiple", "centred", "nearest", "corners", "pooled"]
+)
 def test_from_torch(name, tmp_path):
     torch.manual_seed(0)
     model, free = Net(JOINS[name]).eval().requires_grad_(False), torch.export.Dim.AUTO
