@@ -44,7 +44,7 @@ def run_file(
     require_present(device)
     with on_stderr() as listener, warnings.catch_warnings():
         warnings.simplefilter("always", BudgetWarning)
-        warnings.showwarning = lambda message, *_: listener.note(f"warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: listener.note(f"warning: {message}")
         with doing(f"Reading {model}"):
             graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
         sources, sinks = named_files(graph, files, outputs)

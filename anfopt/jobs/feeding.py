@@ -68,7 +68,8 @@ def feed_of(source: Source, reading: Reading, layout_for: LayoutFor) -> Feed:
         notes.append(f"the model gets its axes in the order {reading.axes}")
     long = [at for at in spatial if source.shape[at] > 1 or axes[at] in "XY"]
     layout = layout_for(len(long) or len(spatial), rank)
-    for at in sorted(set(spatial) - set(long), key=lambda at: axes[at] == "Z"):
+    depth = axes.find("Z")
+    for at in sorted(set(spatial) - set(long), key=lambda at: at == depth):
         if len(spatial) > len(layout.spatial):
             spatial.remove(at)
     if len(spatial) != len(layout.spatial):
