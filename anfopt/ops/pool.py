@@ -243,12 +243,18 @@ class AvgPool(PoolBase):
         require(self.divisor != 0, "the divisor is zero")
         return super().infer(inputs)
 
+    @property
+    def _is_one_kernel(self) -> bool:
+        """Torch's 3-D operator wants the window to fit the input without its padding, which the
+        last rows of a saved loop need not do."""
+        pads_volume = len(self.kernel) == 3 and any(map(any, self.pads))
+        return self.is_native and not pads_volume and not any(self.uncounted)
+
     def lower(self, x: torch.Tensor) -> Any:
         count = len(self.kernel)
         sizes = x.shape[-count:]
-        # torch's 3-D operator wants the kernel to fit the input without its padding.
         fits = count < 3 or all(n >= k for n, k in zip(sizes, self.kernel, strict=True))
-        if self.is_native and fits and not any(self.uncounted):
+        if self._is_one_kernel and fits:
             return self._pool(x, [before for before, _ in self.pads], self.ceil_mode)
         op = self.floored()
         mean = op._pool(padded(x, op.pads), [0] * count, False)
@@ -299,7 +305,7 @@ class AvgPool(PoolBase):
         return (F.avg_pool2d, F.avg_pool3d)[len(self.kernel) - 2](x, *options, self.divisor)
 
     def scratch_at(self, site: Site) -> int:
-        if self.is_native and not any(self.uncounted):
+        if self._is_one_kernel:
             return site.dense_copy()
         return site.node.args[0].abstract.nbytes + site.node.abstract.nbytes
 

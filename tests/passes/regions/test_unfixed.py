@@ -241,3 +241,18 @@ def test_a_loop_of_open_length_runs_on_the_tuned_runtime():
     planned = anfopt.optimize(network(), **options).graph
     inputs, want = answer(network(), (1, 3, 131, 177))
     assert_same(TunedModule(planned).run_flat(inputs), want)
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_plain_torch_pools_a_rest_that_is_thinner_than_the_window(counted, tmp_path):
+    x = Parameter("x", AbstractTensor(torch.float32, (1, 2, "d", 4, 4)))
+    pool = ops.AvgPool((5, 3, 3), (1, 1, 1), ((2, 2), (1, 1), (1, 1)), False, counted)
+    graph = FuncGraph("main", [x], CNode(MakeTuple(), [CNode(pool, [x])]))
+    strategy = {"version": 1, "regions": [{"tile": {"D": 1}}]}
+    result = anfopt.optimize(graph, strategy=strategy, max_shape=(1, 2, 40, 4, 4), runtime="plain")
+    assert open_loops(result.graph)
+    anfopt.save(result.graph, tmp_path / "m.pt2")
+    stock = source_runner(tmp_path / "m.pt2")
+    for depth in (1, 4, 5, 9, 40):
+        inputs, want = answer(graph, (1, 2, depth, 4, 4))
+        assert_same(stock(inputs), want)
