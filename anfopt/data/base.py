@@ -81,7 +81,8 @@ class Source(Windowed):
             array = self._read(box)
             if array.shape != extents(box):
                 raise ValueError("it holds other data than its header declares")
-            return array.astype(self.dtype, copy=False)
+            # The view makes C's `long long` the `long` of the same size, which torch knows.
+            return array.astype(self.dtype, copy=False).view(self.dtype.str)
 
     def _read(self, box: Box) -> Array:
         raise NotImplementedError

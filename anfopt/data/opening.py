@@ -124,6 +124,7 @@ def _sink(
             tuple(max(1, chunks[axis]) for axis in order) if chunks else None,
             joining,
             closing,
+            axes,
         )
         sink = FileSink(module.FileWriter(layout), stage, closing, order, len(shape))
         undo.pop_all()

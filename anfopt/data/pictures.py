@@ -41,6 +41,7 @@ class Reader(Source):
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path.absolute(), threading.Lock()
         self._values: Array | None = None
+        self._failure: Exception | None = None
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # on odd EXIF
             start = file.read(_PNG_HEADER)
             self._is_png = start.startswith(b"\x89PNG")
@@ -90,8 +91,14 @@ class Reader(Source):
 
     def _read(self, box: Box) -> Array:
         with self._lock:
+            if self._failure:  # Pillow decodes an image only once
+                raise self._failure
             if self._values is None:
-                values = self._png() if self._is_png else self._jpeg()
+                try:
+                    values = self._png() if self._is_png else self._jpeg()
+                except Exception as error:
+                    self._failure = error
+                    raise
                 transposed, down, across = self._turn
                 values = (values.swapaxes(0, 1) if transposed else values)[::down, ::across]
                 self._values = values if len(self.shape) == 3 else values[..., 0]

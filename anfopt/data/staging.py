@@ -143,6 +143,8 @@ class Layout:
     joining: bool
     closing: ExitStack
     """Unwound when the sink ends, complete or not."""
+    given_axes: str | None
+    """In the caller's order."""
 
     def open(self, mode: str = "w+") -> io.FileIO:
         return self.closing.enter_context(io.FileIO(self.path, mode))

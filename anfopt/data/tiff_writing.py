@@ -63,7 +63,10 @@ class FileWriter(Writer):
         self.held_bytes = 3 * nbytes(self._tile, dtype) + _ENCODER + 16 * self._counts.size
         self.held_bytes += 160 * math.prod(grid)  # one page's places, as Python's numbers
 
-        shape, axes = (*self._counts.shape[:3], height, width, samples), "TZCYXS"
+        pages = _page_order(layout.given_axes or "") if ome else "TZC"
+        self._order = tuple(map("TZC".index, pages))
+        shape = (*(self._counts.shape[at] for at in self._order), height, width, samples)
+        axes = f"{pages}YXS"
         kept = [at for at, axis in enumerate(axes) if axis in "YX" or shape[at] > 1]
         axes = "".join(axes[at] for at in kept)
         options: dict[str, Any] = {"metadata": None, **tiff_tags.resolution(meta)}
@@ -113,10 +116,18 @@ class FileWriter(Writer):
         if not self._counts.all():
             raise ValueError("a part of it was never written")
         kind, pages = "Tile" if self._tiled else "Strip", math.prod(self._counts.shape[:3])
-        offsets, counts = self._offsets.reshape(pages, -1), self._counts.reshape(pages, -1)
+        offsets, counts = (
+            each.transpose(*self._order, 3, 4).reshape(pages, -1)
+            for each in (self._offsets, self._counts)
+        )
         with tiff_tags.complaints(), tifffile.TiffFile(self._layout.path, mode="r+") as file:
             file.pages.cache = False
             for index in range(pages):
                 tags = file.pages[index].aspage().tags
                 tags[f"{kind}Offsets"].overwrite(offsets[index].tolist())
                 tags[f"{kind}ByteCounts"].overwrite(counts[index].tolist())
+
+
+def _page_order(axes: str) -> str:
+    """That of the axes before the rows, and then the others."""
+    return "".join(a for a in dict.fromkeys(axes.partition("Y")[0] + "TZC") if a in "TZC")

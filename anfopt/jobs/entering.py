@@ -130,7 +130,7 @@ def _own_scale(feed: Feed, notes: list[str]) -> Scale:
         )
     if source.scale not in (None, Scale(1)):
         assert source.scale is not None
-        how = "{:g} x + {:g}, as its header says".format(*source.scale)
+        how = "{:g} x + {:g}, as its header says".format(*source.scale).replace("+ -", "- ")
         if _is_media(source):
             how = "-1..1" if source.dtype.kind == "i" else "0..1"
         more = "" if scale is None else f", and then multiplied by {scale:g} (--scale)"

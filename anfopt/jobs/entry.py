@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import nn
 
 from .. import formats
 from ..api import StrategyLike
-from ..data import open_source
+from ..data import format_of, open_source
 from ..errors import InputError
 from ..ir import FuncGraph
 from ..pipeline.arguments import default_device
@@ -104,6 +105,7 @@ def run_with(
     sources = runner.named(sources)
     if not sinks:
         raise InputError("no output is named")
+    require_inputs(sources)
     if not any(map(is_folder, sources.values())):
         return Ran(_one(runner, sources, sinks, guarded, listener), listener.notes)
     items = items_of(sources, sinks, runner.settings.argmax, guarded, listener)
@@ -115,6 +117,13 @@ def run_with(
             f"{len(failed)} of {len(items)} files were skipped: {names}", failed, ran
         )
     return ran
+
+
+def require_inputs(sources: Mapping[str, Any]) -> None:
+    """Before a missing folder is taken for a file."""
+    for each in sources.values():
+        if is_path(each) and not format_of(each) and not os.path.exists(os.path.expanduser(each)):
+            raise InputError(f"cannot read {each}: there is no such file or folder")
 
 
 def require_outputs(sinks: Mapping[str, Any], guarded: Sequence[Any]) -> None:

@@ -64,7 +64,9 @@ def feed_of(source: Source, reading: Reading, layout_for: LayoutFor) -> Feed:
     spatial = [at for at, letter in enumerate(axes) if letter not in "NC"]
     if _reorders(source, reading):
         assert source.axes is not None
-        spatial, axes = [source.axes.index(axes[at]) for at in spatial], source.axes
+        pairs = zip(source.axes, axes, strict=True)
+        spatial = [source.axes.index(axes[at]) for at in spatial]
+        axes = "".join(given if given in "NC" else own for own, given in pairs)
         notes.append(f"the model gets its axes in the order {reading.axes}")
     long = [at for at in spatial if source.shape[at] > 1 or axes[at] in "XY"]
     layout = layout_for(len(long) or len(spatial), rank)
@@ -131,8 +133,11 @@ def _guessed(source: Source, layout: Layout) -> str:
 
 def _reorders(source: Source, reading: Reading) -> bool:
     """Whether --axes gives the file's own spatial axes in another order."""
-    own, given = source.axes or "", reading.axes or ""
-    return own != given and sorted(own) == sorted(given) and own.find("C") == given.find("C")
+    spatial = [at for at, letter in enumerate(reading.letters or "") if letter not in "NC"]
+    if not (source.axes and reading.axes):
+        return False
+    own, given = ([axes[at] for at in spatial] for axes in (source.axes, reading.axes))
+    return own != given and sorted(own) == sorted(given)
 
 
 def _file_letters(source: Source, axes: str) -> str:
@@ -149,9 +154,11 @@ def _other_space(source: Source, axes: str, count: int, layout: Layout) -> str:
     if count != wanted + 1 or not stacked:
         return f"{text}, not {count}: if the letters are wrong, give them with --axes"
     options = {"as a batch": "N", "as channels": "C"}
-    hints = (
+    hints = [
         f"--axes {axes.replace(stacked, a)} {how}" for how, a in options.items() if a not in axes
-    )
+    ]
+    if axes == "ZYX" and source.shape[-1] == layout.channels:  # an array that was saved as pages
+        return f"{text}: if its last axis is channels, pass --axes YXC; or else {hints[0]}"
     return f"{text}: take {stacked} with {', or '.join(hints) or '--axes'}"
 
 

@@ -75,9 +75,12 @@ def _files(folder: Path, listener: Listener) -> list[Path]:
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}") from error
     files = [path for path in entries if format_of(path) and not is_folder(path)]
-    if others := sorted({path.name for path in entries} - {path.name for path in files}):
-        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
-        listener.note(f"{folder}: passed over {', '.join(others[:3])}{more}, of no known format")
+    inner = {path for path in entries if is_folder(path)}
+    unknown = {*entries} - {*files} - inner
+    for paths, why in ((unknown, "of no known format"), (inner, "since folders are not entered")):
+        if names := sorted(path.name for path in paths):
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            listener.note(f"{folder}: passed over {', '.join(names[:3])}{more}, {why}")
     if not files:
         raise InputError(f"{folder} holds no picture, volume, audio or array")
     return files

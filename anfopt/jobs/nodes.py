@@ -49,7 +49,7 @@ def arranged(x: AnfNode, order: Sequence[int | None]) -> AnfNode:
 
 
 def torch_type(dtype: DType) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype)).dtype
+    return torch.from_numpy(np.empty(0, dtype.str)).dtype
 
 
 def numpy_type(dtype: torch.dtype) -> DType:

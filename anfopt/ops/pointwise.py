@@ -117,8 +117,8 @@ class Pointwise(Portable):
         operands = [t for i, t in enumerate(inputs) if i != MASKS.get(self.fn)]
         given = [t for t in operands if isinstance(t, AbstractTensor)]
         dtype = as_tensor(output).dtype
-        if dtype == torch.bool and len(operands) == 2:  # it compares in the type of a sum
-            dtype = _result_dtype(Pointwise("add"), _kinds(operands))
+        if dtype == torch.bool and len(operands) == 2:  # it compares in the type of a product
+            dtype = _result_dtype(Pointwise("mul"), _kinds(operands))
         elif dtype == torch.bool and given:
             dtype = given[0].dtype
         converted = sum(t.numel for t in given if t.dtype != dtype) * dtype.itemsize

@@ -151,9 +151,9 @@ def test_an_absurd_header_is_refused_on_opening(tmp_path, options):
         ((50, 70), "f2", "YX", "YX"),
         ((50, 3), "i8", "YX", "YX"),
         ((70, 50, 3), "i4", "XYZ", "ZYX"),
-        ((2, 4, 20, 30), "f4", "CZYX", "ZCYX"),
+        ((2, 4, 20, 30), "f4", "CZYX", "CZYX"),
         ((3, 4, 20, 30), "u1", "CZYX", "ZYXC"),
-        ((2, 2, 4, 20, 30), "u2", "TCZYX", "TZCYX"),
+        ((2, 2, 4, 20, 30), "u2", "TCZYX", "TCZYX"),
     ],
 )
 @pytest.mark.parametrize("chunk", [None, 16])

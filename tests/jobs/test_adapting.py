@@ -257,3 +257,42 @@ def test_statistics_leave_nodata_out(graph_of, noise, same):
     got, _ = written("out.tif")
     assert np.isnan(got[25:]).all()
     same(got[:25], pixels_of(net(planes(values[:25] / 100))))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "u4", "i4", "u8"])
+def test_nodata_is_found_in_every_integer_type(dtype, graph_of, noise, same):
+    net, values = nn.Conv2d(1, 1, 3), noise(9, 10, dtype=dtype) // 2 | 1
+    values[4, 4] = 0
+    holed(values, 0)
+    anfopt.run(graph_of(net, 1, 1, 9, 10), "in.tif", "out.tif", scale=1)
+    got, want = written("out.tif")[0], net(planes(np.where(values, values, np.nan)))[0, 0].numpy()
+    assert np.array_equal(np.isnan(got), np.isnan(want))
+    same(np.nan_to_num(got), np.nan_to_num(want))
+
+
+def test_slices_reach_the_model_in_the_order_given(graph_of, noise, same):
+    net, values = nn.Conv2d(1, 1, (3, 5)), noise(9, 10, 4, dtype=np.float32)
+    nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), "in.nii")
+    anfopt.run(graph_of(net, 1, 1, 8, 8), "in.nii", "out.nii", axes="YXN")
+    got = nibabel.load("out.nii")
+    same(got.dataobj, net(torch.from_numpy(values.T.copy())[:, None])[:, 0].numpy().T)
+    assert got.affine[:3, 3].tolist() == [2, 1, 0]
+
+
+def test_an_array_saved_as_pages_is_told_its_flag(graph_of, noise):
+    tifffile.imwrite("in.tif", noise(9, 10, 5, dtype=np.float32))
+    with pytest.raises(InputError, match="pass --axes YXC"):
+        anfopt.run(graph_of(nn.Conv2d(5, 1, 3), 1, 5, 8, 8), "in.tif", "out.tif")
+
+
+def test_a_folder_gives_the_true_causes(graph_of, noise, tmp_path):
+    graph = graph_of(nn.Conv2d(3, 3, 1), 1, 3, 32, 32)
+    with pytest.raises(InputError, match="cannot read in: there is no such"):
+        anfopt.run(graph, "in", "out")
+    (tmp_path / "in/inner").mkdir(parents=True)
+    Image.fromarray(noise(32, 32, 3)).save("in/a.jpg")
+    (tmp_path / "in/b.jpg").write_bytes((tmp_path / "in/a.jpg").read_bytes()[:-300])
+    with pytest.raises(InputError) as caught:
+        anfopt.run(graph, "in", "out")
+    assert "truncated" in caught.value.failed["in/b.jpg"]
+    assert "inner, since folders are not entered" in caught.value.ran.assumed[0]

@@ -106,7 +106,7 @@ def test_a_folder_keeps_names_and_passes_over_other_files(double, photos, capsys
     assert sorted(os.listdir("out")) == sorted(given)
     assert all(np.array_equal(Image.open(f"out/{name}"), x * 2) for name, x in given.items())
     said = capsys.readouterr().err
-    assert "passed over notes.txt, old" in said and "._a" not in said and said.count("0..1\n") == 1
+    assert "passed over notes.txt, of" in said and "._a" not in said and said.count("0..1\n") == 1
 
 
 def test_a_file_is_encoded_while_the_next_is_decoded_and_a_full_disk_skips_it(
