@@ -133,15 +133,19 @@ class Sized:
                 orders = attrs.evolve(orders, max_memory=error.smallest or None)
                 warnings.warn(_over_budget(error, sizes, orders), BudgetWarning, stacklevel=2)
 
-    def fixed(self, sizes: Sizes) -> FuncGraph:
-        """Only operators that were foreign can have left more to clean up."""
+    def converted(self, sizes: Sizes) -> FuncGraph:
+        """The graph at these sizes, with torch's operators for any of ONNX."""
         fixed = with_shapes(self.graph, sizes)
         try:
-            fixed = formats.for_torch(fixed)
+            return formats.for_torch(fixed)
         except ModelError:
             if self.orders.max_memory:  # a size with no bound is the first reason why it cannot run
                 worst_case(fixed, formats.largest_result)
             raise
+
+    def fixed(self, sizes: Sizes) -> FuncGraph:
+        """Only operators that were foreign can have left more to clean up."""
+        fixed = self.converted(sizes)
         if self.inputs and self._has_foreign:
             return run_passes(fixed, [self._cleanup], self._context(self.orders))
         return fixed

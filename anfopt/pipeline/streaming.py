@@ -32,7 +32,7 @@ from ..support.recent import Recent
 from ..support.sizes import AUTO, Size, budget_for, format_size, parse_budget
 from ..target import Target
 from ..target.files import Files
-from .arguments import default_device, with_shapes
+from .arguments import default_device
 from .budgets import automatic_budget
 from .orders import Orders
 from .sized import Planned, Searches, Sized
@@ -101,8 +101,7 @@ class Streamer:
         sizes = self._sizes(inputs)
 
         def inferred() -> Sequence[Abstract]:
-            fixed = formats.for_torch(with_shapes(self._sized.graph, sizes))
-            return items_of(fixed.output.abstract)
+            return items_of(self._sized.converted(sizes).output.abstract)
 
         return self._outputs.get(tuple(sizes.values()), inferred)
 
