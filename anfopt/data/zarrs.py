@@ -136,6 +136,8 @@ class FileWriter(Writer):
             options = {"chunk_key_encoding": {"name": "v2", "separator": "/" if ome else "."}}
             options["compressors"] = _BLOSC
             own |= {"_ARRAY_DIMENSIONS": names} if names else {}
+        if meta.nodata is not None:  # where GDAL and xarray look for it
+            options["fill_value"] = layout.dtype.type(meta.nodata)
         if ome:
             image = attributes.image(meta, self._order, version)
             zarr.create_group(layout.path, zarr_format=version, attributes=image)

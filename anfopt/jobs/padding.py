@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from ..errors import InputError
 from ..ir import FuncGraph
-from ..pipeline.sizes import Sizes
+from ..pipeline.sizes import Sizes, described
 
 Extents: TypeAlias = tuple[int, ...]
 
@@ -22,7 +23,8 @@ def padded(
 ) -> tuple[FuncGraph, Sizes]:
     """The model at `shapes`, or else with the `spatial` axes longer; and its inputs' shapes.
 
-    Equal extents stay equal. Raises what the model says of `shapes`, if it takes none.
+    Inputs whose sizes are tied keep their proportion, and equal extents stay equal.
+    Raises what the model says of `shapes`, if it takes none.
     """
     given = tuple(dict.fromkeys(shapes[name][a] for name, axes in spatial.items() for a in axes))
     tried: dict[Extents, tuple[FuncGraph, Sizes] | None] = {given: None}
@@ -41,9 +43,10 @@ def padded(
 
     try:
         return graph_at(shapes), shapes
-    except InputError:
+    except InputError as error:
         if (best := next(filter(taken, _candidates(given)), None)) is None:
             raise
+        refusal = error
     for index, least in enumerate(given):  # axes may have strides of their own
         spare = best[index] - least
         shorter = sorted({spare % stride for stride in (1, *_STRIDES)} | {spare})
@@ -51,7 +54,36 @@ def padded(
         best = next(filter(taken, list(options)))
     found = taken(best)
     assert found is not None
+    for pair in itertools.combinations(spatial, 2):
+        if _is_stretched(shapes, found[1], spatial, *pair) and not any(
+            _grows_alone(graph_at, found[1], name, spatial[name]) for name in pair
+        ):
+            sizes = described({name: shapes[name] for name in pair})
+            raise InputError(f"the inputs' sizes do not go together: {sizes}") from refusal
     return found
+
+
+def _grows_alone(
+    graph_at: Callable[[Sizes], FuncGraph], shapes: Sizes, name: str, axes: Sequence[int]
+) -> bool:
+    doubled = tuple(n * 2 if axis in axes else n for axis, n in enumerate(shapes[name]))
+    try:
+        graph_at({**shapes, name: doubled})
+    except InputError:
+        return False
+    return True
+
+
+def _is_stretched(
+    shapes: Sizes, longer: Sizes, spatial: Mapping[str, Sequence[int]], name: str, other: str
+) -> bool:
+    """Whether padding changes the proportion of two inputs by a row or more of the coarser."""
+    pairs = zip(spatial[name], spatial[other], strict=False)
+    return len(spatial[name]) == len(spatial[other]) and any(
+        abs(shapes[name][a] * longer[other][b] - shapes[other][b] * longer[name][a])
+        >= max(longer[name][a], longer[other][b])
+        for a, b in pairs
+    )
 
 
 def _candidates(given: Extents) -> Iterator[Extents]:

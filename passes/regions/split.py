@@ -73,7 +73,7 @@ class SplitRegions(Pass):
                 self.note(context, region.place, "left as it is", _ALREADY)
         cuts = (*strategy.ops.values(), *strategy.nodes.values())
         placing = any(cuts) or any(not region.takes_the_rest for region in strategy.regions)
-        if set(strategy.devices) - {context.device} and not placing:
+        if set(strategy.devices) - {context.device} and not (placing or context.ranks):
             self.note(context, "devices", "refused", _NO_PARTS)
         rest = _rest(graph, list(placed.values()), context)
         if rest is not None:

@@ -58,6 +58,7 @@ def test_ranks_write_their_own_chunks_of_labels(anfopt, tmp_path):
     options = ("--scale", "1/255", "--argmax", "--ranks", 2)
     ran = anfopt("run", path, "--input", "x.tif", "-o", "y.zarr", *options)
     assert ran.status == 0, ran.err
+    assert "refused" not in ran.err
     with open_source("y.zarr") as labels:
         chosen = scores.gather(0, torch.from_numpy(labels.read()).long()[None])[0]
     assert (scores.amax(0) - chosen).max() <= 1e-4 * scores.abs().max()

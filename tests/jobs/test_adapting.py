@@ -235,7 +235,9 @@ def test_nodata_marks_what_it_reaches_and_no_more(unet, graph_of, noise, same):
     same(got[~reached], want[~reached])
     anfopt.run(graph, "in.tif", "a.tif", scale="1/255", argmax=True)
     anfopt.run(graph_of(Labels(net), 1, 1, 32, 36), "in.tif", "b.tif", scale="1/255")
-    for got, nodata in map(written, ("a.tif", "b.tif")):
+    anfopt.run(graph, "in.tif", "c.zarr", scale="1/255", argmax=True)
+    assert zarr.open("c.zarr").fill_value == 255
+    for got, nodata in map(written, ("a.tif", "b.tif", "c.zarr")):
         assert nodata == 255 and np.array_equal(got, np.where(reached, 255, want.argmax(2)))
 
 
@@ -296,3 +298,32 @@ def test_a_folder_gives_the_true_causes(graph_of, noise, tmp_path):
         anfopt.run(graph, "in", "out")
     assert "truncated" in caught.value.failed["in/b.jpg"]
     assert "inner, since folders are not entered" in caught.value.ran.assumed[0]
+
+
+class Pair(nn.Module):
+    """Each input must be a multiple of 4. They are `tied` by a factor, or not at all."""
+
+    def __init__(self, unet, tied):
+        super().__init__()
+        self.net, self.tied = unet(1, 1), tied
+
+    def forward(self, a, b):
+        a, b = self.net(a), self.net(b)
+        return a + (F.interpolate(b, scale_factor=self.tied) if self.tied else b.mean())
+
+
+@pytest.mark.parametrize(
+    ("tied", "rows", "padded"),
+    [(1, 20, None), (1, 1, None), (2, 9, None), (2, 11, 12), (0, 22, 24)],
+)
+def test_padding_does_not_hide_inputs_of_different_sizes(tied, rows, padded, unet, noise, same):
+    net, width = Pair(unet, tied).eval(), 16 // (tied or 1)
+    a, b = noise(21, 16, dtype=np.float32), noise(rows, width, dtype=np.float32)
+    graph = anfopt.from_torch(net, (torch.zeros(1, 1, 16, 16), torch.zeros(1, 1, width, width)))
+    if padded is None:
+        with pytest.raises(InputError, match=r"sizes do not go together: .*x21x16"):
+            anfopt.run(graph, {"a": a, "b": b}, "out.npy")
+        return
+    anfopt.run(graph, {"a": a, "b": b}, "out.npy")
+    a, b = np.pad(a, ((0, 3), (0, 0)), "edge"), np.pad(b, ((0, padded - rows), (0, 0)), "edge")
+    same(np.load("out.npy"), net(planes(a), planes(b))[0, 0, :21])
