@@ -14,6 +14,7 @@ from ..data import Source, format_of, open_source
 from ..errors import AnfoptError, BudgetError, DeviceError, InputError, PassError, StrategyError
 from .adapting import Adapted
 from .events import Listener
+from .leaving import BlurredError
 from .runner import Computed, Runner, Written
 from .safety import Guarded, is_folder, is_path
 from .settings import UsageError
@@ -189,8 +190,8 @@ class FolderRun:
             else:
                 self._forget_next()
         targets = runner.targets(opened.sources, item.targets)
-        job = runner.adapted(opened.sources, targets)
-        if arrays := self._as_arrays(job, targets):
+        job = self._adapted(opened, targets)
+        if arrays := self._as_arrays(item, job, targets):
             job = runner.adapted(opened.sources, targets := targets | arrays)
         for note in job.notes:
             self._listener.note(f"{item.label}: {note}", once=note)
@@ -213,7 +214,17 @@ class FolderRun:
         if self._held_by_writer() > room:
             self._settle()
 
-    def _as_arrays(self, job: Adapted, targets: Mapping[int, Path]) -> dict[int, Path]:
+    def _adapted(self, opened: _Opened, targets: dict[int, Path]) -> Adapted:
+        """Changes the `targets` of the model's own labels from JPEG to PNG."""
+        while True:
+            try:
+                return self._runner.adapted(opened.sources, targets)
+            except BlurredError as error:
+                place = next(at for at, path in targets.items() if path == error.target)
+                targets[place] = error.target.with_name(_output_name(error.target, labels=True))
+                self._guard.admit(targets[place])
+
+    def _as_arrays(self, item: Item, job: Adapted, targets: Mapping[int, Path]) -> dict[int, Path]:
         """Other targets for what the input's format cannot hold, such as a classifier's scores."""
         arrays = {}
         for place, product in job.products.items():
@@ -221,7 +232,7 @@ class FolderRun:
             is_fixed = getattr(product.node.abstract, "is_static", False)
             refusal = format and format.refusal(shape if is_fixed else (), None, product.axes)
             if refusal:
-                arrays[place] = path = targets[place].with_name(f"{targets[place].name}.npy")
+                arrays[place] = path = targets[place].with_name(f"{Path(item.label).name}.npy")
                 self._guard.admit(path)
                 self._listener.note(f"{refusal}: writing {path}", once="arrays")
         return arrays

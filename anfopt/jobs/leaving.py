@@ -26,6 +26,14 @@ from .settings import Settings
 _WHOLE = tuple(map(np.dtype, ("uint8", "uint16", "int32", "int64")))
 
 
+class BlurredError(InputError):
+    """Labels were to be written to the JPEG file `target`."""
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(f"cannot write {target}: JPEG would blur labels into others: use .png")
+        self.target = target
+
+
 @frozen
 class Product:
     """What to create a sink with. The shape and the type are those of `node`."""
@@ -85,6 +93,9 @@ def product_of(output: Output, target: Any, settings: Settings, notes: list[str]
     sizes = dict(zip(axes or "", y.tensor.sizes, strict=False))
     has_alpha = meta.alpha and sizes.get("C") == feed.channels in (2, 4)
     meta = evolve(meta, nodata=nodata, alpha=has_alpha)
+    is_png = (format := format_for(target)) is not None and format.name == "PNG"
+    if is_png and sizes.get("C") in (2, 4) and not has_alpha:
+        notes.append("the output's last channel is written as alpha: for labels, pass --argmax")
     if _classes_of(output.runs[0].value) or classes > 1:
         meta = evolve(meta, profile=None)
     return Product(y, axes, meta, classes > 1)
@@ -236,7 +247,7 @@ def _stored(
     if classes and classes - 1 > high:
         raise InputError(f"{dtype} cannot hold {classes} labels{' and nodata' * bool(missing)}")
     if classes and format and format.name == "JPEG":
-        raise InputError(f"cannot write {target}: JPEG would blur labels into others: use .png")
+        raise BlurredError(target)
     if own.kind == "f" and not classes:
         y = _rounded(y, dtype, low, high, format, notes)
     elif not classes and own.kind != "b" and (missing or not np.can_cast(own, dtype)):

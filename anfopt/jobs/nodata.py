@@ -40,6 +40,8 @@ from .grids import Followed
 from .nodes import apply, call, cast, rows
 
 _MOVES = (Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Upsample)
+_DROP_NAN = ("sign", "sgn", "heaviside", "fmax", "fmin")
+"""Not `nan_to_num`, with which a model fills its holes on purpose."""
 
 
 class Holes:
@@ -80,6 +82,8 @@ class Holes:
                 "this model is already split, so its norms cannot leave nodata out: "
                 "run the original, with --max-memory"
             )
+        elif isinstance(op, Pointwise) and op.fn in _DROP_NAN and _is_float(made):
+            made = apply("masked_fill", made, self._any(self._among(args)), math.nan)
         elif _is_float(made) and (whole := [*filter(_is_whole, self._among(args))]):
             if not isinstance(op, Cast | Pointwise):
                 raise _lost(made)

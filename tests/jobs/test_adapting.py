@@ -327,3 +327,29 @@ def test_padding_does_not_hide_inputs_of_different_sizes(tied, rows, padded, une
     anfopt.run(graph, {"a": a, "b": b}, "out.npy")
     a, b = np.pad(a, ((0, 3), (0, 0)), "edge"), np.pad(b, ((0, padded - rows), (0, 0)), "edge")
     same(np.load("out.npy"), net(planes(a), planes(b))[0, 0, :21])
+
+
+class Sign(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).sign()
+
+
+def test_nodata_passes_a_function_that_drops_nan(graph_of, noise):
+    values = noise(6, 7) | 1
+    values[2, 3] = 0
+    holed(values, 0)
+    anfopt.run(graph_of(Sign(1, 1, 1), 1, 1, 6, 7), "in.tif", "out.tif", scale=1)
+    assert np.array_equal(np.isnan(written("out.tif")[0]), values == 0)
+
+
+def test_a_folder_of_jpegs_takes_labels_in_other_formats(graph_of, noise, tmp_path):
+    (tmp_path / "in").mkdir()
+    Image.fromarray(noise(8, 8, 3)).save("in/a.jpg")
+    conv, x = nn.Conv2d(3, 4, 1), planes(np.array(Image.open("in/a.jpg"))) / 255
+    anfopt.run(graph_of(Labels(conv), 1, 3, 8, 8), "in", "out")
+    assert np.array_equal(Image.open("out/a.png"), conv(x)[0].argmax(0))
+    net = nn.Sequential(conv, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    anfopt.run(graph_of(net, 1, 3, 8, 8), "in", "out", argmax=True)
+    assert np.load("out/a.jpg.npy") == net(x).argmax()
+    ran = anfopt.run(graph_of(conv, 1, 3, 8, 8), "in/a.jpg", "scores.png")
+    assert "written as alpha" in ran.assumed[-1]
