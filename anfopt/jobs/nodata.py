@@ -40,7 +40,7 @@ from .grids import Followed
 from .nodes import apply, call, cast, rows
 
 _MOVES = (Concat, Expand, Flip, Pad, Permute, Reshape, Slice, Upsample)
-_DROP_NAN = ("sign", "sgn", "heaviside", "fmax", "fmin")
+_DROP_NAN = ("sign", "fmax", "fmin")
 """Not `nan_to_num`, with which a model fills its holes on purpose."""
 
 
