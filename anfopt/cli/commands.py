@@ -117,6 +117,9 @@ def run(
         ),
     ],
     inputs: Inputs = None,
+    any_size: Annotated[
+        bool, typer.Option("--any-size", help="Let a model that has one size take others.")
+    ] = False,
     argmax: Annotated[
         bool, typer.Option("--argmax", help="Write labels: the channel with the highest score.")
     ] = False,
@@ -164,7 +167,7 @@ def run(
     if ranks or launched:
         from .launching import Run, join_job, launch
 
-        settings = data.settings(argmax, dtype)
+        settings = data.settings(argmax, dtype, any_size)
         job = Run(model, files, outputs, plan, settings, trust, timeout or RANK_TIMEOUT)
         return launch(job, ranks) if ranks else join_job(job)
     if timeout:
@@ -172,7 +175,9 @@ def run(
     with importing_torch():
         from .running import run_file
 
-    return run_file(model, files, outputs, plan, data.settings(argmax, dtype), trust=trust)
+    return run_file(
+        model, files, outputs, plan, data.settings(argmax, dtype, any_size), trust=trust
+    )
 
 
 @app.command()

@@ -117,12 +117,14 @@ class Data:
             if value and not inputs:
                 raise typer.BadParameter("it is for the files of --input", param_hint=f"--{name}")
 
-    def settings(self, argmax: bool = False, dtype: str | None = None) -> Settings:
+    def settings(
+        self, argmax: bool = False, dtype: str | None = None, any_size: bool = False
+    ) -> Settings:
         from ..jobs.settings import Settings
 
         given = attrs.asdict(self).items()
         values = {name: assignments(f"--{name}", items, unnamed=True) for name, items in given}
-        return Settings.of(**values, argmax=argmax, dtype=dtype)
+        return Settings.of(**values, argmax=argmax, dtype=dtype, any_size=any_size)
 
 
 def _with_flags(group: type, keyword: str, command: Callable[..., None]) -> Callable[..., None]:

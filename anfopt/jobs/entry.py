@@ -58,6 +58,7 @@ def run(
     argmax: bool = False,
     dtype: Any = None,
     axes: str | ByInput | None = None,
+    any_size: bool = False,
     device: str | torch.device | None = None,
     strategy: StrategyLike | None = None,
     tune: bool = False,
@@ -68,9 +69,10 @@ def run(
     Each is the path of a file or a folder, or anything with a shape, a dtype and slicing; or a
     mapping of those by the names of inputs or outputs. The model sees `(x * scale - mean) / std`.
     `argmax` writes labels in place of scores, and `dtype` is the type that is written. `axes` names
-    the source's, as in "YXC". What was assumed is printed to standard error, and returned.
+    the source's, as in "YXC". With `any_size`, a model that was exported at one size takes others.
+    What was assumed is printed to standard error, and returned.
     """
-    settings = Settings.of(scale, mean, std, axes, argmax, dtype)
+    settings = Settings.of(scale, mean, std, axes, argmax, dtype, any_size)
     guarded = [model] if is_path(model) else []
     if isinstance(model, TunedModule):
         raise InputError("pass the graph that this module was made from, or its file")

@@ -27,8 +27,12 @@ _EXPORT = (
 class Model:
     """What does not depend on the size is done once, and all sizes share its weights."""
 
-    def __init__(self, graph: FuncGraph, device: str, *, refits: bool = True) -> None:
-        """With `refits`, a model of one size takes others if it is fully convolutional."""
+    def __init__(
+        self, graph: FuncGraph, device: str, *, refits: bool = True, any_size: bool = False
+    ) -> None:
+        """With `refits`, a model of one size takes others if it is fully convolutional, and
+        `any_size` vouches for what no graph shows: that its code does the same at each."""
+        self._any_size = any_size
         self.source, self.signature, self._refits = graph, Signature.of(graph), refits
         self._device, self._recent = device, Recent[FuncGraph](MAX_SIZES)
         self.tensors = {
@@ -71,12 +75,18 @@ class Model:
         if exported == shapes:
             return graph
         try:
-            return refitted(graph, shapes)
+            other = refitted(graph, shapes)
         except (Rigid, InputError) as error:
             raise type(error)(
                 f"the model was exported for {described(exported)} and cannot take "
                 f"{described(shapes)}, since {error}. {_EXPORT}"
             ) from error
+        if not self._any_size:
+            raise Rigid(
+                f"the model was exported for {described(exported)}, not {described(shapes)}. "
+                f"{_EXPORT}. Or pass --any-size, if its code does the same at every size"
+            )
+        return other
 
     def is_refitted(self, shapes: Sizes) -> bool:
         return any(self._as_exported(name, shape) != shape for name, shape in shapes.items())

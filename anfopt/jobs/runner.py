@@ -52,7 +52,9 @@ class Computed:
 class Runner:
     def __init__(self, model: FuncGraph | nn.Module, settings: Settings, planner: Planner) -> None:
         self.settings, self.planner, self._given = settings, planner, model
-        self._model = Model(model, planner.device) if isinstance(model, FuncGraph) else None
+        self._model: Model | None = None
+        if isinstance(model, FuncGraph):
+            self._model = Model(model, planner.device, any_size=settings.any_size)
 
     def named(self, sources: Mapping[str, Any]) -> dict[str, Any]:
         """By the names of the model's inputs. That of a lone input needs no name."""

@@ -53,6 +53,8 @@ class Settings:
     axes: Mapping[str, str]
     argmax: bool
     dtype: DType | None
+    any_size: bool = False
+    """The user's word that a model which was exported at one size works nothing out from it."""
 
     @classmethod
     def of(
@@ -63,9 +65,11 @@ class Settings:
         axes: Any = None,
         argmax: Any = False,
         dtype: Any = None,
+        any_size: Any = False,
     ) -> Settings:
-        if not isinstance(argmax, bool):
-            raise InputError(f"argmax must be True or False, not {argmax!r}")
+        for name, value in (("argmax", argmax), ("any_size", any_size)):
+            if not isinstance(value, bool):
+                raise InputError(f"{name} must be True or False, not {value!r}")
         return cls(
             {name: _scale(value) for name, value in _by_name(scale)},
             {name: _numbers("--mean", value) for name, value in _by_name(mean)},
@@ -73,6 +77,7 @@ class Settings:
             {name: _axes(value) for name, value in _by_name(axes)},
             argmax,
             None if dtype is None else _dtype(dtype),
+            any_size,
         )
 
     def readings(self, ranks: Mapping[str, int]) -> dict[str, Reading]:
