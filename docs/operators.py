@@ -42,6 +42,7 @@ Reshapes, broadcasts, pools, pads and norms are read whatever their extents. Alo
 | Nearest upsampling by a whole factor, and any resize by a power of two | Streamed |
 | A pad or crop by a few computed rows; `auto_pad` with a stride | Streamed, as `Warp` |
 | A resize by nearly a whole factor, as to a skip or with `align_corners` | Streamed, as `Warp` |
+| A resize of one row, as after global pooling | Streamed |
 | A reshape that merges or parts two dynamic axes, as before an attention | Whole |
 | Circular padding | Whole along the axes that wrap |
 | Other resizing and slices, and `roll` | Whole |
