@@ -10,7 +10,7 @@ from .. import formats
 from ..errors import InputError
 from ..ir import FuncGraph, verify
 from ..ir.variables import settled
-from ..ops.gradients import is_trained
+from ..ops.gradients import communicating_nodes, is_trained
 from ..passbase import PassContext
 from ..runtime import TunedModule
 from ..runtime.trainable import TrainableModule
@@ -40,10 +40,10 @@ def tuned_module(
     """`graph` on the tuned runtime, called like the original. `device` is the default one.
 
     Modules with one `store` share what they pack of the weights that they have in common.
-    A graph with dynamic inputs is planned for the sizes of each call.
+    A graph with dynamic inputs is planned for the sizes of each call, unless it has collectives.
     """
     require_graph(graph)
-    if unfixed_inputs(graph) or has_orders(graph):
+    if (unfixed_inputs(graph) or has_orders(graph)) and not communicating_nodes(graph):
         return _sized_module(settled(graph), default_device(device), store)
     return _module_as_is(graph, device, store)
 

@@ -98,7 +98,8 @@ def test_a_folder_is_done_but_for_its_bad_file(anfopt, model, net):
         name: photo(f"photos/{name}", height) for name, height in [("a.png", 9), ("c.png", 30)]
     }
     Path("photos/b.png").write_bytes(Path("photos/c.png").read_bytes()[:200])
-    ran = anfopt("run", model, "--input", "photos", "-o", "out", "--argmax", "--mean", ".5,.4,.3")
+    flags = "--argmax", "--any-size", "--mean", ".5,.4,.3"
+    ran = anfopt("run", model, "--input", "photos", "-o", "out", *flags)
     assert "1 of 3 files were skipped: photos/b.png" in ran.error
     assert sorted(os.listdir("out")) == sorted(given)
     for name, x in given.items():

@@ -19,6 +19,7 @@ from anfopt.cli.launching import Run, _run_rank
 from anfopt.cli.options import Plan
 from anfopt.distributed import shard_inference
 from anfopt.errors import BudgetError, InputError, RankError
+from anfopt.jobs.settings import Settings
 
 SCALES = {
     "resnet50": 1 / 16,
@@ -225,7 +226,8 @@ def reads_its_own_file(folder):
     rank = dist.get_rank()
     for name, refused in (("x", None), (f"x{rank}", "rank 1 was given different inputs")):
         files = [str(folder / f"{name}.npy")]
-        run = Run(folder / "model.anf", files, folder / f"y_{name}.npy", Plan(), False, 60)
+        outputs = [str(folder / f"y_{name}.npy")]
+        run = Run(folder / "model.anf", files, outputs, Plan(), Settings.of(), False, 60)
         with pytest.raises(RankError, match=refused) if refused else contextlib.nullcontext():
             _run_rank(run, "cpu", None)
 

@@ -11,6 +11,7 @@ from ...errors import ModelError
 from ...ir import AbstractScalar, AbstractTensor, FuncGraph, Parameter
 from ...ir.size import UNNAMED
 from ...ops.atomic import without_buffers
+from ...ops.floors import floors_in
 from ...ops.writer import Value
 from ...signature.model import Signature
 from ...support.names import Names
@@ -18,7 +19,6 @@ from .assertions import after, of_signature
 from .emitter import Initializer, Scope, Shared
 from .encode import inline, require_convertible
 from .external import byte_count
-from .floors import floors_in
 from .header import DEFAULT_OPSET, KEY, bare_model, opsets_of
 from .serialize import Serializer, close
 from .tidy import tidy

@@ -27,7 +27,7 @@ COMMANDS = {
     "out.anf": OPTIMIZE.format("m.anf", "out.anf"),
     **{f"own.{kind}": OPTIMIZE.format(*[f"own.{kind}"] * 2) for kind in ("anf", "onnx", "pt2")},
     "out.npz": "run m.anf --input x=x.npy -o out.npz",
-    "x.npy": "run m.anf --input x=x.npy -o x.npy",
+    "y.npy": "run m.anf --input x=x.npy -o y.npy",
     "s.yaml": "plan m.anf --strategy s.yaml -o s.yaml",
 }
 
@@ -55,6 +55,7 @@ def trial(capped, tmp_path, name, monkeypatch):
     start.mkdir()
     anfopt.save(parse(TEXT.replace("KEY", "new")), start / "m.anf")
     np.save(start / "x.npy", X.numpy())
+    np.save(start / "y.npy", np.zeros(3))
     np.savez(start / "out.npz", output=np.zeros(3))
     (start / "s.yaml").write_text("ops: {Conv2D: {axis: COUT, parts: 2}}")
     if name.endswith((".anf", ".onnx", ".pt2")):
@@ -76,9 +77,7 @@ def test_a_kill_before_each_change_to_the_disk(trial, capped, tmp_path, name):
         if ended.status == 0:
             break
         assert ended.status == -signal.SIGKILL, ended
-        littered = (
-            folder if seen[-1] == old and list(folder.glob(f".anfopt-*/{name}")) else littered
-        )
+        littered = folder if seen[-1] == old and list(folder.glob(".anfopt-*/*")) else littered
     new, turn = seen[-1], seen.count(old)
     assert new != old and 3 < turn < len(seen) - 1
     assert seen == [old] * turn + [new] * (len(seen) - turn)

@@ -6,10 +6,10 @@ U-Net then runs on a single pixel, and sizes that are computed from its inputs h
 
 from __future__ import annotations
 
-from ...ir import FuncGraph, Size
-from ...ir.symbolic import symbols_in, value_of
-from ...ops import Conv
-from ...ops.pool import PoolBase
+from ..ir import FuncGraph, Size
+from ..ir.symbolic import symbols_in, value_of
+from .conv import Conv
+from .pool import PoolBase
 
 
 def floors_in(root: FuncGraph) -> dict[str, int]:
