@@ -11,12 +11,14 @@ import itertools
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import imagecodecs
 import numpy as np
+import psutil
 import tifffile
 import torch
 import torch.nn.functional as F
@@ -26,7 +28,6 @@ from torch import Tensor, nn
 import anfopt
 from anfopt.data import tiff
 from anfopt.support.sizes import format_size, parse_size
-from anfopt.target import machine
 
 MOST_RATIO = 1.25
 SIDE = 4096
@@ -83,6 +84,22 @@ def _timed(clock: Callable[[], float], call: Callable[[], Any]) -> float:
     return clock() - start
 
 
+def _private_bytes() -> int:
+    info = psutil.Process().memory_info()
+    return int(info.rss - getattr(info, "shared", 0))
+
+
+def _timed_with_peak(clock: Callable[[], float], call: Callable[[], Any]) -> tuple[float, int]:
+    """Memory is sampled. The kernel's own peak includes the libraries' pages, and over minutes it
+    may take those back, so that they cannot be subtracted afterwards."""
+    base = most = _private_bytes()
+    with ThreadPoolExecutor(1) as pool:
+        seconds = pool.submit(_timed, clock, call)
+        while not wait([seconds], timeout=0.05).done:
+            most = max(most, _private_bytes())
+    return seconds.result(), most - base
+
+
 def main(
     width: int = 40_000,
     height: int = 40_000,
@@ -100,7 +117,7 @@ def main(
 
         for sizes in ((2 * tile, 8 * tile), (height, width)):  # the first loads the libraries
             graph = anfopt.from_torch(model, (torch.empty(1).expand(1, 3, *sizes),))
-            tiles, meter = make_tiff(source, *sizes, tile), machine.meter("cpu")
+            tiles = make_tiff(source, *sizes, tile)
             decode, decodes = tiff.Reader._decoded, itertools.count()
 
             def counted(*args: Any, decode: Any = decode, decodes: Any = decodes) -> Any:
@@ -108,8 +125,8 @@ def main(
                 return decode(*args)
 
             with mock.patch.object(tiff.Reader, "_decoded", counted):
-                meter.start()
-                on_files, peak = _timed(clock, run) / (sizes[0] * sizes[1]), meter.peak()
+                seconds, peak = _timed_with_peak(clock, run)
+            on_files = seconds / (sizes[0] * sizes[1])
         stored = source.stat().st_size
     x = torch.rand(1, 3, SIDE, SIDE)
     module = anfopt.to_module(anfopt.optimize(anfopt.from_torch(model, (x,))).graph)
