@@ -23,7 +23,7 @@ from anfopt.support.sizes import format_flops
 from anfopt.target.machine import require_present
 
 from .budgets import print_budgets, run_budgets
-from .engines import eager, export
+from .engines import ONNX_PEERS, eager, export
 from .results import ENGINES, PEERS, joint_targets, print_outcome, print_small, print_targets
 from .speed import Case, run_small, run_speed
 from .turns import Engines
@@ -80,8 +80,8 @@ def benchmark(
     chosen = [name for name in ENGINES if name in asked]
     if suite != "speed" and "eager" not in chosen:
         raise InputError("budgets are shares of eager's memory: add eager to --engines")
-    if device != "cpu" and "onnx" in chosen:
-        raise InputError("ONNX Runtime is measured on the CPU only: remove onnx from --engines")
+    if device != "cpu" and (unfit := [name for name in chosen if name in ONNX_PEERS]):
+        raise InputError(f"{unfit[0]} is measured on the CPU only: remove it from --engines")
     if small is None:
         small = device == "cpu" and suite != "budgets" and {"eager", "anfopt"} <= set(chosen)
     if json_path:

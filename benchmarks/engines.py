@@ -1,5 +1,6 @@
 """The peers, and how a workload reaches a file."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -38,6 +39,25 @@ def onnx_runtime(path: Path, device: str) -> Runner:
         return list(map(torch.from_numpy, session.run(None, feed)))
 
     return run
+
+
+def openvino(path: Path, device: str) -> Runner:
+    """In float32, which is not its default where the processor has bfloat16. Nothing is copied."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # importing it would report home
+    from openvino import Core
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = Core().compile_model(path, "CPU", settings).create_infer_request()
+
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        found = request.infer([x.numpy() for x in inputs], share_inputs=True, share_outputs=True)
+        return list(map(torch.from_numpy, found.values()))
+
+    return run
+
+
+ONNX_PEERS = {"onnx": onnx_runtime, "openvino": openvino}
+"""They read the workload as `export_onnx` writes it, and are measured on the CPU only."""
 
 
 def tuned(path: Path, device: str) -> Runner:

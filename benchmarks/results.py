@@ -16,10 +16,11 @@ ENGINES = {
     "eager": "eager torch",
     "compile": "torch.compile, freezing",
     "onnx": "ONNX Runtime",
+    "openvino": "OpenVINO",
     "anfopt": "anfopt, tuned runtime",
     "saved": "saved file, plain torch",
 }
-PEERS = ("eager", "compile", "onnx")
+PEERS = ("eager", "compile", "onnx", "openvino")
 UNBUDGETED = ("resnet50", "mobilenet", "unet2d", "upscaler", "vocoder")
 """On the CPU these run with the default plan, and have targets together."""
 

@@ -20,7 +20,7 @@ from anfopt.errors import ModelError
 from anfopt.support.sizes import format_size
 
 from .budgets import MIB
-from .engines import compiled, eager, export_onnx, onnx_runtime, tuned
+from .engines import ONNX_PEERS, compiled, eager, export_onnx, tuned
 from .results import Outcome, Small, memory_share
 from .turns import Engines
 from .workloads import build
@@ -61,9 +61,10 @@ def run_speed(case: Case, chosen: Sequence[str], engines: Engines) -> Outcome:
     if "compile" in chosen:
         peer = functools.partial(compiled, sizes=case.sizes)
         engines.load(case.other("compile", peer, name, case.scale, compiles=True))
-    if "onnx" in chosen:
+    if readers := [each for each in ONNX_PEERS if each in chosen]:
         exported, _ = export_onnx(name, case.scale, case.model.parent)
-        engines.load(case.other("onnx", onnx_runtime, exported))
+        for each in readers:
+            engines.load(case.other(each, ONNX_PEERS[each], exported))
     engines.wait()
 
     share = memory_share(name, job.device) if "eager" in chosen else None

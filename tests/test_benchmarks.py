@@ -46,7 +46,7 @@ def test_targets_against_the_peers(monkeypatch):
     results = importlib.import_module("benchmarks.results")
 
     def outcome(name, seconds, memory, device="cpu"):
-        times = {"eager": 9.0, "compile": 5.0, "onnx": 2.0}
+        times = {"eager": 9.0, "compile": 5.0, "onnx": 3.0, "openvino": 2.0}
         engines = {engine: Measurement(time, 1000, None) for engine, time in times.items()}
         engines["anfopt"] = Measurement(seconds, memory, 0.0)
         return results.Outcome(name, 1, 1.0, {}, engines, device)

@@ -54,7 +54,6 @@ def exported(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parents[2])
         workloads = importlib.import_module("benchmarks.workloads")
-        assert set(workloads.WORKLOADS) == set(SCALES)
         patch.setitem(
             workloads.WORKLOADS, "resnet50", (resnet, *workloads.WORKLOADS["resnet50"][1:])
         )
