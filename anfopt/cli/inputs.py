@@ -68,7 +68,7 @@ def read_inputs(
     with ExitStack() as stack:
         files = input_files(graph, items)
         sources = {name: stack.enter_context(open_source(path)) for name, path in files.items()}
-        fit = fitted(Model(graph, "cpu", refits=False), sources, settings or Settings.of())
+        fit = fitted(Model(graph, "cpu"), sources, settings or Settings.of())
         converted = _converted(fit, scratch)
     for note in fit.sentences:
         complain(note if len(sources) > 1 else f"{next(iter(files.values()))}: {note}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -24,16 +25,23 @@ _EXPORT = (
 )
 
 
+class OtherSizes(enum.Enum):
+    """What a model that was exported at one size does with data of another."""
+
+    REFUSED = enum.auto()
+    OFFERED = enum.auto()
+    """Refused too, with word of --any-size if the model is fully convolutional."""
+    TAKEN = enum.auto()
+    """The user vouches for what no graph shows: that its code does the same at each size."""
+
+
 class Model:
     """What does not depend on the size is done once, and all sizes share its weights."""
 
     def __init__(
-        self, graph: FuncGraph, device: str, *, refits: bool = True, any_size: bool = False
+        self, graph: FuncGraph, device: str, other_sizes: OtherSizes = OtherSizes.REFUSED
     ) -> None:
-        """With `refits`, a model of one size takes others if it is fully convolutional, and
-        `any_size` vouches for what no graph shows: that its code does the same at each."""
-        self._any_size = any_size
-        self.source, self.signature, self._refits = graph, Signature.of(graph), refits
+        self.source, self.signature, self._other_sizes = graph, Signature.of(graph), other_sizes
         self._device, self._recent = device, Recent[FuncGraph](MAX_SIZES)
         self.tensors = {
             p.name: p.tensor for p in graph.parameters if isinstance(p.abstract, AbstractTensor)
@@ -68,7 +76,7 @@ class Model:
 
     def _at(self, shapes: Sizes) -> FuncGraph:
         exported = {name: self._as_exported(name, shape) for name, shape in shapes.items()}
-        if not self._refits:
+        if self._other_sizes is OtherSizes.REFUSED:
             exported = dict(shapes)
         self.signature.bind(exported)
         graph = self._fixed(self.graph, exported)
@@ -81,7 +89,7 @@ class Model:
                 f"the model was exported for {described(exported)} and cannot take "
                 f"{described(shapes)}, since {error}. {_EXPORT}"
             ) from error
-        if not self._any_size:
+        if self._other_sizes is OtherSizes.OFFERED:
             raise Rigid(
                 f"the model was exported for {described(exported)}, not {described(shapes)}. "
                 f"{_EXPORT}. Or pass --any-size, if its code does the same at every size"

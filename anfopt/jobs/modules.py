@@ -55,7 +55,7 @@ class ModuleModel(Model):
             own = _shapes(layouts, sources, settings)
             for each in filter(None, (shapes, own)):
                 if (failure := self._failure(each)) is None:
-                    super().__init__(self._exported(each), device, refits=False)
+                    super().__init__(self._exported(each), device)
                     return
                 failures.append(failure)
         cause = str(failures[0]).strip().partition("\n")[0]
@@ -76,7 +76,7 @@ class ModuleModel(Model):
         except InputError:
             if self._failure(shapes):
                 raise
-        self._others.append(Model(self._exported(shapes), self._device, refits=False))
+        self._others.append(Model(self._exported(shapes), self._device))
         del self._others[:-MAX_SIZES]
         return self._others[-1].at(shapes)
 

@@ -18,7 +18,7 @@ from ..pipeline.transfer import Progress
 from ..signature.model import Signature
 from ..support.suggest import did_you_mean
 from .adapting import Adapted, adapted
-from .models import Model
+from .models import Model, OtherSizes
 from .modules import ModuleModel, input_names
 from .planning import Planner
 from .settings import Settings
@@ -54,7 +54,8 @@ class Runner:
         self.settings, self.planner, self._given = settings, planner, model
         self._model: Model | None = None
         if isinstance(model, FuncGraph):
-            self._model = Model(model, planner.device, any_size=settings.any_size)
+            other_sizes = OtherSizes.TAKEN if settings.any_size else OtherSizes.OFFERED
+            self._model = Model(model, planner.device, other_sizes)
 
     def named(self, sources: Mapping[str, Any]) -> dict[str, Any]:
         """By the names of the model's inputs. That of a lone input needs no name."""

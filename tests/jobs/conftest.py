@@ -4,8 +4,6 @@ import torch
 from torch import nn
 
 import anfopt
-from anfopt.jobs import runner
-from anfopt.jobs.models import Model
 
 
 class UNet(nn.Module):
@@ -34,13 +32,6 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def unet():
     return lambda *args, **keywords: UNet(*args, **keywords).eval()
-
-
-@pytest.fixture(autouse=True)
-def any_size(request, monkeypatch):
-    """The models here are exported at one size, so calls have --any-size unless a test says no."""
-    if getattr(request, "param", True):
-        monkeypatch.setattr(runner, "Model", lambda *args, **_: Model(*args, any_size=True))
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import functools
 import os
 import threading
 from pathlib import Path
@@ -14,6 +15,8 @@ import anfopt
 from anfopt import formats
 from anfopt.data import pictures
 from anfopt.errors import InputError
+
+run = functools.partial(anfopt.run, any_size=True)  # an export at one size is quick
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +44,7 @@ def test_arrays_of_the_models_rank_are_taken_as_they_are(unet, graph_of, noise, 
     net, x = unet(norm=True), noise(1, 3, 64, 40, dtype=np.float32)
     np.save("x.npy", x)
     y = zarr.create_array("y.zarr", shape=x.shape, chunks=(1, 3, 16, 16), dtype="f4")
-    ran = anfopt.run(
-        graph_of(net, *x.shape), np.load("x.npy", mmap_mode="r"), y, max_memory="32MiB"
-    )
+    ran = run(graph_of(net, *x.shape), np.load("x.npy", mmap_mode="r"), y, max_memory="32MiB")
     same(y[:], net(torch.from_numpy(x)))
     assert not ran.assumed
 
@@ -63,7 +64,7 @@ def test_inputs_and_outputs_go_by_name(noise, same):
     x = torch.from_numpy(image).permute(2, 0, 1)[None], torch.from_numpy(mask)[None, None]
     small = np.empty((2, 3, 4), np.float32)
     sinks = {"scores": "scores.npy", "small": small}
-    anfopt.run(net, {"image": image, "mask": mask}, sinks, scale={"image": 1 / 255})
+    run(net, {"image": image, "mask": mask}, sinks, scale={"image": 1 / 255})
     want = net(x[0] / 255, x[1])
     same(np.load("scores.npy"), want["scores"][0].permute(1, 2, 0))
     same(small, want["small"][0])
@@ -73,7 +74,7 @@ def test_a_module_is_captured_once_for_a_folder(unet, photos, monkeypatch):
     net, exports, export = unet(), [], formats.from_torch
     monkeypatch.setattr(formats, "from_torch", lambda *args: exports.append(1) or export(*args))
     given = {f"{size[0]}.png": photos(f"{size[0]}.png", *size) for size in [(16, 16), (22, 33)]}
-    anfopt.run(net, "photos", "out/new")
+    run(net, "photos", "out/new")
     assert len(exports) == 1
     for name, pixels in given.items():
         height, width, _ = pixels.shape
@@ -89,10 +90,10 @@ def test_a_module_keeps_its_own_branch_on_the_size(noise, same):
             return super().forward(F.pad(x, (0, 1), value=9.0) if x.shape[-1] % 2 else x)
 
     net, x = Padded(1, 1, 3).eval(), noise(1, 1, 8, 9, dtype=np.float32)
-    anfopt.run(net, x, "y.npy")
+    run(net, x, "y.npy")
     same(np.load("y.npy"), net(torch.from_numpy(x)))
     with pytest.raises(InputError, match=r"call \.eval"):
-        anfopt.run(nn.BatchNorm2d(1), x, "y.npy")
+        run(nn.BatchNorm2d(1), x, "y.npy")
 
 
 def test_a_folder_keeps_names_and_passes_over_other_files(double, photos, capsys):
@@ -101,7 +102,7 @@ def test_a_folder_keeps_names_and_passes_over_other_files(double, photos, capsys
         Path("photos", name).touch()
     os.mkdir("photos/old")
     with pytest.raises(InputError, match="1 of 3 files") as caught:
-        anfopt.run(double, "photos", "out", max_memory="64MiB")
+        run(double, "photos", "out", max_memory="64MiB")
     assert list(caught.value.failed) == ["photos/empty.jpg"] and len(caught.value.ran.outputs) == 2
     assert sorted(os.listdir("out")) == sorted(given)
     assert all(np.array_equal(Image.open(f"out/{name}"), x * 2) for name, x in given.items())
@@ -129,7 +130,7 @@ def test_a_file_is_encoded_while_the_next_is_decoded_and_a_full_disk_skips_it(
     monkeypatch.setattr(pictures.Reader, "_read", reading)
     monkeypatch.setattr(pictures.FileWriter, "finish", finishing)
     with pytest.raises(InputError) as caught:
-        anfopt.run(double, "photos", "out")
+        run(double, "photos", "out")
     assert caught.value.failed == {
         "photos/a.png": "cannot write out/a.png: No space left on device"
     }
@@ -139,7 +140,7 @@ def test_a_file_is_encoded_while_the_next_is_decoded_and_a_full_disk_skips_it(
 def test_outputs_that_would_collide_are_refused_before_any_work(double, photos):
     photos("a.png"), photos("a.jpg")
     with pytest.raises(InputError, match=r"both photos/a.jpg and photos/a.png would be"):
-        anfopt.run(double, "photos", "out", argmax=True)
+        run(double, "photos", "out", argmax=True)
     assert not os.path.exists("out")
 
 
@@ -165,7 +166,7 @@ def test_an_input_is_never_overwritten(source, sink, double, photos):
     os.link("photos/a.png", "hard.png"), os.link("photos/b.png", "x.zarr/in.png")
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     with pytest.raises(InputError, match="the input"):
-        anfopt.run(double, source, sink)
+        run(double, source, sink)
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
 
 
@@ -180,7 +181,7 @@ def test_nor_is_an_array(double):
     ]
     for source, sink in pairs:
         with pytest.raises(InputError, match="the input"):
-            anfopt.run(double, source, sink)
+            run(double, source, sink)
 
 
 def test_modules_send_a_mapped_file_to_run(graph_of):
@@ -193,7 +194,7 @@ def test_modules_send_a_mapped_file_to_run(graph_of):
 
 def test_scores_that_no_picture_holds_go_to_arrays(graph_of, photos, same):
     net, pixels = nn.Conv2d(3, 5, 1), photos("a.png")
-    anfopt.run(graph_of(net, 1, 3, 4, 4), "photos", "out")
+    run(graph_of(net, 1, 3, 4, 4), "photos", "out")
     want = net(torch.from_numpy(pixels).permute(2, 0, 1) / 255).permute(1, 2, 0)
     assert os.listdir("out") == ["a.png.npy"]
     same(np.load("out/a.png.npy"), want)

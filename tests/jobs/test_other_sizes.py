@@ -10,8 +10,6 @@ import anfopt
 from anfopt.cli import main
 from anfopt.errors import ModelError
 
-pytestmark = pytest.mark.parametrize("any_size", [False], indirect=True)
-
 
 class ToASize(nn.Conv2d):
     def forward(self, x):
