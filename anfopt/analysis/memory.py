@@ -19,7 +19,7 @@ from ..ir import (
     remembered,
     weight_of,
 )
-from ..ops import Crop, Load, Loop, Op, Permute, Reshape, Slice
+from ..ops import Crop, Load, Loop, Op, Permute, Reshape, Slice, Unfold
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..target import CPU, Target
@@ -35,7 +35,7 @@ from .storage import Storage, is_contiguous, is_parked, shared
 def own_bytes(node: CNode) -> int:
     """The size of the buffer that a call may allocate for its result."""
     op = node.callee
-    if isinstance(op, Slice | Crop | Permute | Load) or not isinstance(op, Op | FuncGraph):
+    if isinstance(op, Slice | Crop | Permute | Unfold | Load) or not isinstance(op, Op | FuncGraph):
         return 0
     if isinstance(op, Reshape):
         before, after = ([n for n in t.tensor.dims if n != 1] for t in (node.args[0], node))

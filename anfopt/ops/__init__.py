@@ -1,6 +1,6 @@
 """The primitives, by family. Each holds its rules and costs, and how it is read and written."""
 
-from . import sizes  # noqa: F401  (it has only rules)
+from . import scatter, sizes  # noqa: F401  (they have only rules)
 from .atomic import InplaceAssign, Load, ZeroFill
 from .attention import Attention
 from .base import Need, Op, Piece, Refusal
@@ -21,6 +21,7 @@ from .expand import Expand, ExpandTo
 from .foreign import Foreign
 from .foreign_onnx import OnnxOp
 from .gradients import ReduceGradient
+from .grid import GridSample
 from .groups import Group
 from .interpolate import Resize
 from .lanes import ArgReduce, LayerNorm, Softmax
@@ -42,6 +43,7 @@ from .shuffle import PixelShuffle, PixelUnshuffle
 from .state import Effects, InitialState, UpdateState
 from .statistics import MergeMoments, Moments, Reduce, Reduction
 from .take import Take
+from .unfold import Unfold
 from .warp import Count, Warp
 
 __all__ = [
@@ -67,6 +69,7 @@ __all__ = [
     "ExpandTo",
     "Flip",
     "Foreign",
+    "GridSample",
     "Group",
     "GroupNorm",
     "InitialState",
@@ -109,6 +112,7 @@ __all__ = [
     "Softmax",
     "Stage",
     "Take",
+    "Unfold",
     "UpdateState",
     "Upsample",
     "Warp",

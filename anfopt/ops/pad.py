@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares, callee_of
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares
 from ..ir.size import ARITHMETIC
 from .base import (
     Inputs,
@@ -25,9 +25,9 @@ from .base import (
     tensors,
 )
 from .foreign import Foreign
-from .layout import Concat, Slice, aten_slice
+from .layout import Concat, Slice
 from .portable import ATEN, ATEN_AS_ONNX, Found, Portable, rule
-from .source import AtenCall, OnnxCall, SourceCall
+from .source import AtenCall, OnnxCall
 from .window import (
     Pads,
     clipped,
@@ -249,58 +249,3 @@ def _roll(call: AtenCall) -> Found:
     for dim, shift in zip(axes, call.ints("shifts"), strict=True):
         x = rolled(call, x, dim % x.tensor.rank, -shift % call.extent(dim))
     return x
-
-
-class _Write(NamedTuple):
-    """`base`, with `source` in rows `[start, stop)` of `axis`."""
-
-    base: AnfNode
-    source: AnfNode
-    axis: int
-    start: int
-    stop: int
-
-
-def _write(call: AtenCall) -> _Write:
-    axis = call.axis("dim")
-    start, stop, step = aten_slice(call).indices(call.x.tensor.sizes[axis])
-    require(step == 1, "the rows are not consecutive")
-    return _Write(call.x, call["src"], axis, start, stop)
-
-
-def _earlier_write(call: AtenCall, node: AnfNode) -> _Write | None:
-    op = callee_of(node)
-    if isinstance(node, CNode) and isinstance(op, Foreign) and op.name == call.op.name:
-        return _write(SourceCall(op, node.args, call.emit))
-    return None
-
-
-@rule(ATEN, "slice_scatter")
-def _wrapped(call: AtenCall) -> Found:
-    """One axis of decomposed circular padding: a tensor is written into the middle of a larger
-    one, whose borders are then copied from the far ends."""
-    last, sizes = _write(call), call.result.sizes
-    if last.source.abstract == call.result:
-        return last.source
-    axis, base = last.axis, call.x
-    write: _Write | None = last
-    copies = set()
-    for _ in "ab":
-        if write and write.axis == axis and getattr(write.source, "args", ()) == (write.base,):
-            copies.add((write.start, write.stop, callee_of(write.source)))
-            base, write = write.base, _earlier_write(call, write.base)
-    later: Pads = ()
-    if isinstance(base, CNode) and isinstance(op := base.callee, Pad) and op.mode == "circular":
-        later, write = op.pads, _earlier_write(call, base.args[0])
-    between = len(sizes) - axis - 1 - len(later)
-    if not copies or write is None or write.axis != axis or between < 0:
-        return None
-    _, x, _, start, stop = write
-    before, after = start, sizes[axis] - stop
-    borders = {
-        (0, before, Slice(axis, stop - before, stop)),
-        (stop, stop + after, Slice(axis, start, start + after)),
-    }
-    if copies != {border for border in borders if border[0] < border[1]}:
-        return None
-    return call.emit(Pad(((before, after), *[(0, 0)] * between, *later), mode="circular"), x)
