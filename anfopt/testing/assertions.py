@@ -27,7 +27,11 @@ def assert_equivalent(
     """
     __tracebackhide__ = True
     args = example_inputs(a, seed) if inputs is None else inputs
-    want, got = run_flat(a, args), run_flat(b, args)
+    assert_same(run_flat(b, args), run_flat(a, args))
+
+
+def assert_same(got: Sequence[Any], want: Sequence[Any]) -> None:
+    __tracebackhide__ = True
     faults = [str(each) for each in compare_outputs(got, want) if not each.ok]
     if faults:
         raise AssertionError("not the same answer\n" + "\n".join(faults))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,22 +17,30 @@ T = TypeVar("T")
 class Builder:
     """Draws choices, weights and nodes. `tensors` are the activations that a layer may read.
 
-    Layers multiply the channels that they draw by `width`.
+    Every choice is made by `integer(least, most)`. Layers multiply the channels that they draw by
+    `width`.
     """
 
-    def __init__(self, draw: st.DrawFn, width: int = 1) -> None:
-        self.draw, self.width = draw, width
+    def __init__(self, integer: Callable[[int, int], int], width: int = 1) -> None:
+        self.integer, self.width = integer, width
         self.tensors: list[AnfNode] = []
         self._generator = torch.Generator().manual_seed(0)
         self._weights: dict[tuple[object, ...], Parameter] = {}
         self._count = 0
 
-    def integer(self, least: int, most: int) -> int:
-        return self.draw(st.integers(least, most))
+    @classmethod
+    def drawing(cls, draw: st.DrawFn, width: int = 1) -> Builder:
+        """One whose choices Hypothesis makes, and so can shrink."""
+        return cls(lambda least, most: draw(st.integers(least, most)), width)
 
     def pick(self, options: Sequence[T]) -> T:
         """One of the options; a failing example shrinks towards the first."""
         return options[self.integer(0, len(options) - 1)]
+
+    def order(self, count: int) -> tuple[int, ...]:
+        """The numbers below `count`, shuffled."""
+        left = list(range(count))
+        return tuple(left.pop(self.integer(0, len(left) - 1)) for _ in range(count))
 
     def chance(self, one_in: int = 2) -> bool:
         return self.integer(1, one_in) == one_in

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from hypothesis import strategies as st
 
 from .. import ops
 from ..ir import AnfNode, CNode, MakeTuple, Parameter, TupleGetItem, weight_of
@@ -322,7 +321,7 @@ def attention(b: Builder, x: AnfNode) -> AnfNode:
 def idle(b: Builder, x: AnfNode) -> AnfNode:
     """Steps that change nothing, alone or together."""
     tensor, axis = x.tensor, b.integer(0, x.tensor.rank - 1)
-    order = tuple(b.draw(st.permutations(range(tensor.rank))))
+    order = b.order(tensor.rank)
     back = ops.Permute(tuple(map(order.index, range(tensor.rank))))
     steps: tuple[Callable[[AnfNode], AnfNode], ...] = (
         lambda y: b.add(ops.Pointwise(b.pick(("mul", "div"))), y, 1),
@@ -397,3 +396,12 @@ LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
     "scaled_conv": scaled_conv,
     "twice": twice,
 }
+
+SIZE_FREE = tuple(
+    """
+    conv depthwise conv_transpose conv_block activation residual gate join max_pool avg_pool
+    batch_norm group_norm cast pad upsample pixel_shuffle permute pad_mode perceptron lanewise
+    scaled_conv twice
+    """.split()  # noqa: SIM905
+)
+"""The layers that hold no extent of their input but its channels, and so take other sizes too."""

@@ -35,35 +35,46 @@ def assert_local(
     zero takes the place of all else. What those places reach is found by putting NaNs there.
     """
     __tracebackhide__ = True
-    noise, dice = example_inputs(a, seed), random.Random(seed)
-    scales = [want.abs().max().item() for want in _reference(a, noise)]
-    places = [_places(x, dice) if _is_float(x) else None for x in noise]
+    Marked(a, marks, seed).check(b)
 
-    def marked(mark: float) -> list[Any]:
-        return [
-            x if at is None else x.masked_fill(at if mark else ~at, _within(mark, x.dtype))
-            for x, at in zip(noise, places, strict=True)
-        ]
 
-    reaches = [y.isnan() for y in _reference(a, marked(math.nan), keeps_nans=True)]
-    for mark in marks:
-        inputs = marked(mark)
-        outputs = zip(run_flat(b, inputs), _reference(a, inputs), reaches, scales, strict=True)
-        for index, (got, want, reached, scale) in enumerate(outputs):
-            wrong = _wrong(got, want, reached, scale, mark)
-            if wrong.any():
-                first = tuple(wrong.nonzero()[0].tolist())
-                raise AssertionError(
-                    f"with {mark} in the input, {int(wrong.sum())} values of output {index} are "
-                    f"wrong: {got[first].item()} at {first} should be {want[first].item()}"
-                )
+class Marked:
+    """Inputs with marks in them, and what a graph makes of each. Many can be checked against it."""
+
+    def __init__(self, graph: FuncGraph, marks: Sequence[float] = MARKS, seed: int = 0) -> None:
+        noise, dice = example_inputs(graph, seed), random.Random(seed)
+        places = [_places(x, dice) if _is_float(x) else None for x in noise]
+
+        def marked(mark: float) -> list[Any]:
+            return [
+                x if at is None else x.masked_fill(at if mark else ~at, _within(mark, x.dtype))
+                for x, at in zip(noise, places, strict=True)
+            ]
+
+        self._scales = [want.abs().max().item() for want in _reference(graph, noise)]
+        self._reaches = [y.isnan() for y in _reference(graph, marked(math.nan), keeps_nans=True)]
+        self._cases = [(mark, given := marked(mark), _reference(graph, given)) for mark in marks]
+
+    def check(self, model: FuncGraph | Callable[..., Any]) -> None:
+        __tracebackhide__ = True
+        for mark, inputs, wanted in self._cases:
+            outputs = zip(run_flat(model, inputs), wanted, self._reaches, self._scales, strict=True)
+            for index, (got, want, reached, scale) in enumerate(outputs):
+                wrong = _wrong(got, want, reached, scale, mark)
+                if wrong.any():
+                    first = tuple(wrong.nonzero()[0].tolist())
+                    raise AssertionError(
+                        f"with {mark} in the input, {int(wrong.sum())} values of output {index} "
+                        f"are wrong: {got[first].item()} at {first} should be {want[first].item()}"
+                    )
 
 
 def _wrong(
     got: torch.Tensor, want: torch.Tensor, reached: torch.Tensor, scale: float, mark: float
 ) -> torch.Tensor:
     limit = tolerance(want.dtype) * scale
-    moved = ~torch.isclose(got.double(), want.double(), 0, limit, equal_nan=True)
+    gap = (got.to(accumulator(want.dtype)) - want).abs()
+    moved = ~((gap <= limit) | (got == want) | (got.isnan() & want.isnan()))
     if mark == 0:
         lost_zeros = (want == 0) & (got != 0)
         return torch.where(reached, got.isnan() != want.isnan(), moved | lost_zeros)

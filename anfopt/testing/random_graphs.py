@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from hypothesis import assume
@@ -18,8 +18,11 @@ from .builder import Builder
 from .layers import LAYERS
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_MAX_ELEMENTS = 100_000
-_MAX_CHANNELS = 32
+WIDE = 8
+"""The factor on channels that fills the runtime's vectorized kernels."""
+
+_LIMITS, _WIDE_LIMITS = (100_000, 32), (200_000, 96)
+"""The most elements and channels of a layer's result."""
 
 
 class _ShownGraph(FuncGraph):
@@ -54,37 +57,62 @@ def graphs(
 
     @st.composite
     def graph(draw: st.DrawFn) -> FuncGraph:
-        b = Builder(draw, 8 if wide else 1)
-        inputs = _inputs(b, b.pick(dims), b.pick(dtypes), b.chance() if tall is None else tall)
-        b.tensors += inputs
-        for _ in range(b.integer(min_layers, max_layers)):
-            x = b.pick(b.tensors) if b.chance(5) else b.tensors[-1]
-            y = LAYERS[b.pick(layers)](b, x)
-            if y.tensor.numel <= _MAX_ELEMENTS * (1 + wide) and y.tensor.sizes[
-                1
-            ] <= _MAX_CHANNELS * (1 + 2 * wide):
-                b.tensors.append(y)
-        made = b.tensors[len(inputs) :]
-        assume(made)
-        read = {arg for node in toposort(made) for arg in node.args}
-        outputs: list[AnfNode] = [y for y in made if y not in read or b.chance(8)]
-        result = _ShownGraph("main", inputs, CNode(MakeTuple(), outputs))
-        assume(_well_conditioned(result))
+        b = Builder.drawing(draw, WIDE if wide else 1)
+        inputs = random_inputs(
+            b, b.pick(dims), b.pick(dtypes), b.chance() if tall is None else tall
+        )
+        grow(b, layers, b.integer(min_layers, max_layers))
+        assume(b.tensors != inputs)
+        result = finished(b, inputs)
+        assume(is_well_conditioned(result))
         return result
 
     return graph()
 
 
-def _inputs(b: Builder, count: int, dtype: torch.dtype, tall: bool) -> list[Parameter]:
+def grow(b: Builder, layers: Sequence[str], count: int) -> None:
+    """Draw `count` layers, mostly each on the last, and keep those that stay small."""
+    elements, channels = _LIMITS if b.width == 1 else _WIDE_LIMITS
+    for _ in range(count):
+        x = b.pick(b.tensors) if b.chance(5) else b.tensors[-1]
+        y = LAYERS[b.pick(layers)](b, x)
+        if y.tensor.numel <= elements and y.tensor.sizes[1] <= channels:
+            b.tensors.append(y)
+
+
+def finished(b: Builder, inputs: Sequence[Parameter]) -> FuncGraph:
+    """The graph that returns the tensors which nothing reads, and at times others."""
+    made = [y for y in b.tensors if y not in inputs]
+    read = {arg for node in toposort(made) for arg in node.args}
+    outputs = [y for y in made if y not in read or b.chance(8)]
+    return _ShownGraph("main", inputs, CNode(MakeTuple(), outputs))
+
+
+def loosened(graph: FuncGraph, axes: Collection[int]) -> FuncGraph:
+    """The graph with symbols for these axes of its inputs. Raises ShapeError if it needs them."""
+    inputs = []
+    for p in graph.parameters:
+        dims = (f"s{axis}" if axis in axes else n for axis, n in enumerate(p.tensor.sizes))
+        inputs.append(Parameter(p.name, AbstractTensor(p.tensor.dtype, tuple(dims))))
+    new: dict[AnfNode, AnfNode] = dict(zip(graph.parameters, inputs, strict=True))
+    for node in graph.cnodes():
+        new[node] = node.like(node.callee, [new.get(arg, arg) for arg in node.args])
+    return _ShownGraph(graph.name, inputs, new[graph.output])
+
+
+def random_inputs(b: Builder, count: int, dtype: torch.dtype, tall: bool) -> list[Parameter]:
+    """One or two inputs with `count` spatial axes. They become the first tensors of `b`."""
     sizes = [b.integer(3, (24, 13, 7)[count - 1]) for _ in range(count)]
     if tall:
         sizes[0] = b.integer(32, 96)
     batch, channels = b.pick((1, 1, 2, 3)), b.pick((2, 3, 4, 1, 6)) * b.width
     abstract = AbstractTensor(dtype, (batch, channels, *sizes))
-    return [Parameter(name, abstract) for name in ("xy" if b.chance(5) else "x")]
+    inputs = [Parameter(name, abstract) for name in ("xy" if b.chance(5) else "x")]
+    b.tensors += inputs
+    return inputs
 
 
-def _well_conditioned(graph: FuncGraph) -> bool:
+def is_well_conditioned(graph: FuncGraph) -> bool:
     """Whether every output is far from zero, and close to what float64 gives."""
     inputs = example_inputs(graph)
     exact = evaluate(

@@ -29,7 +29,21 @@ def strategies(
     Regions do not overlap, and an exact name asks only for what its node allows. An entry by
     type or glob may meet a node that has to stay whole.
     """
-    b = Builder(draw)
+    return random_strategy(
+        Builder.drawing(draw), graph, ops=ops, nodes=nodes, regions=regions, devices=devices
+    )
+
+
+def random_strategy(
+    b: Builder,
+    graph: FuncGraph,
+    *,
+    ops: bool = True,
+    nodes: bool = True,
+    regions: bool = True,
+    devices: Sequence[str] = ("cpu",),
+) -> Strategy:
+    """One of `strategies`, by the choices of `b`."""
     order = [node for node in graph.cnodes() if node.origins]
     areas, covered = _regions(b, order, devices) if regions else ([], set())
     convs = [node for node in order if isinstance(node.callee, ConvBase)]

@@ -20,7 +20,7 @@ _BINARY = ("add", "mul", "maximum", "minimum")
 @st.composite
 def fusible_graphs(draw: st.DrawFn) -> tuple[FuncGraph, list[torch.Tensor]]:
     """Pointwise operators, broadcasts, casts and sums of odd sizes, and inputs for them."""
-    b = Builder(draw)
+    b = Builder.drawing(draw)
     shape = [b.pick((3, 1, 2, 5, 7)) for _ in range(b.integer(1, 4))]
     shape[b.integer(0, len(shape) - 1)] = b.pick((13, 131, 4099 if len(shape) < 3 else 257))
     dtype = b.pick(FLOATS)
@@ -61,7 +61,7 @@ def fusible_graphs(draw: st.DrawFn) -> tuple[FuncGraph, list[torch.Tensor]]:
 
 def _strided(b: Builder, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """In any order of axes, at times with gaps that hold NaN."""
-    order = b.draw(st.permutations(range(len(shape))))
+    order = b.order(len(shape))
     steps = [b.pick((1, 1, 2)) for _ in shape]
     sizes = [shape[axis] * step for axis, step in zip(order, steps, strict=True)]
     x = torch.full(sizes, torch.nan, dtype=dtype)[tuple(slice(s - 1, None, s) for s in steps)]

@@ -18,26 +18,12 @@ from anfopt.ops import OpenLoop, evaluate
 from anfopt.runtime import TunedModule
 from anfopt.target import Target
 from anfopt.testing import graphs
+from anfopt.testing.layers import SIZE_FREE
+from anfopt.testing.random_graphs import loosened
 
 pytest.importorskip("onnxruntime")
 
-SIZE_FREE = """
-    conv depthwise conv_transpose conv_block activation residual gate join max_pool avg_pool
-    batch_norm group_norm pad upsample pixel_shuffle permute pad_mode perceptron lanewise
-    scaled_conv twice
-""".split()  # noqa: SIM905
 ORT = Target(runtime="onnxruntime")
-
-
-def loosened(graph, dynamic):
-    """The graph with symbols for these axes of its inputs."""
-    new = {}
-    for p in graph.parameters:
-        dims = [f"s{i}" if i in dynamic else n for i, n in enumerate(p.tensor.sizes)]
-        new[p] = Parameter(p.name, AbstractTensor(p.tensor.dtype, tuple(dims)))
-    for node in graph.cnodes():
-        new[node] = node.like(node.callee, [new.get(arg, arg) for arg in node.args])
-    return FuncGraph("main", [new[p] for p in graph.parameters], new[graph.output])
 
 
 def answer(graph, sizes):
