@@ -7,6 +7,9 @@ DEVICE ?= cuda
 JSON ?= build/gpu.json
 # `make gpu` installs nothing. It takes PYTHON if that is given, or else the venv's if there is one.
 PRESENT := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+NATIVE := anfopt/runtime/cpu/native
+# An install compiles the CPU kernels, so it is repeated when their sources change.
+INSTALLED := pyproject.toml setup.py $(wildcard $(addprefix $(NATIVE)/,*.h *.cpp abi.py building.py))
 
 .PHONY: demo test coverage long-run lint bench gpu
 
@@ -40,10 +43,10 @@ gpu:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(BIN)/anfopt: pyproject.toml | $(BIN)/python
+$(BIN)/anfopt: $(INSTALLED) | $(BIN)/python
 	$(BIN)/pip install -e .
 	touch $@
 
-$(BIN)/pytest: pyproject.toml | $(BIN)/python
+$(BIN)/pytest: $(INSTALLED) | $(BIN)/python
 	$(BIN)/pip install -e '.[dev]'
 	touch $@ $(BIN)/anfopt

@@ -99,8 +99,8 @@ class Batch:
                 result = arena.block().as_strided(launch.shape, launch.strides, offset // 4)
             words.append(result.data_ptr())
             results.append(cropped(result, launch.crops))
-        _, run, team = self.launches[0].library
-        status = run(*self._fixed, self._pack(*words), team, torch.get_num_threads())
+        _, run, parallel_for = self.launches[0].library
+        status = run(*self._fixed, self._pack(*words), parallel_for, torch.get_num_threads())
         if status == abi.Status.NO_MEMORY:
             raise MemoryError("there is no memory left for a kernel's scratch")
         if status == abi.Status.SHORT_SCRATCH:

@@ -1,7 +1,7 @@
 // The library's entry points: a layer is cut into tasks, which torch's own threads take in turn.
-#include <pthread.h>
-#include <time.h>
-#include <unistd.h>
+// It needs only standard C++ and the extensions of GCC and Clang, so it builds on any system.
+#include <chrono>
+#include <new>
 
 #include "channelwise.h"
 #include "direct.h"
@@ -10,11 +10,14 @@
 #include "resample.h"
 #include "winograd.h"
 
-// GOMP_parallel and omp_get_thread_num, from the OpenMP runtime that torch has loaded.
-struct Team {
-  void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
-  int (*member)();
-};
+#ifdef _WIN32
+#define EXPORT extern "C" __declspec(dllexport)
+#else
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+// torch_parallel_for. It may give a thread several indices, so threads never wait for each other.
+typedef int32_t ParallelFor(i64 begin, i64 end, i64 grain, void (*)(i64, i64, void *), void *);
 
 // Tasks that one thread begins with. They are about the same columns in every layer and step, so
 // it mostly reads what it wrote. A thread that has none left takes those of the others.
@@ -25,28 +28,30 @@ struct alignas(64) Share {
 struct Job {
   const Layer &layer;
   const View *tensors;
-  const Team &team;
   Share *shares;
   float *partials; // of moments, for each task
   int threads, status;
   i64 counts[AXES]; // of tasks along each axis
 };
 
-static pthread_key_t scratch_key;
-static __attribute__((constructor)) void start() { pthread_key_create(&scratch_key, free); }
-
 // Each thread keeps one block for all layers, so that it stays in that thread's cache.
-static float *scratch_for(i64 floats) {
-  i64 *block = (i64 *)pthread_getspecific(scratch_key);
-  if (!block || *block < floats) {
-    free(block);
-    block = (i64 *)aligned_alloc(64, round_up(floats, 16) * 4 + 64);
-    pthread_setspecific(scratch_key, block);
-    if (!block) return nullptr;
-    *block = floats;
+class Scratch {
+  static constexpr std::align_val_t CACHE_LINE{64};
+  float *block = nullptr;
+  i64 held = 0;
+
+public:
+  ~Scratch() { operator delete(block, CACHE_LINE); }
+
+  float *at_least(i64 floats) {
+    if (block && held >= floats) return block;
+    operator delete(block, CACHE_LINE);
+    held = round_up(floats, 16);
+    return block = (float *)operator new(4 * held, CACHE_LINE, std::nothrow);
   }
-  return (float *)block + 16;
-}
+};
+
+static thread_local Scratch own_scratch;
 
 static void perform(Task &task) {
   const Layer &layer = task.layer;
@@ -86,8 +91,9 @@ static Task task_at(const Job &job, i64 index, float *scratch, jmp_buf *escape) 
 }
 
 // Never inlined: compilers optimize little in a function that sets a jump.
-static __attribute__((noinline)) void take_tasks(Job &job, float *scratch, jmp_buf *escape) {
-  for (int turn = 0, own = job.team.member(); turn < job.threads; turn++) {
+static __attribute__((noinline)) void take_tasks(Job &job, i64 own, float *scratch,
+                                                 jmp_buf *escape) {
+  for (int turn = 0; turn < job.threads; turn++) {
     Share &share = job.shares[(own + turn) % job.threads];
     while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
       i64 index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
@@ -103,18 +109,18 @@ static __attribute__((noinline)) void take_tasks(Job &job, float *scratch, jmp_b
   }
 }
 
-static void work(void *argument) {
+static void work(i64 own, i64, void *argument) {
   Job &job = *(Job *)argument;
-  float *scratch = scratch_for(job.layer.scratch);
+  float *scratch = own_scratch.at_least(job.layer.scratch);
   if (!scratch) return __atomic_store_n(&job.status, NO_MEMORY, __ATOMIC_RELAXED);
   jmp_buf escape;
-  if (_setjmp(escape)) return __atomic_store_n(&job.status, SHORT_SCRATCH, __ATOMIC_RELAXED);
-  take_tasks(job, scratch, &escape);
+  if (setjmp(escape)) return __atomic_store_n(&job.status, SHORT_SCRATCH, __ATOMIC_RELAXED);
+  take_tasks(job, own, scratch, &escape);
 }
 
 // `slots` has the result, then the layer's other tensors. Returns a Status.
-static int launch(const Layer *layer, const Slot *slots, const i64 *words, const Team *team,
-                  int threads) {
+static int launch(const Layer *layer, const Slot *slots, const i64 *words,
+                  ParallelFor *parallel_for, int threads) {
   View tensors[layer->tensors];
   for (i64 t = 0; t < layer->tensors; t++) {
     const Slot &slot = slots[t];
@@ -124,7 +130,7 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words, const
                            : slot.step[a] < 0 ? 0
                                               : words[slot.word + 1 + slot.step[a]];
   }
-  Job job = {*layer, tensors, *team, nullptr, nullptr, threads, DONE, {}};
+  Job job = {*layer, tensors, nullptr, nullptr, threads, DONE, {}};
   i64 total = job.counts[C] = (layer->panel_count + layer->task_panels - 1) / layer->task_panels;
   for (int a = 0; a < C; a++)
     total *= job.counts[a] = (layer->size[a] + layer->box[a] - 1) / layer->box[a];
@@ -134,10 +140,10 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words, const
   if (layer->kind == MOMENTS &&
       !(job.partials = (float *)malloc(total * partial_floats(*layer) * 4)))
     return NO_MEMORY;
-  if (threads > 1 && total > 1)
-    team->parallel(work, &job, threads, 0);
-  else
-    work(&job);
+  if (threads == 1 || total == 1)
+    work(0, threads, &job);
+  else if (parallel_for(0, threads, 1, work, &job))
+    job.status = NO_MEMORY; // for threads: `work` throws nothing
   if (job.partials && job.status == DONE)
     merge_moments(*layer, job.partials, total / layer->size[N], tensors[0]);
   free(job.partials);
@@ -145,29 +151,18 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words, const
 }
 
 static i64 now() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000ll + time.tv_nsec;
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-extern "C" int run(Layer *layers, int count, const Slot *slots, const i64 *words, const Team *team,
-                   int threads) {
+EXPORT int run(Layer *layers, int count, const Slot *slots, const i64 *words,
+               ParallelFor *parallel_for, int threads) {
   for (Layer *layer = layers; layer < layers + count; slots += layer++->tensors) {
     i64 start = now();
-    if (int status = launch(layer, slots, words, team, threads)) return status;
+    if (int status = launch(layer, slots, words, parallel_for, threads)) return status;
     __atomic_fetch_add(&layer->nanoseconds, now() - start, __ATOMIC_RELAXED);
   }
   return DONE;
 }
 
-extern "C" int lanes() { return LANES; }
-extern "C" int pixels(int vectors) { return pixels_for(vectors); }
-
-// The bytes of a core's second-level cache, or 0 where the system does not tell.
-extern "C" int core_cache() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  return most(sysconf(_SC_LEVEL2_CACHE_SIZE), 0);
-#else
-  return 0;
-#endif
-}
+EXPORT int lanes() { return LANES; }
+EXPORT int pixels(int vectors) { return pixels_for(vectors); }

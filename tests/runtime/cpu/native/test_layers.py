@@ -26,12 +26,18 @@ from anfopt.ops import (
 )
 from anfopt.ops.interpolate import Sampling
 from anfopt.runtime import TunedModule
-from anfopt.runtime.cpu.native import convolution
+from anfopt.runtime.cpu.native import building, convolution, library
 from anfopt.runtime.cpu.native.abi import Kind
 from anfopt.runtime.cpu.native.batch import Batch
-from anfopt.runtime.cpu.native.library import library
 
-COMPILERS = ["c++", "c++ -DLANES=4", "c++ -O1 -DLANES=16 -DREGISTERS=32", "clang++"]
+OTHER_BUILDS = {
+    "neon-sized": "c++ -O1 -DLANES=4 -DREGISTERS=32",
+    "avx512-sized": "c++ -O1 -DLANES=16 -DREGISTERS=32",
+    "clang": "clang++",
+}
+"""Vectors that this machine lacks are spelled out by the compiler."""
+RUNNABLE = [variant.name for variant in library.runnable()]
+BUILDS = [*RUNNABLE, *(name for name in OTHER_BUILDS if name.partition("-")[0] not in RUNNABLE)]
 ACTIVATIONS = [
     None,
     ("relu",),
@@ -45,14 +51,20 @@ ACTIVATIONS = [
 MORE = settings(max_examples=3 * settings().max_examples)
 
 
-@pytest.fixture(params=COMPILERS, scope="module", autouse=True)
-def machine(request):
-    """This machine's vectors, and those of others, which the compiler spells out."""
-    if not shutil.which(compiler := request.param.split()[0]):
-        pytest.skip(f"needs {compiler}")
+@pytest.fixture(params=BUILDS, scope="module", autouse=True)
+def machine(request, tmp_path_factory):
+    """Each installed library that this processor can run, and stand-ins for the others."""
+    variant = building.VARIANTS.get(request.param) or library.runnable()[-1]
+    path = building.SOURCES / variant.file_name
+    if request.param in OTHER_BUILDS or not building.is_current(variant, path):
+        command = OTHER_BUILDS.get(request.param, "c++")
+        if not shutil.which(compiler := command.split()[0]):
+            pytest.skip(f"needs {compiler}")
+        path = tmp_path_factory.mktemp("kernels") / variant.file_name
+        with mock.patch.dict(os.environ, CXX=command):
+            building.Compiler.find().build(variant, path)
     threads = torch.get_num_threads()
-    with mock.patch.dict(os.environ, CXX=request.param):
-        assert library() is not None
+    with mock.patch.object(library, "_fastest", return_value=library.load(path)):
         yield
     torch.set_num_threads(threads)
 

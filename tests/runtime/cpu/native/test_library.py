@@ -1,3 +1,6 @@
+import functools
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +8,7 @@ from torch import nn
 import anfopt
 from anfopt.check.compare import relative_error
 from anfopt.errors import AnfoptError, InputError
-from anfopt.runtime.cpu.native import launch, library
+from anfopt.runtime.cpu.native import building, launch, library
 
 
 def model():
@@ -20,34 +23,69 @@ def tuned(module, x):
     )
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "'unclosed"])
-def test_without_a_compiler_the_answer_is_the_same(compiler, monkeypatch):
-    monkeypatch.setenv("CXX", compiler)
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A copy of the sources and their libraries, from which nothing has been loaded yet."""
+    folder = shutil.copytree(building.SOURCES, tmp_path / "a copy")
+    monkeypatch.setattr(building, "SOURCES", folder)
+    monkeypatch.setattr(library, "_fastest", functools.cache(library._fastest.__wrapped__))
+    return folder
+
+
+def assert_falls_back(why):
     module, x = model()
-    with pytest.warns(UserWarning, match="cannot build its CPU kernels") as seen:
+    with pytest.warns(UserWarning, match=f"uses torch's CPU kernels.*{why}") as seen:
         fast = tuned(module, x)
     assert len([w for w in seen if "CPU kernels" in str(w.message)]) == 1
+    assert library.library() is None
     assert relative_error(fast(x), module(x)) < 1e-5
 
 
-def test_the_library_is_built_once_and_survives_a_damaged_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
-    command = ["c++", *library._FLAGS.split(), "-O0"]
-    lanes = library._built(command).lanes()
-    (path,) = (tmp_path / "a cache" / "anfopt").iterdir()
-    made = path.stat().st_mtime_ns
-    library._built(command)
-    assert path.stat().st_mtime_ns == made
+def test_the_fastest_library_is_installed_and_needs_no_compiler(sources, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    lanes = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+    assert library.library().machine.lanes == lanes
 
-    whole = path.read_bytes()
-    half = len(whole) // 2
-    for index, damaged in enumerate([whole[:half], whole[:half].ljust(len(whole), b"\0"), b""]):
-        copy = tmp_path / str(index) / "anfopt" / path.name
-        copy.parent.mkdir(parents=True)
-        copy.write_bytes(damaged)
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / str(index)))
-        assert library._built(command).lanes() == lanes
-        assert copy.stat().st_size == len(whole) and copy.read_bytes() != damaged
+
+@pytest.mark.parametrize(
+    ("processor", "capability", "names"),
+    [
+        ("x86_64", "AVX512", ["avx512", "avx2"]),
+        ("AMD64", "AVX2", ["avx2"]),
+        ("x86_64", "DEFAULT", []),
+        ("arm64", "DEFAULT", ["neon"]),
+        ("aarch64", "SVE256", ["neon"]),
+        ("ppc64le", "VSX", []),
+    ],
+)
+def test_a_processor_gets_only_what_it_can_run(processor, capability, names, monkeypatch):
+    monkeypatch.setattr(library.platform, "machine", lambda: processor)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert [variant.name for variant in library.runnable()] == names
+
+
+def test_without_a_library_the_answer_is_the_same(sources):
+    (sources / library.runnable()[0].file_name).unlink()
+    assert_falls_back("were not built.*building.py")
+
+
+def test_on_an_older_processor_the_answer_is_the_same(sources, monkeypatch):
+    monkeypatch.setattr(library, "runnable", list)
+    assert_falls_back("need a processor with AVX2")
+
+
+@pytest.mark.parametrize("edited", ["product.h", "kernels.cpp", "abi.py", "new.h"])
+def test_a_library_that_is_older_than_its_sources_is_not_used(edited, sources):
+    with (sources / edited).open("a") as file:
+        file.write("\n")
+    assert_falls_back("built from other sources")
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "'unclosed"])
+def test_a_compiler_that_does_not_work_is_named(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(building.BuildError, match=f"{compiler}|CXX is not a command"):
+        building.rebuild([])
 
 
 @pytest.mark.parametrize(
@@ -57,18 +95,14 @@ def test_the_library_is_built_once_and_survives_a_damaged_cache(tmp_path, monkey
         ("float low, high;", "float low, high; i64 more;", "the size of Layer"),
         ("  i64 activation;", "  double activation;", "Layer::activation"),
         ("NONE, CLAMP, LEAKY", "NONE, LEAKY, CLAMP", "CLAMP"),
-        ("i64 taps;", "i64 count;", "Sampling::taps"),
     ],
 )
-def test_structures_that_differ_from_pythons_do_not_load(old, new, named, tmp_path, monkeypatch):
-    header = (library._SOURCES / "layer.h").read_text()
+def test_structures_that_differ_from_pythons_do_not_build(old, new, named, sources):
+    header = (sources / "layer.h").read_text()
     assert header.count(old) == 1
-    (tmp_path / "kernels.cpp").write_text(header.replace(old, new))
-    monkeypatch.setattr(library, "_SOURCES", tmp_path)
-    monkeypatch.setattr(library, "_loaded", library._loaded.__wrapped__)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    with pytest.raises(AnfoptError, match=f"abi.py and layer.h disagree on {named}$"):
-        library.library()
+    (sources / "kernels.cpp").write_text(f"#define EXPORT\n{header.replace(old, new)}")
+    with pytest.raises(building.BuildError, match=f"abi.py and layer.h disagree on {named}"):
+        building.rebuild([library.runnable()[0].name])
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -80,13 +114,6 @@ def test_too_little_scratch_is_an_error(threads, monkeypatch):
     with pytest.raises(AnfoptError, match="needs more scratch than was counted"):
         tuned(module, x)(x)
     assert relative_error(right(x), module(x)) < 1e-5
-
-
-def test_few_channels_build_no_library(monkeypatch):
-    monkeypatch.setattr(library, "_loaded", lambda _: pytest.fail("the library was asked for"))
-    module = nn.Sequential(nn.MaxPool2d(2), nn.GroupNorm(1, 3), nn.Upsample(scale_factor=2))
-    x = torch.randn(1, 3, 32, 32)
-    assert relative_error(tuned(module, x)(x), module(x).detach()) < 1e-5
 
 
 def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):

@@ -1,1 +1,0 @@
-import torch._inductor.config  # noqa: F401  (it reads CXX once, and these tests change that)
