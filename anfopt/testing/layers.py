@@ -400,7 +400,7 @@ LAYERS: dict[str, Callable[[Builder, AnfNode], AnfNode]] = {
 SIZE_FREE = tuple(
     """
     conv depthwise conv_transpose conv_block activation residual gate join max_pool avg_pool
-    batch_norm group_norm cast pad upsample pixel_shuffle permute pad_mode perceptron lanewise
+    batch_norm group_norm pad upsample pixel_shuffle permute pad_mode perceptron lanewise
     scaled_conv twice
     """.split()  # noqa: SIM905
 )
