@@ -4,7 +4,10 @@ Dynamo follows the module's Python and hands `backend` graphs of torch calls. `c
 `tracing` fixes it for one call's sizes, and `plans` keeps what is planned and packed for those.
 """
 
-from .backend import backend
-from .module import compile
+from ..support.internals import needing_torch
+
+with needing_torch():
+    from .backend import backend
+    from .module import compile
 
 __all__ = ["backend", "compile"]

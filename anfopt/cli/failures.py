@@ -5,7 +5,9 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", "Cannot
 
 def explained(error: Exception) -> tuple[int, str]:
     from ..errors import AnfoptError
+    from ..support.internals import version_error
 
+    error = version_error(error) or error
     if isinstance(error, AnfoptError):
         return error.exit_status, str(error)
     text = str(error).strip().partition("\n")[0]

@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from ..ir import Record
 from ..ir.errors import RankError
@@ -80,7 +79,7 @@ def communicator(ranks: tuple[int, ...], ring: int, device: torch.device) -> Any
         weakref.finalize(default, nccl.close, _made[default].values()).atexit = False
     made, key = _made[default], f"anfopt/{device.type}/{ring}/{ranks}"
     if key not in made:
-        store = PrefixStore(key, default.get_group_store())
+        store = dist.PrefixStore(key, default.get_group_store())
         timeout = default._get_backend(default._device_types[0]).options._timeout
         if device.type == "cuda":
             made[key] = nccl.connect(store, ranks, device, timeout)

@@ -17,7 +17,7 @@ def is_traced() -> bool:
     """Whether something watches torch's operators. It would not see those of a native kernel, and
     would take mapped memory for a constant."""
     return bool(
-        torch._C._is_tracing()
+        torch.jit.is_tracing()  # type: ignore[attr-defined]
         or torch._C._len_torch_dispatch_stack()
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
@@ -28,10 +28,18 @@ def unwatched() -> Iterator[None]:
     if not is_traced():
         yield
         return
+    is_scripted = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    unscripted = _without_script_trace if is_scripted else contextlib.nullcontext
+    with unscripted(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def _without_script_trace() -> Iterator[None]:
+    """Only reached under `torch.jit.trace`, which torch is removing along with these functions."""
     state = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
     try:
-        with _disable_current_modes():
-            yield
+        yield
     finally:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

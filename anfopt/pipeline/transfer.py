@@ -27,6 +27,7 @@ from ..ops import Foreign
 from ..runtime.lazy import Given, Lazy, loaded
 from ..runtime.program import Program
 from ..support.host import available_memory
+from ..support.internals import without_autocast
 
 Progress: TypeAlias = Callable[[float], None]
 """Is told the share of a run that is done, from 0 to 1."""
@@ -117,7 +118,7 @@ class Transfer:
                 given[place] = self.parked(node.tensor) if is_read else places[place]
         for node in filter(is_parked, self._storage.order):
             self._to_move += node.tensor.numel + _elements(self._walks(node))
-        with torch.no_grad(), torch._C._DisableAutocast():  # kernels suit their operands' types
+        with torch.no_grad(), without_autocast():  # kernels suit their operands' types
             result = program.run(args, Given(given, self._park))
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, target in places.items():

@@ -16,6 +16,7 @@ from ..ops.tracers import is_traced, unwatched
 from ..signature.model import Signature
 from ..support.collector import uncollected
 from ..support.frames import roomy
+from ..support.internals import needing_torch, without_autocast
 from ..support.progress import doing
 from ..support.recent import Recent
 from .buffers import is_opaque
@@ -154,7 +155,8 @@ class TunedModule(torch.nn.Module):
         if torch.compiler.is_dynamo_compiling():
             return list(torch.compiler.disable(self.run_flat)(inputs, out))
         given, programs = out or {}, self._programs.taking(inputs)
-        with torch.no_grad(), torch._C._DisableAutocast():  # kernels suit their operands' types
+        # Kernels suit their operands' types, so autocast must not change those.
+        with needing_torch(), torch.no_grad(), without_autocast():
             result = programs.suiting(inputs).run(list(inputs), given)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):

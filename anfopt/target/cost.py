@@ -10,6 +10,9 @@ import torch
 
 from ..ir import AbstractTensor, CNode
 from ..ops import Conv, ConvBase
+from ..support.internals import private
+
+_HALF_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 @functools.cache
@@ -17,10 +20,9 @@ def has_convolution_kernels(dtype: torch.dtype) -> bool:
     """Whether oneDNN convolves this type on this CPU. If not, torch unfolds it into columns."""
     if not torch.backends.mkldnn.is_available():
         return False
-    if dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    if name := _HALF_TYPES.get(dtype):  # if torch does not tell, plan for the costlier case
+        is_supported = private(f"torch:ops.mkldnn._is_mkldnn_{name}_supported")
+        return is_supported is not None and bool(is_supported())
     return dtype == torch.float32
 
 

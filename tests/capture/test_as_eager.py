@@ -3,7 +3,6 @@
 import copy
 import types
 
-import monai
 import pytest
 import torch
 import torch.nn.functional as F
@@ -233,7 +232,10 @@ def test_a_tensor_subclass_keeps_its_type_and_metadata(compiled, planned):
     close(y.as_subclass(torch.Tensor), model(x.as_subclass(torch.Tensor)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "interface"), reason="MONAI needs TorchScript")
 def test_a_subclass_that_dynamo_cannot_follow_is_still_one_plan(planned):
+    import monai
+
     model = Model(lambda self, x: {"mask": self.b(self.a(x).relu())})
     fast = anfopt.compile(model, max_memory="1MiB")
     for spacing in (2.0, 3.0):

@@ -110,6 +110,8 @@ def test_an_empty_batch_and_a_tracer_get_the_dynamic_graph():
     layer, free = nn.Conv2d(2, 3, 3).requires_grad_(False), ({0: torch.export.Dim("n")},)
     module = anfopt.to_module(anfopt.from_torch(layer, (torch.randn(2, 2, 5, 5),), None, free))
     assert module(torch.zeros(0, 2, 5, 5)).shape == (0, 3, 3, 3)
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings(action="ignore"):
         traced = torch.jit.trace(lambda x: module.run_flat([x])[0], torch.randn(2, 2, 5, 5))
     x = torch.randn(4, 2, 5, 5)

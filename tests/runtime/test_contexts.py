@@ -37,11 +37,12 @@ def tuned(split, size=24):
 
 
 WRAPPERS = {
-    "trace": torch.jit.trace,
     "export": lambda module, x: torch.export.export(module, (x,)).module(),
     "compile": lambda module, x: torch.compile(module, backend="eager"),
     "autocast": lambda module, x: torch.autocast("cpu")(module),
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+    WRAPPERS["trace"] = torch.jit.trace
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -51,6 +52,7 @@ def test_a_wrapped_module_gives_the_same_answer(name, split):
     assert relative_error(WRAPPERS[name](module, x)(other), model(other)) < 1e-5
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_makes_a_large_result_afresh_on_each_call():
     model, module, x, other = tuned(split=True, size=256)
     traced = torch.jit.trace(module, x, check_trace=False)

@@ -58,7 +58,7 @@ def _readable_precision() -> Iterator[None]:
 
 def _is_precision_readable() -> bool:
     try:
-        torch._C._get_cudnn_allow_tf32()
+        _ = torch.backends.cudnn.allow_tf32
     except RuntimeError:
         return False
     return True

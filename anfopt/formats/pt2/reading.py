@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from ...ir import FuncGraph, verify
 from ...signature.model import Signature
 from ...signature.structure import Tree
+from ...support.internals import needing_torch
 from . import embedded
 from .archive import opened
 from .decode import decode
@@ -36,6 +37,7 @@ def read(path: Path, trust: bool = False) -> FuncGraph:
         return _imported(program, inputs, outputs, call.get("forward_arg_names"))
 
 
+@needing_torch()
 def from_torch(
     module: torch.nn.Module,
     example_inputs: Sequence[Any] | torch.Tensor,

@@ -16,6 +16,7 @@ import torch
 from ...ir import AnfNode, CNode
 from ...ops import Conv, ConvBase, Pointwise
 from ...ops.window import padded
+from ...support.internals import private
 from ...target.cost import has_convolution_kernels
 from ..kernels import pad
 from ..weights import Weights
@@ -31,6 +32,7 @@ Packed = Callable[[Hashable, Callable[..., Any]], Any]
 LONGEST_ROW = 2048
 """oneDNN caches tables for each shape that grow with the row: gigabytes, for minutes of audio."""
 
+_NEEDED = "_reorder_convolution_weight", "_convolution_pointwise"
 _NONE: Activation = ("none", [], "")
 _PLAIN = {"sigmoid": "sigmoid", "tanh": "tanh", "silu": "swish", "hardswish": "hardswish"}
 """ReLU and the other clamps are not fused, since oneDNN's turn a NaN into one of their bounds."""
@@ -45,6 +47,8 @@ class Epilogue(NamedTuple):
 
 
 def supports(node: CNode) -> bool:
+    if not all(private(f"torch:ops.mkldnn.{name}") for name in _NEEDED):
+        return False  # torch's public convolution runs instead
     fixed = node.args[0].tensor.numel and node.tensor.numel
     return bool(fixed) and subpixel.suits(node) and has_convolution_kernels(node.tensor.dtype)
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._triton import has_triton
 
 from ...analysis.norms import NormKernel, channel_axes, moments_piece, norm_kernels
 from ...ir import CNode
 from ...ops import GroupNorm, MergeMoments, Moments, NormTerms
 from ...ops.statistics import accumulator
+from ...support.internals import private
 from ..buffers import memory_order
 from ..device import Device, Kernel, Scope
 from . import normcode
@@ -45,7 +45,8 @@ def with_norm_kernels(
 @functools.cache
 def can_launch(place: torch.device) -> bool:
     """Whether torch came with a Triton for this GPU, and it can build its launchers."""
-    if not has_triton() or torch.cuda.get_device_capability(place) < (8, 0):
+    has_triton = private("torch.utils._triton:has_triton")
+    if not (has_triton and has_triton()) or torch.cuda.get_device_capability(place) < (8, 0):
         return False
     try:
         importlib.import_module("triton").runtime.driver.active.get_current_target()
