@@ -13,7 +13,6 @@ from ..errors import BudgetError, InputError
 from ..support.suggest import did_you_mean
 from .captured import Job
 from .dynamo import allow_one_more_capture, capture, skipped_caller
-from .gradients import require_no_gradient
 from .ledger import BREAKS, Ledger
 from .plans import Plans
 from .settings import Settings
@@ -42,7 +41,6 @@ def backend(
 
     def run(*args: Any) -> Any:
         inputs = captured.inputs(args)
-        require_no_gradient(inputs)
         if plans.settings.max_memory and (name := skipped_caller()):
             raise BudgetError(
                 f"torch.compile runs {name} in plain torch, where a backend cannot hold a budget: "

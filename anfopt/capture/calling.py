@@ -17,7 +17,6 @@ from .captured import Job
 from .conditions import Unsuited
 from .dynamo import capture, guard_on
 from .entry import Entry, Function, call
-from .gradients import require_no_gradient
 from .ledger import Ledger, unmetered
 from .plans import Plans
 from .settings import Settings
@@ -50,8 +49,6 @@ class Caller:
             return call(self.module, function, args, kwargs)
         leaves = pytree.tree_leaves((args, kwargs))
         outer = _job.get(None)
-        if outer is None:
-            require_no_gradient(leaves)
         ledger = Ledger(
             self.plans.settings.call_budget, self.module, outer.ledger if outer else None
         )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 import torch
@@ -15,7 +17,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._pytree import tree_map_only
 
-from ..errors import BudgetError, InputError, ModelError
+from ..errors import BudgetError, ModelError
 from ..ir import FuncGraph, Parameter, Weight
 from ..ops.tracers import is_traced
 from ..pipeline.arguments import default_device
@@ -25,16 +27,18 @@ from ..support.collector import uncollected
 from ..support.frames import roomy
 from ..support.progress import doing
 from .conditions import Conditions, Unsuited
-from .gradients import bar_backward
+from .gradients import Saved, attached, bar_backward
 from .ledger import BREAKS, Ledger, tends_weights, unmetered
 from .plans import PLANNING, Plans
-from .tracing import SYMBOLIC, Trace, name_of, without_autocast
+from .recording import TrainingTrace
+from .tracing import SYMBOLIC, Trace, name_of, requires_grad, without_autocast
+from .training import Training, leave_to_torch
 from .views import View, overlap
 
 _MOST_TRACES = 64
 
-_Traced = tuple[Trace | None, dict[int, str]]
-"""A trace, unless torch could make none, and the names of the arguments that are its weights."""
+_Traced = tuple[Trace | ModelError, dict[int, str]]
+"""A trace, or why torch could make none, and the names of the arguments that are its weights."""
 
 
 @attrs.frozen
@@ -52,10 +56,21 @@ class Job:
     unsuited: set[Captured] = attrs.Factory(set)
 
 
+class _Call(NamedTuple):
+    """Of one graph. `given` has all its arguments, and `home` is where it computes in torch."""
+
+    job: Job
+    given: Mapping[fx.Node, Any]
+    tensors: Sequence[torch.Tensor]
+    numbers: Mapping[fx.Node, Any]
+    home: torch.device
+
+
 class Captured:
     """Dynamo passes weights and sizes as arguments, and may use one graph for several modules.
 
-    `weights` names the arguments that a module holds. `refusal` says why the graph may not run.
+    `weights` names the arguments that a module holds. If it `is_training`, a call keeps what its
+    backward pass will need. Otherwise it is inference, and leaves all that to a pass that comes.
     A graph with `conditions` was captured for all sizes that meet them.
     """
 
@@ -64,10 +79,10 @@ class Captured:
         graph: fx.GraphModule,
         examples: Mapping[fx.Node, Any],
         weights: Mapping[fx.Node, str],
-        refusal: str | None,
+        is_training: bool,
         conditions: Conditions | None,
     ) -> None:
-        self._graph, self._weights, self._refusal = graph, weights, refusal
+        self._graph, self._weights, self._is_training = graph, weights, is_training
         self._conditions, self.is_unsized = conditions, conditions is not None
         self._arguments: list[fx.Node] = list(examples)
         self._outputs: Sequence[Any] = graph.graph.output_node().args[0]  # type: ignore[assignment]
@@ -90,8 +105,6 @@ class Captured:
 
     def run(self, job: Job, args: Sequence[Any]) -> Any:
         if not self._only_weights:
-            if self._refusal:
-                raise InputError(self._refusal)
             with unmetered(), torch._C.DisableTorchFunction():
                 given = dict(zip(self._arguments, args, strict=True))
                 if (outputs := self._planned(job, given)) is not None:
@@ -109,35 +122,115 @@ class Captured:
         numbers = _evaluated(self._numbers, given)
         weights = (given[node] for node in self._weights)
         home = next((x.device for x in (*weights, *tensors)), torch.get_default_device())
-        trace, fixed = self._trace(job, given, numbers, home)
-        if trace is None or overlap(tensors, trace.function.written):
+        call = _Call(job, given, tensors, numbers, home)
+        if self._is_training:
+            return self._trained(call)
+        trace, fixed = self._trace(call)
+        if isinstance(trace, ModelError):
+            warnings.warn(f"anfopt leaves a graph to plain torch: {trace}", stacklevel=1)
             return None
+        if overlap(tensors, trace.function.written):
+            return None
+        bases = self._differentiable(trace)
+        if bases and any(self._tensors[i] not in self._weights for i in trace.function.written):
+            with contextlib.suppress(BudgetError):  # only now can that input be copied
+                return self._trained(call)
+        return self._inferred(call, trace, fixed, bases)
+
+    def _inferred(
+        self, call: _Call, trace: Trace, fixed: Mapping[int, str], bases: Collection[int]
+    ) -> list[Any]:
+        job, tensors, count = call.job, call.tensors, len(call.tensors)
+        if wanted := [base - count for base in bases if base >= count]:
+            state = [i for i in trace.function.written if self._tensors[i] in self._weights]
+            saved, training = self._training(call, trace, state)
         inputs = [x for place, x in enumerate(tensors) if place not in fixed]
         with without_autocast():
-            module = self._module(job, trace, tensors, fixed, home)
+            module = self._module(job, trace, tensors, fixed, call.home)
             # Autograd must not take a result for a view of the runtime's buffer.
             results = tree_map_only(torch.Tensor, torch.Tensor.detach, module.run_flat(inputs))
         job.ledger.add(results)
-        return self._finished(trace, [*tensors, *results], numbers)
+        if wanted:
+            results = attached(results, wanted, tensors, saved, training.backward)
+        for place in trace.function.written.intersection(bases):
+            if not tensors[place].is_leaf or not tensors[place].requires_grad:
+                bar_backward(tensors[place])
+        return self._finished(trace, [*tensors, *results], call.numbers)
 
-    def _trace(
-        self,
-        job: Job,
-        given: Mapping[fx.Node, Any],
-        numbers: Mapping[fx.Node, Any],
-        home: torch.device,
-    ) -> _Traced:
+    def _trained(self, call: _Call) -> list[Any] | None:
+        tensors, count = call.tensors, len(call.tensors)
+        trace, _ = self._trace(call, torch.is_grad_enabled())
+        if isinstance(trace, ModelError):
+            leave_to_torch(trace, call.job.plans)
+            return None
+        assert isinstance(trace, TrainingTrace)
+        changed = {*trace.function.written, *trace.updated}
+        if overlap(tensors, changed):
+            return None
+        saved, training = self._training(call, trace, changed)
+        bases = self._differentiable(trace)
+        # Later graphs of the call need the budget too, so only the last one keeps a tape.
+        taped = saved.trained if bases and not self.ends_at_break else frozenset()
+        try:
+            with without_autocast(), torch.no_grad():
+                results = training.forward(trace, taped)
+        except ModelError as error:
+            leave_to_torch(error, call.job.plans)
+            return None
+        call.job.ledger.add([*results, *training.held()])
+        written = sorted(trace.function.written)
+        writes = [*enumerate(written, len(results) - len(written))]
+        writes += ((index, place) for place, index in trace.updated.items())
+        wanted = {base - count for base in bases if base >= count}
+        wanted |= {index for index, place in writes if requires_grad(self._tensors[place])}
+        if wanted:
+            results = attached(results, wanted, tensors, saved, training.backward)
+        for index, place in writes:
+            tensors[place].copy_(results[index])
+        return self._finished(trace, [*tensors, *results], call.numbers)
+
+    def _training(
+        self, call: _Call, trace: Trace, changed: Collection[int]
+    ) -> tuple[Saved, Training]:
+        """What a backward pass needs, with the modes of torch as they are now."""
+        nodes, kind = self._tensors, call.home.type
+        weights = {i: self._weights[node] for i, node in enumerate(nodes) if node in self._weights}
+        names = {i: repr(weights[i]) if i in weights else "an input" for i in trace.function.read}
+        saved = Saved(call.tensors, changed, names)
+        with_gradients = torch.is_grad_enabled()
+        casts = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+        def traced() -> Any:
+            call.job.suited.add(self)
+            with torch.autocast(*casts):
+                return self._trace(call, with_gradients)[0]
+
+        def plainly(tensors: Sequence[torch.Tensor]) -> Any:
+            given = {**call.given, **dict(zip(nodes, tensors, strict=True))}
+            with torch.autocast(*casts), torch.set_grad_enabled(with_gradients):
+                return self._graph(*given.values())
+
+        job = call.job
+        return saved, Training(job.plans, job.ledger, saved, weights, call.home, traced, plainly)
+
+    def _trace(self, call: _Call, with_gradients: bool | None = None) -> _Traced:
+        """For inference; or for training, given the grad mode that the graph starts in."""
+        job, given, _, numbers, home = call
+        kind: Callable[..., Trace] = Trace
+        if with_gradients is not None:
+            kind = functools.partial(TrainingTrace, with_gradients=with_gradients)
         key = (
             *((given[node].shape, given[node].stride()) for node in self._resizable),
             repr([numbers[node] for node in self._deciding]),
             torch.is_autocast_enabled(home.type) and torch.get_autocast_dtype(home.type),
+            with_gradients,
         )
         is_known = self in job.suited or not self._conditions
         found = (traces := self._traces).get(key)
         if key not in traces or (is_known and not found):
             with PLANNING, uncollected(), doing("Capturing the model"):
                 if not (found := self._traces.get(key)):
-                    found = self._new_trace(given, numbers, home, is_known)
+                    found = self._new_trace(kind, call, is_known)
                     kept = list(self._traces.items())[1 - _MOST_TRACES :]
                     self._traces = dict(kept) | {key: found}
         if not found:
@@ -145,26 +238,16 @@ class Captured:
         return found
 
     @roomy
-    def _new_trace(
-        self,
-        given: Mapping[fx.Node, Any],
-        numbers: Mapping[fx.Node, Any],
-        home: torch.device,
-        is_known: bool,
-    ) -> _Traced | None:
+    def _new_trace(self, kind: Callable[..., Trace], call: _Call, is_known: bool) -> _Traced | None:
         """None if the graph may not suit these sizes, unless it `is_known` to."""
-        examples = {node: given[node] for node in self._tensors}
+        examples = dict(zip(self._tensors, call.tensors, strict=True))
+        conditions = None if is_known else self._conditions
         try:
-            trace = Trace(
-                self._graph, examples, numbers, home, None if is_known else self._conditions
-            )
+            trace = kind(self._graph, examples, call.numbers, call.home, conditions)
         except Unsuited:
             return None
         except ModelError as error:
-            if not is_known:
-                return None
-            warnings.warn(f"anfopt leaves a graph to plain torch: {error}", stacklevel=1)
-            return None, {}
+            return (ModelError(str(error)), {}) if is_known else None  # without its frames
         return trace, self._fixed(trace, list(examples.values()))
 
     def _unsuited(self, job: Job) -> Unsuited:
@@ -214,21 +297,20 @@ class Captured:
                 error.node,
             ) from None
 
+    def _differentiable(self, trace: Trace) -> set[int]:
+        """The places, among arguments and results, of what is left requiring a gradient."""
+        ends = [*zip(self._outputs, trace.outputs, strict=True)]
+        ends += [(self._tensors[place], place) for place in trace.function.written]
+        return {
+            end.base if isinstance(end, View) else end
+            for node, end in ends
+            if isinstance(end, View | int) and requires_grad(node)
+        }
+
     def _finished(
         self, trace: Trace, tensors: Sequence[torch.Tensor], numbers: Mapping[fx.Node, Any]
     ) -> list[Any]:
-        """The outputs, and the graph's effects on autograd and on `.data`."""
-        count = len(self._tensors)
-        ends = [*zip(self._outputs, trace.outputs, strict=True)]
-        ends += [(self._tensors[place], place) for place in trace.function.written]
-        bases = {
-            end.base if isinstance(end, View) else end
-            for node, end in ends
-            if isinstance(end, View | int) and _requires_grad(node)
-        }
-        for base in bases:
-            if base >= count or not tensors[base].requires_grad:
-                bar_backward(tensors[base])
+        """The outputs, and the graph's effects on grad mode and on `.data`."""
         outputs = [
             numbers[node] if node in numbers else _output(node, end, tensors)
             for node, end in zip(self._outputs, trace.outputs, strict=True)
@@ -245,13 +327,9 @@ def _output(node: fx.Node | None, end: Any, tensors: Sequence[torch.Tensor]) -> 
     if isinstance(end, list):
         return end[0]
     value = end.of(tensors) if isinstance(end, View) else tensors[end]
-    if isinstance(value, torch.Tensor) and node and not _requires_grad(node):
+    if isinstance(value, torch.Tensor) and node and not requires_grad(node):
         return value.detach() if value.requires_grad else value
     return value
-
-
-def _requires_grad(node: fx.Node) -> bool:
-    return bool(getattr(node.meta["example_value"], "requires_grad", False))
 
 
 def _bytes_of(node: fx.Node) -> int:

@@ -20,6 +20,7 @@ from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._guards import CompileContext, Guard, Source
 
 from .captured import Captured
+from .layers import WITH_MODES
 from .tracing import module_path
 from .unsized import take_conditions
 
@@ -35,7 +36,7 @@ def capture(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Captured:
         if isinstance(variable, UserDefinedObjectVariable) and variable.source
     }
     modules = {source: value for source, value in objects.items() if isinstance(value, nn.Module)}
-    refusal = _refusal(modules, {guard.originating_source for guard in tracer.guards})
+    is_training = _is_training(modules, {guard.originating_source for guard in tracer.guards})
     for source in modules:
         install_guard(AttrSource(source, "training").make_guard(GuardBuilder.CONSTANT_MATCH))
     for guard in list(tracer.guards):
@@ -46,7 +47,7 @@ def capture(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Captured:
         guard_on(_code_is_unchanged(map(type, objects.values())), reason)
     conditions = take_conditions(tracer, graph, example_inputs)
     examples = dict(zip(graph.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
-    return Captured(graph, examples, _weights(examples, modules), refusal, conditions)
+    return Captured(graph, examples, _weights(examples, modules), is_training, conditions)
 
 
 def guard_on(holds: Callable[[], bool], reason: str) -> None:
@@ -99,20 +100,18 @@ def _weights(examples: Mapping[fx.Node, Any], modules: Mapping[Source, Any]) -> 
     }
 
 
-def _refusal(modules: Mapping[Source, Any], read: Collection[Source]) -> str | None:
-    """A model in training mode is refused, and so is a layer whose code asks for its mode.
+def _is_training(modules: Mapping[Source, Any], read: Collection[Source]) -> bool:
+    """Whether the model is in training mode, or a layer whose code asks for its mode.
 
     Any other layer computes the same in both modes. A module from an export has no mode.
     """
     inner = {id(child) for module in modules.values() for child in module.children()}
     for source, module in modules.items():
         is_model = id(module) not in inner and next(module.parameters(), None) is not None
-        matters = is_model or AttrSource(source, "training") in read
-        if module.training and matters and not isinstance(module, fx.GraphModule):
-            path = module_path(source.name)
-            subject = f"layer {path!r}" if path else type(module).__name__
-            return f"anfopt is for inference, but {subject} is training: call .eval()"
-    return None
+        asks = isinstance(module, WITH_MODES) or AttrSource(source, "training") in read
+        if module.training and (is_model or asks) and not isinstance(module, fx.GraphModule):
+            return True
+    return False
 
 
 def skipped_caller() -> str | None:

@@ -1,13 +1,94 @@
-"""anfopt computes no gradients, and never drops one silently."""
+"""A planned call as one node of autograd's graph."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 
 from ..errors import InputError
+
+Gradients: TypeAlias = Sequence[torch.Tensor | None]
+
+Backward: TypeAlias = Callable[[Gradients], Gradients]
+"""From the gradients of a graph's results, those of its arguments."""
+
+
+class GradientError(InputError, RuntimeError):
+    """A backward pass is refused. Where eager torch refuses one, that is a RuntimeError."""
+
+
+class Saved:
+    """The arguments of a call, as a backward pass is to find them.
+
+    Those at the places `changed` are copied, since the call itself writes to them. `names` has
+    what to call the others, if someone else does.
+    """
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], changed: Collection[int], names: Mapping[int, str]
+    ) -> None:
+        self.values = [
+            x.detach().clone() if i in changed else x.detach() for i, x in enumerate(tensors)
+        ]
+        self.trained = frozenset(i for i, x in enumerate(tensors) if x.requires_grad)
+        watched = ((name, self.values[place]) for place, name in names.items())
+        self._versions = [(name, x, x._version) for name, x in watched if not x.is_inference()]
+
+    def require_unchanged(self) -> None:
+        for name, tensor, version in self._versions:
+            if tensor._version != version:
+                raise GradientError(
+                    f"{name} was modified by an inplace operation between the forward and the "
+                    "backward pass, which computes from it again: change it after backward, or "
+                    "pass a copy"
+                )
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, saved: Saved, backward: Backward, results: dict[int, Any], *trained: Any
+    ) -> tuple[torch.Tensor, ...]:
+        context.set_materialize_grads(False)
+        context.saved, context.go_back, context.places = saved, backward, list(results)
+        return tuple(results.values())
+
+    @staticmethod
+    def backward(context: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        saved, backward = context.saved, context.go_back
+        if torch.is_grad_enabled():
+            raise GradientError(
+                "anfopt cannot take a second derivative, which create_graph=True asks for: "
+                "call the original module for that term"
+            )
+        if saved is None:
+            raise GradientError(
+                "trying to backward through the graph a second time, after its tensors have been "
+                "freed: give the first backward pass retain_graph=True"
+            )
+        saved.require_unchanged()
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            context.saved = context.go_back = None
+        by_place = dict(zip(context.places, given, strict=True))
+        found = backward([by_place.get(place) for place in range(max(by_place) + 1)])
+        return None, None, None, *(found[place] for place in sorted(saved.trained))
+
+
+def attached(
+    results: Sequence[Any],
+    wanted: Collection[int],
+    tensors: Sequence[torch.Tensor],
+    saved: Saved,
+    backward: Backward,
+) -> list[Any]:
+    """`results`, of which those at the places `wanted` now lead back to `tensors`."""
+    chosen = {place: results[place] for place in sorted(wanted)}
+    with torch.enable_grad():
+        made = _Call.apply(saved, backward, chosen, *(tensors[i] for i in sorted(saved.trained)))
+    chosen = dict(zip(chosen, made, strict=True))
+    return [chosen.get(place, result) for place, result in enumerate(results)]
 
 
 class _NoGradient(torch.autograd.Function):
@@ -18,9 +99,9 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise InputError(
-            "a backward pass reached an output of anfopt, which computes no gradients: "
-            "call the model under torch.no_grad(), or detach its output"
+        raise GradientError(
+            "a backward pass reached an input that the model changed in place, and the budget "
+            "had no room for a copy of it"
         )
 
 
@@ -28,22 +109,3 @@ def bar_backward(result: torch.Tensor) -> None:
     """Make `result` require a gradient, as it does in eager torch, and raise if it gets one."""
     with torch.enable_grad():
         _NoGradient.apply(result, torch.empty(0, device="cpu", requires_grad=True))
-
-
-def require_no_gradient(inputs: Iterable[object]) -> None:
-    """An input that comes only from anfopt's own outputs needs none: backward raises at those."""
-    if not torch.is_grad_enabled():
-        return
-    tensors = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
-    stack: list[Any] = [x.grad_fn for x in tensors]
-    seen = set()
-    while stack:
-        step = stack.pop()
-        if step is None or hasattr(step, "variable"):  # a leaf, which would get a gradient
-            raise InputError(
-                "anfopt computes no gradients, but an input requires them: "
-                "call the model under torch.no_grad(), or detach the input"
-            )
-        if step not in seen and not isinstance(step, _NoGradient._backward_cls):
-            seen.add(step)
-            stack += (earlier for earlier, _ in step.next_functions if earlier is not None)

@@ -30,6 +30,9 @@ _NAMES = """
 """
 _STANDARD = {getattr(nn, name.format(n=n)) for name in _NAMES.split() for n in (1, 2, 3)}
 
+WITH_MODES = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd
+"""Those of them that compute something else in training mode."""
+
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 _HOLDERS = ("_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -83,7 +86,6 @@ def _is_untouched(layer: Any, tx: Any) -> bool:
     parts = (module, members, *(members[name] for name in (*_HOLDERS, *_HOOKS)), *_global_hooks())
     return bool(
         layer.source
-        and not module.training
         and not any(members[name] for name in _HOOKS)
         and not getattr(module, "return_indices", False)
         and all(_is_constant(x) or name == _PADDING for name, x in _settings(module).items())
@@ -107,7 +109,7 @@ def _held(module: nn.Module) -> dict[tuple[str, str], torch.Tensor | None]:
     return {
         (holder, name): members[holder][name]
         for holder in _HOLDERS
-        for name in _WEIGHTS
+        for name in (*_WEIGHTS, *["num_batches_tracked"] * module.training)
         if name in members[holder]
     }
 
@@ -148,7 +150,22 @@ def _function(
     def function(x: torch.Tensor, *weights: torch.Tensor | None) -> Any:
         layer = object.__new__(kind)
         vars(layer).update(settings, **dict(zip(names, weights, strict=True)))
+        is_counting = isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
+        if is_counting and layer.momentum is None and layer.track_running_stats:
+            return _with_cumulative_average(layer, x)
         return layer.forward(x)
 
     function.__name__ = function.__qualname__ = kind.__name__.lower()
     return function
+
+
+def _with_cumulative_average(norm: Any, x: torch.Tensor) -> torch.Tensor:
+    """Torch reads the count of batches as a Python number, which would break the graph."""
+    norm._check_input_dim(x)
+    running = norm.running_mean, norm.running_var
+    own = [torch.zeros_like(each) for each in running]
+    y = nn.functional.batch_norm(x, own[0], own[1], norm.weight, norm.bias, True, 1.0, norm.eps)
+    count = norm.num_batches_tracked.add_(1)
+    for old, new in zip(running, own, strict=True):
+        old.lerp_(new, count.to(old.dtype).reciprocal())
+    return y

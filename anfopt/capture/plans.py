@@ -19,14 +19,17 @@ from ..pipeline.budgets import automatic_budget
 from ..pipeline.modules import tuned_module
 from ..pipeline.sized import Planned, Searches, Sized
 from ..runtime import TunedModule
+from ..runtime.training import Step
 from ..runtime.weights import Store
 from ..support.collector import uncollected
 from ..support.frames import roomy
 from ..support.progress import doing
+from ..support.recent import Recent
 from ..support.sizes import AUTO
 from ..tune.tuner import tuned
 from .settings import Settings
 from .stamps import Stamp
+from .tracing import without_autocast
 
 PLANNING = compile_lock
 """Dynamo and torch.export both change the state of the whole process, so they take turns."""
@@ -35,6 +38,9 @@ if hasattr(os, "register_at_fork"):  # a child must inherit neither that state n
     os.register_at_fork(
         before=PLANNING.acquire, after_in_parent=PLANNING.release, after_in_child=PLANNING.release
     )
+
+_STEPS_IN_A_CALL = 8
+"""A graph may need two plans to train, and a call several graphs. They hold no tensors."""
 
 Source = Callable[[Sequence[Weight]], FuncGraph]
 """Makes the graph to plan, around these weights."""
@@ -144,6 +150,23 @@ class Plans:
         self.settings = settings
         self._uses: dict[Hashable, _Use] = {}
         self._searched = weakref.WeakKeyDictionary[object, Searches]()
+        self._steps = Recent[Step](_STEPS_IN_A_CALL * settings.max_plans)
+
+    def step(self, key: Hashable, make: Callable[[], Step]) -> Step:
+        """The training step of `key`. It reads the weights as they are, so no change matters."""
+
+        def planned() -> Step:
+            with (
+                PLANNING,
+                uncollected(),
+                doing("Planning"),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                without_autocast(),
+            ):
+                return make()
+
+        return self._steps.get(key, planned)
 
     def module(
         self,

@@ -63,13 +63,16 @@ class Trace:
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=home)
                 for x in examples
             ]
-        function = _Replay(_with_casts(self._run, stand_ins)).run if with_casts else self._run
+        function = Replay(_with_casts(self._run, stand_ins)).run if with_casts else self._run
         with without_autocast():
             return exported(function, stand_ins)
 
+    def _replay(self, check: Callable[[fx.Node, Any], None] | None) -> Replay:
+        return Replay(self._graph, check)
+
     def _run(self, *args: torch.Tensor) -> tuple[torch.Tensor, ...]:
         check = self._conditions.checker() if self._conditions else None
-        replay = _Replay(self._graph, check)
+        replay = self._replay(check)
         given = {**self._numbers, **dict(zip(self._places, args, strict=True))}
         if check:
             for node in self._places:
@@ -88,7 +91,7 @@ class Trace:
         return tuple(results.dense)
 
 
-class _Replay(fx.Interpreter):
+class Replay(fx.Interpreter):
     """Runs a graph so that an export can follow it, with the module that each call is in."""
 
     def __init__(
@@ -101,20 +104,23 @@ class _Replay(fx.Interpreter):
         self.autocasts = _Autocasts()
 
     def run_node(self, node: fx.Node) -> Any:
-        value = self._value(node)
+        value = self.value(node)
         if self._check:
             self._check(node, value)
         return value
 
-    def _value(self, node: fx.Node) -> Any:
+    def within(self, body: fx.GraphModule) -> Replay:
+        return Replay(body)
+
+    def value(self, node: fx.Node) -> Any:
         name = name_of(node)
         if name in (*_GRAD_MODE, "_lower_version_count_by_1"):
             return None
         if name == "_get_data_attr":
             return self.env[node.all_input_nodes[0]].detach()
-        if name == "tag_activation_checkpoint":  # it matters only to a backward pass
+        if name == "tag_activation_checkpoint":  # the plan chooses what to compute again
             body, *args = self.fetch_args_kwargs_from_env(node)[0]
-            return _Replay(body).run(*args)
+            return self.within(body).run(*args)
         if name in _DATA_ASSIGNMENTS and len(node.all_input_nodes) == 2:
             target, value = node.all_input_nodes
             self.env[target] = self.env[value]
@@ -145,6 +151,10 @@ class _Autocasts(list[torch.autocast]):
 def name_of(node: fx.Node) -> str:
     """Of the function or method that a node calls."""
     return node.target if node.op == "call_method" else getattr(node.target, "__name__", "")  # type: ignore[return-value]
+
+
+def requires_grad(node: fx.Node) -> bool:
+    return bool(getattr(node.meta.get("example_value"), "requires_grad", False))
 
 
 def module_path(source: str) -> str:

@@ -12,6 +12,7 @@ from ..analysis.storage import Storage
 from ..errors import DeviceError
 from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from ..ops import composite
+from ..ops.training import DropoutMask
 from . import kernels
 from .weights import Weights
 
@@ -139,6 +140,18 @@ class Device:
 
     def rejoin(self, devices: Iterable[Device]) -> None:
         """After a run on all these: what is issued next comes after their reads from this one."""
+
+    def generator(self) -> torch.Generator:
+        """The one that torch's random operators draw from."""
+        return torch.default_generator
+
+    def dropout_mask(self, op: DropoutMask) -> torch.Tensor:
+        """The CPU draws the same for any type."""
+        mask = torch.empty_strided(op.like.sizes, op.strides, dtype=torch.bool, device=self.place)
+        return mask.bernoulli_(1 - op.p)
+
+    def reserve(self, nbytes: int) -> None:
+        """Before a training step that is predicted to take so much."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)

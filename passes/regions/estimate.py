@@ -194,12 +194,12 @@ class SweepEstimate:
         """With `keep`, the innermost axis passes halo rows on; the others make bands."""
         if not tile:
             return self._whole()
-        cut, along = self._cut(tile, keep), self.along(nesting(tile)[-1])
+        cut, along = self.cut(tile, keep), self.along(nesting(tile)[-1])
         # A second band would read the rows that the first has overwritten.
         consumes = keep and len(tile) == 1 and self.target.is_tuned
         return Option(
             tile,
-            self._seconds(tile, cut),
+            self.seconds(tile, cut),
             self._memory(tile, cut) + self.cost.footprint(along.whole),
             self.elements * cut.width * cut.tallest,
             along.consumed if consumes else frozenset(),
@@ -212,7 +212,7 @@ class SweepEstimate:
         memory = self.cost.footprint(self.live, max(self.sizes)) - self.target.stored(self.results)
         return Option({}, seconds, max(0, memory), self.elements)
 
-    def _cut(self, tile: Tile, keep: bool) -> Cut:
+    def cut(self, tile: Tile, keep: bool) -> Cut:
         labels = nesting(tile)
         parts = {label: min(1, tile[label] / self.sweep.extent(label)) for label in labels}
         steps = math.prod(math.ceil(1 / part) for part in parts.values())
@@ -229,7 +229,7 @@ class SweepEstimate:
             tallest = min(1, height + along.lag)
         return Cut(steps, work, width, height, tallest, along.kept, along.halos)
 
-    def _seconds(self, tile: Tile, cut: Cut) -> float:
+    def seconds(self, tile: Tile, cut: Cut) -> float:
         cost, arithmetic, piece = self.cost, self.arithmetic, cut.width * cut.height
         for label, size in tile.items():  # thin strips leave Winograd's tiles part empty
             for extent, seconds in self.along(label).tiled.items():

@@ -135,8 +135,8 @@ class _Estimate(SweepEstimate):
         super().__init__(sweep, estimator)
         self.unfixed = job.open_labels(sweep, dict.fromkeys(sweep.labels, 1))
 
-    def _cut(self, tile: Tile, keep: bool) -> Cut:
-        cut = super()._cut(tile, keep)
+    def cut(self, tile: Tile, keep: bool) -> Cut:
+        cut = super().cut(tile, keep)
         *bands, label = nesting(tile)
         for band in self.unfixed.intersection(bands if keep else tile):
             part = tile[band] / self.sweep.extent(band) + self.along(band).widest

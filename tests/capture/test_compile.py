@@ -70,8 +70,6 @@ def test_it_stands_in_for_the_original(net):
     assert fast.config is net.config and fast.stem is net.stem and not hasattr(fast, "absent")
     assert next(fast.parameters()) is next(net.parameters())
     assert outer.train() and net.training and fast.training
-    with pytest.raises(InputError, match=r"Net is training: call \.eval"):
-        fast(image())
     twin = copy.deepcopy(outer.eval())
     assert twin[0].stem is not net.stem
     with torch.inference_mode():

@@ -5,8 +5,6 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
-from anfopt.errors import InputError
-
 
 @pytest.fixture
 def body():
@@ -17,31 +15,17 @@ def image():
     return torch.randn(1, 3, 8, 8)
 
 
-def test_training_mode_is_an_error_whenever_it_is_set(compiled, body):
-    fast = compiled(body)
-    fast(image())
-    body[1].train()
-    with pytest.raises(InputError, match=r"layer '1' is training: call \.eval"):
-        fast(image())
-    with torch.no_grad(), pytest.raises(InputError, match="Sequential is training"):
-        compiled(body.train())(image())
+def gradients(model, body, x):
+    torch.manual_seed(1)
+    y = model(model(x).clamp_(0, 1) * 2)
+    return y, torch.autograd.grad(y.square().sum(), [x, *body.parameters()])
 
 
-def test_an_input_that_needs_a_gradient_is_an_error(compiled, body):
-    fast = compiled(body)
-    for x in (image().requires_grad_(), nn.Parameter(image()), body(image())):
-        with pytest.raises(InputError, match="an input requires them"):
-            fast(x)
-        with torch.no_grad():
-            torch.testing.assert_close(fast(x), body(x))
-
-
-def test_inference_without_no_grad_works_until_a_backward_pass(compiled, body):
-    fast, head, x = compiled(body), nn.Conv2d(3, 1, 1), image()
-    y = fast(fast(x).clamp_(0, 1) * 2)
-    torch.testing.assert_close(y, body(body(x).clamp_(0, 1) * 2))
-    with pytest.raises(InputError, match="a backward pass reached an output"):
-        head(y).sum().backward()
+def test_gradients_follow_the_mode_whenever_it_is_set(compiled, body):
+    fast, x = compiled(body), image().requires_grad_()
+    for change in (body.eval, body[1].train, body.train, body.eval):
+        change()
+        torch.testing.assert_close(gradients(fast, body, x), gradients(body, body, x))
 
 
 def test_a_frozen_model_can_feed_one_that_trains(compiled, body):

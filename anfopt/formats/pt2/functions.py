@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from ...ir import FuncGraph, FuncGraphManager, Parameter, verify
+from ...ir import AnfNode, CNode, Depend, FuncGraph, FuncGraphManager, MakeTuple, Parameter, verify
 from ...ops import Foreign
+from ...ops.foreign import SNAPSHOT
+from ...ops.training import Detach
 from .decode import NONE, decode
 from .exported import from_exported, functionalized, torch_errors
 from .inplace import needs_functionalizing
@@ -76,6 +78,41 @@ class PureFunction:
         name_origins(graph, module_paths(decoded))
         verify(graph)
         return graph
+
+    def differentiable(self, names: Sequence[str]) -> FuncGraph:
+        """The graph of all arguments, with a Detach where the function detaches. It writes to none:
+        after its results come the new values of those that are `written`, in their order."""
+        decoded = decode(self._program)[0]
+        manager, outputs = FuncGraphManager(decoded), _outputs(decoded)
+        values: dict[AnfNode, AnfNode] = {}
+        for node in decoded.cnodes():
+            name = node.callee.name if isinstance(node.callee, Foreign) else None
+            if name == "copy_.default" and isinstance(target := node.args[0], CNode):
+                values[target.args[0]] = node.args[1]
+        written = (values[decoded.parameters[place]] for place in sorted(self.written))
+        manager.set_edge(decoded.return_node, 1, CNode(MakeTuple(), [*outputs, *written]))
+        for node in decoded.cnodes():
+            name = node.callee.name if isinstance(node.callee, Foreign) else None
+            if name in ("detach.default", "detach_copy.default"):
+                manager.replace(node, node.like(Detach(), node.args))
+            elif name == SNAPSHOT and isinstance(node.args[0], Parameter):
+                manager.replace(node, node.args[0])
+        for parameter, name in zip(decoded.parameters, names, strict=True):
+            parameter.name = name
+        graph = simplify(decoded)
+        name_origins(graph, module_paths(decoded))
+        return graph
+
+
+def _outputs(graph: FuncGraph) -> list[AnfNode]:
+    """Without the effects that they wait for."""
+
+    def bare(node: AnfNode) -> AnfNode:
+        return node.args[0] if isinstance(node, CNode) and node.callee == Depend() else node
+
+    output = bare(graph.output)
+    assert isinstance(output, CNode)
+    return list(map(bare, output.args))
 
 
 def _return_unused_draws(program: Program) -> None:

@@ -40,6 +40,8 @@ def _writes(op: Foreign, node: Json) -> bool:
 
 def _has_twin(op: Foreign, operands: list[str], metas: Json) -> bool:
     name = op.base_name.removesuffix("_")
+    if (op.domain, op.name) == ("aten", "bernoulli_.float"):
+        return True
     dtypes = {metas[operand]["dtype"] for operand in operands}
     return (
         op.domain == "aten"
@@ -55,6 +57,8 @@ def twin(domain: str, name: str) -> str:
     base, dot, overload = name.partition(".")
     if domain != "aten" or not base.endswith("_") or base.endswith("__"):
         return name
+    if name == "bernoulli_.float":
+        return "bernoulli.p"
     if base == "pow_":
         overload = f"Tensor_{overload}"
     return base[:-1] + dot + overload if base != "requires_grad_" else name

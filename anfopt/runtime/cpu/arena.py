@@ -114,6 +114,10 @@ class ArenaWorkspace(Workspace):
         finally:
             _running.arena = before
 
+    def end_step(self) -> None:
+        if self._arena.bound and self._arena.bound.is_passed():
+            self._arena.trim()
+
     def close(self) -> None:
         if not self._outer:
             self._arena.close()

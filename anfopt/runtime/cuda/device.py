@@ -16,6 +16,7 @@ from ...ir import CNode, FuncGraph
 from ...ops import Concat, composite
 from ...ops.statistics import Moments
 from ...ops.tracers import is_traced
+from ...ops.training import DropoutMask
 from ...target import Target
 from ..device import Device, Kernel, Needs, Run, Scope, Workspace
 from . import housing, staging
@@ -23,7 +24,7 @@ from .fused import TritonRunner
 from .graphs import ReplayedStep
 from .norms import moments_in_pieces, with_norm_kernels
 from .placing import with_channels_last, with_places
-from .reserving import Prologue
+from .reserving import Prologue, reserve
 from .staging import Staging
 
 
@@ -67,6 +68,20 @@ class Cuda(Device):
 
     def prologue(self, root: FuncGraph, default: Device) -> Callable[..., None]:
         return Prologue(root, self.name, default.name, self._channels_last(root, default))
+
+    def generator(self) -> torch.Generator:
+        torch.cuda.init()
+        return torch.cuda.default_generators[self.place.index]
+
+    def dropout_mask(self, op: DropoutMask) -> torch.Tensor:
+        """Which numbers go to which elements depends on the kernel and on the type."""
+        x = torch.empty_strided(op.like.sizes, op.strides, dtype=op.like.dtype, device=self.place)
+        if op.in_place:
+            return x.bernoulli_(1 - op.p).bool()
+        return torch.native_dropout(x, op.p, True)[1]
+
+    def reserve(self, nbytes: int) -> None:
+        reserve(nbytes, self.place, multiplies=False)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         ready = housing.ready_buffer(math.prod(shape) * dtype.itemsize)

@@ -1,0 +1,186 @@
+"""A training step as its planner and its runtime both see it, and the memory of its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple
+
+import torch
+
+from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, TupleGetItem, weight_of
+from ..ops import (
+    BatchNorm,
+    Cast,
+    Concat,
+    ConvBase,
+    ConvTranspose,
+    Foreign,
+    MaxPool,
+    Normalize,
+    Permute,
+    Pointwise,
+    Reduce,
+    Slice,
+    Upsample,
+)
+from ..ops.conv import convolution_scratch
+from ..ops.statistics import widened
+from ..ops.training import Alias, Draw, DropoutMask, Root, Seed
+from ..target import Target
+from ..target.cost import has_convolution_kernels
+from .scratch import scratch_bytes
+
+_KEEP_NOTHING = (Alias, Cast, Concat, Permute, Reduce, Seed, Slice, TupleGetItem, Upsample)
+"""Autograd holds neither the operands nor the results of these, but for a Root or a maximum."""
+
+
+class Action(NamedTuple):
+    """One sweep, or one operator, in one direction.
+
+    Forward, `graph` takes `sources` and gives `results`. Backward, it also takes the gradients of
+    `results`, and its Seeds say what to add to those of `sources`. It needs `step_bytes` beside
+    whole tensors. Afterwards the values in `spent` are dropped, for good or to be made again.
+    """
+
+    graph: FuncGraph
+    sources: tuple[AnfNode, ...]
+    results: tuple[CNode, ...]
+    is_backward: bool
+    step_bytes: int
+    spent: tuple[AnfNode, ...]
+
+
+class StepPlan(NamedTuple):
+    """The `forward` actions of `graph`, and those that follow when gradients come.
+
+    `gradients` has the type in which each gradient is added up. The tensors in `parked`, and their
+    gradients, lie on the host.
+    """
+
+    graph: FuncGraph
+    forward: list[Action]
+    backward: list[Action]
+    gradients: dict[AnfNode, AbstractTensor]
+    parked: frozenset[AnfNode]
+    peak: int
+    seconds: float
+
+
+def unread(nodes: Sequence[CNode]) -> set[CNode]:
+    """The convolutions that a backward pass need not compute: it is given their gradients, and
+    no derivative depends on their values."""
+    read: set[AnfNode] = set()
+    for node in reversed(nodes):
+        passes_on = isinstance(node.callee, Slice) or node.callee == Seed()
+        if node in read or not passes_on:
+            read.update(node.args)
+    return {n for n in nodes if isinstance(n.callee, ConvBase) and n not in read}
+
+
+def forward_bytes(nodes: Sequence[CNode], target: Target) -> int:
+    """The most that is alive at once if these nodes run in turn. Sources do not count."""
+    last = {arg: node for node in nodes for arg in node.args}
+    alive: dict[AnfNode, int] = {}
+    peak = 0
+    for node in nodes:
+        alive[node] = _size(node)
+        peak = max(peak, sum(alive.values()) + _scratch(node, target))
+        if not _is_view(node):  # or its operand stays, for as long as these nodes run
+            alive = {each: n for each, n in alive.items() if last.get(each) is not node}
+    return peak
+
+
+def backward_bytes(nodes: Sequence[CNode], differentiable: Set[AnfNode], target: Target) -> int:
+    """The same if autograd records them and then goes back, to the `differentiable` sources.
+
+    When it is at a node, it holds what that node and the earlier ones have saved, and the gradient
+    of each value that was made before the node and is read by it or later.
+    """
+    members = set[AnfNode](nodes)
+    saved = {each for node in reversed(nodes) for each in _saved(node)}
+    for node in reversed(nodes):
+        if node in saved and _is_view(node):
+            saved.add(node.args[0])
+    last = {arg: node for node in nodes for arg in node.args}
+    gradients = {x: x.abstract.nbytes for x in last if x not in members and x in differentiable}
+    held = peak = 0
+    for node in nodes:
+        held += _size(node) * (node in saved) + _saved_inside(node, members, target)
+        gradients[node] = 0 if node.callee == Seed() else node.abstract.nbytes
+        # A gradient is made anew before it is added to those from other readers.
+        fresh = sum(x.abstract.nbytes for x in node.args if x in gradients and last[x] is not node)
+        peak = max(peak, held + sum(gradients.values()) + fresh + _backward_scratch(node, target))
+        gradients = {each: n for each, n in gradients.items() if last.get(each) is not node}
+    return max(peak, held + forward_bytes([n for n in nodes if n not in saved], target))
+
+
+def _is_view(node: CNode) -> bool:
+    op = node.callee
+    return isinstance(op, Alias | Permute | Seed | Slice | TupleGetItem) and not isinstance(
+        op, Root
+    )
+
+
+def _size(node: CNode) -> int:
+    return 0 if _is_view(node) else node.abstract.nbytes
+
+
+def _saved(node: CNode) -> Sequence[AnfNode]:
+    """The values that autograd may hold for the node's derivative."""
+    op = node.callee
+    if isinstance(op, ConvBase | Normalize | BatchNorm | MaxPool):
+        return node.args
+    if isinstance(op, Pointwise) and op.fn in ("add", "sub", "neg", "relu"):
+        return [node] * (op.fn == "relu")
+    is_extreme = isinstance(op, Reduce) and op.kind in ("max", "min")
+    return () if isinstance(op, _KEEP_NOTHING) and not is_extreme else (node, *node.args)
+
+
+def _saved_inside(node: CNode, members: Set[AnfNode], target: Target) -> int:
+    """What it holds beside those: copies in another layout or with padding, and intermediates."""
+    op = node.callee
+    if isinstance(op, ConvBase | Normalize | BatchNorm | MaxPool):
+        x = node.args[0]
+        is_dense = x in members and isinstance(x, CNode) and not _is_view(x)
+        is_padded = any(a != b for a, b in getattr(op, "pads", ()))
+        copy = 0 if is_dense and not is_padded else x.abstract.nbytes
+        if isinstance(op, Normalize) and node.args[1].tensor.sizes[0] > 1:
+            copy = widened([x.tensor])
+        return copy + 8 * node.tensor.numel * isinstance(op, MaxPool)
+    # An operator that is made of others may save all that they make.
+    return _scratch(node, target) * (2 if isinstance(op, Foreign) else 1)
+
+
+def _backward_scratch(node: CNode, target: Target) -> int:
+    """A derivative may take a few kernels, each with a result of the size of what it reads."""
+    if isinstance(node.callee, ConvBase):
+        return _scratch(node, target) + node.args[1].abstract.nbytes
+    if _is_view(node):
+        return _scratch(node, target)
+    largest = max(each.abstract.nbytes for each in (node, *node.args))
+    return _scratch(node, target) + largest * (2 if _saved(node) else 1)
+
+
+def _scratch(node: CNode, target: Target) -> int:
+    match op := node.callee:
+        case ConvBase():
+            return _convolution_scratch(node, op, target)
+        case Normalize():
+            return widened([node.tensor]) * (2 if node.args[1].tensor.sizes[0] > 1 else 1)
+        case MaxPool():
+            return 2 * node.args[0].abstract.nbytes + 8 * node.tensor.numel
+        case Draw(DropoutMask(like=like)):  # a GPU drops from a real tensor, the CPU draws int32
+            return 2 * like.nbytes if target.has_own_memory else 4 * like.numel
+        case Draw(inner):
+            return scratch_bytes(node.like(inner, node.args[1:]), target)
+    computed = (x.abstract.nbytes for x in node.args if not weight_of(x))
+    is_direct = isinstance(op, (*_KEEP_NOTHING, Pointwise))
+    return scratch_bytes(node, target) + (0 if is_direct else max(computed, default=0))
+
+
+def _convolution_scratch(node: CNode, op: ConvBase, target: Target) -> int:
+    x, weight, y = node.args[0].tensor, node.args[1].tensor, node.tensor
+    if target.has_own_memory and y.dtype != torch.float64:
+        return 2 * (x.nbytes + weight.nbytes) + y.nbytes  # a dense copy, and cuDNN's workspace
+    unfolded = target.has_own_memory or not has_convolution_kernels(y.dtype)
+    return convolution_scratch(x, weight, y, isinstance(op, ConvTranspose), unfolded)

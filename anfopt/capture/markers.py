@@ -1,0 +1,137 @@
+"""Norms and dropout in training mode, as pure operators that a training step can plan.
+
+Torch's own hide a statistic of the whole batch, a write to a buffer or a random draw within one
+call. Those that have no kernel here only mark a place: `passes.training` spells them out.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._prims_common import suggest_memory_format
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..ops.statistics import accumulator
+
+_LIBRARY = torch.library.Library("anfopt", "FRAGMENT")
+_STATE_UPDATES: dict[Any, Any] = {torch.Tensor.add_: torch.add, torch.Tensor.lerp_: torch.lerp}
+
+
+def _marker(schema: str) -> Callable[[Callable[..., torch.Tensor]], Any]:
+    """Defines an operator by what it gives for tensors without data."""
+
+    def define(fake: Callable[..., torch.Tensor]) -> Any:
+        name = _LIBRARY.define(f"{schema} -> Tensor")
+        torch.library.register_fake(f"anfopt::{name}", fake, lib=_LIBRARY)
+        operator = getattr(torch.ops.anfopt, name).default
+        # The copy costs nothing, and shows that the result is no view.
+        return lambda *args: operator(*args).clone()
+
+    return define
+
+
+@_marker("moments(Tensor x, int[] axes)")
+def _moments(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+    return x.new_empty((*shape, 3), dtype=accumulator(x.dtype))
+
+
+@_marker("normalize(Tensor x, Tensor moments, Tensor weight, Tensor bias, float eps)")
+def _normalize(x: torch.Tensor, *terms: Any) -> torch.Tensor:
+    return torch.empty_like(x, memory_format=suggest_memory_format(x))
+
+
+@_marker("noise(Tensor x, float p, int[] strides, bool in_place)")
+def _noise(x: torch.Tensor, *settings: Any) -> torch.Tensor:
+    return torch.empty_like(x)
+
+
+def _averaged(old: torch.Tensor, moments: torch.Tensor, item: int, momentum: float) -> torch.Tensor:
+    """A running mean (`item` 1) or unbiased variance (2), after one more batch."""
+    count, new = moments[..., 0], moments[..., item]
+    new = (new if item == 1 else new / (count - 1)).mean(0).flatten()
+    return (old * (1 - momentum) + new * momentum).to(old.dtype)
+
+
+_running = _marker("running(Tensor old, Tensor moments, int item, float momentum)")(
+    lambda old, *_: torch.empty_like(old)
+)
+_LIBRARY.impl("running", _averaged, "CompositeExplicitAutograd")
+
+
+class Marking(TorchFunctionMode):
+    """Around a trace on the arguments `state`. It puts markers in the place of torch's calls.
+
+    What a norm writes to its buffers goes to `updated` instead, by the buffer's id, and later calls
+    read it from there. To remove such writes afterwards would take torch seconds.
+    """
+
+    def __init__(self, state: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._state = {id(x) for x in state if x.dim() < 2}
+        self._written: list[torch.Tensor] = []
+        self.updated: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.batch_norm, F.instance_norm, F.dropout):
+            call = inspect.signature(func).bind(*args, **kwargs)
+            call.apply_defaults()
+            marked = self._dropout if func is F.dropout else self._norm
+            if (result := marked(**call.arguments)) is not None:
+                return result
+        if func in _STATE_UPDATES and id(args[0]) in self._state:
+            self._write(args[0], _STATE_UPDATES[func](*self.current(args), **self.current(kwargs)))
+            return args[0]
+        result = func(*self.current(args), **self.current(kwargs))
+        if args and id(args[0]) in self._state and _holds_view(result, args[0]):
+            self._state.remove(id(args[0]))  # a write must show in that view
+        return result
+
+    def current(self, values: Any) -> Any:
+        if not self.updated:
+            return values
+        return tree_map_only(torch.Tensor, lambda x: self.updated.get(id(x), x), values)
+
+    def _write(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        self._written.append(old)  # so that no other tensor gets its id
+        self.updated[id(old)] = new.to(old.dtype)
+
+    def _norm(self, input: torch.Tensor, momentum: float, eps: float, **given: Any) -> Any:
+        if not (given.get("training") or given.get("use_input_stats")) or not input.numel():
+            return None
+        x, axes = self.current(input), list(range(2, input.dim()))
+        if "training" in given:
+            axes.insert(0, 0)
+        else:
+            x = x.contiguous()
+        if math.prod(x.shape[axis] for axis in axes) == 1:
+            return None  # torch refuses it
+        moments = _moments(x, axes)
+        for item, name in enumerate(("running_mean", "running_var"), 1):
+            if (old := given[name]) is not None:
+                self._write(old, _running(self.current(old), moments.detach(), item, momentum))
+        weight, bias = (
+            x.new_full(x.shape[1:2], idle) if given[name] is None else self.current(given[name])
+            for name, idle in (("weight", 1), ("bias", 0))
+        )
+        return _normalize(x, moments, weight, bias, eps)
+
+    def _dropout(self, input: torch.Tensor, p: float, training: bool, inplace: bool) -> Any:
+        if not training or not p or not input.numel():
+            return input
+        x = self.current(input)
+        strides = torch.empty_like(x).stride()
+        noise = _noise(x, p, strides, inplace) if p < 1 else 0
+        return x.mul_(noise) if inplace else x * noise
+
+
+def _holds_view(result: Any, x: torch.Tensor) -> bool:
+    others = (y for y in tree_leaves(result) if isinstance(y, torch.Tensor) and y is not x)
+    return any(y.untyped_storage() is x.untyped_storage() for y in others)

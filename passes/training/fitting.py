@@ -1,0 +1,188 @@
+"""Finds a training step that fits a budget."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Set
+
+import attrs
+
+from anfopt.analysis.reserve import SEGMENT
+from anfopt.analysis.training import Action, StepPlan
+from anfopt.errors import BudgetError
+from anfopt.ir import AnfNode, CNode
+from anfopt.ops import ConvBase
+from anfopt.ops.pool import PoolBase
+from anfopt.ops.training import Draw, DropoutMask
+from anfopt.support.sizes import budget_for, format_size
+from anfopt.target import Target
+
+from ..regions.planner import Limits, Pin, Plan, Planner
+from ..regions.sweep import Sweep
+from . import graphs
+from .model import Division, Model
+from .options import Options
+from .spelling import HashingSpeller, Speller
+from .timeline import Entry, Sizes, Timeline
+
+_ALLOWANCES = (1 / 4, 1 / 2, 1 / 8, 1 / 32)
+"""Shares of the budget for steps, which whole tensors give way to. A search takes the first."""
+
+_GAPS = 0.12
+"""The share of a GPU's budget that is left for the gaps between whole tensors."""
+
+_RAISES = 6
+"""How often a budget that was refused is raised to what its leanest plan took."""
+
+
+def plan_step(model: Model, target: Target, budget: int | None) -> StepPlan:
+    """Dropout has eager torch's masks if any plan has room to draw them. Raises BudgetError."""
+    target = attrs.evolve(target, cost=attrs.evolve(target.cost, winograd=False))
+    planners = [StepPlanner(Division(model, Speller().graph(model.graph)), target)]
+    ops = (node.callee for node in planners[0].partition.order)
+    if any(isinstance(op, Draw) and isinstance(op.op, DropoutMask) for op in ops):
+        hashed = HashingSpeller().graph(model.graph)
+        planners.append(StepPlanner(Division(model, hashed), target))
+    for planner in planners:
+        plan, worst = planner.fit(budget or math.inf)
+        if plan.peak <= (budget or math.inf):
+            return plan
+    for _ in range(_RAISES):
+        if (smallest := plan.peak) >= (plan := planner.fit(smallest)[0]).peak:
+            break
+    culprit = worst.options.directed.sweep.lead
+    part = "gradient" if worst.options.directed.is_backward else "result"
+    raise BudgetError(
+        f"no training step fits in {format_size(budget or 0)}. The smallest budget found is "
+        f"{budget_for(smallest)}, set by the {part} of {culprit.name!r}.",
+        smallest,
+        culprit.name,
+    )
+
+
+class StepPlanner(Planner):
+    """Searches for the tensors to make whole, as for inference, but prices a whole step."""
+
+    def __init__(self, division: Division, target: Target) -> None:
+        super().__init__(division.partition, target, lambda _: Pin(""), set(), set())
+        self.byte_price = 0.0
+        self._division, self._model = division, division.model
+        self._allowance = _ALLOWANCES[0]
+        self._sweeps = functools.cache(division.sweeps)
+        self._both = functools.cache(self._directions)
+        self._tilings = functools.cache(self._new_options)
+
+    def fit(self, budget: float) -> tuple[StepPlan, Entry]:
+        """The fastest plan within the budget, or else the nearest; and its fullest moment."""
+        usable, fixed = 1.0, self.libraries
+        if self.target.has_own_memory:  # the pool of small buffers, and a segment's rounding
+            usable, fixed = 1 - _GAPS, fixed + SEGMENT
+        limits = Limits(math.floor((budget - fixed) * usable) if budget < math.inf else budget, 0)
+        self._allowance = _ALLOWANCES[0]
+        candidates = self._candidates()
+        starts = [(self.plan(*start, limits), start[1]) for start in self._starts(candidates)]
+        best, host = functools.reduce(lambda a, b: b if self.is_better(b[0], a[0]) else a, starts)
+        best = self.search(best.kept, candidates, host, limits)
+        if best.excess:  # a search cannot drop many at once
+            other = self.search(frozenset(), candidates, host, limits)
+            best = other if self.is_better(other, best) else best
+        timelines = [self._confirmed(best, limits.memory, share) for share in _ALLOWANCES]
+        timeline = min(timelines, key=lambda each: (_excess(each, limits.memory), _seconds(each)))
+        worst = max(timeline.entries, key=lambda entry: entry.total)
+        actions = list(map(_action, timeline.entries))
+        plan = StepPlan(
+            self._division.graph,
+            actions[: timeline.turn],
+            actions[timeline.turn :],
+            self._division.gradients,
+            best.parked,
+            math.ceil(math.ceil(worst.total) / usable) + fixed,
+            _seconds(timeline),
+        )
+        return plan, worst
+
+    def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
+        parked = frozenset(host & kept)
+        timeline = self._timeline(kept, parked, limits.memory, self._allowance)
+        entries, excess = timeline.entries, _excess(timeline, limits.memory)
+        tiles = {entry.options.directed.sweep: entry.option.tile for entry in entries}
+        peak = max(entry.total for entry in entries)
+        return Plan(kept, [], tiles, parked, _seconds(timeline), peak, excess)
+
+    def _candidates(self) -> list[CNode]:
+        """Forks, which include what a norm reads, and the results of convolutions and pooling."""
+        home, users = self.partition.home, self.partition.users
+        found = [
+            node
+            for node in home
+            if any(user in home for user in users[node])
+            if len(users[node]) > 1 or isinstance(node.callee, ConvBase | PoolBase)
+        ]
+        return found
+
+    def _starts(self, candidates: list[CNode]) -> Iterator[tuple[frozenset[CNode], Set[AnfNode]]]:
+        """The forks up to each size, or all candidates. Larger ones are recomputed, or parked."""
+        forks = [node for node in candidates if len(self.partition.users[node]) > 1]
+        for size in sorted({0, *(node.abstract.nbytes for node in candidates)}, reverse=True):
+            for nodes in (forks, candidates):
+                yield frozenset(n for n in nodes if n.abstract.nbytes <= size), frozenset()
+            if self.target.has_own_memory:
+                yield frozenset(forks), {n for n in candidates if n.abstract.nbytes > size}
+
+    def _confirmed(self, plan: Plan, limit: float, allowance: float) -> Timeline:
+        """With tiles whose own steps have been followed."""
+        while True:
+            timeline = self._timeline(plan.kept, plan.parked, limit, allowance)
+            held = [entry.options.confirm(entry.option) for entry in timeline.entries]
+            if all(held):
+                return timeline
+
+    def _timeline(
+        self, kept: frozenset[CNode], parked: frozenset[AnfNode], limit: float, allowance: float
+    ) -> Timeline:
+        division, model = self._division, self._model
+        outputs = set(division.graph.outputs)
+        returned = set() if model.are_known else outputs
+        pairs = list(map(self._both, self._sweeps(kept)))
+        order = [back for _, back in reversed(pairs) if back]
+        needed = returned.union(*(directed.sources for directed in order))
+        for ahead, _ in reversed(pairs):
+            if not needed.isdisjoint(ahead.results):
+                needed.update(ahead.sources)
+                order.insert(0, ahead)
+        away = parked | division.parameters(model.away)
+        free = division.parameters(model.weights)
+        sizes = Sizes(outputs, {n: t for n, t in division.gradients.items() if n not in free}, away)
+        options = [
+            self._tilings(each, away.intersection((*each.sources, *each.results))) for each in order
+        ]
+        timeline = Timeline(options, sizes, limit, allowance * limit)
+        timeline.forward(returned)
+        timeline.backward()
+        return timeline
+
+    def _directions(self, sweep: Sweep) -> tuple[graphs.Directed, graphs.Directed | None]:
+        gradients = self._division.gradients
+        has_gradient = any(output.result in gradients for output in sweep.outputs)
+        return graphs.forward(sweep), graphs.backward(sweep, gradients) if has_gradient else None
+
+    def _new_options(self, directed: graphs.Directed, parked: frozenset[AnfNode]) -> Options:
+        home = self.partition.home.get(directed.sweep.nodes[0])
+        label = home[1][-1] if home else None
+        return Options(directed, label, self._division.gradients.keys(), parked, self.estimator)
+
+
+def _seconds(timeline: Timeline) -> float:
+    return sum(entry.option.seconds for entry in timeline.entries)
+
+
+def _excess(timeline: Timeline, limit: float) -> float:
+    return sum(max(0, entry.total - limit) for entry in timeline.entries)
+
+
+def _action(entry: Entry) -> Action:
+    directed, option = entry.options.directed, entry.option
+    graph = entry.options.graph(option.tile)
+    fields = directed.sources, directed.results, directed.is_backward
+    return Action(graph, *fields, int(option.memory), tuple(entry.spent))
