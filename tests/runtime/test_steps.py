@@ -118,9 +118,9 @@ CHAIN = [("conv", 0, 0), ("residual", 0, 0), ("depthwise", 0, 0), ("joined", 0, 
 def test_a_steady_step_copies_only_the_rows_that_it_keeps():
     step = steady_step(streamed(Net(CHAIN), torch.randn(1, WIDTH, 96, 48), tile={"H": 8}))
     batches = [i.function for i in step.instructions if isinstance(i.function, Batch)]
-    copies = [each for b in batches for each in b.launches if each.geometry.kind is Kind.COPY]
+    copies = [k.result.shape for b in batches for k in b.launches if k.geometry.kind is Kind.COPY]
     assert kinds(step)[Kind.WINOGRAD] == 3 and step.arena_bytes
-    assert copies and all(copy.shape[2] < 8 for copy in copies if copy.shape[1] > WIDTH)
+    assert copies and all(rows < 8 for _, channels, rows, _ in copies if channels > WIDTH)
     assert not any(i.label == "Pad" for i in step.instructions)
 
 
@@ -135,7 +135,7 @@ def test_a_steady_step_copies_only_the_rows_that_it_keeps():
 def test_a_region_picks_its_kernels(kernels, used):
     module, x = Net(CHAIN), torch.randn(1, WIDTH, 96, 48)
     tuned = streamed(module, x, tile={"H": 8}, kernels=kernels)
-    assert set(kinds(steady_step(tuned))) - {Kind.COPY} == used
+    assert set(kinds(steady_step(tuned))) - {Kind.COPY, Kind.ELEMENTWISE} == used
     assert relative_error(tuned(x)[0], module(x)[0]) < 1e-5
 
 

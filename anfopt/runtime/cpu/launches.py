@@ -2,29 +2,80 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence, Set
+
 from ...analysis.storage import Storage
-from ...ir import CNode
-from ...ops import Concat
+from ...ir import AnfNode, CNode
+from ...ops import Border, Concat, Reshape
 from .native import layers
 from .native.launch import Launch
-from .native.library import library
+from .native.library import Library, library
 from .picking import Picker
-from .pieces import dissolved, is_move, pieces_of
+from .pieces import dissolved, is_move, pieces_of, with_channels
+from .views import View, dense_strides, runs_of, view_of
+
+Made = dict[CNode, Launch | None]
 
 
-def launches(picker: Picker, storage: Storage) -> dict[CNode, Launch | None]:
-    """Also None for the slices and concatenations that are read through, and a native copy for
-    those that must be made of such pieces, or with their channels innermost."""
+def launches(picker: Picker, storage: Storage) -> Made:
+    """Also None for the slices, concatenations and views that are read through, and a native copy
+    for those that must be made of such pieces, or with their channels innermost."""
     if not picker.native or not (found := library()):
         return {}
     moves = {n for n in picker.nodes if is_move(n) and all(map(layers.suits, (n, *n.args)))}
-    joins = {n for n in moves & picker.inner_channels if isinstance(n.callee, Concat)}
-    readers = {node: last for last, native in picker.native.items() for node in native.chain}
+    joins = {n for n in moves if n in picker.inner and isinstance(n.callee, Concat | Border)}
+    taken = {node: last for last, native in picker.native.items() for node in native.chain}
+    readers = {node: last for node, last in taken.items() if picker.native[last].operands}
     through = dissolved(storage, moves, readers, joins)
-    made: dict[CNode, Launch | None] = dict.fromkeys(through)
-    for node, (_, operands, make) in picker.native.items():
-        made[node] = make([pieces_of(operand, through) for operand in operands])
+    made: Made = dict.fromkeys(through)
+    for node, (_, operands, make, order) in picker.native.items():
+        made[node] = launch = make([pieces_of(*operand, through) for operand in operands])
+        launch.result = launch.result.for_node(order)
     for node in moves - through:
         if node in joins or not through.isdisjoint(node.args):
-            made[node] = layers.joining(found, pieces_of(node, through, opened=True))
+            made[node] = _joining(node, picker.inner.get(node, 1), through, found)
+    free = [node for node in picker.nodes if node not in picker.kernels and node not in made]
+    views = _views(free, made, found)
+    for launch in filter(None, made.values()):
+        launch.read_through(views)
+    for node in reversed(free):
+        if node in views and all(user in made or user in taken for user in storage.users[node]):
+            made.setdefault(node, None)
     return made
+
+
+def _joining(node: CNode, channels: int, through: Set[AnfNode], found: Library) -> Launch:
+    order = with_channels(channels, node.tensor.rank)
+    launch = layers.joining(found, pieces_of(node, order, through, opened=True))
+    launch.result = launch.result.for_node(order)
+    return launch
+
+
+def _views(free: Sequence[CNode], made: Made, found: Library) -> Mapping[AnfNode, View]:
+    """The results of launches, and those of the `free` nodes that lie in them. A reshape of such a
+    value that is no view gets a native copy in `made`."""
+    views: dict[AnfNode, View] = {n: View(n, 0, k.result.strides) for n, k in made.items() if k}
+    for node in free:
+        if not node.args or node.args[0] not in views or not layers.is_plain(node):
+            continue
+        if view := view_of(node, views[node.args[0]]):
+            views[node] = view
+        elif isinstance(node.callee, Reshape) and (launch := _reshaping(node, views, found)):
+            made[node], views[node] = launch, View(node, 0, launch.result.strides)
+    return views
+
+
+def _reshaping(node: CNode, views: dict[AnfNode, View], found: Library) -> Launch | None:
+    """Copies the runs of the operand, of which there are at least two, in row-major order."""
+    (x,), shape = node.args, node.tensor.sizes
+    extents, strides = zip(*runs_of(x.tensor.sizes, views[x].strides), strict=True)
+    if len(extents) > 5 or strides[-1] != 1:
+        return None
+    runs = CNode(Reshape(extents), [x])
+    views[runs] = views[x]._replace(strides=strides)
+    order = with_channels(len(extents) - 1, len(extents))
+    launch = layers.joining(found, pieces_of(runs, order, set()))
+    launch.result = launch.result._replace(
+        shape=shape, strides=dense_strides(shape, range(len(shape)))
+    )
+    return launch

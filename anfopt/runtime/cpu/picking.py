@@ -14,12 +14,12 @@ from ...ops import (
     BatchNorm,
     Concat,
     ConvBase,
+    Linear,
+    MatMul,
     Moments,
     Normalize,
-    Pad,
     Pointwise,
     Resize,
-    Slice,
     Upsample,
 )
 from ...ops.conv import is_finite
@@ -28,22 +28,27 @@ from ..device import Device, Kernel, Scope
 from . import onednn, subpixel
 from .chains import Chains
 from .mending import mended, mended_attention, reads_past_channels
-from .native import layers
-from .native.convolution import Convolution
+from .native import attention, layers, norms
+from .native.convolution import Convolution, as_convolution
 from .native.epilogue import epilogue
 from .native.launch import Launch
 from .native.library import FEWEST_LANES, Library, library
-from .pieces import Pieces
+from .pieces import Order, Pieces, in_order, with_channels
+from .placing import is_in_turn, suits_block
+from .views import inner_axis
 
-_KEEP_LAYOUT = Pointwise | Normalize | Slice | Concat | PoolBase | Upsample | Pad
+_FEWEST_ROWS = 8
+"""A product of fewer rows only waits for its weights, and is not worth a packed copy of them."""
 
 
 class Native(NamedTuple):
-    """A kernel for the nodes of `chain`, to be made from the pieces of its `operands`."""
+    """A kernel for the nodes of `chain`, to be made from the pieces of its `operands`. They and the
+    result each have their order."""
 
-    chain: list[CNode]
-    operands: Sequence[AnfNode]
+    chain: Sequence[CNode]
+    operands: Sequence[tuple[AnfNode, Order]]
     make: Callable[[list[Pieces]], Launch]
+    order: Order
 
 
 class Picker:
@@ -54,32 +59,40 @@ class Picker:
         self.nodes, self._cpu, self._scope, self._weights = nodes, cpu, scope, scope.weights
         self.kernels: dict[CNode, Kernel | None] = {}
         self.native: dict[CNode, Native] = {}
-        self.inner_channels: set[AnfNode] = set()
-        """The values that will lie channels-last."""
+        self.inner: dict[AnfNode, int] = {}
+        """For the values that come of native kernels, the axis of channels, which is innermost."""
         self._chains = Chains(nodes, scope)
+        for node in nodes:  # first, since it takes in nodes that stand before its own
+            self._attention(node)
+        self._norms = {
+            norm.chain[0]: norm for node in nodes if (norm := norms.ending(node, self._chains))
+        }
         for node in nodes:
             if node not in self.kernels:
                 self._pick(node)
-            keeps = isinstance(node.callee, _KEEP_LAYOUT)
-            if keeps and not self.inner_channels.isdisjoint(node.args):
-                self.inner_channels.add(node)
+            if node not in self.kernels and (axis := inner_axis(node, self.inner)) is not None:
+                self.inner[node] = axis
 
     def _pick(self, node: CNode) -> None:
+        if node in self._norms and self._norm(self._norms[node]):
+            return
         is_step = self._scope.role == "step"
+        is_channels_last = bool(node.args) and self.inner.get(node.args[0]) == 1
         match op := node.callee:
             case ConvBase():
                 self._convolution(node, op)
+            case Linear() | MatMul():
+                self._product(node)
             case Attention() if op.causal:
                 self._take([node], functools.partial(mended_attention, op), node.args)
             case PoolBase() if layers.can_pool(node):
                 self._pooling(node)
-            case Moments() if node.args[0] in self.inner_channels:
+            case Moments() if is_channels_last:
                 self._moments(node, op)
-            case Resize() | Upsample() if is_step or node.args[0] in self.inner_channels:
+            case Resize() | Upsample() if is_step or is_channels_last:
                 self._layer(node, layers.resampling)
-            case Pointwise() if is_step and node.args[0] in self.inner_channels:
-                if node.abstract == node.args[0].abstract and not self._is_in_place(node):
-                    self._layer(node, layers.elementwise)
+            case Pointwise() if is_step:
+                self._pointwise(node)
             case Normalize() | BatchNorm() if is_step and layers.suits(node):
                 if node.abstract == node.args[0].abstract and self._has_channel_terms(node):
                     self._layer(node, layers.elementwise)
@@ -109,28 +122,89 @@ class Picker:
     def _native_convolution(self, node: CNode) -> bool:
         if not subpixel.suits(node) or not (found := self._library(node.args[0], node)):
             return False
-        conv = Convolution(node, found, self._weights)
+        return self._convolve(node, Convolution(node, found, self._weights), _as_it_is(node))
+
+    def _product(self, node: CNode) -> None:
+        """With a constant matrix, it is a convolution of one tap."""
+        x, matrix, *_ = node.args
+        if not all(map(layers.is_plain, node.args)) or not 2 <= x.tensor.rank <= 5:
+            return
+        rows = x.tensor.numel // x.tensor.sizes[-1]
+        if matrix.tensor.rank == 2 and rows >= _FEWEST_ROWS and self._can_pack(node):
+            order = with_channels(x.tensor.rank - 1, x.tensor.rank)
+            if found := self._library():
+                conv = as_convolution(node, in_order(x.tensor.sizes, order), self._weights)
+                self._convolve(node, Convolution(conv, found, self._weights), order)
+
+    def _convolve(self, node: CNode, conv: Convolution, order: Order) -> bool:
         if choice := conv.agreed(winograd=self._scope.kernels == "auto"):
-            self._take_with_epilogue(node, functools.partial(conv.launch, choice))
+            make = functools.partial(conv.launch, choice)
+            self._take_with_epilogue([node], node.args[0], order, make)
         return choice is not None
+
+    def _attention(self, node: CNode) -> None:
+        attended = None if node in self.kernels else attention.starting(node, self._chains)
+        if attended and (found := self._library()):
+            last = attended.chain[-1]
+            users = self._scope.storage.users[last]
+            make = functools.partial(attended.launch, found, users)
+            self._take_native(Native(attended.chain, [], lambda _: make(), _as_it_is(last)))
+            self.inner[last] = last.tensor.rank - 1
+
+    def _norm(self, norm: norms.Norm) -> bool:
+        x, rank = norm.operand, norm.operand.tensor.rank
+        is_inner = norm.axis in (rank - 1, self.inner.get(x))
+        if not is_inner or not self._chains.free.issuperset(norm.chain):
+            return False
+        norm = norm.with_terms(self._chains.of(norm.chain[-1], norm.chain[:-1])[1:], self._weights)
+        if all(map(self._weights.is_constant, norm.constants)) and (found := self._library()):
+            make = functools.partial(norm.launch, found, self._weights)
+            self._take_with_epilogue(norm.chain, x, with_channels(norm.axis, rank), make)
+        return norm.chain[-1] in self.kernels
 
     def _pooling(self, node: CNode) -> None:
         if found := self._channelwise(*node.args, node):
-            self._take_native([node], node.args, lambda given: layers.pooling(node, found, *given))
+            self._take_alone(node, lambda given: layers.pooling(node, found, *given))
+            self.inner[node] = 1
 
     def _moments(self, node: CNode, op: Moments) -> None:
         (x,) = node.args
         if sorted(op.axes) == list(range(2, x.tensor.rank)) and (found := self._channelwise(x)):
-            self._take_native([node], [x], lambda given: layers.moments(found, *given))
+            self._take_alone(node, lambda given: layers.moments(found, *given))
 
     def _layer(self, node: CNode, make: Callable[..., Launch]) -> None:
         if found := self._channelwise(node.args[0], node):
-            self._take_with_epilogue(node, functools.partial(make, node, found, self._weights))
+            make = functools.partial(make, node, found, self._weights)
+            self._take_with_epilogue([node], node.args[0], _as_it_is(node), make)
+
+    def _pointwise(self, node: CNode) -> None:
+        """It is itself the start of an epilogue, if it can be one."""
+        x = next((a for a in node.args if a in self.inner and a.abstract == node.abstract), None)
+        if x is None or self._is_in_place(node):
+            return
+        axis = self.inner[x]
+        if found := self._channelwise(x, axis=axis):
+            make = functools.partial(layers.elementwise, node, found, self._weights)
+            order = with_channels(axis, x.tensor.rank)
+            self._take_epilogue([], x, self._chains.of(node), order, make)
 
     def _is_in_place(self, node: CNode) -> bool:
-        """Whether torch would overwrite an operand that has to be made in any case."""
+        """Whether torch should overwrite an operand that has to be made in any case.
+
+        Two strips in a block are counted twice, which leaves room for their sum.
+        """
         index = self._scope.storage.overwritten(node)
-        return index is not None and not isinstance(callee_of(node.args[index]), Concat)
+        if index is None or isinstance(callee_of(node.args[index]), Concat):
+            return False
+        is_sum = len(node.args) == 2 and all(arg in self.inner for arg in node.args)
+        return not (is_sum and self._has_block and node.args[index] in self.native)
+
+    @functools.cached_property
+    def _has_block(self) -> bool:
+        """Whether the results of native kernels will lie in a loop's block."""
+        running = [n for n in self._scope.storage.order if not self._weights.is_constant(n)]
+        in_turn = len(running) == len(self.nodes) and is_in_turn(set(), self._cpu, self._scope)
+        return in_turn and all(map(suits_block, running))
 
     def _has_channel_terms(self, norm: CNode) -> bool:
         if isinstance(norm.callee, BatchNorm):
@@ -144,9 +218,9 @@ class Picker:
         wanted = self._scope.kernels != "library" and all(map(layers.suits, values))
         return library() if wanted else None
 
-    def _channelwise(self, x: AnfNode, *others: AnfNode) -> Library | None:
+    def _channelwise(self, x: AnfNode, *others: AnfNode, axis: int = 1) -> Library | None:
         """The same for a kernel whose lanes are the channels of `x`, which must fill a vector."""
-        channels = x.tensor.sizes[1] if layers.suits(x) else 0
+        channels = x.tensor.sizes[axis] if layers.suits(x) else 0
         found = self._library(x, *others) if channels >= FEWEST_LANES else None
         return found if found and channels >= found.machine.lanes else None
 
@@ -156,21 +230,38 @@ class Picker:
         self._claim(chain)
         self.kernels[chain[-1]] = Kernel(run, operands, self._cpu)
 
-    def _take_with_epilogue(self, node: CNode, make: Callable[..., Launch]) -> None:
-        """A pointwise node is itself the start of an epilogue, if it can be one."""
-        x, chain = node.args[0], self._chains.of(node)
-        own = 0 if isinstance(node.callee, Pointwise) else 1
-        after = epilogue(node if own else x, chain[own:], self._weights)
-        if taken := chain[: own + after.length]:
-            self._take_native(taken, [x, *after.operands], functools.partial(make, after))
+    def _take_alone(self, node: CNode, make: Callable[..., Launch]) -> None:
+        (x,) = node.args
+        self._take_native(Native([node], [(x, _as_it_is(x))], make, _as_it_is(node)))
 
-    def _take_native(
-        self, chain: list[CNode], operands: Sequence[AnfNode], make: Callable[..., Launch]
+    def _take_with_epilogue(
+        self, own: Sequence[CNode], x: AnfNode, order: Order, make: Callable[..., Launch]
     ) -> None:
-        self._claim(chain)
-        self.native[chain[-1]] = Native(chain, operands, make)
-        self.inner_channels.update(n for n in chain if not isinstance(n.callee, Moments))
+        self._take_epilogue(own, x, self._chains.of(own[-1], own[:-1])[1:], order, make)
 
-    def _claim(self, chain: list[CNode]) -> None:
+    def _take_epilogue(
+        self,
+        own: Sequence[CNode],
+        x: AnfNode,
+        rest: Sequence[CNode],
+        order: Order,
+        make: Callable[..., Launch],
+    ) -> None:
+        """A kernel that makes its `own` nodes of `x`, and as many of the `rest` as it can."""
+        after = epilogue([x, *own][-1], order, rest, self._weights)
+        if chain := [*own, *rest[: after.length]]:
+            operands = [(x, order), *after.added]
+            self._take_native(Native(chain, operands, functools.partial(make, after), after.order))
+            self.inner[chain[-1]] = after.order[1]
+
+    def _take_native(self, native: Native) -> None:
+        self._claim(native.chain)
+        self.native[native.chain[-1]] = native
+
+    def _claim(self, chain: Sequence[CNode]) -> None:
         self._chains.free.difference_update(chain)
         self.kernels.update(dict.fromkeys(chain))
+
+
+def _as_it_is(node: AnfNode) -> Order:
+    return tuple(range(node.tensor.rank))

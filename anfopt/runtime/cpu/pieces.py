@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...analysis.storage import Storage
 from ...ir import AnfNode, CNode
-from ...ops import Collective, Concat, Loop, Slice
+from ...ops import Border, Collective, Concat, Loop, Permute, Reshape, Slice
 from ...ops.base import put
 
 MOST_PIECES = 64
@@ -23,13 +23,33 @@ class Piece(NamedTuple):
     size: tuple[int, ...]
 
 
+Order = tuple[int, ...]
+"""For each axis of a kernel's operand or result, that of the node's tensor; or -1 if it lacks one.
+Kernels have their channels on axis 1, and at least three axes."""
+
+
+def with_channels(axis: int, rank: int) -> Order:
+    """The order in which a kernel takes a tensor whose channels lie along `axis`."""
+    first, *rest = [-1] * (3 - rank) + [other for other in range(rank) if other != axis]
+    return first, axis, *rest
+
+
+def in_order(values: Sequence[int], order: Sequence[int], missing: int = 1) -> tuple[int, ...]:
+    return tuple(missing if axis < 0 else values[axis] for axis in order)
+
+
 class Pieces(NamedTuple):
+    """`sizes` are in the kernel's `order`, and `pieces` in that of their sources."""
+
     sizes: tuple[int, ...]
     pieces: list[Piece]
+    order: Order
 
 
 def is_move(node: CNode) -> bool:
     op = node.callee
+    if isinstance(op, Border):
+        return op.start >= 0
     return isinstance(op, Concat) or (isinstance(op, Slice) and op.step == 1)
 
 
@@ -76,7 +96,7 @@ def _in_few_pieces(moves: Sequence[CNode]) -> set[CNode]:
     return {node for node in moves if node in counts}
 
 
-def pieces_of(node: AnfNode, through: Set[AnfNode], opened: bool = False) -> Pieces:
+def pieces_of(node: AnfNode, order: Order, through: Set[AnfNode], opened: bool = False) -> Pieces:
     """Where the value of `node` lies, if the nodes in `through` are not run, nor, if `opened`,
     the node itself."""
     sizes = node.tensor.sizes
@@ -86,7 +106,7 @@ def pieces_of(node: AnfNode, through: Set[AnfNode], opened: bool = False) -> Pie
         source, at, start, size = piece = pending.pop()
         if not isinstance(source, CNode) or not (source in through or (opened and source is node)):
             pieces.append(piece)
-        elif isinstance(op := source.callee, Slice):
+        elif isinstance(op := source.callee, Slice | Border):
             moved = put(start, op.axis, start[op.axis] + op.start)
             pending.append(Piece(source.args[0], at, moved, size))
         else:
@@ -100,7 +120,7 @@ def pieces_of(node: AnfNode, through: Set[AnfNode], opened: bool = False) -> Pie
                     inside = put(start, axis, lo - first)
                     pending.append(Piece(part, place, inside, put(size, axis, hi - lo)))
                 first = end
-    return Pieces(sizes, pieces)
+    return Pieces(in_order(sizes, order), pieces, order)
 
 
 def overwrites(storage: Storage, node: CNode) -> list[AnfNode]:
@@ -114,6 +134,6 @@ def overwrites(storage: Storage, node: CNode) -> list[AnfNode]:
 
 
 def _buffer(node: AnfNode) -> AnfNode:
-    while isinstance(node, CNode) and isinstance(node.callee, Slice):
+    while isinstance(node, CNode) and isinstance(node.callee, Slice | Permute | Reshape):
         node = node.args[0]
     return node

@@ -23,16 +23,20 @@ LONGEST_BATCH = 24
 Picked = Mapping[CNode, Kernel | Launch]
 
 
+def is_in_turn(devices: Set[Device], cpu: Device, scope: Scope) -> bool:
+    """Whether a graph on these devices is a step whose kernels run one after the other."""
+    return scope.role == "step" and {scope.device, *devices} == {cpu}
+
+
 def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kernel], int]:
     """The kernels with their launches in batches, and the bytes that those need of a block.
 
-    Only a step whose kernels run one after the other can have a block. Without one each launch
-    stands alone, but the rows that it keeps still take the mappings that other steps have left.
+    Only a step that `is_in_turn` can have a block. Without one each launch stands alone, but the
+    rows that it keeps still take the mappings that other steps have left.
     """
-    devices = {scope.device, *(k.device for k in picked.values() if isinstance(k, Kernel))}
-    in_turn = scope.role == "step" and devices == {cpu}
+    in_turn = is_in_turn({k.device for k in picked.values() if isinstance(k, Kernel)}, cpu, scope)
     lives = _lives(picked, scope.storage) if in_turn else {}
-    has_block = in_turn and all(map(_suits_block, picked))
+    has_block = in_turn and all(map(suits_block, picked))
     offsets, size = arena.lay_out(lives if has_block else {})
     runs = list(_runs(picked, LONGEST_BATCH if has_block else 1))
     hidden = offsets.keys() - _read_by_another_run(picked, runs)
@@ -52,7 +56,7 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
     return kernels, size
 
 
-def _suits_block(node: CNode) -> bool:
+def suits_block(node: CNode) -> bool:
     """Whether a step with this node can keep its strips in the loop's block.
 
     A collective may use its operand after it has returned, and a graph may run a loop of its own in
@@ -108,7 +112,7 @@ def _lives(picked: Picked, storage: Storage) -> dict[AnfNode, Life]:
     for position, (node, kernel) in reversed(list(enumerate(picked.items()))):
         end = ends.get(node, position)
         if isinstance(kernel, Launch) and end < beyond:
-            lives[node] = Life(position, end, kernel.nbytes)
+            lives[node] = Life(position, end, kernel.result.nbytes)
         viewed = () if isinstance(kernel, Launch) else _viewed(node, kernel, storage)
         for arg in (*kernel.operands, *viewed):
             ends[arg] = max(ends.get(arg, 0), end if arg in viewed else position)

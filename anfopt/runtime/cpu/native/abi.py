@@ -23,6 +23,8 @@ class Kind(enum.IntEnum):
     ELEMENTWISE = 5
     MOMENTS = 6
     RESAMPLE = 7
+    NORM = 8
+    ATTENTION = 9
 
 
 class Activation(enum.IntEnum):
@@ -31,6 +33,9 @@ class Activation(enum.IntEnum):
     LEAKY = 2
     SILU = 3
     HARDSWISH = 4
+    SIGMOID = 5
+    GELU = 6
+    TANH_GELU = 7
 
 
 class Status(enum.IntEnum):
@@ -56,7 +61,7 @@ class Panel(ctypes.Structure):
 
 
 class Slot(ctypes.Structure):
-    _fields_ = (("word", c_int64), ("offset", c_int64), ("given", c_int64), ("step", _Axes))
+    _fields_ = (("word", c_int64), ("offset", c_int64), ("dim", _Axes), ("step", _Axes))
 
 
 class Sampling(ctypes.Structure):
@@ -75,10 +80,10 @@ class Layer(ctypes.Structure):
         ("terms", c_int64),
         ("panels", POINTER(Panel)),
         ("samplings", POINTER(Sampling)),
-        *((name, c_void_p) for name in ("weights", "bias", "slopes", "gains", "direct_weights")),
-        ("activation", c_int64),
-        ("low", c_float),
-        ("high", c_float),
+        *((name, c_void_p) for name in ("weights", "bias", "gains", "direct_weights")),
+        *((name, c_void_p) for name in ("shifts", "scales", "slopes")),
+        *((name, c_int64) for name in ("activation", "adds_last", "is_long", "centres")),
+        *((name, c_float) for name in ("low", "high", "scale", "epsilon", "floor")),
     )
 
 

@@ -18,7 +18,7 @@ from .. import arena
 from ..pages import mapped
 from ..subpixel import cropped
 from . import abi
-from .launch import Launch
+from .launch import Launch, Source
 
 Allocator = Callable[[Sequence[int], Sequence[int]], torch.Tensor]
 """Makes a float32 tensor of these sizes and dense strides."""
@@ -36,7 +36,7 @@ class Batch:
     a tuple, unless there is just one.
 
     A node in `offsets` lies there in the loop's block. The others are results, and come from
-    `allocate`.
+    `allocate`. A launch reads the result of another through a view, so by steps of its own.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Batch:
         self.inputs = [node for node in dict.fromkeys(read) if node not in launches]
         self.launches, self._allocate = list(launches.values()), allocate
         self._shapes = [torch.Size(node.tensor.sizes) for node in self.inputs]
-        self._results = [(launches[node], offsets.get(node)) for node in results]
+        self._results = [(launches[node].result, offsets.get(node)) for node in results]
         self._is_placed = any(node in offsets for node in launches)
 
         # The words of a call: the block's address, each input's and its strides, each result's.
@@ -61,20 +61,20 @@ class Batch:
             word[node], count = count, count + 1
         self._pack = struct.Struct(f"{count}q").pack
 
-        def slot(node: AnfNode, dims: Sequence[int], written: bool = False) -> abi.Slot:
-            if node not in launches:
-                return abi.Slot(word[node], 0, True, tuple(dims))
-            strides, crops = launches[node].strides, () if written else launches[node].crops
-            offset = 0 if node in word else offsets[node]
-            offset += 4 * sum(strides[axis] * start for axis, start, _ in crops)
-            steps = tuple(0 if dim < 0 else strides[dim] for dim in dims)
-            return abi.Slot(word.get(node, 0), offset, False, steps)
+        def place(node: AnfNode) -> tuple[int, int]:
+            return (word[node], 0) if node in word else (0, offsets[node])
 
-        slots = [
-            each
-            for node, launch in launches.items()
-            for each in (slot(node, launch.result_dims, True), *(slot(*s) for s in launch.sources))
-        ]
+        def read_slot(source: Source) -> abi.Slot:
+            (at, offset), skipped = place(source.node), source.offset
+            if launch := launches.get(source.node):
+                strides, crops = launch.result.strides, launch.result.crops
+                skipped += sum(strides[axis] * start for axis, start, _ in crops)
+            return abi.Slot(at, offset + 4 * skipped, tuple(source.dims), tuple(source.steps))
+
+        slots = []
+        for node, launch in launches.items():
+            slots.append(abi.Slot(*place(node), (-1,) * 5, tuple(launch.result.steps)))
+            slots += map(read_slot, launch.sources)
         self._layers = (abi.Layer * len(launches))(*(launch.layer for launch in self.launches))
         self._slots = (abi.Slot * len(slots))(*slots)
         self._fixed = ctypes.addressof(self._layers), len(launches), ctypes.addressof(self._slots)
@@ -92,13 +92,13 @@ class Batch:
             words.append(tensor.data_ptr())
             words += tensor.stride()
         results = []
-        for launch, offset in self._results:
+        for (sizes, strides, _, crops), offset in self._results:
             if offset is None:
-                result = self._allocate(launch.shape, launch.strides)
+                result = self._allocate(sizes, strides)
             else:
-                result = arena.block().as_strided(launch.shape, launch.strides, offset // 4)
+                result = arena.block().as_strided(sizes, strides, offset // 4)
             words.append(result.data_ptr())
-            results.append(cropped(result, launch.crops))
+            results.append(cropped(result, crops))
         _, run, parallel_for = self.launches[0].library
         status = run(*self._fixed, self._pack(*words), parallel_for, torch.get_num_threads())
         if status == abi.Status.NO_MEMORY:

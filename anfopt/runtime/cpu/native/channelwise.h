@@ -1,8 +1,8 @@
 // Windows that keep channels apart: depthwise convolutions, with weights as [tap][channel], and
 // max pooling. They do little work for each byte, so they read each row of the input where it lies.
 #pragma once
+#include "epilogue.h"
 #include "gather.h"
-#include "product.h"
 
 const int RUN = 8; // adjacent pixels that are computed together
 
@@ -55,10 +55,8 @@ static void channelwise_row(const Layer &layer, const View *const *rows, i64 col
         slide<KIND, WIDTH, STRIDE>(sums, layer, rows[r]->data + x * layer.stride[W] * pixel + c,
                                    pixel, layer.weights + r * layer.kernel[W] * lanes + c, lanes);
       }
-      if (columns < RUN) // the last pixel is stored several times
-        UNROLLED for (int p = 1; p < RUN; p++) sums[p] = p < columns ? sums[p] : sums[p - 1];
-      finish(sums, layer, layer.slopes + c, added ? added + c : added, added_at, result + c,
-             result_at, channels - c);
+      finish(sums, layer,
+             {c, channels - c, added ? added + c : added, added_at, result + c, result_at});
     }
   }
 }

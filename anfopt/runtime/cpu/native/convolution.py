@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ....ir import AnfNode, CNode
-from ....ops import Conv, ConvBase, ConvTranspose
+from ....ir import AbstractTensor, AnfNode, CNode, Parameter
+from ....ops import Conv, ConvBase, ConvTranspose, MatMul, Permute, Reshape
 from ....ops.conv import is_exact
 from ...weights import Weights
 from .. import subpixel
@@ -19,7 +19,7 @@ from ..pieces import Pieces
 from . import abi, packing
 from .abi import Kind
 from .epilogue import Epilogue
-from .launch import Launch
+from .launch import Launch, Result
 from .library import Library
 from .tasks import Axes, Geometry, most_scratch, tasks_for
 
@@ -121,15 +121,15 @@ class Convolution:
         fields = self._weights_for(choice) | after.fields(
             self.weights, layout, self.outputs, by_lane
         )
-        dims = choice.axes.dims
+        dims = [-1, 0, *choice.axes.dims[2:]] if self._stacks_samples(choice) else choice.axes.dims
         grown = (n * phase for n, phase in zip(self.size, self.phases, strict=True))
+        result = Result.channels_last((self.node.tensor.sizes[0], self.outputs, *grown), dims)
         return Launch(
             self.library,
             self.geometry(choice),
-            [-1, 0, *dims[2:]] if self._stacks_samples(choice) else dims,
+            result._replace(crops=self.crops),
+            dims,
             operands,
-            (self.node.tensor.sizes[0], self.outputs, *grown),
-            self.crops,
             pad=(0, *choice.axes.along([before for before, _ in self.conv.pads], 0)),
             spread=(1, *choice.axes.along(self.phases)),
             **fields,
@@ -138,7 +138,8 @@ class Convolution:
     def _layout(self, choice: Choice) -> Hashable:
         """All that decides how the weights are packed."""
         lanes, phases = self.library.machine.lanes, choice.axes.along(self.phases)
-        return choice, self.op.type_name, self.op.groups, phases, lanes
+        tile = choice if choice.kind is Kind.WINOGRAD else (choice.kind, choice.vectors)
+        return tile, self.op.type_name, self.op.groups, phases, lanes
 
     def _choices(self, winograd: bool) -> list[Choice]:
         op, machine = self.op, self.library.machine
@@ -228,6 +229,17 @@ class Convolution:
         parts = 1 if choice.kind is Kind.DEPTHWISE else phases * groups
         width = choice.vectors * self.library.machine.lanes
         return packing.in_panels(values.repeat(phases), parts, width)
+
+
+def as_convolution(product: CNode, sizes: Sequence[int], weights: Weights) -> CNode:
+    """A Linear, or a MatMul with a constant matrix, on an operand of these channels-first sizes."""
+    (_, matrix, *bias), ones = product.args, (1,) * (len(sizes) - 2)
+    turned = [CNode(Permute((1, 0)), [matrix])] if isinstance(product.callee, MatMul) else []
+    matrix = [matrix, *turned][-1]
+    weight = CNode(Reshape((*matrix.tensor.sizes, *ones)), [matrix])
+    weights.add([*turned, weight])
+    x = Parameter("x", AbstractTensor(product.tensor.dtype, tuple(sizes)))
+    return CNode(Conv(ones, ((0, 0),) * len(ones), ones), [x, weight, *bias])
 
 
 def _suits_winograd(weight: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 // Any convolution as a product of pixels' windows, read in place, and panels of weights.
 // Weights are laid out as [panel][tap][input channel][channel of the panel].
 #pragma once
+#include "epilogue.h"
 #include "gather.h"
 #include "product.h"
 
@@ -72,7 +73,7 @@ template <int VECTORS, int PIXELS = pixels_for(VECTORS)>
 static __attribute__((noinline)) void
 direct_block(const Layer &layer, const float *weights, i64 index, const Windows &windows,
              const float *input, const i64 *input_at, const float *added, const i64 *added_at,
-             float *result, const i64 *result_at) {
+             float *result, const i64 *result_at, Foresight ahead) {
   const i64 width = VECTORS * LANES, lane = index * width, lacks = layer.panels[index].lacks;
   const float *pixels[PIXELS];
   weights += lane * windows.count * windows.length;
@@ -91,13 +92,14 @@ direct_block(const Layer &layer, const float *weights, i64 index, const Windows 
     const i64 missing = run->leads & lacks;
     const i64 skip = !missing ? 0 : missing == 1 << W ? layer.depth : windows.length;
     weights += skip * width;
-    multiply(sums, pixels, run->start + skip, windows.length - skip, weights);
+    multiply(sums, pixels, run->start + skip, windows.length - skip, weights, ahead);
   }
   UNROLLED for (int v = 0; v < VECTORS; v++) {
     i64 skip = v * LANES, count = layer.panels[index].count - skip;
     if (count > 0)
-      finish(sums[v], layer, layer.slopes + lane + skip, added ? added + skip : added, added_at,
-             result + skip, result_at, count);
+      finish(
+          sums[v], layer,
+          {lane + skip, count, added ? added + skip : added, added_at, result + skip, result_at});
   }
 }
 
@@ -112,15 +114,25 @@ static void convolve(Task &task, const View &input, const View &added, const flo
   auto block = layer.vectors == 1   ? direct_block<1>
                : layer.vectors == 2 ? direct_block<2>
                                     : direct_block<3>;
-  for (i64 first = task.first; first < task.last; first += layer.cached_panels)
+  const i64 steps = windows.count * windows.length, panel_floats = steps * layer.vectors * LANES;
+  for (i64 first = task.first; first < task.last; first += layer.cached_panels) {
+    // The next panels are fetched evenly over the time of these, since they may lie far away.
+    const i64 last = least(first + layer.cached_panels, task.last);
+    const i64 next = last < task.last ? last : task.next.size[W] ? task.next_first : first;
+    const i64 coming = next == first ? 0 : least(layer.cached_panels, layer.task_panels);
+    const i64 blocks = (last - first) * ((pixels.count + unit - 1) / unit);
+    const i64 bytes = least(coming, layer.panel_count - next) * layer.vectors * LANES * 4;
+    Foresight ahead = {(const char *)(weights + next * panel_floats),
+                       (bytes + blocks - 1) / blocks};
     for (i64 p = 0; p < pixels.count; p += unit)
-      for (i64 i = first; i < least(first + layer.cached_panels, task.last); i++) {
+      for (i64 i = first; i < last; i++, ahead.at += ahead.pace * steps) {
         const Panel &panel = layer.panels[i];
         i64 phase = panel.phase[D] * step[D] + panel.phase[H] * step[H] + panel.phase[W] * step[W];
         block(layer, weights, i, windows, input.data + panel.input, pixels.input_at + p,
               added.data ? added.data + panel.channel : nullptr, pixels.added_at + p,
-              result.data + phase + panel.channel, pixels.result_at + p);
+              result.data + phase + panel.channel, pixels.result_at + p, ahead);
       }
+  }
 }
 
 static void direct(Task &task) {

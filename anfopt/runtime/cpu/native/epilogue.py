@@ -8,27 +8,37 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....ir import AnfNode, CNode, callee_of
-from ....ops import ConvTranspose, Pointwise
+from ....ir import AnfNode, CNode, ValueNode, callee_of
+from ....ops import ConvTranspose, Permute, Pointwise
 from ...weights import Weights
 from ..chains import added_to, scalars_of
+from ..pieces import Order
 from .abi import Activation
 from .packing import in_panels
 
+PerChannel = AnfNode | float
+"""A constant with a value for each channel, or one for all."""
+
+_PLAIN = {"silu": Activation.SILU, "hardswish": Activation.HARDSWISH, "sigmoid": Activation.SIGMOID}
+
 
 class Epilogue(NamedTuple):
-    """The `length` nodes after a kernel's own: the addition of `operands`, then an activation.
+    """The `length` nodes after a kernel's own, of which the last has this `order`.
 
-    A leaky one has a `slope`, or a constant with one for each channel.
+    They add `shifts`, multiply by `scales`, add a tensor and apply an activation; the last two in
+    either order. Permutations between them only change how the result is looked at.
     """
 
+    order: Order
     length: int = 0
-    operands: tuple[AnfNode, ...] = ()
+    shifts: PerChannel | None = None
+    scales: PerChannel | None = None
+    added: tuple[tuple[AnfNode, Order], ...] = ()
+    adds_last: bool = False
     activation: Activation = Activation.NONE
     low: float = -math.inf
     high: float = math.inf
-    slope: float = 0
-    constants: tuple[AnfNode, ...] = ()
+    slopes: PerChannel | None = None
 
     def fields(
         self,
@@ -39,51 +49,93 @@ class Epilogue(NamedTuple):
     ) -> dict[str, Any]:
         """Those of abi.Layer. `by_lane` puts a value for each channel in the kernel's `layout`."""
 
-        def slopes(*given: torch.Tensor) -> Any:
-            each = (
-                given[0] if given else torch.tensor(self.slope, dtype=torch.float32, device="cpu")
-            )
-            return by_lane(each.reshape(-1).expand(channels))
+        def packed(values: PerChannel) -> Any:
+            def spread(each: Any = values) -> Any:
+                each = torch.as_tensor(each, dtype=torch.float32, device="cpu")
+                return by_lane(each.reshape(-1).expand(channels))
 
-        found = {"activation": self.activation, "low": self.low, "high": self.high}
-        if self.activation is Activation.LEAKY:
-            found["slopes"] = weights.made((layout, channels, self.slope), self.constants, slopes)
-        return found
+            if isinstance(values, AnfNode):
+                return weights.made((layout, channels), [values], spread)
+            return weights.made((layout, channels, values.hex()), [], spread)
+
+        vectors = {"shifts": self.shifts, "scales": self.scales, "slopes": self.slopes}
+        is_affine = self.shifts is not None or self.scales is not None
+        return {name: packed(values) for name, values in vectors.items() if values is not None} | {
+            "activation": self.activation,
+            "low": self.low,
+            "high": self.high,
+            "adds_last": self.adds_last,
+            "is_long": is_affine or self.adds_last or self.activation > Activation.LEAKY,
+        }
 
     def fields_in_order(self, weights: Weights, channels: int, lanes: int) -> dict[str, Any]:
         """For a kernel that has no panels."""
         return self.fields(weights, lanes, channels, lambda values: in_panels(values, 1, lanes))
 
 
-def epilogue(last: AnfNode, rest: Sequence[CNode], weights: Weights) -> Epilogue:
-    """How much a kernel that makes `last` can apply of the chain of its users."""
-    adds = rest and not isinstance(callee_of(last), ConvTranspose)
-    operands = added_to(last, rest[0]) if adds else ()
-    if operands:
-        last, *rest = rest
-    found = _activation(rest[0], last, weights) if rest else None
-    return (found or Epilogue())._replace(length=len(operands) + bool(found), operands=operands)
+def epilogue(last: AnfNode, order: Order, rest: Sequence[CNode], weights: Weights) -> Epilogue:
+    """How much a kernel that makes `last`, in this `order`, can apply of the chain of its users."""
+    found, is_spread = Epilogue(order), isinstance(callee_of(last), ConvTranspose)
+    for length, node in enumerate(rest, 1):
+        op = node.callee
+        if is_spread and (isinstance(op, Permute) or added_to(last, node)):
+            break
+        if isinstance(op, Permute):
+            order = tuple(axis if axis < 0 else op.order.index(axis) for axis in order)
+        elif longer := _extended(found._replace(order=order, length=length), node, last, weights):
+            found = longer
+        else:
+            break
+        last = node
+    return found
 
 
-def _activation(node: CNode, operand: AnfNode, weights: Weights) -> Epilogue | None:
-    op = node.callee
-    if not isinstance(op, Pointwise) or node.args[0] is not operand:
+def channel_term(
+    fn: str, node: CNode, operand: AnfNode, axis: int, weights: Weights
+) -> PerChannel | None:
+    """What `node` combines each channel of `operand` with, if it does that by the function `fn`."""
+    others = [arg for arg in node.args if arg is not operand]
+    if node.callee != Pointwise(fn) or len(others) != 1 or node.abstract != operand.abstract:
         return None
-    if op.fn == "_prelu_kernel" and weights.is_constant(slopes := node.args[1]):
-        sizes = (1,) * (operand.tensor.rank - slopes.tensor.rank) + slopes.tensor.sizes
-        if node.abstract == operand.abstract and math.prod(sizes) == sizes[1]:
-            return Epilogue(activation=Activation.LEAKY, constants=(slopes,))
-    match op.fn, scalars_of(node, operand):
+    (other,) = others
+    if isinstance(other, ValueNode):
+        return float(other.value) if isinstance(other.value, int | float) else None
+    if not weights.is_constant(other):
+        return None
+    sizes = (1,) * (operand.tensor.rank - other.tensor.rank) + other.tensor.sizes
+    return other if math.prod(sizes) == sizes[axis] else None
+
+
+def _extended(so_far: Epilogue, node: CNode, last: AnfNode, weights: Weights) -> Epilogue | None:
+    axis, is_active = so_far.order[1], so_far.activation is not Activation.NONE
+    if not (is_active or so_far.added or so_far.scales is not None):
+        if (scales := channel_term("mul", node, last, axis, weights)) is not None:
+            return so_far._replace(scales=scales)
+        shifts = channel_term("add", node, last, axis, weights)
+        if shifts is not None and so_far.shifts is None:
+            return so_far._replace(shifts=shifts)
+    if not so_far.added and (others := added_to(last, node)):
+        return so_far._replace(added=((others[0], so_far.order),), adds_last=is_active)
+    if is_active or not isinstance(node.callee, Pointwise) or node.args[0] is not last:
+        return None
+    if (slopes := channel_term("_prelu_kernel", node, last, axis, weights)) is not None:
+        return so_far._replace(activation=Activation.LEAKY, slopes=slopes)
+    return _activated(so_far, node.callee, scalars_of(node, last))
+
+
+def _activated(so_far: Epilogue, op: Pointwise, scalars: list[float] | None) -> Epilogue | None:
+    match op.fn, scalars:
         case "relu", []:
-            return Epilogue(activation=Activation.CLAMP, low=0)
+            return so_far._replace(activation=Activation.CLAMP, low=0)
         case "relu6", []:
-            return Epilogue(activation=Activation.CLAMP, low=0, high=6)
+            return so_far._replace(activation=Activation.CLAMP, low=0, high=6)
         case "hardtanh" | "clamp", [low, high] if low <= high:
-            return Epilogue(activation=Activation.CLAMP, low=low, high=high)
+            return so_far._replace(activation=Activation.CLAMP, low=low, high=high)
         case "leaky_relu", [] | [_] as given:
-            return Epilogue(activation=Activation.LEAKY, slope=given[0] if given else 0.01)
-        case "silu", []:
-            return Epilogue(activation=Activation.SILU)
-        case "hardswish", []:
-            return Epilogue(activation=Activation.HARDSWISH)
+            return so_far._replace(activation=Activation.LEAKY, slopes=given[0] if given else 0.01)
+        case "gelu", []:
+            is_tanh = dict(op.options).get("approximate") == "tanh"
+            return so_far._replace(activation=Activation.TANH_GELU if is_tanh else Activation.GELU)
+        case fn, [] if fn in _PLAIN:
+            return so_far._replace(activation=_PLAIN[fn])
     return None

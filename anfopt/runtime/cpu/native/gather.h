@@ -119,9 +119,7 @@ static View locate_input(Task &task, const Box &box, i64 unit) {
 static View locate_residual(Task &task) {
   const Layer &layer = task.layer;
   if (!layer.residual.count) return {};
-  Box box = task.box;
-  if (layer.depth != layer.input.size[C]) box.size[C] += LANES; // groups start anywhere
-  return locate(task, layer.residual, box, LANES, 0);
+  return locate(task, layer.residual, task.box, 1, 0);
 }
 
 // Where the task's box lies in the result.

@@ -10,29 +10,6 @@
 // A tile may hold this many times the energy of its weakest window. An even one holds four times.
 const float MOST_CONTRAST = 1024;
 
-// The sums of adjacent lanes: those of `a`, then those of `b`.
-INLINE vec pair_sums(vec a, vec b) {
-#ifdef __clang__
-  vec even, odd;
-  UNROLLED for (int i = 0; i < LANES / 2; i++) {
-    even[i] = a[2 * i], even[i + LANES / 2] = b[2 * i];
-    odd[i] = a[2 * i + 1], odd[i + LANES / 2] = b[2 * i + 1];
-  }
-  return even + odd;
-#else
-  ivec even;
-  UNROLLED for (int i = 0; i < LANES; i++) even[i] = 2 * i;
-  return __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
-#endif
-}
-
-// The sum over each of four vectors, in the first four lanes.
-INLINE vec totals(vec a, vec b, vec c, vec d) {
-  vec sums = pair_sums(pair_sums(a, b), pair_sums(c, d));
-  UNROLLED for (int lanes = LANES; lanes > 4; lanes /= 2) sums = pair_sums(sums, sums);
-  return sums;
-}
-
 // The quick test, which most tiles pass. Every window holds one of the pixels at the tile's centre,
 // so it is enough that each of those is strong. Energies are kept lane by lane.
 struct Energies {

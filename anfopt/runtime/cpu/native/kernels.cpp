@@ -3,10 +3,12 @@
 #include <chrono>
 #include <new>
 
+#include "attention.h"
 #include "channelwise.h"
 #include "direct.h"
 #include "elementwise.h"
 #include "moments.h"
+#include "norm.h"
 #include "resample.h"
 #include "winograd.h"
 
@@ -68,6 +70,10 @@ static void perform(Task &task) {
     return elementwise(task);
   case RESAMPLE:
     return resample(task);
+  case NORM:
+    return norm(task);
+  case ATTENTION:
+    return attention(task);
   case COPY:
     return gather(layer.input, task.tensors, task.box, locate_result(task));
   }
@@ -75,7 +81,7 @@ static void perform(Task &task) {
 
 static Task task_at(const Job &job, i64 index, float *scratch, jmp_buf *escape) {
   const Layer &layer = job.layer;
-  Task task = {layer, job.tensors, {}, {}, 0, 0, scratch, scratch + layer.scratch, escape};
+  Task task = {layer, job.tensors, {}, {}, 0, 0, 0, scratch, scratch + layer.scratch, escape};
   const Axis fastest_first[] = {H, D, C, W, N};
   for (Axis a : fastest_first) {
     i64 place = index % job.counts[a];
@@ -99,8 +105,10 @@ static __attribute__((noinline)) void take_tasks(Job &job, i64 own, float *scrat
       i64 index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
       if (index >= share.end) break;
       Task task = task_at(job, index, scratch, escape);
-      if (job.layer.kind == WINOGRAD && index + 1 < share.end)
-        task.next = task_at(job, index + 1, scratch, escape).box;
+      if (job.layer.kind <= WINOGRAD && index + 1 < share.end) {
+        const Task next = task_at(job, index + 1, scratch, escape);
+        task.next = next.box, task.next_first = next.first;
+      }
       if (job.partials)
         partial_moments(task, job.partials + index * partial_floats(job.layer));
       else
@@ -126,9 +134,8 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words,
     const Slot &slot = slots[t];
     tensors[t].data = (float *)(words[slot.word] + slot.offset);
     for (int a = 0; a < AXES; a++)
-      tensors[t].step[a] = !slot.given        ? slot.step[a]
-                           : slot.step[a] < 0 ? 0
-                                              : words[slot.word + 1 + slot.step[a]];
+      tensors[t].step[a] =
+          slot.step[a] * (slot.dim[a] < 0 ? 1 : words[slot.word + 1 + slot.dim[a]]);
   }
   Job job = {*layer, tensors, nullptr, nullptr, threads, DONE, {}};
   i64 total = job.counts[C] = (layer->panel_count + layer->task_panels - 1) / layer->task_panels;

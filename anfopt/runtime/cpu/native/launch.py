@@ -5,54 +5,88 @@ from __future__ import annotations
 import math
 import operator
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from ....ir import AnfNode
-from ..pieces import Pieces
+from ..pieces import Order, Pieces, in_order
+from ..views import View, dense_strides
 from . import abi
 from .library import Library
 from .tasks import Geometry, tasks_for
 
 
-class Launch:
-    """Reads `sources`, and makes a channels-last tensor of `shape`, of which `crops` are the value.
+class Source(NamedTuple):
+    """A tensor that a kernel reads, from `offset` elements on. Along each of N, D, H, W and C it
+    moves by `steps` times the stride of one of the tensor's `dims`; where that is -1, by
+    so many elements."""
 
-    `dims` has the tensors' dimension for each of N, D, H, W and C, or -1. `terms` is the second
-    operand of a Normalize, with one set of terms for each sample and channel. `fields` are those of
-    abi.Layer that the geometry does not give; tensors among them are passed by address. `held` is
-    whatever else they point into.
+    node: AnfNode
+    dims: Sequence[int]
+    steps: Sequence[int]
+    offset: int = 0
+
+    @classmethod
+    def along(cls, node: AnfNode, dims: Sequence[int]) -> Source:
+        return cls(node, dims, [int(dim >= 0) for dim in dims])
+
+    def within(self, view: View) -> Source:
+        """The same elements, if the node's value is this view."""
+        strides = in_order(view.strides, self.dims)
+        steps = [step * stride for step, stride in zip(self.steps, strides, strict=True)]
+        return Source(view.base, [-1] * len(steps), steps, view.offset)
+
+
+class Result(NamedTuple):
+    """A dense tensor, of which `crops` are the value. A kernel writes it in these `steps` along N,
+    D, H, W and C."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    steps: Sequence[int]
+    crops: Sequence[tuple[int, int, int]] = ()
+
+    @classmethod
+    def channels_last(cls, shape: Sequence[int], dims: Sequence[int]) -> Result:
+        strides = dense_strides(shape, [0, *range(2, len(shape)), 1])
+        return cls(tuple(shape), strides, in_order(strides, dims, 0))
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+    def for_node(self, order: Order) -> Result:
+        """With the axes of a node that the kernel takes in this order."""
+        back = [order.index(axis) for axis in range(max(order) + 1)]
+        return self._replace(shape=in_order(self.shape, back), strides=in_order(self.strides, back))
+
+
+class Launch:
+    """Makes `result` of the pieces of `operands`, and of whole tensors, the `others`.
+
+    `dims` has the operands' dimension for each of N, D, H, W and C, or -1. The last `term_count` of
+    the others are the layer's terms. `fields` are those of abi.Layer that the geometry does not
+    give; tensors among them are passed by address. `held` is whatever else they point into.
     """
 
     def __init__(
         self,
         library: Library,
         geometry: Geometry,
-        dims: Sequence[int],
-        operands: Sequence[Pieces],
-        shape: Sequence[int],
-        crops: Sequence[tuple[int, int, int]] = (),
-        terms: AnfNode | None = None,
+        result: Result,
+        dims: Sequence[int] = (),
+        operands: Sequence[Pieces] = (),
+        others: Sequence[Source] = (),
+        term_count: int = 0,
         held: object = None,
         **fields: Any,
     ) -> None:
-        # An axis of one row may be cut from a longer one, so even that needs a place.
-        idle = (dim for dim in range(len(operands[0].sizes)) if dim not in dims)
-        dims = [next(idle, -1) if dim < 0 else dim for dim in dims]
-        self.library, self.geometry, self._dims, self.crops = library, geometry, dims, crops
-        self.result_dims = _triples(len(shape)) if geometry.kind is abi.Kind.MOMENTS else dims
-        nodes = (piece.source for operand in operands for piece in operand.pieces)
-        self.sources: list[tuple[AnfNode, Sequence[int]]] = [
-            (n, dims) for n in dict.fromkeys(nodes)
-        ]
-        """Each with its own `dims`."""
-        self.sources += [(terms, _triples(terms.tensor.rank))] if terms else []
-        self.operands = [node for node, _ in self.sources]
-        self.shape, self.nbytes = tuple(shape), 4 * math.prod(shape)
-        inner = (math.prod(shape[i + 1 :]) * shape[1] for i in range(2, len(shape)))
-        self.strides = math.prod(shape[1:]), 1, *inner
+        self.library, self.geometry, self.result = library, geometry, result
+        self.sources: list[Source] = []
+        described = [self._described(operand, dims) for operand in operands]
+        self.sources += others
         self._held = fields, held  # the layer points into them
 
         machine = library.machine
@@ -75,22 +109,31 @@ class Launch:
             task_panels=tasks.panels,
             cached_panels=max(1, machine.core_cache // 16 // geometry.panel_floats(machine.lanes)),
             scratch=tasks.scratch,
-            terms=len(self.sources) if terms else 0,
-            **dict(zip(("input", "residual"), map(self._operand, operands), strict=False)),
+            terms=len(self.sources) + 1 - term_count,
+            **dict(zip(("input", "residual"), described, strict=False)),
             **{"spread": (1,) * 4} | addressed,
         )
 
-    def _operand(self, operand: Pieces) -> abi.Operand:
-        along = operator.itemgetter(*self._dims)  # -1 takes the value that is put last
-        number = {source: i for i, source in enumerate(self.operands, 1)}
+    @property
+    def operands(self) -> list[AnfNode]:
+        return [source.node for source in self.sources]
+
+    def read_through(self, views: Mapping[AnfNode, View]) -> None:
+        self.sources = [s.within(views[s.node]) if s.node in views else s for s in self.sources]
+
+    def _described(self, operand: Pieces, dims: Sequence[int]) -> abi.Operand:
+        """Adds the tensors that its pieces lie in to the sources."""
+        # An axis of one row may be cut from a longer one, so even that needs a place.
+        idle = (dim for dim in range(len(operand.sizes)) if dim not in dims)
+        dims = [next(idle, -1) if dim < 0 else dim for dim in dims]
+        own = in_order(operand.order, dims, -1)
+        nodes = dict.fromkeys(piece.source for piece in operand.pieces)
+        number = {node: i for i, node in enumerate(nodes, len(self.sources) + 1)}
+        self.sources += [Source.along(node, own) for node in nodes]
+        along = operator.itemgetter(*own)  # -1 takes the value that is put last
         words: list[int] = []
         for source, at, start, size in operand.pieces:
             words += number[source], *along((*at, 0)), *along((*start, 0)), *along((*size, 1))
         count = len(operand.pieces)
         array = (abi.Piece * count).from_buffer_copy(struct.pack(f"{len(words)}q", *words))
-        return abi.Operand(count, along((*operand.sizes, 1)), array)
-
-
-def _triples(rank: int) -> tuple[int, ...]:
-    """The `dims` of three numbers for each sample and channel: they lie along W."""
-    return 0, -1, -1, rank - 1, 1
+        return abi.Operand(count, in_order(operand.sizes, dims), array)

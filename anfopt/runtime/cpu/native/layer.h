@@ -1,41 +1,26 @@
-// What every kernel shares: vectors, the description of a layer, and its epilogue.
+// What every kernel shares: the description of a layer and of a task.
 // The structures mirror those of abi.py, field for field, which the build asserts.
 #pragma once
 #include <setjmp.h>
 #include <stddef.h>
-#include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 
-#ifndef LANES
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX__)
-#define LANES 8
-#else
-#define LANES 4
-#endif
-#endif
-
-#ifndef REGISTERS
-#if defined(__AVX512F__) || defined(__aarch64__)
-#define REGISTERS 32
-#else
-#define REGISTERS 16
-#endif
-#endif
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
-
-typedef int64_t i64;
-typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+#include "vectors.h"
 
 enum Axis { N, D, H, W, C, AXES };
-enum Kind { DIRECT, WINOGRAD, DEPTHWISE, MAXIMUM, COPY, ELEMENTWISE, MOMENTS, RESAMPLE };
-enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH };
+enum Kind {
+  DIRECT,
+  WINOGRAD,
+  DEPTHWISE,
+  MAXIMUM,
+  COPY,
+  ELEMENTWISE,
+  MOMENTS,
+  RESAMPLE,
+  NORM,
+  ATTENTION
+};
+enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH, SIGMOID, GELU, TANH_GELU };
 enum Status { DONE, NO_MEMORY, SHORT_SCRATCH };
 
 template <class T> constexpr bool IS_INTEGER = false;
@@ -59,10 +44,10 @@ struct Panel {
   i64 input, channel, count, phase[C], lacks;
 };
 
-// A tensor lies `offset` bytes after the address in a `word` of the call. If it is `given`, its
-// strides follow that word, and `step` says which belongs to each axis, if any does.
+// A tensor lies `offset` bytes after the address in a `word` of the call. An axis with a `dim` of
+// -1 moves by its `step`, and another by that many times one of the strides that follow the word.
 struct Slot {
-  i64 word, offset, given, step[AXES];
+  i64 word, offset, dim[AXES], step[AXES];
 };
 
 // Row i of a result along one axis is the sum of rows picks[i][tap] times shares[i][tap].
@@ -84,13 +69,19 @@ struct Layer {
   i64 rows;    // of a Winograd tile
   i64 panel_count, task_panels, cached_panels;
   i64 scratch; // floats for each thread
-  i64 terms;   // the tensor that holds each channel's mean, scale and shift along W, or 0
+  i64 terms;   // the first of the last tensors, which are a norm's terms or added to scores
   const Panel *panels;
   const Sampling *samplings; // along D, H and W
-  const float *weights, *bias, *slopes;
-  const float *gains, *direct_weights; // for Winograd's guard, and for the tiles that it refuses
-  i64 activation;
-  float low, high;
+  const float *weights, *bias;
+  const float *gains, *direct_weights;   // for Winograd's guard, and for the tiles that it refuses
+  const float *shifts, *scales, *slopes; // of the epilogue, for each channel
+  i64 activation, adds_last;
+  i64 is_long;     // whether the epilogue is more than an addition and then CLAMP or LEAKY
+  i64 centres;     // whether a norm subtracts the mean
+  float low, high; // of CLAMP
+  float scale;     // of attention's scores
+  float epsilon;   // under a norm's root
+  float floor;     // the least that a norm or attention divides by
 };
 
 struct View {
@@ -107,7 +98,7 @@ struct Task {
   const Layer &layer;
   const View *tensors; // the result, then those that pieces lie in
   Box box, next;       // `next` is likely to be this thread's next, and may be empty
-  i64 first, last;
+  i64 first, last, next_first;
   float *scratch, *end;
   jmp_buf *escape; // kernels own nothing, so they can be left at any point
 
@@ -118,54 +109,3 @@ struct Task {
     return taken;
   }
 };
-
-INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
-INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 round_up(i64 n, i64 unit) { return (n + unit - 1) / unit * unit; }
-INLINE vec splat(float x) { return x - (vec){}; }
-INLINE void store(float *p, vec v) { *(unaligned *)p = v; }
-INLINE vec load(const float *p) { return *(const unaligned *)p; }
-
-INLINE void store_some(float *p, vec v, i64 count) {
-  if (count >= LANES) return store(p, v);
-  UNROLLED for (int i = 0; i < LANES - 1; i++) {
-    if (i >= count) return;
-    p[i] = v[i];
-  }
-}
-
-// A NaN stays one, here and in every activation.
-INLINE vec clamp(vec v, vec low, vec high) {
-  v = low > v ? low : v;
-  return high < v ? high : v;
-}
-
-INLINE vec leaky(vec v, vec slope) { return v > 0 ? v : v * slope; }
-
-// e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. It overflows to infinity.
-INLINE vec exponential(vec x) {
-  x = clamp(x, splat(-87.0f), splat(89.0f));
-  const float shift = 12582912.0f; // 1.5 * 2^23: adding it leaves a whole number in the low bits
-  vec shifted = x * 1.44269504f + shift, n = shifted - shift;
-  vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  vec sum = r * (1.0f / 720) + 1.0f / 120;
-  sum = ((((sum * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1) * r + 1;
-  return sum * (vec)((((ivec)shifted + 127) & 255) << 23);
-}
-
-// Applies the layer's activation to vectors that all hold the channels at `slopes`.
-template <int COUNT>
-INLINE void activate(vec (&v)[COUNT], const Layer &layer, const float *slopes) {
-  if (layer.activation == CLAMP) {
-    vec low = splat(layer.low), high = splat(layer.high);
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = clamp(v[i], low, high);
-  } else if (layer.activation == LEAKY) {
-    vec slope = load(slopes);
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = leaky(v[i], slope);
-  } else if (layer.activation == SILU) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = v[i] / (1 + exponential(-v[i]));
-  } else if (layer.activation == HARDSWISH) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] =
-        v[i] * clamp(v[i] + 3, splat(0), splat(6)) * (1.0f / 6);
-  }
-}

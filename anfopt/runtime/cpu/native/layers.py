@@ -15,21 +15,21 @@ from ...weights import Weights
 from ..pieces import Pieces
 from .abi import Kind, Sampling
 from .epilogue import Epilogue
-from .launch import Launch
+from .launch import Launch, Result, Source
 from .library import Library
 from .tasks import Axes, Geometry
 
 
-def suits(node: AnfNode) -> bool:
-    """Whether the kernels can read or write this node's value."""
+def is_plain(node: AnfNode) -> bool:
+    """Whether the value is a float32 tensor of a fixed shape, with some elements."""
     like = node.abstract
-    return (
-        isinstance(like, AbstractTensor)
-        and like.dtype == torch.float32
-        and like.is_static
-        and 3 <= like.rank <= 5
-        and like.numel > 0
-    )
+    is_float = isinstance(like, AbstractTensor) and like.dtype == torch.float32
+    return is_float and node.tensor.is_static and node.tensor.numel > 0
+
+
+def suits(node: AnfNode) -> bool:
+    """Whether the kernels can read or write this node's value with its own axes."""
+    return is_plain(node) and 3 <= node.tensor.rank <= 5
 
 
 def can_pool(node: CNode) -> bool:
@@ -50,12 +50,13 @@ def pooling(node: CNode, library: Library, operand: Pieces) -> Launch:
         Kind.MAXIMUM, batch, axes.along(size), channels, channels, kernel, stride, dilation
     )
     pad = (0, *axes.along([before for before, _ in op.pads], 0))
-    return Launch(library, geometry, axes.dims, [operand], node.tensor.sizes, pad=pad)
+    result = Result.channels_last(node.tensor.sizes, axes.dims)
+    return Launch(library, geometry, result, axes.dims, [operand], pad=pad)
 
 
 def joining(library: Library, operand: Pieces) -> Launch:
     """Copies the pieces together."""
-    return _by_element(Kind.COPY, library, [operand])
+    return by_element(Kind.COPY, library, [operand])
 
 
 def elementwise(
@@ -65,35 +66,43 @@ def elementwise(
     op, lanes = node.callee, library.machine.lanes
     fields = after.fields_in_order(weights, operands[0].sizes[1], lanes)
     if isinstance(op, Normalize):
-        fields["terms"] = node.args[1]
+        terms = node.args[1]
+        fields |= {"others": [Source.along(terms, _triples(terms.tensor.rank))], "term_count": 1}
     elif isinstance(op, BatchNorm):
 
-        def terms(*vectors: torch.Tensor) -> torch.Tensor:
+        def stacked(*vectors: torch.Tensor) -> torch.Tensor:
             mean, variance, weight, bias = (vector.double() for vector in vectors)
             rows = torch.stack([mean, weight * (variance + op.eps).rsqrt(), bias]).float()
             return F.pad(rows, (0, -len(mean) % lanes))
 
-        fields["weights"] = weights.made((op, lanes), node.args[1:], terms)
-    return _by_element(Kind.ELEMENTWISE, library, operands, **fields)
+        fields["weights"] = weights.made((op, lanes), node.args[1:], stacked)
+    return by_element(Kind.ELEMENTWISE, library, operands, **fields)
 
 
 def moments(library: Library, operand: Pieces) -> Launch:
     """Over all spatial axes."""
     batch, channels, *size = operand.sizes
-    return _by_element(Kind.MOMENTS, library, [operand], (batch, channels, *[1] * len(size), 3))
+    launch = by_element(Kind.MOMENTS, library, [operand])
+    shape = (batch, channels, *[1] * len(size), 3)
+    launch.result = Result.channels_last(shape, _triples(len(shape)))
+    return launch
 
 
-def _by_element(
-    kind: Kind,
-    library: Library,
-    operands: Sequence[Pieces],
-    shape: Sequence[int] = (),
-    **fields: Any,
-) -> Launch:
-    batch, channels, *size = operands[0].sizes
+def _triples(rank: int) -> tuple[int, ...]:
+    """The dims of three numbers for each sample and channel: they lie along W."""
+    return 0, -1, -1, rank - 1, 1
+
+
+def by_element(kind: Kind, library: Library, operands: Sequence[Pieces], **fields: Any) -> Launch:
+    """A kernel whose result has the shape of its operands."""
+    batch, channels, *size = sizes = operands[0].sizes
     axes = Axes.of(range(len(size)))
-    geometry = Geometry(kind, batch, axes.along(size), channels, channels, depth=channels)
-    return Launch(library, geometry, axes.dims, operands, shape or operands[0].sizes, **fields)
+    extents, dims = axes.along(size), axes.dims
+    if axes.d < 0 and kind is not Kind.MOMENTS and "others" not in fields:
+        # Samples are alike, so the batch can stand for D, and a task take several small ones.
+        batch, extents, dims = 1, (batch, *extents[1:]), [-1, 0, *dims[2:]]
+    geometry = Geometry(kind, batch, extents, channels, channels, depth=channels)
+    return Launch(library, geometry, Result.channels_last(sizes, dims), dims, operands, **fields)
 
 
 def resampling(
@@ -120,7 +129,8 @@ def resampling(
     samplings = (Sampling(p.shape[1], p.data_ptr(), shares.data_ptr()) for p, shares in tables)
     fields = after.fields_in_order(weights, channels, library.machine.lanes)
     fields["samplings"] = (Sampling * 3)(*samplings)
-    return Launch(library, geometry, axes.dims, operands, node.tensor.sizes, held=tables, **fields)
+    result = Result.channels_last(node.tensor.sizes, axes.dims)
+    return Launch(library, geometry, result, axes.dims, operands, held=tables, **fields)
 
 
 def _table(node: CNode, axis: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,8 +1,8 @@
 // Resizing of any kind: along each axis, a row of the result is a weighted sum of rows of the
 // input.
 #pragma once
+#include "epilogue.h"
 #include "gather.h"
-#include "product.h"
 
 // The input rows that a box of the result reads. Picks never decrease.
 static Box picked(const Layer &layer, Box box) {
@@ -51,8 +51,7 @@ static void resample(Task &task) {
           vec sum[1] = {load(mixed + (picks[0] - read.at[W]) * lanes + c) * weights[0]};
           for (i64 t = 1; t < across.taps; t++)
             sum[0] += load(mixed + (picks[t] - read.at[W]) * lanes + c) * weights[t];
-          finish(sum, layer, layer.slopes + c, more ? more + c : more, &here, to + c, &here,
-                 channels - c);
+          finish(sum, layer, {c, channels - c, more ? more + c : more, &here, to + c, &here});
         }
       }
     }

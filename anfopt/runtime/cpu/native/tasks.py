@@ -21,6 +21,9 @@ COLUMNS = 4
 _RUN = 8
 """The adjacent pixels that channelwise.h computes together."""
 
+_KEY_BLOCK = 128
+"""The keys that attention.h takes at a time."""
+
 _TASK_CYCLES = 1500
 _ROW_CYCLES = 150
 """The wait at the start of each row of a task's input, before prefetching has caught up."""
@@ -121,7 +124,20 @@ def _tried(size: Triple, tile: Triple, is_deep: bool, pixels: int, shares: Seque
     return np.array([(*box, panels) for box in sorted(boxes) for panels in shares]).T.copy()
 
 
+def _attention_tasks(layer: Geometry, lanes: int, threads: int) -> Tasks:
+    """Up to four groups of queries share each block of keys. Short ones go by whole samples."""
+    (samples, heads, queries), keys, group = layer.size, layer.kernel[2], 2 * lanes
+    sequences = layer.batch * samples * heads
+    groups = min(max(sequences * _ceil(queries, group) // (8 * threads), 1), 4)
+    is_short = queries * keys <= _KEY_BLOCK**2 and layer.batch * samples >= 8 * threads
+    rows = _KEY_BLOCK + groups * (_up(layer.depth, lanes) + _up(layer.outputs, lanes) + 4)
+    scratch = rows * group + 1024  # the rest lists the terms
+    return Tasks(0, (1, heads if is_short else 1, groups * group), 1, scratch)
+
+
 def tasks_for(layer: Geometry, machine: Machine, threads: int) -> Tasks:
+    if layer.kind is Kind.ATTENTION:
+        return _attention_tasks(layer, machine.lanes, threads)
     pixels = machine.pixels[layer.vectors]
     return best_tasks(layer, (machine.lanes, pixels, machine.core_cache), threads)
 

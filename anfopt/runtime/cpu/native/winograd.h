@@ -109,22 +109,17 @@ INLINE void transform_output(const Layer &layer, const float *products, i64 widt
     from_points(m, down[x]);
   }
   const vec bias = load(layer.bias + lane);
-  for (i64 y = 0; y < rows; y++) {
+  i64 added_at[4], result_at[4];
+  UNROLLED for (int x = 0; x < 4; x++) {
+    const i64 column = least(x, columns - 1);
+    added_at[x] = column * added_step[W], result_at[x] = column * result_step[W];
+  }
+  for (i64 y = 0; y < rows; y++, result += result_step[H], added += added ? added_step[H] : 0) {
     vec m[6], sums[4];
     UNROLLED for (int x = 0; x < 6; x++) m[x] = down[x][y];
     from_points(m, sums);
     UNROLLED for (int x = 0; x < 4; x++) sums[x] += bias;
-    if (added)
-      UNROLLED for (int x = 0; x < 4; x++) if (x < columns) sums[x] +=
-          load(added + y * added_step[H] + x * added_step[W]);
-    activate(sums, layer, layer.slopes + lane);
-    float *to = result + y * result_step[H];
-    if (columns == 4 && count >= LANES) {
-      UNROLLED for (int x = 0; x < 4; x++) store(to + x * result_step[W], sums[x]);
-    } else {
-      vec spilled[4] = {sums[0], sums[1], sums[2], sums[3]};
-      for (i64 x = 0; x < columns; x++) store_some(to + x * result_step[W], spilled[x], count);
-    }
+    finish(sums, layer, {lane, count, added, added_at, result, result_at});
   }
 }
 

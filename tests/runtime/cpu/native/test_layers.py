@@ -1,7 +1,6 @@
 """Every native kernel, on operands in random pieces and layouts, against torch in float64."""
 
 import os
-import shutil
 from unittest import mock
 
 import pytest
@@ -11,9 +10,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from anfopt.check.compare import relative_error
-from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ShapeError, ValueNode
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter
 from anfopt.ops import (
-    Concat,
     Conv,
     ConvTranspose,
     MaxPool,
@@ -25,145 +23,12 @@ from anfopt.ops import (
     evaluate,
 )
 from anfopt.ops.interpolate import Sampling
-from anfopt.runtime import TunedModule
-from anfopt.runtime.cpu.native import building, convolution, library
+from anfopt.runtime.cpu.native import convolution
 from anfopt.runtime.cpu.native.abi import Kind
-from anfopt.runtime.cpu.native.batch import Batch
 
-OTHER_BUILDS = {
-    "neon-sized": "c++ -O1 -DLANES=4 -DREGISTERS=32",
-    "avx512-sized": "c++ -O1 -DLANES=16 -DREGISTERS=32",
-    "clang": "clang++",
-}
-"""Vectors that this machine lacks are spelled out by the compiler."""
-RUNNABLE = [variant.name for variant in library.runnable()]
-BUILDS = [*RUNNABLE, *(name for name in OTHER_BUILDS if name.partition("-")[0] not in RUNNABLE)]
-ACTIVATIONS = [
-    None,
-    ("relu",),
-    ("relu6",),
-    ("hardtanh", -0.5, 1.0),
-    ("leaky_relu", 0.2),
-    ("silu",),
-    ("hardswish",),
-    ("_prelu_kernel",),
-]
+from .cases import Case, applied, assert_same, channels_last, machine  # noqa: F401
+
 MORE = settings(max_examples=3 * settings().max_examples)
-
-
-@pytest.fixture(params=BUILDS, scope="module", autouse=True)
-def machine(request, tmp_path_factory):
-    """Each installed library that this processor can run, and stand-ins for the others."""
-    variant = building.VARIANTS.get(request.param) or library.runnable()[-1]
-    path = building.SOURCES / variant.file_name
-    if request.param in OTHER_BUILDS or not building.is_current(variant, path):
-        command = OTHER_BUILDS.get(request.param, "c++")
-        if not shutil.which(compiler := command.split()[0]):
-            pytest.skip(f"needs {compiler}")
-        path = tmp_path_factory.mktemp("kernels") / variant.file_name
-        with mock.patch.dict(os.environ, CXX=command):
-            building.Compiler.find().build(variant, path)
-    threads = torch.get_num_threads()
-    with mock.patch.object(library, "_fastest", return_value=library.load(path)):
-        yield
-    torch.set_num_threads(threads)
-
-
-class Case:
-    def __init__(self, draw):
-        self.draw, self.parameters, self.inputs = draw, [], []
-        torch.manual_seed(draw(st.integers(0, 99)))
-
-    def operand(self, sizes, depth=2):
-        """A tensor, a slice of a larger one, or a concatenation."""
-        form = self.draw(st.sampled_from(["whole", "slice", "concat"] if depth else ["whole"]))
-        axis, sizes = self.draw(st.integers(0, len(sizes) - 1)), list(sizes)
-
-        def resized(extent):
-            return self.operand([*sizes[:axis], extent, *sizes[axis + 1 :]], depth - 1)
-
-        if form == "slice":
-            return CNode(Slice(axis, 1, sizes[axis] + 1), [resized(sizes[axis] + 2)])
-        if form == "concat" and sizes[axis] > 1:
-            first = self.draw(st.integers(1, sizes[axis] - 1))
-            return CNode(Concat(axis), [resized(first), resized(sizes[axis] - first)])
-        x = torch.randn(sizes)
-        if self.draw(st.booleans()):
-            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-        self.inputs.append(x)
-        self.parameters.append(Parameter(f"x{len(self.inputs)}", AbstractTensor.of(x)))
-        return self.parameters[-1]
-
-    def spatial(self, count):
-        return [self.draw(st.integers(1, (70, 23, 9)[count - 1])) for _ in range(count)]
-
-    def each(self, count, values):
-        return tuple(self.draw(values) for _ in range(count))
-
-    def pads(self, count, least=-1):
-        return self.each(count, st.tuples(st.integers(least, 3), st.integers(least, 3)))
-
-    def convolution(self, op, x, shape, outputs):
-        args = [x, Parameter.weight("w", torch.randn(shape))]
-        args += [Parameter.weight("b", torch.randn(outputs))] * self.draw(st.booleans())
-        y = applied(op, args)
-        if isinstance(op, Conv) and self.draw(st.booleans()):
-            y = CNode(Pointwise("add"), [self.operand(y.tensor.sizes), y])
-        if activation := self.draw(st.sampled_from(ACTIVATIONS)):
-            name, *rest = activation
-            rest = list(map(ValueNode, rest))
-            if name == "_prelu_kernel":
-                slopes = torch.randn(outputs, *[1] * (y.tensor.rank - 2))
-                rest = [Parameter.weight("slopes", slopes)]
-            y = CNode(Pointwise(name), [y, *rest])
-        return y
-
-    def spoil(self):
-        """At times, puts NaNs among the inputs, or leaves them little but zeros."""
-        mark, share = self.draw(st.sampled_from([(0, 0), (torch.nan, 1), (0, 400)]))
-        for x in self.inputs:
-            pixels = torch.rand(len(x), 1, *x.shape[2:]) < share / (share + 40)
-            x.masked_fill_(pixels, mark)
-
-    def check(self, output, kind):
-        """One kernel of this kind does all the work, however many threads share it."""
-        graph = FuncGraph("case", self.parameters, output)
-        torch.set_num_threads(self.draw(st.sampled_from([1, 2, 16])))
-        module = TunedModule(graph)
-        torch.set_num_threads(self.draw(st.sampled_from([1, 1, 1, 3])))
-        originals = [x.clone() for x in self.inputs]
-        (got,) = module.run_flat(self.inputs)
-        want = evaluate(graph, [x.double() for x in originals], load=lambda w: w.load().double())
-        torch.testing.assert_close(self.inputs, originals, rtol=0, atol=0, equal_nan=True)
-        calls = [each.function for each in module.program.instructions]
-        assert isinstance(calls[-1], Batch) and calls[-1].launches[0].geometry.kind is kind
-        return got, want.float()
-
-
-def applied(op, args):
-    try:
-        node = CNode(op, args)
-    except ShapeError:
-        assume(False)
-    sizes = zip(args[0].tensor.sizes[2:], op.pads, strict=True)
-    assume(all(n + min(a, 0) + min(b, 0) > 0 for n, (a, b) in sizes))
-    return node
-
-
-def channels_last(x):
-    """The same values, from a native kernel."""
-    count = x.tensor.rank - 2
-    return CNode(MaxPool((1,) * count, (1,) * count, ((0, 0),) * count), [x])
-
-
-def assert_same(got, want):
-    """Errors are those of the sums, whose terms are about 1, whatever an activation leaves."""
-    assert got.shape == want.shape
-    assert torch.equal(got.isnan(), want.isnan())
-    got, want = got.nan_to_num(), want.nan_to_num()
-    assert (got - want).abs().max() < 2e-5 * max(want.abs().max(), 30)
-
-
 counts, channels = st.integers(1, 3), st.sampled_from([1, 2, 3, 8, 12, 16, 20, 24, 33, 48])
 
 
@@ -288,16 +153,30 @@ def test_an_axis_of_one_row_that_is_cut_from_a_longer_one(size, groups):
     assert_same(*case.check(y, Kind.DIRECT if groups == 1 else Kind.DEPTHWISE))
 
 
-@pytest.mark.parametrize("name", ["silu", "hardswish", "relu", "relu6", "leaky_relu"])
-def test_activations_over_the_whole_range_of_floats(name):
+def activated(op):
+    """Numbers of all sizes, and what a kernel makes of them."""
     values = torch.cat([torch.linspace(-110, 110, 4001), torch.logspace(-30, 38, 200)])
     x = torch.cat([values, -values, torch.tensor([torch.inf, -torch.inf, torch.nan])])[None, None]
     case = Case(lambda _: 1)
     case.inputs, case.parameters = [x], [Parameter("x", AbstractTensor.of(x))]
     one = Parameter.weight("w", torch.ones(1, 1, 1))
-    y = CNode(Pointwise(name), [CNode(Conv((1,), ((0, 0),), (1,)), [*case.parameters, one])])
-    got, _ = case.check(y, Kind.DIRECT)
+    y = CNode(op, [CNode(Conv((1,), ((0, 0),), (1,)), [*case.parameters, one])])
+    return x, case.check(y, Kind.DIRECT)[0]
+
+
+@pytest.mark.parametrize("name", ["silu", "sigmoid", "hardswish", "relu", "relu6", "leaky_relu"])
+def test_activations_over_the_whole_range_of_floats(name):
+    x, got = activated(Pointwise(name))
     torch.testing.assert_close(got, getattr(F, name)(x), rtol=1e-6, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelu_over_the_whole_range_of_floats(form):
+    x, got = activated(Pointwise("gelu", (("approximate", form),)))
+    assert torch.equal(got.isnan(), x.isnan() | x.isneginf()) and got[x.isposinf()].isposinf()
+    x, got = x[x.isfinite()].double(), got[x.isfinite()]
+    assert ((got - F.gelu(x, approximate=form)).abs() <= 3e-7 * x.abs()).all()
+    assert not got[x < -11].any()
 
 
 def test_winograd_rounds_little_on_a_wide_layer():

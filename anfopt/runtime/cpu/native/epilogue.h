@@ -1,0 +1,86 @@
+// What a kernel does to its sums before it stores them: shift, scale, add and activate.
+#pragma once
+#include "layer.h"
+
+// x times the normal distribution's share below it. The logarithm of the share beyond |x| is nearly
+// a parabola, and this polynomial gives the share within 2e-7.
+INLINE vec gelu(vec x) {
+  const vec reach = splat(5.6f), a = at_most((vec)((ivec)x & INT32_MAX), reach);
+  vec sum = ((a * 2.38616081e-5f - 6.89341076e-4f) * a + 7.82350237e-3f) * a - 5.30276615e-2f;
+  sum = ((sum * a - 0.45904152f) * a - 1.15112184f) * a - 1;
+  const vec beyond = a < reach ? power_of_two(sum) : (vec){};
+  return x * (x > 0 ? 1 - beyond : beyond);
+}
+
+// 1 + tanh(u) is 2 / (1 + e^(-2u)).
+INLINE vec tanh_gelu(vec x) {
+  return x / (1 + exponential(x * (x * x * -7.13548163e-2f - 1.59576912f)));
+}
+
+// The activations that are straight between a few points. The vectors all hold the same channels.
+template <int COUNT> INLINE void bend(vec (&v)[COUNT], const Layer &layer, i64 lane) {
+  if (layer.activation == CLAMP) {
+    const vec low = splat(layer.low), high = splat(layer.high);
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = clamp(v[i], low, high);
+  } else if (layer.activation == LEAKY) {
+    const vec slope = load(layer.slopes + lane);
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = v[i] > 0 ? v[i] : v[i] * slope;
+  }
+}
+
+template <int COUNT> INLINE void activate(vec (&v)[COUNT], const Layer &layer, i64 lane) {
+  if (layer.activation == SILU) {
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = v[i] / (1 + exponential(-v[i]));
+  } else if (layer.activation == SIGMOID) {
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = 1 / (1 + exponential(-v[i]));
+  } else if (layer.activation == GELU) {
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = gelu(v[i]);
+  } else if (layer.activation == TANH_GELU) {
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = tanh_gelu(v[i]);
+  } else if (layer.activation == HARDSWISH) {
+    UNROLLED for (int i = 0; i < COUNT; i++)
+      v[i] = v[i] * clamp(v[i] + 3, splat(0), splat(6)) * (1.0f / 6);
+  } else {
+    bend(v, layer, lane);
+  }
+}
+
+// Where one vector of channels of several pixels is added from, if it is, and stored. `lane` is its
+// place among the layer's values for each channel, and `count` how many channels are left.
+struct Outlet {
+  i64 lane, count;
+  const float *added;
+  const i64 *added_at;
+  float *result;
+  const i64 *result_at;
+
+  void advance() { lane += LANES, count -= LANES, result += LANES, added += added ? LANES : 0; }
+};
+
+template <int PIXELS> NOINLINE void finish_any(const vec *sums, const Layer &layer, Outlet to) {
+  vec v[PIXELS];
+  UNROLLED for (int p = 0; p < PIXELS; p++) v[p] = sums[p];
+  if (layer.shifts) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.shifts + to.lane);
+  if (layer.scales) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load(layer.scales + to.lane);
+  if (to.added && !layer.adds_last)
+    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load_some(to.added + to.added_at[p], to.count);
+  activate(v, layer, to.lane);
+  if (to.added && layer.adds_last)
+    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load_some(to.added + to.added_at[p], to.count);
+  UNROLLED for (int p = PIXELS - 1; p >= 0; p--)
+    store_some(to.result + to.result_at[p], v[p], to.count);
+}
+
+// Pixels are stored from the last to the first, so one that only fills the registers may take the
+// place of an earlier one. The short epilogues stay in registers.
+template <int PIXELS>
+INLINE void finish(vec (&sums)[PIXELS], const Layer &layer, const Outlet &to) {
+  if (to.count < LANES || layer.is_long) {
+    vec spilled[PIXELS];
+    UNROLLED for (int p = 0; p < PIXELS; p++) spilled[p] = sums[p];
+    return finish_any<PIXELS>(spilled, layer, to);
+  }
+  if (to.added) UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] += load(to.added + to.added_at[p]);
+  bend(sums, layer, to.lane);
+  UNROLLED for (int p = PIXELS - 1; p >= 0; p--) store(to.result + to.result_at[p], sums[p]);
+}

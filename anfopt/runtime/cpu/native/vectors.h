@@ -1,0 +1,138 @@
+// Vectors of floats, as wide as the processor's, and what the kernels do with them.
+#pragma once
+#include <stdint.h>
+#include <string.h>
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#ifndef REGISTERS
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef int64_t i64;
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 round_up(i64 n, i64 unit) { return (n + unit - 1) / unit * unit; }
+INLINE vec splat(float x) { return x - (vec){}; }
+INLINE void store(float *p, vec v) { *(unaligned *)p = v; }
+INLINE vec load(const float *p) { return *(const unaligned *)p; }
+
+// All ones in the first `count` lanes.
+INLINE ivec first_lanes(i64 count) {
+  ivec places;
+  UNROLLED for (int i = 0; i < LANES; i++) places[i] = i;
+  return places < (int32_t)least(count, LANES);
+}
+
+// The lanes from `count` on are zeros, and their memory is not touched.
+INLINE vec load_some(const float *p, i64 count) {
+  if (count >= LANES) return load(p);
+#if defined(__AVX512F__) && LANES == 16
+  return _mm512_maskz_loadu_ps((1 << count) - 1, p);
+#elif defined(__AVX__) && LANES == 8
+  return _mm256_maskload_ps(p, (__m256i)first_lanes(count));
+#else
+  vec v = {};
+  for (int i = 0; i < count; i++) v[i] = p[i];
+  return v;
+#endif
+}
+
+INLINE void store_some(float *p, vec v, i64 count) {
+  if (count >= LANES) return store(p, v);
+#if defined(__AVX512F__) && LANES == 16
+  _mm512_mask_storeu_ps(p, (1 << count) - 1, v);
+#else // AVX's masked store is slower than this on AMD's processors
+  const float *from = (const float *)&v;
+  UNROLLED for (int part = LANES / 2; part; part /= 2)
+    if (count & part) {
+      memcpy(p, from, 4 * part);
+      p += part, from += part;
+    }
+#endif
+}
+
+// Every second lane from FIRST on: those of `a`, then those of `b`.
+template <int FIRST> INLINE vec alternate(vec a, vec b) {
+#ifdef __clang__
+  vec picked;
+  UNROLLED for (int i = 0; i < LANES / 2; i++) {
+    picked[i] = a[2 * i + FIRST], picked[i + LANES / 2] = b[2 * i + FIRST];
+  }
+  return picked;
+#else
+  ivec places;
+  UNROLLED for (int i = 0; i < LANES; i++) places[i] = 2 * i + FIRST;
+  return __builtin_shuffle(a, b, places);
+#endif
+}
+
+INLINE vec pair_sums(vec a, vec b) { return alternate<0>(a, b) + alternate<1>(a, b); }
+
+// The sum over each of four vectors, in the first four lanes.
+INLINE vec totals(vec a, vec b, vec c, vec d) {
+  vec sums = pair_sums(pair_sums(a, b), pair_sums(c, d));
+  UNROLLED for (int lanes = LANES; lanes > 4; lanes /= 2) sums = pair_sums(sums, sums);
+  return sums;
+}
+
+template <int LEFT = LANES> INLINE void transpose(vec (&rows)[LANES]) {
+  vec dealt[LANES];
+  UNROLLED for (int i = 0; i < LANES / 2; i++) {
+    dealt[i] = alternate<0>(rows[2 * i], rows[2 * i + 1]);
+    dealt[i + LANES / 2] = alternate<1>(rows[2 * i], rows[2 * i + 1]);
+  }
+  UNROLLED for (int i = 0; i < LANES; i++) rows[i] = dealt[i];
+  if constexpr (LEFT > 2) transpose<LEFT / 2>(rows);
+}
+
+// A NaN in `v` stays one, here and in all that follows.
+INLINE vec at_least(vec v, vec low) { return low > v ? low : v; }
+INLINE vec at_most(vec v, vec high) { return high < v ? high : v; }
+INLINE vec clamp(vec v, vec low, vec high) { return at_most(at_least(v, low), high); }
+
+const float LOG2_E = 1.44269504f;
+const float ROUNDER = 12582912.0f; // 1.5 * 2^23: adding it leaves a whole number in the low bits
+
+// 2^(n + r), where `rounded` is ROUNDER + n, |r| <= 1/2, and n is from -127, which gives 0, to 128,
+// which gives infinity. The polynomial is the best of its degree, and within 1e-7.
+INLINE vec power_of_two(vec rounded, vec r) {
+  vec sum = (r * 1.32647498e-3f + 9.6715206e-3f) * r + 5.55073376e-2f;
+  sum = ((sum * r + 0.24022242f) * r + 0.693146978f) * r + 1;
+  return sum * (vec)((((ivec)rounded + 127) & 255) << 23);
+}
+
+INLINE vec power_of_two(vec x) {
+  const vec rounded = x + ROUNDER;
+  return power_of_two(rounded, x - (rounded - ROUNDER));
+}
+
+// It overflows to infinity. ln(2) comes in two parts, since a large x magnifies its rounding.
+INLINE vec exponential(vec x) {
+  x = clamp(x, splat(-87.0f), splat(89.0f));
+  const vec rounded = x * LOG2_E + ROUNDER, n = rounded - ROUNDER;
+  return power_of_two(rounded, (x - n * 0.693359375f + n * 2.12194440e-4f) * LOG2_E);
+}
