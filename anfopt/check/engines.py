@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from .. import formats
-from ..errors import ModelError
 from ..ir import AbstractTuple, FuncGraph
 from ..ops import evaluate
 from ..pipeline.arguments import Shapes, with_shapes
@@ -25,13 +24,12 @@ def own_runtime(path: Path, device: str = "cpu") -> str:
     return runtimes.get(path.suffix.lower(), "plain torch")
 
 
-def torch_obstacle(graph: FuncGraph) -> str | None:
-    """Why torch cannot run `graph`, if it cannot."""
-    try:
-        formats.for_torch(graph)
-    except ModelError as error:
-        return str(error)
-    return None
+def repeatable_file(path: Path, graph: FuncGraph, *, trust: bool) -> Runner:
+    """The file of `graph` in its own runtime. Each call draws the same random numbers."""
+    run = formats.source_runner(path, trust=trust)
+    if formats.draws_onnx_noise(graph):  # only a new session starts from the seeds again
+        return lambda inputs: formats.source_runner(path, trust=trust)(inputs)
+    return run
 
 
 def plain_file(path: Path, device: str, *, trust: bool = False) -> Runner:
@@ -49,12 +47,12 @@ def tuned_file(
 
 
 def tuned_runner(graph: FuncGraph, device: str) -> Runner:
-    return tuned_module(graph, device).run_flat
+    return tuned_module(formats.seeded(graph), device).run_flat
 
 
 def graph_runner(graph: FuncGraph, device: str = "cpu") -> Runner:
     """Plain torch operators, one after the other."""
-    graph = formats.for_torch(graph)
+    graph = formats.for_torch(formats.seeded(graph))
     weights = {weight: weight.load().to(device) for weight in graph.weights()}
 
     def run(inputs: list[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ from ..ir import FuncGraph
 from ..support.host import available_memory
 from ..target import PLAIN_TORCH, Target
 from .banding import in_bands
-from .engines import graph_runner, own_runtime, torch_obstacle
+from .engines import graph_runner, own_runtime, repeatable_file
 from .measure import Runner, moved
 
 _BAND_COUNTS = (4, 16, 64)
@@ -51,7 +51,7 @@ class Source:
         if count > 1:
             how = f"{path.name} computed in {count} bands (it would not fit in memory whole)"
             return cls(graph, how, graph_runner(banded))
-        run, name = formats.source_runner(path, trust=trust), own_runtime(path)
+        run, name = repeatable_file(path, graph, trust=trust), own_runtime(path)
         return cls(graph, f"{path.name} under {name}", run, path.suffix.lower() == ".onnx")
 
 
@@ -78,7 +78,7 @@ def fitting(
     """The fewest bands in which the `need` of `graph` fits in memory, and the graph in them."""
     if need(graph) <= available_memory():
         return 1, graph
-    for count in () if torch_obstacle(graph) else _BAND_COUNTS:
+    for count in _BAND_COUNTS:
         banded = in_bands(graph, count)
         if need(banded) <= available_memory():
             return count, banded

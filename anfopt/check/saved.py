@@ -20,7 +20,7 @@ from ..report.differences import failure_of
 from ..report.model import Check, Report
 from ..target import CPU, PLAIN_TORCH
 from ..target.machine import present_devices
-from .engines import own_runtime, torch_obstacle, tuned_runner
+from .engines import own_runtime, repeatable_file, tuned_runner
 from .measure import Runner
 from .reference import compared
 from .running import NotComparedError, Source, devices_of, fits
@@ -57,12 +57,9 @@ def check_saved(
     first = shapes_of(source, given.inputs) if given else max_shape
     sized = with_shapes(saved, first)
     for name, load in (
-        (plain, lambda: formats.source_runner(saved_path, trust=trust)),
+        (plain, lambda: repeatable_file(saved_path, saved, trust=trust)),
         (tuned, lambda: as_tuned.run),
     ):
-        if name == tuned and (obstacle := torch_obstacle(sized)):
-            report.notes.append(f"Not checked: {name}, since {obstacle}.")
-            continue
         runnable[name] = functools.cache(load)
         if fits(as_tuned.at(first)[0], CPU) if name == tuned else fits(sized, PLAIN_TORCH):
             subjects[name] = load
@@ -80,7 +77,7 @@ def check_saved(
     report.notes += notes
     _record(checks, report)
     if unfixed_inputs(source):
-        run = functools.cache(lambda: formats.source_runner(source_path, trust=trust))
+        run = functools.cache(lambda: repeatable_file(source_path, source, trust=trust))
         name, in_onnx_runtime = own_runtime(source_path), source_path.suffix.lower() == ".onnx"
         for sizes, fixed in small_sizes(source, max_shape or roomy_sizes(source)):
             progress(f"Comparing at {described(sizes)}")

@@ -7,6 +7,7 @@ Otherwise an operator that anfopt had misread would pass for rounding, and excus
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,16 +17,21 @@ from torch.utils._pytree import tree_map
 
 from .. import formats
 from ..ir import AbstractTensor, FuncGraph, Primitive
-from ..ops import Cast, ConvBase, Foreign, Resize, evaluate
+from ..ops import Cast, ConvBase, Foreign, OnnxOp, Quantize, Resize, evaluate
+from ..ops.base import put
 from ..ops.evaluate import lowering
 from ..ops.foreign import mapped
 from ..target.precision import AsTf32, tf32_operands
 from .compare import chunks, differences
-from .engines import graph_runner, torch_obstacle
+from .engines import graph_runner
 from .running import NotComparedError, Source, fitting, memory_to_check, onnx_file, outputs_of
 
 TIMES = 4
 """A result may be this many spreads away from its source."""
+
+_HALFWAY = 1e-5
+"""A value is halfway between two steps if it is within this share of its tensor's largest."""
+_QUANTIZING = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def with_spreads(
@@ -42,12 +48,12 @@ def with_spreads(
         with onnx_file(graph) as path:
             runs.append(outputs_of(formats.source_runner(path), inputs))
             twins.append(outputs_of(formats.runner_without_rewrites(path), inputs))
-    if not runs or not torch_obstacle(graph):
-        # ONNX Runtime computes half types in float32, which hides the rounding that they ask for.
-        runs.append(outputs_of(graph_runner(banded), inputs))
-        twins += (coarse := _in_tf32(banded, inputs, source.devices))
-        if not coarse or _narrowest(graph) < 4:  # beside TF32, float32's own rounding is slight
-            twins += _in_float64(graph, inputs)
+    # ONNX Runtime computes half types in float32, which hides the rounding that they ask for.
+    runs.append(outputs_of(graph_runner(banded), inputs))
+    twins += (coarse := _in_tf32(banded, inputs, source.devices))
+    if not coarse or _narrowest(graph) < 4:  # beside TF32, float32's own rounding is slight
+        twins += _in_float64(graph, inputs)
+    twins += _with_other_steps(banded, inputs)
     pairs = [(run, twin) for run in runs for twin in twins]
     spreads = [
         max((_distance(run[i], twin[i]) for run, twin in pairs), default=0.0)
@@ -77,6 +83,38 @@ def _in_tf32(graph: FuncGraph, inputs: Sequence[Any], devices: Iterable[str]) ->
     return [outputs] if rounding.has_rounded else []
 
 
+def _with_other_steps(graph: FuncGraph, inputs: Sequence[Any]) -> list[list[Any]]:
+    """The outputs with each value that lies halfway between two steps rounded up, and then down.
+
+    One such value moves an output by far more than the tolerance, and whether two ways to compute
+    part at it is chance. So the other twins may show no spread at all.
+    """
+    if not any(_quantizes(node.callee) for node in graph.all_cnodes()):
+        return []
+    graph = formats.for_torch(formats.seeded(graph))
+
+    def nudging(share: float, op: Primitive) -> Callable[..., Any]:
+        compute = lowering(op)
+        if not _quantizes(op):
+            return compute
+
+        def nudged(*args: Any) -> Any:
+            place = next(i for i, x in enumerate(args) if isinstance(x, torch.Tensor))
+            x = args[place]
+            reach = x.abs().nan_to_num(0, 0).max() if x.numel() else 0
+            return compute(*put(args, place, (x + share * reach).to(x.dtype)))
+
+        return nudged
+
+    lowerings = (functools.partial(nudging, share) for share in (_HALFWAY, -_HALFWAY))
+    runs = (functools.partial(evaluate, graph, lower=each) for each in lowerings)
+    return [outputs_of(run, inputs) for run in runs]
+
+
+def _quantizes(op: Primitive | FuncGraph) -> bool:
+    return isinstance(op, Quantize) or (isinstance(op, OnnxOp) and op.op_type in _QUANTIZING)
+
+
 def _narrowest(graph: FuncGraph) -> int:
     """The bytes of its narrowest float, and at most 4."""
     types = (n.abstract.dtype for n in graph.all_cnodes() if isinstance(n.abstract, AbstractTensor))
@@ -85,7 +123,7 @@ def _narrowest(graph: FuncGraph) -> int:
 
 def _in_float64(graph: FuncGraph, inputs: Sequence[Any]) -> list[list[Any]]:
     """The outputs with every float widened; or nothing, where that cannot be computed."""
-    found = fitting(formats.for_torch(graph), _memory_in_float64)
+    found = fitting(formats.for_torch(formats.seeded(graph)), _memory_in_float64)
     if found is None:
         return []
 

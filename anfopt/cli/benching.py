@@ -13,7 +13,7 @@ import torch
 from .. import demo, formats
 from ..api import optimize, summarize
 from ..check.compare import tolerance
-from ..check.engines import own_runtime, plain_file, torch_obstacle, tuned_file
+from ..check.engines import own_runtime, plain_file, tuned_file
 from ..check.measure import Job, Measurement, matmul_rate, measure, moved
 from ..check.reference import Reference, references
 from ..check.running import NotComparedError, Source, devices_of
@@ -78,14 +78,10 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                 notes += (f"{path}: {spot}" for spot in judges[first].blind_spots)
                 torch.save(judges[first].sample.inputs, inputs)
             work = summarize(graph).flops or 0
-            obstacle = torch_obstacle(graph)
-            if obstacle:
-                notes.append(f"{path} was not measured on the tuned runtime: {obstacle}")
             engines = {own_runtime(path, device): functools.partial(plain_file, path, trust=trust)}
-            if not obstacle:
-                tuned = functools.partial(tuned_file, path, shape=sizes, trust=trust)
-                engines["the tuned runtime"] = tuned
-            if planned and (not obstacle or runtime == "onnxruntime"):
+            tuned = functools.partial(tuned_file, path, shape=sizes, trust=trust)
+            engines["the tuned runtime"] = tuned
+            if planned:
                 engines[f"{TITLES[runtime]}, optimized"] = functools.partial(rerun, planned[path])
             for name, engine in engines.items():
                 step(f"Measuring {path} on {name}")

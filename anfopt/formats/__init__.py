@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..errors import InputError, IRError, ModelError
-from ..ir import Abstract, AbstractTensor, AbstractTuple, AnfNode, FuncGraph
+from ..ir import Abstract, AbstractTuple, AnfNode, FuncGraph
 from ..ir.limits import require_within_limits
 from ..ops import OnnxOp, evaluate
+from ..ops.foreign_onnx import RANDOM
 from ..ops.gradients import communicating_nodes
 from ..support.files import Check
 from . import anf, pt2
@@ -42,18 +42,9 @@ class _Format(NamedTuple):
 
 
 def _anf_runner(path: Path, trust: bool) -> Runner:
-    source = anf.read(path)
-    unfixed = [
-        isinstance(p.abstract, AbstractTensor) and not p.tensor.is_static for p in source.parameters
-    ]
-    if not any(unfixed):
-        source = for_torch(source)
+    graph = for_torch(seeded(anf.read(path)))
 
     def run(flat: Sequence[Any]) -> list[Any]:
-        graph = source
-        if has_onnx_operators(source):  # some convert only once their shapes are fixed
-            given = itertools.compress(zip(source.parameters, flat, strict=True), unfixed)
-            graph = for_torch(fix_shapes(source, {p.name: x.shape for p, x in given}))
         with torch.no_grad():
             result = evaluate(graph, flat)
         return list(result) if isinstance(graph.output.abstract, AbstractTuple) else [result]
@@ -71,7 +62,9 @@ def _onnx() -> Any:
 
 _FORMATS = {
     ".pt2": _Format(
-        pt2.read, lambda graph, path, check: pt2.write(for_torch(graph), path, check), pt2.runner
+        pt2.read,
+        lambda graph, path, check: pt2.write(_without_onnx(graph), path, check),
+        pt2.runner,
     ),
     ".onnx": _Format(
         lambda path, trust: _onnx().read(path),
@@ -152,8 +145,22 @@ def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGra
 
 
 def for_torch(graph: FuncGraph) -> FuncGraph:
-    """`graph` without ONNX operators. Raises ModelError, listing those that torch lacks."""
+    """`graph`, ready to run: with torch's operators for ONNX's, and ONNX Runtime for the rest."""
     return _onnx().for_torch(graph) if has_onnx_operators(graph) else graph
+
+
+def _without_onnx(graph: FuncGraph) -> FuncGraph:
+    return _onnx().without_onnx(graph) if has_onnx_operators(graph) else graph
+
+
+def draws_onnx_noise(root: FuncGraph) -> bool:
+    ops = (node.callee for node in root.all_cnodes())
+    return any(isinstance(op, OnnxOp) and op.op_type in RANDOM for op in ops)
+
+
+def seeded(graph: FuncGraph) -> FuncGraph:
+    """`graph`, whose first call draws the numbers that a `source_runner`'s of its file does."""
+    return _onnx().seeded(graph) if draws_onnx_noise(graph) else graph
 
 
 def largest_result(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:

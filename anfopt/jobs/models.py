@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 from collections.abc import Mapping, Sequence
 
 from .. import formats
-from ..errors import InputError, ModelError
+from ..errors import InputError
 from ..ir import AbstractTensor, FuncGraph
 from ..pipeline.arguments import unfixed_inputs, with_shapes
 from ..pipeline.orders import KEY
@@ -118,6 +117,4 @@ class Model:
     def _fixed(graph: FuncGraph, shapes: Sizes) -> FuncGraph:
         unfixed = unfixed_inputs(graph)
         graph = with_shapes(graph, {name: shapes[name] for name in shapes if name in unfixed})
-        with contextlib.suppress(ModelError):  # planning gives the better reason
-            return formats.for_torch(graph)
-        return graph
+        return formats.for_torch(graph)

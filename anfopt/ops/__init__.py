@@ -35,6 +35,7 @@ from .pad import Border, Pad
 from .pieces import node_type, piece_of, rows_of
 from .pointwise import Pointwise
 from .pool import AvgPool, MaxPool
+from .quantize import Dequantize, Quantize
 from .rescale import Rescale
 from .reshape import Permute, Regroup, Reshape
 from .resize import Upsample
@@ -64,6 +65,7 @@ __all__ = [
     "ConvTranspose",
     "Count",
     "Crop",
+    "Dequantize",
     "Effects",
     "Expand",
     "ExpandTo",
@@ -94,6 +96,7 @@ __all__ = [
     "PixelShuffle",
     "PixelUnshuffle",
     "Pointwise",
+    "Quantize",
     "Receive",
     "Reduce",
     "ReduceGradient",

@@ -20,6 +20,7 @@ from ..ir import (
     weight_of,
 )
 from .base import Op
+from .foreign_onnx import OnnxOp
 
 
 def lowering(primitive: Primitive) -> Callable[..., Any]:
@@ -67,7 +68,8 @@ def evaluate(
         return values[node] if weight is None else load(weight)
 
     for node, dying in last_uses(graph.cnodes(), graph.output).items():
-        values[node] = value(node.inputs[0])(*map(value, node.args))
+        site = [node] if isinstance(node.callee, OnnxOp) else []
+        values[node] = value(node.inputs[0])(*site, *map(value, node.args))
         for arg in dying:
             values.pop(arg, None)
     return value(graph.output)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import attrs
+import torch
 
-from ..ir import Abstract, AnfNode, IRError, Record, Shares, graph_of
+from ..ir import Abstract, AnfNode, CNode, IRError, Record, Shares, ValueNode, graph_of
 from .base import Inputs, Op, require
 
+MICROSOFT = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
+
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial"}
+    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+)
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
 
@@ -47,6 +55,9 @@ class OnnxOp(Op):
     is_pure: bool = True
     overload: str = ""
 
+    engine: ClassVar[Callable[[CNode, torch.device | None], Callable[..., Any]] | None] = None
+    """What makes kernels. `formats.onnx` brings it, as it needs the `onnx` extra."""
+
     @property
     def type_name(self) -> str:
         return f"{self.domain or 'onnx'}.{self.op_type}"
@@ -80,5 +91,16 @@ class OnnxOp(Op):
             require(own >= 0, f"{body.name!r} does not take the values that are captured")
             body.check_call([*(p.abstract for p in body.parameters[:own]), *captured])
 
+    @staticmethod
+    def kernel(node: CNode, place: torch.device | None = None) -> Callable[..., Any]:
+        """ONNX Runtime's function for a call. It takes the operands that are no ValueNodes, and
+        puts its results on `place`, by default with the first of them."""
+        if OnnxOp.engine is None:
+            raise IRError(f"{node.type_name} runs only in a graph that `for_torch` has given")
+        return OnnxOp.engine(node, place)
+
     def lower(self, *args: Any) -> Any:
-        raise IRError(f"torch has no operator for {self.type_name}")
+        """Its node comes before the operands: that has the subgraphs and the types."""
+        node, *operands = args
+        pairs = zip(node.args, operands, strict=True)
+        return self.kernel(node)(*(x for arg, x in pairs if not isinstance(arg, ValueNode)))

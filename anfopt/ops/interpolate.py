@@ -16,7 +16,7 @@ from .base import Inputs, Need, Piece, fixed, passed_through, put, require, spat
 from .foreign import Foreign
 from .portable import ATEN_AS_ONNX, Found, Portable, rule
 from .resize_onnx import resized, written
-from .sampling import COORDINATES, ROUNDINGS, TAPS, Sampler, Sampling
+from .sampling import COORDINATES, ROUNDINGS, TAPS, TF_CENTRED, Sampler, Sampling
 from .source import AtenCall, OnnxCall
 from .take import taken
 from .writer import OnnxWriter, Value
@@ -151,6 +151,7 @@ class Resize(Sampler, Portable):
             name = {
                 ("asymmetric", "floor"): "upsample_nearest",
                 ("half_pixel", "round_prefer_ceil"): "_upsample_nearest_exact",
+                (TF_CENTRED, "floor"): "_upsample_nearest_exact",
             }.get((self.coordinates, self.rounding))
         elif self.coordinates in ("half_pixel", "pytorch_half_pixel", "align_corners"):
             if self.mode == "linear":
@@ -253,7 +254,9 @@ def onnx_settings(call: OnnxCall) -> tuple[dict[int, float], str, str, str]:
     kept = (scales.get(i, 1) == 1 if scales else call.result.dims[i] == x.dims[i] for i in (0, 1))
     require(all(kept), "resizes the batch or the channels")
     rounding = call.get("nearest_mode", "round_prefer_floor") if mode == "nearest" else "floor"
-    return scales, mode, call.get("coordinate_transformation_mode", "half_pixel"), rounding
+    coordinates = call.get("coordinate_transformation_mode", "half_pixel")
+    require(coordinates != TF_CENTRED or (mode, rounding) == ("nearest", "floor"), "is shifted")
+    return scales, mode, coordinates, rounding
 
 
 def torch_settings(name: str, corners: bool) -> tuple[Any, ...]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Container
 from typing import Any
 
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, as_tensor
 from .base import (
     Inputs,
     Layout,
@@ -24,7 +25,7 @@ from .base import (
 from .cast import cast
 from .foreign import Foreign
 from .norm import affine, filled, written_affine
-from .pointwise import Pointwise
+from .pointwise import Pointwise, pointwise
 from .portable import ATEN, ATEN_AS_ONNX, Found, Portable, rule
 from .source import AtenCall, OnnxCall
 from .statistics import Reduce, accumulator, reduced_axes, squeezed
@@ -204,8 +205,12 @@ class Softmax(_AlongAxis):
         old = call.op.version < 13  # then it spanned all axes from `axis` on
         axis = call.axis("axis", 1 if old else -1)
         if old and any(n != 1 for n in call.x.tensor.dims[axis + 1 :]):
-            return None
-        return call.emit(cls(axis, call.name == "LogSoftmax"), call.x)
+            return _softmax_over(call, tuple(range(axis, call.x.tensor.rank)))
+        op, dtype = cls(axis, call.name == "LogSoftmax"), call.result.dtype
+        if op.log and dtype.itemsize == 2:  # torch's kernel rounds the sum, and small results to 0
+            require(call.for_torch, "stays as it is for ONNX Runtime")
+            return cast(call, call.emit(op, cast(call, call.x, torch.float32)), dtype)
+        return call.emit(op, call.x)
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         if out.opset >= 13 or all(n == 1 for n in result.dims[self.axis + 1 :]):
@@ -214,6 +219,19 @@ class Softmax(_AlongAxis):
         order[self.axis], order[-1] = order[-1], order[self.axis]
         y = out.op(self.type_name, out.transposed(x, order), axis=result.rank - 1)
         return out.transposed(y, order)
+
+
+def _softmax_over(call: OnnxCall, axes: tuple[int, ...]) -> AnfNode:
+    """One softmax over several axes, from two reductions that sweeps can gather."""
+    dtype, f = call.result.dtype, functools.partial(pointwise, call)
+    require(0 not in call.result.dims, "is empty")
+    x = cast(call, call.x, accumulator(dtype))
+    shifted = f("sub", x, call.emit(Reduce(axes, "max"), x))
+    powers = f("exp", shifted)
+    total = call.emit(Reduce(axes), powers)
+    if call.name == "LogSoftmax":
+        return cast(call, f("sub", shifted, f("log", total)), dtype)
+    return cast(call, f("div", powers, total), dtype)
 
 
 @attrs.frozen

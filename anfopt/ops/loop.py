@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -13,10 +13,12 @@ from ..ir import (
     AbstractTensor,
     AbstractTuple,
     AnfNode,
+    CNode,
     Dim,
     FuncGraph,
     IRError,
     Record,
+    ValueNode,
     as_tensor,
     compatible,
     graph_of,
@@ -169,3 +171,17 @@ class Loop(Op):
 def holds_loop(graph: FuncGraph) -> bool:
     """Whether the graph itself calls a Loop: a planned root, or a step that is cut again."""
     return any(isinstance(node.callee, Loop) for node in graph.cnodes())
+
+
+def rewritten(graph: FuncGraph, spell: Callable[[CNode, FuncGraph], AnfNode | None]) -> FuncGraph:
+    """`graph` and the steps of its loops anew, in their order, with what `spell` gives for a node
+    in its place. That is told the copy of the node, and the graph that the original lies in."""
+    new: dict[AnfNode, AnfNode] = {}
+    for node in graph.cnodes():
+        args = [new.get(arg, arg) for arg in node.args]
+        for index in range(node.callee.body_count if isinstance(node.callee, Loop) else 0):
+            if body := graph_of(args[index]):
+                args[index] = ValueNode(rewritten(body.clone(), spell))
+        copy = node.like(node.callee, args, node.abstract)
+        new[node] = spell(copy, graph) or copy
+    return FuncGraph(graph.name, graph.parameters, new.get(graph.output, graph.output), graph.attrs)

@@ -23,8 +23,10 @@ from .base import (
     require,
     tensors,
 )
+from .expand import Expand
 from .pointwise import broadcast, broadcast_needs
 from .portable import Found, Portable
+from .reshape import Reshape
 from .source import AtenCall, OnnxCall
 from .statistics import MergeMoments, Moments, merged, stacked, unstacked
 from .writer import OnnxWriter, Value
@@ -85,7 +87,13 @@ class GroupNorm(Portable):
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
         groups = call.get("num_groups") or call.args[1].tensor.sizes[0]
-        return call.emit(cls(groups, call.get("epsilon", 1e-5)), *call.args)
+        x, *terms = call.args
+        if call.name == "GroupNormalization" and call.op.version < 21:  # a term for each group
+            channels = call.extent(1)
+            spreading = Reshape((groups, 1)), Expand((groups, channels // groups))
+            for op in (*spreading, Reshape((channels,))):
+                terms = [call.emit(op, term) for term in terms]
+        return call.emit(cls(groups, call.get("epsilon", 1e-5)), x, *terms)
 
     def to_onnx(
         self, out: OnnxWriter, result: AbstractTensor, x: Value, weight: Value, bias: Value

@@ -249,9 +249,10 @@ def _arithmetic(call: OnnxCall) -> Found:
             return pointwise(call, "div", a, b, **{} if floats else {"rounding_mode": "trunc"})
         case "Mod" if call["fmod"] or not floats:
             return pointwise(call, "fmod" if call["fmod"] else "remainder", a, b)
-        case "Pow" if floats and a.tensor.dtype == b.tensor.dtype:
-            is_number = weight_of(b) and b.tensor.shape == ()
-            return pointwise(call, "pow", a, call.numbers(1)[0] if is_number else b)
+        case "Pow" if floats and weight_of(b) and b.tensor.shape == ():
+            return pointwise(call, "pow", a, call.numbers(1)[0])
+        case "Pow" if floats and (a.tensor.dtype == b.tensor.dtype or call.for_torch):
+            return pointwise(call, "pow", a, b)
     return None
 
 

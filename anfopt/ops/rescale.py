@@ -11,11 +11,13 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Shares, as_tensor
 from .base import Inputs, Need, Piece, extent, passed_through, put, require, spatial_axes, tensors
+from .foreign_onnx import Attribute
 from .interpolate import Resize, aten_axes, onnx_settings, torch_settings
-from .portable import ATEN, ONNX, Found, Portable, rule
+from .portable import ATEN, ONNX, Found, Portable, recognized, rule
+from .reshape import Permute
 from .resize import Upsample, ratio
 from .resize_onnx import resized
-from .sampling import COORDINATES, ROUNDINGS, TAPS, Sampling
+from .sampling import COORDINATES, ROUNDINGS, TAPS, TF_CENTRED, Sampling
 from .source import AtenCall, OnnxCall, SourceCall
 from .window import Pads, cropped
 from .writer import END, OnnxWriter, Value
@@ -87,7 +89,8 @@ class Rescale(Portable):
             return passed_through(self, axis, lo, hi, inputs)
         step, taps = 1 / Fraction(self.scales[axis - 2]), TAPS[self.mode]
         start, stop = (row + self.crops[axis - 2][0] for row in (lo, hi))
-        shift = 0 if self.coordinates == "asymmetric" else (step - 1) / 2
+        shifts = {"asymmetric": Fraction(0), TF_CENTRED: step / 2}
+        shift = shifts.get(self.coordinates, (step - 1) / 2)
         first = math.floor(min(start * step + shift + taps[0], start * step))
         reach = math.floor((stop - 1) * step + shift) + max(taps[-1], 1) + 1
         first = max(first - first % step.numerator, 0)
@@ -151,3 +154,19 @@ def _from_onnx(call: OnnxCall) -> Found:
         for i in range(2, call.x.tensor.rank)
     ]
     return _rescaled(call, scales, *settings, call.get("cubic_coeff_a", -0.75), True)
+
+
+@rule(ONNX, "Resize")
+def _channels_last(call: OnnxCall) -> Found:
+    """One of (batch, *spatial, channel), as an ordinary one between two transpositions."""
+    x, result, last = call.x.tensor, call.result, call.result.rank - 1
+    if last < 2 or x.dims[1] == result.dims[1] or x.dims[last] != result.dims[last]:
+        return None
+    order = (0, last, *range(1, last))
+    back = tuple(map(order.index, range(last + 1)))
+    axes = Attribute("axes", "ints", tuple(back[a] for a in call["axes"] or range(last + 1)))
+    attributes = (*(each for each in call.op.attributes if each.name != "axes"), axes)
+    op = attrs.evolve(call.op, attributes=attributes, result=Permute(order).infer([result]))
+    inner = SourceCall(op, [call.emit(Permute(order), call.x), *call.args[1:]], call.emit)
+    made = recognized(inner, {0})
+    return made and call.emit(Permute(back), *made)

@@ -13,6 +13,7 @@ from .base import Inputs, Piece, require, spatial_axes, tensors
 from .interpolate import aten_axes, onnx_settings
 from .portable import Found, Portable
 from .resize_onnx import resized
+from .sampling import TF_CENTRED
 from .source import AtenCall, OnnxCall
 from .window import in_blocks, times
 from .writer import OnnxWriter, Value
@@ -70,10 +71,11 @@ class Upsample(Portable):
             scales.get(i, 1.0) if scales else ratio(call.x.tensor.dims[i], call.result.dims[i])
             for i in range(2, call.x.tensor.rank)
         ]
-        centred = "half_pixel" in coordinates and coordinates[:2] != "tf" and "prefer" in rounding
-        repeats = mode == "nearest" and (
-            centred or (coordinates, rounding) == ("asymmetric", "floor")
-        )
+        centred = "half_pixel" in coordinates and "prefer" in rounding
+        floored = coordinates in ("asymmetric", TF_CENTRED) and rounding == "floor"
+        repeats = mode == "nearest" and (centred or floored)
+        if coordinates == "asymmetric" and set(factors) == {1}:
+            return call.x
         if repeats and all(f.is_integer() for f in factors) and call.result.dtype.is_floating_point:
             return call.emit(cls(tuple(map(int, factors))), call.x)
         return None

@@ -14,7 +14,9 @@ TAPS = {"nearest": range(1), "linear": range(2), "cubic": range(-1, 3)}
 """The input rows that an output row reads, counted from the one that its position rounds to."""
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric")
-COORDINATES = (*_CENTRED, "align_corners", "asymmetric")
+TF_CENTRED = "tf_half_pixel_for_nn"
+"""Half a row further on than "half_pixel". It is for the nearest row, rounded down."""
+COORDINATES = (*_CENTRED, "align_corners", "asymmetric", TF_CENTRED)
 ROUNDINGS = {
     "floor": (0.0, torch.floor),
     "ceil": (0.0, torch.ceil),
@@ -80,7 +82,7 @@ class Sampler(Op):
         if self.divided:
             exact = self._quotients(s, rows.float())
         elif self.coordinates not in _CENTRED:
-            exact = rows * step
+            exact = (rows + 0.5 * (self.coordinates == TF_CENTRED)) * step
         elif self.coordinates == "pytorch_half_pixel" and s.resized == 1:
             exact = rows
         else:
@@ -102,6 +104,8 @@ class Sampler(Op):
         scale = torch.full_like(rows, s.scale or s.resized / s.size)
         if self.coordinates == "asymmetric":
             return rows / scale
+        if self.coordinates == TF_CENTRED:
+            return (rows + 0.5) / scale
         if self.coordinates == "pytorch_half_pixel" and s.resized == 1:
             return rows
         if self.coordinates == "half_pixel_symmetric":

@@ -384,11 +384,12 @@ def _reduce_for_torch(call: OnnxCall) -> Found:
     axes, kept = list(_onnx_axes(call)), bool(call.get("keepdims", 1))
     if not axes or 0 in call.x.tensor.dims or not call.result.dtype.is_floating_point:
         return None
-    if call.name == "ReduceL2":
-        return call.foreign("linalg_vector_norm.default", call.x, 2, axes, kept)
-    if call.name == "ReduceSumSquare":
-        return call.foreign("sum.dim_IntList", pointwise(call, "mul", call.x, call.x), axes, kept)
-    return call.foreign(_ATEN_NAMES[call.name], call.x, axes, kept)
+    if call.name in _ATEN_NAMES:
+        return call.foreign(_ATEN_NAMES[call.name], call.x, axes, kept)
+    x = cast(call, call.x, accumulator(call.result.dtype))
+    total = call.emit(Reduce(tuple(axes)), pointwise(call, "mul", x, x))
+    made = pointwise(call, "sqrt", total) if call.name == "ReduceL2" else total
+    return squeezed(call, cast(call, made, call.result.dtype))
 
 
 @rule(ATEN_AS_ONNX, *_ATEN_NAMES.values(), "linalg_vector_norm.default")

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-
 import torch
 
 from .. import formats
-from ..errors import InputError
 from ..ir import FuncGraph, verify
 from ..ir.variables import settled
 from ..ops.gradients import communicating_nodes, is_trained
@@ -15,11 +12,10 @@ from ..passbase import PassContext
 from ..runtime import TunedModule
 from ..runtime.trainable import TrainableModule
 from ..runtime.weights import Store
-from .arguments import default_device, require_graph, unfixed_inputs, with_shapes
+from .arguments import default_device, require_graph, unfixed_inputs
 from .orders import has_orders
 from .running import make_pass, run_passes
 from .sized import Sized
-from .sizes import roomy_sizes
 
 
 def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.Module:
@@ -50,12 +46,6 @@ def tuned_module(
 
 def _sized_module(graph: FuncGraph, device: str, store: Store | None) -> TunedModule:
     sized = Sized(graph, device=device)
-    if formats.has_onnx_operators(sized.graph):  # refuse now what torch can run at no size
-        sizes = sized.orders.max_shape or roomy_sizes(sized.graph)
-        with contextlib.suppress(InputError):
-            formats.for_torch(
-                with_shapes(sized.graph, {n: sizes[n] for n in sized.inputs if n in sizes})
-            )
     return TunedModule(sized.graph, device, store, sized.planned)
 
 

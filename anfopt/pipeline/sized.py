@@ -6,7 +6,6 @@ chosen, for the tensors that an earlier plan keeps.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import warnings
@@ -17,8 +16,7 @@ import attrs
 import torch
 
 from .. import formats
-from ..analysis.bounds import worst_case
-from ..errors import BudgetError, ModelError, StrategyError
+from ..errors import BudgetError, StrategyError
 from ..ir import AbstractTensor, FuncGraph, FuncGraphManager, Parameter, weight_of
 from ..ir.variables import Settled, Variable
 from ..ops import Foreign
@@ -89,8 +87,10 @@ class Sized:
         if self.orders.plan and self.orders.max_shape:
             self._searched[_elements(self.orders.max_shape)] = self.orders.plan.regions
         graph = without_orders(graph)
-        with contextlib.suppress(ModelError):  # what is left may convert once its shapes are fixed
-            graph = formats.for_torch(graph)
+        converted = formats.for_torch(graph)
+        # ONNX's operators learn their shapes from each other, so what is left waits for the sizes.
+        if not (unfixed_inputs(graph) and formats.has_onnx_operators(converted)):
+            graph = converted
         self._cleanup = make_pass("cleanup")
         self.graph = _sharing(run_passes(graph, [self._cleanup], self._context(self.orders)))
         """The dynamic graph, cleaned up. Every plan has its weights."""
@@ -134,14 +134,8 @@ class Sized:
                 warnings.warn(_over_budget(error, sizes, orders), BudgetWarning, stacklevel=2)
 
     def converted(self, sizes: Sizes) -> FuncGraph:
-        """The graph at these sizes, with torch's operators for any of ONNX."""
-        fixed = with_shapes(self.graph, sizes)
-        try:
-            return formats.for_torch(fixed)
-        except ModelError:
-            if self.orders.max_memory:  # a size with no bound is the first reason why it cannot run
-                worst_case(fixed, formats.largest_result)
-            raise
+        """The graph at these sizes, with torch's operators for those of ONNX that have any."""
+        return formats.for_torch(with_shapes(self.graph, sizes))
 
     def fixed(self, sizes: Sizes) -> FuncGraph:
         """Only operators that were foreign can have left more to clean up."""

@@ -12,7 +12,7 @@ from ..analysis.memory import storage_of
 from ..analysis.storage import Storage, strip_rows
 from ..errors import InputError
 from ..ir import AnfNode, CNode, FuncGraph, MakeTuple, ValueNode, graph_of
-from ..ops import Foreign, Loop, Slice, composite
+from ..ops import Foreign, Loop, OnnxOp, Slice, composite
 from ..ops.collectives import Collective
 from ..ops.loop import holds_loop
 from ..ops.state import UpdateState
@@ -81,6 +81,9 @@ class Compiler:
         if isinstance(loop := node.callee, Loop) and is_fixed(node.abstract):
             runner = self._loop(node, loop, device, scope.storage, graph is self.root)
             return Kernel(runner, [GIVEN, *node.args[loop.body_count :]], device)
+        if isinstance(node.callee, OnnxOp):
+            values = [arg for arg in node.args if not isinstance(arg, ValueNode)]
+            return Kernel(OnnxOp.kernel(node, device.place), values, device)
         function = self._function(node, device, scope)
         if isinstance(node.callee, Slice) and scope.role == "root":
             function = functools.partial(sliced, node.callee, function)

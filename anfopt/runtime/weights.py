@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from ..ir import AnfNode, CNode, weight_of
-from ..ops import Cast, Concat, Op, Permute, Reshape, Slice
+from ..ops import Cast, Concat, Dequantize, Op, Permute, Reshape, Slice
 from .buffers import filters_last
 
 
@@ -40,7 +40,7 @@ class Weights:
     def add(self, order: Iterable[CNode]) -> None:
         """Take those of a graph's nodes for constants that only rearrange or cast constants."""
         for node in order:
-            if isinstance(node.callee, Slice | Permute | Reshape | Cast | Concat):
+            if isinstance(node.callee, Slice | Permute | Reshape | Cast | Concat | Dequantize):
                 keys = [self.key(arg) for arg in node.args]
                 if all(keys):
                     self._moved[node] = (node.callee, *keys)

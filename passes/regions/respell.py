@@ -10,9 +10,11 @@ import torch
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph, Parameter, toposort, weight_of
 from anfopt.ir.variables import Recipe, derived, passes
 from anfopt.ops import Conv, ConvTranspose, Op, Upsample
+from anfopt.ops.onnx_local import localized
 from anfopt.ops.window import padded
 
 from .emit import Made
+from .quantized import Quantization
 
 Region = TypeVar("Region")
 
@@ -32,6 +34,7 @@ def respelt(
     """
     made: Made = {}
     fresh: dict[CNode, Region] = {}
+    quantization = Quantization(source, regions)
     for node in source.cnodes():
         copy = made[node] = copied(node, made)
         if node not in regions:
@@ -39,7 +42,7 @@ def respelt(
         spelt = node.callee.expand(copy) if isinstance(node.callee, Op) else None
         if may_merge(node) and all(may_merge(a) for a in node.args[:1] if isinstance(a, CNode)):
             spelt = spelt or _transposed(copy)
-        made[node] = spelt or copy
+        made[node] = spelt or localized(copy) or quantization.spelt(node, copy) or copy
         fresh[copy], stack = regions[node], [made[node]]
         while stack:
             if isinstance(new := stack.pop(), CNode) and new.serial > copy.serial:

@@ -27,6 +27,7 @@ from .calls import opened
 from .job import Built, Job
 from .kernels import check_kernels, require_predictable, unmet_kernels
 from .lengths import fit_longest, open_length
+from .quantized import plain
 from .shares import SharedJob
 from .unfixed import UnfixedJob
 
@@ -108,7 +109,7 @@ class SplitRegions(Pass):
             self.note(context, *note)
         if result is not graph:
             context.report.saved_flops += max(0, total_flops(graph) - total_flops(job.graph))
-            manager.set_edge(manager.root.return_node, 1, job.finished(built).output)
+            manager.set_edge(manager.root.return_node, 1, plain(job.finished(built)).output)
         return result is not graph
 
 

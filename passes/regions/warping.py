@@ -18,7 +18,7 @@ from anfopt.ir import AbstractScalar, AnfNode, CNode, Dim, Extent, Size, ValueNo
 from anfopt.ops import Cast, Pointwise, Upsample
 from anfopt.ops.base import put, require
 from anfopt.ops.measures import Measures
-from anfopt.ops.sampling import ROUNDINGS, TAPS, Sampler
+from anfopt.ops.sampling import ROUNDINGS, TAPS, TF_CENTRED, Sampler
 from anfopt.ops.warp import Count, Warp
 
 _SAMPLES = (*range(4096, 4096 + 512), *range(10**6, 10**6 + 128))
@@ -89,7 +89,8 @@ class Warper:
         drifts = [0.0, *(old - new / factor for old, new in cases)]
         near, taps = 1.1 - 1 / factor, TAPS[how.mode]
         lo = math.floor(min(drifts) - near) + taps[0]
-        hi = math.floor(max(drifts) + near) + taps[-1] + (how.rounding != "floor")
+        rounds_up = how.rounding != "floor" or how.coordinates == TF_CENTRED
+        hi = math.floor(max(drifts) + near) + taps[-1] + rounds_up
         require((hi - lo) * factor < _FARTHEST, "keeps no pace")
 
         f, count = self.table, self._count(x, axis, rows)
@@ -140,6 +141,7 @@ class Warper:
         f = self.table
         wide = torch.float64 if dtype == torch.float64 and not how.divided else torch.float32
         corners, centred = how.coordinates == "align_corners", "half_pixel" in how.coordinates
+        is_shifted = how.coordinates == TF_CENTRED
         several = f("clamp", f("sub", new, 1), None, 1.0)
         if corners:
             old, new = f("sub", old, 1), f("clamp", f("sub", new, 1), 1.0, None)
@@ -151,7 +153,7 @@ class Warper:
             position = f("div", f("mul", rows, old), new)
         else:
             position = f("div", rows, scale or f("div", new, old))
-        position = self._cast(f("sub", position, 0.5 * centred), wide)
+        position = self._cast(f("sub", position, 0.5 * (centred and not is_shifted)), wide)
         if how.coordinates == "pytorch_half_pixel":
             return f("mul", position, self._cast(several, wide))
         return position

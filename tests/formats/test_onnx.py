@@ -59,15 +59,14 @@ def require_same(source, saved, inputs):
     assert all(each.ok for each in compare_outputs(got, want)), (got, want)
 
 
-def optimized(source, inputs=None, on_torch=True, **options):
+def optimized(source, inputs=None, **options):
     """The result and its file, checked against the source in ONNX Runtime and on torch."""
     result, saved = anfopt.optimize(anfopt.load(source), **options), source.with_name("saved.onnx")
     anfopt.save(result.graph, saved)
     inputs = inputs or example_inputs(result.source)
     require_same(source, saved, inputs)
-    if on_torch:
-        run = formats.source_runner(source)
-        assert_equivalent(lambda *x: run(x), anfopt.to_module(anfopt.load(saved)), inputs)
+    run = formats.source_runner(source)
+    assert_equivalent(lambda *x: run(x), anfopt.to_module(anfopt.load(saved)), inputs)
     return result.graph, saved
 
 
@@ -160,7 +159,7 @@ def test_a_size_that_depends_on_rounding_is_left_to_the_runtime(model):
             r = Resize <mode = "linear"> (x, "", scales) y = Flatten(r) }""",
         scales=np.float32([1, 1, 0.7, 2]),
     )
-    assert types(optimized(source, on_torch=False)[0]) == ["onnx.Resize", "Reshape"]
+    assert types(optimized(source)[0]) == ["onnx.Resize", "Reshape"]
 
 
 CONV = "g (float[1,8,64,16] x) => (float[1,8,64,16] y) { y = Conv <pads = [1,1,1,1]> (x, w) }"
@@ -309,7 +308,7 @@ def test_control_flow_functions_and_metadata_round_trip(model):
     proto.graph.node[0].metadata_props.add(key="line", value="7")
     onnx.save(proto, source)
     for test in (True, False):
-        _, saved = optimized(source, [torch.randn(4, 3), torch.tensor(test)], on_torch=False)
+        _, saved = optimized(source, [torch.randn(4, 3), torch.tensor(test)])
     back = onnx.load(saved)
     assert (back.functions, back.graph.input) == (proto.functions, proto.graph.input)
     assert (back.doc_string, back.metadata_props[0]) == ("a model", proto.metadata_props[0])
@@ -338,7 +337,9 @@ def test_unusual_initializers_round_trip_also_through_the_text_form(model, tmp_p
     onnx.save(proto, source)
     anfopt.save(anfopt.optimize(anfopt.load(source)).graph, tmp_path / "m.anf")
     anfopt.save(anfopt.load(tmp_path / "m.anf"), saved := tmp_path / "saved.onnx")
-    require_same(source, saved, [torch.randn(4)])
+    require_same(source, saved, inputs := [torch.randn(4)])
+    got = anfopt.to_module(anfopt.load(saved)).run_flat(inputs)
+    assert all(each.ok for each in compare_outputs(got, formats.source_runner(source)(inputs)))
     feed = {name: np.ones(size, "f") for name, size in (("x", 4), ("given", 4), ("unread", 2))}
     want, got = (onnxruntime.InferenceSession(path).run(["y"], feed) for path in (source, saved))
     np.testing.assert_array_equal(got, want)
@@ -352,7 +353,7 @@ def test_fixing_shapes_folds_their_arithmetic(model):
         factors=np.int64([1, 1, 3, 2]),
         rest=np.int64([-1]),
     )
-    optimized(source, [torch.randn(2, 2, 4, 5)], on_torch=False)
+    optimized(source, [torch.randn(2, 2, 4, 5)])
     graph, saved = optimized(source, shape={"x": (3, 2, 5, 4)}, passes=[])
     assert types(graph) == ["Resize", "Reshape"]
     assert [n.dim_value for n in onnx.load(saved).graph.output[0].type.tensor_type.shape.dim] == [
@@ -436,13 +437,13 @@ def test_what_onnx_lacks_is_listed(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_random_model_is_checked_in_onnx_runtime_alone(model, tmp_path):
+def test_a_random_model_is_checked_on_the_same_noise(model, tmp_path):
     text = """g (float[8] x) => (float[8] y) { a = Identity(x) n = RandomNormalLike(a)
         m = RandomNormalLike(a) d = Sub(n, m) y = %s(x, d) }"""
     done = command("optimize", model(text % "Add"), "-o", tmp_path / "out.onnx")
     said = " ".join(done.output.split())
     assert done.exit_code == 0 and "Same answer: out.onnx under ONNX Runtime" in said
-    assert "Not checked: out.onnx on the tuned runtime" in said and "onnx.RandomNormalLike" in said
+    assert "Same answer: out.onnx on the tuned runtime" in said
     require = model(text % "Sub", name="other.onnx"), tmp_path / "out.onnx"
     with pytest.raises(anfopt.errors.MismatchError):
         command("verify", *require)

@@ -15,7 +15,10 @@ from .plain import plain_scratch
 
 
 def scratch_bytes(node: CNode, target: Target = CPU) -> int:
-    if isinstance(op := node.callee, Foreign | OnnxOp):
+    if isinstance(op := node.callee, OnnxOp) and target.is_tuned:  # it is handed dense copies
+        strided = (arg.abstract.nbytes for arg in node.args if not is_contiguous(arg))
+        return opaque_scratch(node, op) + sum(strided)
+    if isinstance(op, Foreign | OnnxOp):
         return opaque_scratch(node, op)
     if not isinstance(op, Op):
         return 0

@@ -19,6 +19,7 @@ from ...ir import (
 from ...ir.symbolic import value_of
 from ...ops import Foreign, OnnxOp
 from ...ops.conv import convolution_scratch
+from ...ops.onnx_local import OnnxLanes, OnnxWindow
 from ...ops.statistics import widened
 from .dry_run import Stored, dry_run_peak
 from .kernel import KernelCall, scores_scratch
@@ -85,7 +86,8 @@ def _of_onnx(node: CNode, op: OnnxOp, call: KernelCall) -> int:
     if "Conv" in op.op_type and filters:
         transposed = "Transpose" in op.op_type
         return convolution_scratch(tensors[0], filters[0], call.results[0], transposed, True)
-    return call.workspace() if op.domain and call.scratch() else call.scratch()
+    is_unknown = op.domain and not isinstance(op, OnnxLanes | OnnxWindow)
+    return call.workspace() if is_unknown and call.scratch() else call.scratch()
 
 
 def _by_dry_run(node: CNode, op: Foreign, call: KernelCall) -> int:

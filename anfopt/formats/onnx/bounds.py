@@ -24,14 +24,17 @@ from ...ir import (
 )
 from ...ops import OnnxOp
 from ...ops.folding import elements_in, folded
+from ...ops.foreign_onnx import MICROSOFT
+from .constants import evaluate
 from .inference import inferred
-from .session import evaluate
 
 
 def largest(op: OnnxOp, args: Sequence[AnfNode]) -> Abstract:
     """The result where the operands have their largest shapes. Extents with no bound stay open."""
     shapes = _repeated(op, args) if op.op_type == "Loop" else _shapes(op, args)
-    if op.domain or (op.subgraphs and shapes is None):
+    if op.domain == MICROSOFT and not op.subgraphs:
+        shapes = None
+    elif op.domain or (op.subgraphs and shapes is None):
         return op.result
     if shapes is None:  # all other results grow with the operands
         return inferred(op, [_value(arg) for arg in args])
@@ -76,8 +79,6 @@ def _shapes(op: OnnxOp, args: Sequence[AnfNode]) -> list[tuple[Dim, ...]] | None
             return [(x.rank, x.numel)]
         case "Slice" | "Split" | "TopK":
             return [x.sizes] * len(items_of(op.result))
-        case "GroupNormalization" | "MeanVarianceNormalization":  # ONNX has no rule for these
-            return [x.sizes]
         case "Compress" | "Unique" if axis is None:
             return [(x.numel,)] * 4
         case "Compress" | "Unique":

@@ -26,7 +26,7 @@ from ...ir import (
     Weight,
     weight_of,
 )
-from ...ops.foreign_onnx import Attribute, OnnxOp
+from ...ops.foreign_onnx import RANDOM, Attribute, OnnxOp
 from ...support.names import Names
 from .external import Store, byte_count
 from .header import opsets_of, own_domain, without
@@ -37,10 +37,6 @@ OWN = "anfopt"
 that torch lacks, "Literal" strings or a sparse tensor, and "Default" the value of an input that a
 caller may leave out."""
 
-RANDOM = frozenset(
-    {"Bernoulli", "Multinomial"}
-    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
-)
 _STANDARD = ("", "ai.onnx.ml")
 _LITERALS = {
     "value_float": torch.float32,

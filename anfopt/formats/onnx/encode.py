@@ -20,6 +20,7 @@ from ...ir import (
 )
 from ...ops import Foreign, Loop, OnnxOp, Op
 from ...ops.evaluate import lowering
+from ...ops.onnx_local import OnnxWindow
 from ...ops.portable import ATEN_AS_ONNX, RULES, Portable
 from ...ops.writer import Value
 from ..walking import translated
@@ -56,7 +57,7 @@ def _node(out: Scope, node: CNode, args: list[Any]) -> Any:
     if isinstance(op, Loop):
         return encode_loop(out, op, args, inline)
     if isinstance(op, OnnxOp):
-        return _initializer(op, node, args) if op.domain == OWN else _foreign(out, op, args)
+        return _initializer(op, node, args) if op.domain == OWN else _foreign(out, op, node, args)
     if isinstance(op, Depend):
         return _waiting(out, node, args)
     if not isinstance(op, Portable | Foreign):
@@ -91,7 +92,7 @@ def _waiting(out: Scope, node: CNode, args: list[Any]) -> Any:
     return (first, *rest) if isinstance(args[0], tuple) else first
 
 
-def _foreign(out: Scope, op: OnnxOp, args: list[Any]) -> Any:
+def _foreign(out: Scope, op: OnnxOp, node: CNode, args: list[Any]) -> Any:
     captured = args[op.subgraphs.stop :] if op.subgraphs else []
     attributes: dict[str, Any] = {}
     place = out.shared.place
@@ -107,7 +108,9 @@ def _foreign(out: Scope, op: OnnxOp, args: list[Any]) -> Any:
     out.shared.place = place
     inputs = args[: op.subgraphs.start] if op.subgraphs else args
     fields = {"attributes": attributes, "domain": op.domain, "overload": op.overload}
-    made = out.add(op.op_type, inputs, items_of(op.result), **fields)
+    if isinstance(op, OnnxWindow):
+        inputs = [x and out.own(x) for x in inputs]
+    made = out.add(op.op_type, inputs, items_of(node.abstract), **fields)
     for value in made:
         value.declared = True
     out.nodes[-1].outputs = [None if value.abstract == ABSENT else value for value in made]

@@ -30,9 +30,14 @@ from ...ir import (
 )
 from ...ir.size import product
 from ...ops import OnnxOp
+from ...ops.foreign_onnx import MICROSOFT
 from ...ops.layout import onnx_rows
 from ...ops.writer import END
+from .session import output_types
 from .values import ABSENT, UNKNOWN, abstract_of, attribute_proto, tensor_proto, type_of
+
+_SAME_TYPE = ("GroupNormalization", "MeanVarianceNormalization")
+"""ONNX has no rule for these."""
 
 
 def node_proto(op: OnnxOp, args: Sequence[AnfNode]) -> onnx.NodeProto:
@@ -46,6 +51,19 @@ def node_proto(op: OnnxOp, args: Sequence[AnfNode]) -> onnx.NodeProto:
     )
 
 
+def node_model(op: OnnxOp, args: Sequence[AnfNode]) -> onnx.ModelProto:
+    """A model of that node alone, whose outputs have no types yet."""
+    node = node_proto(op, args)
+    pairs = zip(node.input, args, strict=True)
+    inputs = [onnx.ValueInfoProto(name=name, type=type_of(x.abstract)) for name, x in pairs if name]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    return onnx.ModelProto(
+        ir_version=10,
+        opset_import=[onnx.helper.make_opsetid(op.domain, op.version)],
+        graph=onnx.GraphProto(name="node", node=[node], input=inputs, output=outputs),
+    )
+
+
 def inferred(op: OnnxOp, args: Sequence[AnfNode], shapes: Shapes | None = None) -> Abstract:
     """The result for these operands; without `shapes`, by ONNX's own inference alone.
 
@@ -55,8 +73,13 @@ def inferred(op: OnnxOp, args: Sequence[AnfNode], shapes: Shapes | None = None) 
     declared = items_of(op.result)
     if onnx.defs.has(op.op_type, op.version, op.domain):
         items = list(map(_merged, _by_onnx(op, args), declared))
+        if op.op_type in _SAME_TYPE and not op.domain and args:
+            items[:1] = [args[0].abstract]
     else:
         items = [with_extents(item, _if_a_name) for item in declared]
+        if op.domain in ("", MICROSOFT):
+            pairs = zip(_by_runtime(op, args), items, strict=True)
+            items = [_sharper(found, item) for found, item in pairs]
     if shapes and items and not op.domain and op.op_type in _RULES:
         items[0] = _refined(items[0], _Operands(op, args, shapes))
     return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
@@ -80,6 +103,21 @@ def _by_onnx(op: OnnxOp, args: Sequence[AnfNode]) -> list[Abstract]:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             found = {}
     return [abstract_of(found[name]) if name in found else UNKNOWN for name in node.output]
+
+
+def _by_runtime(op: OnnxOp, args: Sequence[AnfNode]) -> list[Abstract]:
+    """For ONNX Runtime's own operators, which only it has rules for. It tells as it loads them."""
+    model = node_model(op, args)
+    for info, arg in zip(model.graph.node[0].input, args, strict=True):
+        if (weight := weight_of(arg)) and weight.abstract.numel <= FEW:
+            model.graph.initializer.append(tensor_proto(weight.load(), info))
+    found = {} if any(arg.abstract == UNKNOWN for arg in args) else output_types(model)
+    return [found.get(name, UNKNOWN) for name in model.graph.node[0].output]
+
+
+def _sharper(found: Abstract, declared: Abstract) -> Abstract:
+    has_shape = getattr(found, "shape", None) is not None
+    return found if has_shape or declared == UNKNOWN else declared
 
 
 def _merged(found: Abstract, declared: Abstract) -> Abstract:
@@ -143,11 +181,6 @@ _RULES: dict[str, _Rule] = {}
 
 def _rule(names: str) -> Callable[[_Rule], None]:
     return lambda function: _RULES.update(dict.fromkeys(names.split(), function))
-
-
-@_rule("GroupNormalization MeanVarianceNormalization")
-def _unchanged(x: _Operands) -> Sequence[Dim]:
-    return x.dims()
 
 
 @_rule("""

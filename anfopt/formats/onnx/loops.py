@@ -25,6 +25,8 @@ from .values import abstract_of, code_of
 
 Inline = Callable[[Scope, FuncGraph, Sequence[Any]], Any]
 
+_MOVING = ("Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
 
 class _Turn(NamedTuple):
     """A stage and its sources. `steps` is a count that is computed, in place of the stage's own."""
@@ -35,10 +37,24 @@ class _Turn(NamedTuple):
 
 
 def encode_loop(out: Scope, loop: Loop, args: Sequence[Any], inline: Inline) -> tuple[Value, ...]:
+    args = [_capturable(out, x) for x in args]
     if isinstance(loop, OpenLoop):
         return _either(out, loop, args, inline)
     turns = [_Turn(stage, args[loop.body_count :]) for stage in loop.stages]
     return _in_turn(out, loop, turns, args, inline)
+
+
+def _capturable(out: Scope, x: Any) -> Any:
+    """`x`, or a copy of it if ONNX Runtime would crash on loading a subgraph that reads it: it
+    carries a DequantizeLinear through operators that only move elements, and on to what follows."""
+    maker = moved = x.maker if isinstance(x, Value) else None
+    while maker and maker.op_type in _MOVING and maker.inputs[0]:
+        maker = maker.inputs[0].maker
+    if not maker or maker is moved or maker.op_type != "DequantizeLinear":
+        return x
+    copy = out.op("Concat", x, axis=0)
+    copy.abstract, copy.declared = x.abstract, True
+    return copy
 
 
 def _either(out: Scope, loop: OpenLoop, args: Sequence[Any], inline: Inline) -> tuple[Value, ...]:
@@ -164,7 +180,7 @@ def _looped(
         i: inner.input("strips", gathered[i].abstract) for i in stage.writes if i in gathered
     }
     windows = [
-        _rows(inner, w, sources, step) if w.stride else _rows(out, w, sources, 0)
+        _rows(inner, w, sources, step) if w.stride else _capturable(out, _rows(out, w, sources, 0))
         for w in stage.windows
     ]
     made = inline(inner, body, [*rows, *windows])

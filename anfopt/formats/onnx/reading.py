@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.inliner
 import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
@@ -24,9 +24,10 @@ from ...support.files import read_at_most
 from . import embedded, session
 from .assertions import require_none_failed
 from .axes import separate_axes
-from .decode import RANDOM, declare_types, decode
+from .decode import declare_types, decode
 from .external import Store, tensors_in
-from .header import KEY, graphs_in, header_of, opsets_of
+from .header import KEY, header_of, opsets_of
+from .noise import seed
 from .simplify import simplify
 from .upgrade import upgrade
 
@@ -88,16 +89,30 @@ def read(path: Path) -> FuncGraph:
             store.inline(function)
         graph = embedded.read(model, store)
         if graph is None:
-            graph = _imported(model, store)
+            graph = _imported(_inlined(model), store)
         else:
             graph.attrs[KEY] = header_of(model)
         Signature.of(graph)
         return graph
 
 
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With the nodes of its functions in place of their calls, so that regions pass through."""
+    if not model.functions:
+        return model
+    try:
+        inlined = onnx.inliner.inline_local_functions(model)
+    except (RuntimeError, onnx.checker.ValidationError):
+        return model  # the calls stay opaque
+    del inlined.functions[:]
+    inlined.functions.extend(model.functions)
+    return inlined
+
+
 def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
-    upgrade(model)
+    unread = upgrade(model)
     header = header_of(model)  # with the axes as the file names them
+    header |= {"unread": unread} if unread else {}
     declared = separate_axes(model.graph)
     declare_types(model)
     graph = simplify(decode(model, store))
@@ -146,7 +161,8 @@ def runner(path: Path, *, rewrites: bool = True) -> Callable[[Sequence[Any]], li
         graph = embedded.read(model, store)
         fixed = Signature.of(graph).constants if graph else {}
         skipped = {i for i, p in enumerate(graph.parameters if graph else ()) if p.name in fixed}
-        seeded = model.SerializeToString() if _seed(model) else None
+        model = _inlined(model)
+        seeded = model.SerializeToString() if seed(model) else None
     del model, graph
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -156,14 +172,3 @@ def runner(path: Path, *, rewrites: bool = True) -> Callable[[Sequence[Any]], li
         options.add_session_config_entry(_DATA_FOLDER, os.path.dirname(os.path.abspath(path)))
     run = session.start(seeded or str(path), str(path), options)
     return lambda flat: run([x for i, x in enumerate(flat) if i not in skipped])
-
-
-def _seed(model: onnx.ModelProto) -> bool:
-    """Give a seed to each random operator that has none, and say whether there was any."""
-    nodes = [node for graph in graphs_in(model.graph) for node in graph.node]
-    nodes += [node for function in model.functions for node in function.node]
-    free = [n for n in nodes if n.op_type in RANDOM and all(a.name != "seed" for a in n.attribute)]
-    for node in free:
-        seed = zlib.crc32((node.name or node.output[0]).encode()) >> 8
-        node.attribute.append(onnx.helper.make_attribute("seed", float(seed)))
-    return bool(free)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,33 +10,26 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
+from onnx import numpy_helper
 
 from ...errors import ModelError
-from ...ir import AbstractTensor, AbstractTuple, Parameter, ValueNode, items_of
-from ...ops import OnnxOp
-from ...ops.folding import elements_in
-from .inference import inferred, node_proto
-from .values import DTYPES, code_of, from_bytes, to_bytes, type_of
+from ...ir import Abstract, AbstractTensor
+from .values import DTYPES, abstract_of, code_of, from_bytes, to_bytes
 
-_NOT_IN_NUMPY = ("bfloat16", "float8")
-_QUANTIZING = ("DequantizeLinear", "QuantizeLinear")
-"""These stay, even on constants: runtimes look for them to pick their integer kernels."""
-_MODEST = ("Compress", "NonZero", "Unique")
-"""The data decides the size of their results, but it is at most a few times their operands'."""
-_MOST_ELEMENTS = 1 << 22
-"""The limit of a result whose size shows only once the operands are known."""
+_NOT_IN_NUMPY = ("bfloat16", "float8", "float6", "float4", "int4", "int2")
 
 
-def start(
-    model: str | bytes, subject: str, options: Any = None
-) -> Callable[[Sequence[Any]], list[Any]]:
-    """A session on the CPU, as a function from flat inputs to flat outputs."""
-    options = options or onnxruntime.SessionOptions()
+def _loaded(model: str | bytes, subject: str, options: Any) -> Any:
     options.log_severity_level = 4  # its errors come as exceptions too
     try:
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception as error:  # its classes have no other common base
         raise ModelError(f"ONNX Runtime cannot load {subject}: {error}") from error
+
+
+def start(model: str | bytes, subject: str, options: Any) -> Callable[[Sequence[Any]], list[Any]]:
+    """A session on the CPU, as a function from flat inputs to flat outputs."""
+    session = _loaded(model, subject, options)
     names = [item.name for item in session.get_inputs()]
     raw = any(word in item.type for item in session.get_outputs() for word in _NOT_IN_NUMPY)
 
@@ -53,9 +45,22 @@ def start(
     return run
 
 
+def lean_options(threads: int) -> Any:
+    """For one node among torch's. Between its calls, the session holds no memory and no core."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
 def _fed(value: Any, wrapped: bool) -> Any:
     if isinstance(value, list):
         return [_fed(item, False) for item in value]
+    if isinstance(value, np.ndarray) and any(word in str(value.dtype) for word in _NOT_IN_NUMPY):
+        proto = numpy_helper.from_array(value)
+        return value_of(proto.raw_data, value.shape, proto.data_type)
     if not isinstance(value, torch.Tensor):
         return np.asarray(value) if isinstance(value, bool | int | float) else value
     if not wrapped and not any(word in str(value.dtype) for word in _NOT_IN_NUMPY):
@@ -71,40 +76,34 @@ def _fetched(value: Any) -> Any:
     return torch.from_numpy(value) if numeric else value
 
 
-def _copied(value: Any) -> torch.Tensor:
-    abstract = AbstractTensor(DTYPES[value.element_type()], tuple(value.shape()))
-    data = bytearray(ctypes.string_at(value.data_ptr(), abstract.nbytes))
-    return from_bytes(np.frombuffer(data, np.uint8), abstract)
+def value_of(data: bytes, shape: Sequence[int], code: int) -> Any:
+    """A tensor of ONNX Runtime's, from its elements as `raw_data` packs them."""
+    value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(shape), code)
+    if size := min(len(data), value.tensor_size_in_bytes()):
+        ctypes.memmove(value.data_ptr(), data, size)
+    return value
 
 
-def evaluate(op: OnnxOp, args: Sequence[Any]) -> Any:
-    """The value of a pure operator on tensors, or None if it should not or cannot be computed."""
-    results = items_of(op.result)
-    tensors = all(isinstance(item, AbstractTensor) for item in results) and all(
-        arg is None or isinstance(arg, torch.Tensor) for arg in args
-    )
-    if not (op.is_pure and tensors) or op.op_type in _QUANTIZING:
-        return None
-    operands = [ValueNode(None) if arg is None else Parameter.weight("", arg) for arg in args]
-    is_bounded = elements_in(op.result) < math.inf or op.op_type in _MODEST
-    if not is_bounded and elements_in(inferred(op, operands)) > _MOST_ELEMENTS:
-        return None
-    node = node_proto(op, operands)
-    pairs = zip(node.input, operands, strict=True)
-    inputs = [onnx.ValueInfoProto(name=name, type=type_of(x.abstract)) for name, x in pairs if name]
-    outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
-    opsets = [onnx.helper.make_opsetid(op.domain, op.version)]
-    model = onnx.ModelProto(
-        ir_version=10,
-        opset_import=opsets,
-        graph=onnx.GraphProto(name="constant", node=[node], input=inputs, output=outputs),
-    )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+def _copied(value: Any) -> Any:
+    """A tensor of a type that torch lacks, such as int4, comes as numpy's."""
+    code, shape = value.element_type(), tuple(value.shape())
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    if code not in DTYPES:
+        return numpy_helper.to_array(onnx.TensorProto(data_type=code, dims=shape, raw_data=data))
+    return from_bytes(np.frombuffer(bytearray(data), np.uint8), AbstractTensor(DTYPES[code], shape))
+
+
+def output_types(model: onnx.ModelProto) -> dict[str, Abstract]:
+    """Those of the tensors that ONNX Runtime infers for it; none if it cannot load the model."""
     try:
-        run = start(model.SerializeToString(), op.type_name, options)
-        values = run([arg for arg in args if arg is not None])
+        session = _loaded(model.SerializeToString(), "it", lean_options(1))
     except ModelError:
-        return None
-    return tuple(values) if isinstance(op.result, AbstractTuple) else values[0]
+        return {}
+    found = {}
+    for output in session.get_outputs():
+        name = output.type.removeprefix("tensor(").removesuffix(")").upper()
+        if name in onnx.TensorProto.DataType.keys():  # noqa: SIM118
+            code = onnx.TensorProto.DataType.Value(name)
+            shape = output.shape or None  # it lists no extents for an unknown rank either
+            found[output.name] = abstract_of(onnx.helper.make_tensor_type_proto(code, shape))
+    return found

@@ -35,10 +35,11 @@ from ...ops.measures import Measures
 from ...ops.open_loop import refitted
 from ...ops.patterns import fuse
 from ...ops.portable import recognized
+from ...ops.quantize import Stepped
 from ...ops.source import SourceCall
+from .constants import evaluate
 from .header import OLDEST_OPSET
 from .inference import inferred
-from .session import evaluate
 from .unpinning import unpin
 from .values import ABSENT, ORDINARY, UNKNOWN
 
@@ -147,6 +148,8 @@ class _Builder:
         if isinstance(result := node.abstract, AbstractTensor) and None in (result.shape or ()):
             node.abstract = self._derived(node, result)
         node.abstract = self.shapes.named(node.abstract)
+        if isinstance(op, Stepped):  # runtimes look for them to pick their integer kernels
+            return node
         try:
             return folded(node, self._is_small, evaluate, source.name) or node
         except RuntimeError:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+
+import attrs
 
 from ...analysis.shapes import Shapes
 from ...errors import ModelError
@@ -14,58 +17,96 @@ from ...ir import (
     FuncGraph,
     FuncGraphManager,
     ValueNode,
+    callee_of,
     verify,
 )
-from ...ops import OnnxOp
+from ...ops import Foreign, OnnxOp, Pointwise
+from ...ops.loop import rewritten
+from ...ops.onnx_local import localized
 from ...ops.portable import recognized
 from ...ops.source import SourceCall
 from ...signature.model import shape_flags
 from .decode import OWN
+from .header import KEY, bare_model
+from .kernels import with_functions
 from .simplify import is_readable, simplify
+
+_Extents = dict[Dim, tuple[AnfNode, int]]
+"""Which axis of which earlier value has each symbolic extent."""
 
 
 def for_torch(source: FuncGraph) -> FuncGraph:
-    """A copy with no ONNX operator. An input that has a default takes it."""
+    """A copy in which torch computes what it can. The rest is left to ONNX Runtime, as is a
+    feature map that can be streamed only there. An input that has a default takes it."""
+
+    def loses_strips(node: CNode, made: AnfNode) -> bool:
+        is_opaque = isinstance(callee_of(made), Foreign)
+        return is_opaque and localized(node) is not None and node.tensor.rank > 3
+
+    graph = _converted(source, loses_strips)
+    called = {(op.domain, op.op_type) for op in _foreign(graph)}
+    if called and any((f.domain, f.name) in called for f in bare_model(graph).functions):
+        manager = FuncGraphManager(graph)  # `read` inlines them, but stored graphs may not have
+        for node in graph.cnodes():
+            if isinstance(op := node.callee, OnnxOp) and (op.domain or op.subgraphs):
+                manager.set_edge(node, 0, ValueNode(with_functions(op, graph.attrs[KEY])))
+    return graph
+
+
+def without_onnx(source: FuncGraph) -> FuncGraph:
+    """A copy with no ONNX operator. Raises ModelError, listing those that torch lacks."""
+    graph = _converted(source, lambda node, made: False)
+    if left := sorted({op.type_name for op in _foreign(graph)}):
+        flags = shape_flags(graph)
+        advice = f"; fixed shapes may help: pass {flags}" if flags else ""
+        raise ModelError(f"these operators cannot be converted to torch: {', '.join(left)}{advice}")
+    for parameter in graph.parameters:
+        if "{" in getattr(parameter.abstract, "name", ""):
+            raise ModelError(f"torch has no type for input {parameter.name!r}")
+    return graph
+
+
+def _foreign(root: FuncGraph) -> list[OnnxOp]:
+    return [node.callee for node in root.all_cnodes() if isinstance(node.callee, OnnxOp)]
+
+
+def _converted(source: FuncGraph, is_worse: Callable[[CNode, AnfNode], bool]) -> FuncGraph:
     graph = source.clone()
     manager = FuncGraphManager(graph)
     for node in graph.cnodes():
         if isinstance(op := node.callee, OnnxOp) and (op.domain, op.op_type) == (OWN, "Default"):
             manager.set_edge(node, 0, ValueNode(OnnxOp("", "Identity", 13, (), op.result)))
     graph = simplify(graph, math.inf, unroll=True)
-    manager, shapes = FuncGraphManager(graph), Shapes(graph)
-    extents: dict[Dim, tuple[AnfNode, int]] = {}
-    values: list[AnfNode] = [*graph.parameters, *graph.cnodes()]
-    for value in values:
-        live = value in manager.node_users
-        if isinstance(value, CNode) and live and (made := _converted(value, extents)):
-            manager.replace(value, made)
-            value = made
-        if not isinstance(getattr(value, "callee", None), OnnxOp):
+    shapes, extents = Shapes(graph), _Extents()
+
+    def note(value: AnfNode) -> None:
+        if not isinstance(callee_of(value), OnnxOp):
             for axis, dim in enumerate(shapes.dims(value) or ()):
                 extents.setdefault(dim, (value, axis))
-    _require_converted(graph)
-    verify(graph)
-    return graph
+
+    def spelt(node: CNode, within: FuncGraph) -> AnfNode | None:
+        made = _in_torch(node, extents if within is graph else {})
+        if made is None or is_worse(node, made):
+            made = node
+        if within is graph:
+            note(made)
+            return made
+        # A step is typed anew for each size, and an opaque operator would keep its old type.
+        return made if node.abstract.nbytes or isinstance(callee_of(made), Pointwise) else None
+
+    for parameter in graph.parameters:
+        note(parameter)
+    converted = rewritten(graph, spelt)
+    verify(converted)
+    return converted
 
 
-def _require_converted(root: FuncGraph) -> None:
-    left = sorted({n.type_name for n in root.all_cnodes() if isinstance(n.callee, OnnxOp)})
-    if left:
-        flags = shape_flags(root)
-        advice = f"; fixed shapes may help: pass {flags}" if flags else ""
-        raise ModelError(f"these operators cannot be converted to torch: {', '.join(left)}{advice}")
-    for parameter in root.parameters:
-        if "{" in getattr(parameter.abstract, "name", ""):
-            raise ModelError(f"torch has no type for input {parameter.name!r}")
-
-
-def _converted(node: CNode, extents: dict[Dim, tuple[AnfNode, int]]) -> AnfNode | None:
+def _in_torch(node: CNode, extents: _Extents) -> AnfNode | None:
     op = node.callee
-    if (
-        not isinstance(op, OnnxOp)
-        or not is_readable(op, node.args)
-        or isinstance(op.result, AbstractTuple)
-    ):
+    if not isinstance(op, OnnxOp) or isinstance(op.result, AbstractTuple):
+        return None
+    op = attrs.evolve(op, result=node.abstract)
+    if not is_readable(op, node.args):
         return None
     made = recognized(
         SourceCall(op, node.args, lambda op, *args: node.like(op, args), extents), {0}
