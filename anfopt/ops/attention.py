@@ -21,6 +21,9 @@ from .source import AtenCall, OnnxCall
 from .statistics import accumulator
 from .writer import OnnxWriter, Value
 
+_LANES = 16
+"""The floats in the widest vector of a CPU."""
+
 
 @attrs.frozen
 class Attention(Portable):
@@ -53,7 +56,7 @@ class Attention(Portable):
 
     def lower(self, *args: Any) -> Any:
         # The fused kernels, which never hold all scores, need four axes and dense features.
-        q, k, v = (t if t.stride(-1) == 1 else t.contiguous() for t in args[:3])
+        q, k, v = map(_with_dense_features, args[:3])
         mask = args[3] if len(args) > 3 else None
         if self.causal:
             mask = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril(self.causal)
@@ -69,7 +72,15 @@ class Attention(Portable):
         result = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=self.causal == 0, scale=self.scale
         )
+        if self._drops_nans(q.shape[-2], k.shape[-2]):
+            lost = q.isnan().any(-1, keepdim=True) | k[..., :1, :].isnan().any(-1, keepdim=True)
+            result = result.masked_fill(lost, math.nan)
         return result[(0,) * (4 - rank)] if rank < 4 else result
+
+    def _drops_nans(self, queries: Any, keys: Any) -> bool:
+        """Torch's fused CPU kernel gives zeros where all scores are NaN and fill no vector."""
+        seen = (keys, queries) if self.causal == 0 else (keys,)
+        return any(isinstance(count, int) and count < _LANES for count in seen)
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         q, k, v, *mask = broadcast_needs(axis, lo, hi, inputs, output.rank)
@@ -93,6 +104,8 @@ class Attention(Portable):
             return 0  # empty, or not fixed
         q, k, v, *masks = (arg.tensor for arg in node.args)
         copies = sum(map(site.contiguous_copy, range(3)))
+        if self._drops_nans(q.sizes[-2], k.sizes[-2]):
+            copies += node.abstract.nbytes + q.numel
         width = accumulator(q.dtype).itemsize
         # A boolean mask is turned into one that is added.
         flags = sum(mask.numel for mask in masks if mask.dtype == torch.bool)
@@ -153,6 +166,11 @@ class Attention(Portable):
         if masks:
             weights = out.op("Where", out.op("IsNaN", weights, dtype=torch.bool), 0, weights)
         return out.op("MatMul", weights, v)
+
+
+def _with_dense_features(x: torch.Tensor) -> torch.Tensor:
+    """`contiguous` would leave the stride of a single feature as it is."""
+    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _spread(x: torch.Tensor, batch: Sequence[int]) -> torch.Tensor:

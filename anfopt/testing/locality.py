@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ import torch
 
 from ..check.compare import tolerance
 from ..ir import FuncGraph
-from ..ops import Attention, ConvBase, evaluate
+from ..ops import ConvBase, evaluate
 from ..ops.evaluate import lowering
 from ..ops.statistics import accumulator
 from ..signature.model import example_inputs
@@ -52,7 +51,7 @@ class Marked:
             ]
 
         self._scales = [want.abs().max().item() for want in _reference(graph, noise)]
-        self._reaches = [y.isnan() for y in _reference(graph, marked(math.nan), keeps_nans=True)]
+        self._reaches = [y.isnan() for y in _reference(graph, marked(math.nan))]
         self._cases = [(mark, given := marked(mark), _reference(graph, given)) for mark in marks]
 
     def check(self, model: FuncGraph | Callable[..., Any]) -> None:
@@ -96,21 +95,10 @@ def _places(x: torch.Tensor, dice: random.Random) -> torch.Tensor:
     return places
 
 
-def _reference(
-    graph: FuncGraph, inputs: Sequence[Any], keeps_nans: bool = False
-) -> list[torch.Tensor]:
-    """Convolutions of half types run in float32, as torch's own let a NaN out of its window.
-
-    Torch's attention over a few keys may give zeros for scores that are all NaN, unless this
-    `keeps_nans`.
-    """
-
-    def attend(op: Attention, q: torch.Tensor, k: torch.Tensor, *rest: torch.Tensor) -> Any:
-        return op.lower(q, k, *rest) + (0 * q * k[..., :1, :]).sum(-1, keepdim=True)
+def _reference(graph: FuncGraph, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """Convolutions of half types run in float32, as torch's own let a NaN out of its window."""
 
     def lower(op: Any) -> Callable[..., Any]:
-        if isinstance(op, Attention) and keeps_nans:
-            return functools.partial(attend, op)
         if not isinstance(op, ConvBase):
             return lowering(op)
         return lambda *args: op.lower(*(t.to(accumulator(t.dtype)) for t in args)).to(args[0].dtype)

@@ -159,6 +159,16 @@ def test_a_weight_that_is_not_finite_spoils_only_its_own_channel(value):
     assert_as_torch(module, x, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(40, 12, None), (3, 40, 0)])
+def test_attention_over_a_few_keys_keeps_a_nan(queries, keys, causal):
+    q, k, v = (torch.randn(2, rows, 4) for rows in (queries, keys, keys))
+    q[0, 1, 2] = k[1] = torch.nan
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        want = F.scaled_dot_product_attention(q, k, v, is_causal=causal == 0)
+    assert want[0, 1].isnan().all()
+    torch.testing.assert_close(Attention(causal=causal).lower(q, k, v), want, equal_nan=True)
+
+
 def test_a_strip_of_causal_attention_does_not_see_a_later_key():
     q, k, v = torch.randn(3, 1, 2, 600, 8)
     k[0, 0, 50], v[0, 1, 550] = torch.nan, torch.nan
