@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING
 __all__ = [
     "AnfoptError",
     "Decision",
+    "Excerpt",
     "Pass",
     "PassContext",
     "Report",
     "Result",
     "Strategy",
     "compile",
+    "declare_pointwise",
+    "declare_region",
+    "declare_window",
     "from_torch",
     "load",
     "optimize",
@@ -31,9 +35,12 @@ if TYPE_CHECKING:
     from .api import Result, optimize, plan, to_module
     from .capture import compile
     from .errors import AnfoptError
-    from .formats import from_torch, load, save
+    from .formats import from_torch, save
     from .jobs.entry import run
+    from .ops.custom import Excerpt
+    from .ops.declaring import declare_pointwise, declare_region, declare_window
     from .passbase import Pass, PassContext, register_pass
+    from .pipeline.plugins import load
     from .report.model import Decision, Report
     from .report.writing import save_report
     from .strategy.model import Strategy
@@ -42,9 +49,12 @@ else:
         "api": ("Result", "optimize", "plan", "to_module"),
         "capture": ("compile",),
         "errors": ("AnfoptError",),
-        "formats": ("from_torch", "load", "save"),
+        "formats": ("from_torch", "save"),
         "jobs.entry": ("run",),
+        "ops.custom": ("Excerpt",),
+        "ops.declaring": ("declare_pointwise", "declare_region", "declare_window"),
         "passbase": ("Pass", "PassContext", "register_pass"),
+        "pipeline.plugins": ("load",),
         "report.model": ("Decision", "Report"),
         "report.writing": ("save_report",),
         "strategy.model": ("Strategy",),

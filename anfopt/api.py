@@ -24,6 +24,7 @@ from .pipeline.arguments import (
 from .pipeline.budgets import automatic_budget, named_devices
 from .pipeline.modules import to_module
 from .pipeline.orders import without_orders
+from .pipeline.plugins import Files
 from .pipeline.proving import with_orders
 from .pipeline.reporting import optimized, summarize
 from .pipeline.result import Result
@@ -52,7 +53,7 @@ def optimize(
     shape: Shapes | None = None,
     max_shape: MaxShape | None = None,
     passes: str | Pass | Sequence[str | Pass] | None = None,
-    plugins: formats.StrPath | Sequence[formats.StrPath] | None = None,
+    plugins: Files = None,
     mapped_outputs: bool = False,
     runtime: str | None = None,
     tune: bool = False,
@@ -75,8 +76,7 @@ def optimize(
     require_graph(graph)
     if isinstance(passes, str | Pass):
         passes = [passes]
-    files = [plugins] if isinstance(plugins, str | os.PathLike) else plugins or ()
-    pipeline = make_pipeline(DEFAULT_PASSES if passes is None else passes, files)
+    pipeline = make_pipeline(DEFAULT_PASSES if passes is None else passes, plugins)
     budget = parse_budget(max_memory)
     context = PassContext(
         None if strategy is None else load_strategy(strategy),

@@ -1,11 +1,12 @@
 """Every error that anfopt raises on purpose. `exit_status` is what the command exits with."""
 
-from .ir.errors import AnfoptError, IRError, ModelError, RankError, ShapeError
+from .ir.errors import AnfoptError, DeclarationError, IRError, ModelError, RankError, ShapeError
 from .report.model import Report
 
 __all__ = [
     "AnfoptError",
     "BudgetError",
+    "DeclarationError",
     "DeviceError",
     "IRError",
     "InputError",

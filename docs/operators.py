@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from anfopt.ir import Record
-from anfopt.ops import Loop, Op, Reduction, Reshape
+from anfopt.ops import Custom, Loop, Op, Reduction, Reshape
 from anfopt.ops.portable import ATEN, ONNX, RULES
 
 PAGE = """\
@@ -85,7 +85,7 @@ def row(kind: type[Op]) -> str:
 def page() -> str:
     ours = (kind for kind in Record.registry.values() if kind.__module__.startswith("anfopt.ops."))
     kinds = [kind for kind in ours if issubclass(kind, Op)]
-    bases = {base for kind in kinds for base in kind.__mro__[1:]} - {Loop, Reshape}
+    bases = {base for kind in kinds for base in kind.__mro__[1:]} - {Custom, Loop, Reshape}
     rows = (row(kind) for kind in sorted(set(kinds) - bases, key=lambda kind: kind.__name__))
     aten, onnx = listed(RULES[ATEN]), listed(RULES[ONNX])
     return PAGE.format(aten=aten, onnx=onnx, primitives="\n".join(rows))

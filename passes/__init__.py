@@ -2,6 +2,7 @@
 
 from .add_reduce_op import AddReduceOp
 from .cleanup import (
+    ApplyDeclarations,
     Cleanup,
     FoldConstants,
     FoldShapes,
@@ -23,6 +24,7 @@ from .rewriting import RewritePass
 
 __all__ = [
     "AddReduceOp",
+    "ApplyDeclarations",
     "AtomicAddChecker",
     "AtomicAddClean",
     "Cleanup",

@@ -92,7 +92,7 @@ def _buckets(graph: FuncGraph, limit: int) -> list[_Bucket]:
             known = unfilled.get(key)
             if known and needs < known.place and known.size + size <= limit:
                 bucket = known
-            elif size < limit:
+            elif size < limit or len(operands) > 1:  # as its parts did before they were fused
                 unfilled[key] = bucket
             bucket.size += size
         if not bucket.members:

@@ -2,45 +2,24 @@
 
 import pytest
 import yaml
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anfopt
-from anfopt import formats, passes
+from anfopt import formats
 from anfopt.analysis.memory import peak_memory
 from anfopt.errors import BudgetError
-from anfopt.ir import AbstractTensor, FuncGraphManager, to_text
-from anfopt.passbase import PassContext, registry
+from anfopt.ir import to_text
 from anfopt.runtime import TunedModule
 from anfopt.strategy.file import dump_strategy
 from anfopt.testing import assert_equivalent, graphs, strategies
 
-BUILT_IN = [name for name, cls in registry.items() if cls.__module__.startswith(passes.__name__)]
 few = settings(max_examples=settings().max_examples // 4)
 
 
 def optimized(graph, data):
     strategy = data.draw(strategies(graph))
     return anfopt.optimize(graph, strategy=strategy).graph, strategy
-
-
-@pytest.mark.parametrize("name", BUILT_IN)
-@given(graph=graphs(), data=st.data())
-def test_every_pass_keeps_the_answer_and_is_idempotent(name, graph, data):
-    strategy, result = data.draw(st.one_of(strategies(graph), st.none())), graph.clone()
-    options = {}
-    if name == "add_reduce_op":
-        floats = [n for n in graph.cnodes() if n.origins and isinstance(n.abstract, AbstractTensor)]
-        floats = [node.name for node in floats if node.tensor.dtype.is_floating_point]
-        assume(floats)
-        options = {"roots": {data.draw(st.sampled_from(floats)): 0}}
-    transform = registry[name](**options)
-    changed = transform.run(FuncGraphManager(result), PassContext(strategy))
-    assert_equivalent(graph, result)
-    once = to_text(result)
-    assert changed == (once != to_text(graph))
-    assert not transform.run(FuncGraphManager(result), PassContext(strategy))
-    assert to_text(result) == once
 
 
 @given(graphs(), st.data())

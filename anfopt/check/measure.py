@@ -17,6 +17,7 @@ import attrs
 import torch
 
 from ..errors import ModelError
+from ..pipeline.plugins import run_files
 from ..target import machine
 from .compare import relative_error
 
@@ -30,6 +31,7 @@ class Job:
 
     The paths are files of flat tensors as `torch.save` writes them. The outputs are written to
     `keep` and compared with `reference`. With `compiles`, an extra first call is not counted.
+    The files `plugins` are run first.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Job:
     compiles: bool = False
     keep: Path | None = None
     reference: Path | None = None
+    plugins: Sequence[Path] = ()
 
 
 @attrs.frozen
@@ -97,6 +100,7 @@ class Session:
 
     @torch.no_grad()
     def __init__(self, job: Job) -> None:
+        run_files(job.plugins)
         self._job, self._run = job, job.engine(job.device)
         self._inputs = moved(torch.load(job.inputs, weights_only=True), job.device)
         if job.compiles:

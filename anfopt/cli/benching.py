@@ -40,7 +40,9 @@ _DEMO_PIXEL_BYTES = 256
 _HEADER = ["time", "speed-up", "working memory", "error"]
 
 
-def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
+def bench_files(
+    models: Sequence[Path], plan: Plan, *, plugins: Sequence[Path], trust: bool
+) -> None:
     """Models with the same inputs and outputs are compared with the first of them."""
     keywords, device = plan.keywords(), default_device(plan.device)
     shape, max_shape = keywords.pop("shape"), keywords.pop("max_shape")
@@ -85,7 +87,7 @@ def bench_files(models: Sequence[Path], plan: Plan, *, trust: bool) -> None:
                 engines[f"{TITLES[runtime]}, optimized"] = functools.partial(rerun, planned[path])
             for name, engine in engines.items():
                 step(f"Measuring {path} on {name}")
-                got = measure(Job(str(path), engine, inputs, device, keep=outputs))
+                got = measure(Job(str(path), engine, inputs, device, keep=outputs, plugins=plugins))
                 if first in baselines:
                     check = _judged(judges[first], outputs, f"{path} on {name}")
                     got = attrs.evolve(got, error=check.error)

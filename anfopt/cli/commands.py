@@ -35,6 +35,13 @@ app = typer.Typer(
 )
 
 
+def _run_plugins(files: list[Path] | None) -> None:
+    """Before a model is read, which may hold their operators."""
+    from ..pipeline.plugins import run_files
+
+    run_files(files)
+
+
 @app.command()
 @with_plan
 @with_data
@@ -72,6 +79,7 @@ def optimize(
     with importing_torch():
         from .optimizing import optimize_file
 
+    _run_plugins(plugins)
     optimize_file(
         model,
         output,
@@ -91,6 +99,7 @@ def optimize(
 def write_plan(
     model: Model,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="STRATEGY.yaml")],
+    plugins: Plugins = None,
     trust: Trust = False,
     *,
     plan: Plan,
@@ -99,6 +108,7 @@ def write_plan(
     with importing_torch():
         from .planning import plan_file
 
+    _run_plugins(plugins)
     plan_file(model, output, plan, trust=trust)
 
 
@@ -140,6 +150,7 @@ def run(
             help=f"The longest that a rank waits for another.  [default: {RANK_TIMEOUT}]",
         ),
     ] = None,
+    plugins: Plugins = None,
     trust: Trust = False,
     *,
     plan: Plan,
@@ -165,16 +176,20 @@ def run(
     if (ranks or launched) and plan.max_shape:
         raise typer.BadParameter("ranks plan for their input's own size", param_hint="--max-shape")
     if ranks or launched:
+        _run_plugins(plugins)  # a faulty one fails here, before any rank starts
         from .launching import Run, join_job, launch
 
         settings = data.settings(argmax, dtype, any_size)
-        job = Run(model, files, outputs, plan, settings, trust, timeout or RANK_TIMEOUT)
+        job = Run(
+            model, files, outputs, plan, settings, trust, timeout or RANK_TIMEOUT, plugins or ()
+        )
         return launch(job, ranks) if ranks else join_job(job)
     if timeout:
         raise typer.BadParameter("it needs --ranks, or torchrun", param_hint="--timeout")
     with importing_torch():
         from .running import run_file
 
+    _run_plugins(plugins)
     return run_file(
         model, files, outputs, plan, data.settings(argmax, dtype, any_size), trust=trust
     )
@@ -185,12 +200,14 @@ def show(
     model: Model,
     ir: Annotated[bool, typer.Option("--ir", help="Print the text form instead.")] = False,
     shape: Shape = None,
+    plugins: Plugins = None,
     trust: Trust = False,
 ) -> None:
     """List a model's nodes: names, types, shapes, FLOPs and memory."""
     with importing_torch():
         from .showing import show_file
 
+    _run_plugins(plugins)
     show_file(model, assignments("--shape", shape), ir=ir, trust=trust)
 
 
@@ -201,6 +218,7 @@ def verify(
     b: Annotated[Path, typer.Argument(metavar="B", help="The model to compare with it.")],
     inputs: CheckInputs = None,
     shape: Shape = None,
+    plugins: Plugins = None,
     trust: Trust = False,
     *,
     data: Data,
@@ -210,6 +228,7 @@ def verify(
     with importing_torch():
         from .verifying import verify_files
 
+    _run_plugins(plugins)
     verify_files(a, b, assignments("--shape", shape), inputs or (), data.settings(), trust=trust)
 
 
@@ -219,6 +238,7 @@ def bench(
     models: Annotated[
         list[Path], typer.Argument(metavar="MODEL...", help=".pt2, .onnx or .anf files.")
     ],
+    plugins: Plugins = None,
     trust: Trust = False,
     *,
     plan: Plan,
@@ -229,7 +249,8 @@ def bench(
     """
     from .benching import bench_files
 
-    bench_files(models, plan, trust=trust)
+    _run_plugins(plugins)
+    bench_files(models, plan, plugins=plugins or (), trust=trust)
 
 
 @app.command()

@@ -35,6 +35,7 @@ from ..jobs.runner import Runner
 from ..jobs.settings import Settings
 from ..jobs.targets import is_archive
 from ..pipeline.arguments import default_device, with_shapes
+from ..pipeline.plugins import run_files
 from ..support.files import replacing
 from ..support.host import available_memory
 from ..support.progress import shown_by
@@ -68,6 +69,7 @@ class Run:
     settings: Settings
     trust: bool
     timeout: int
+    plugins: Sequence[Path] = ()
 
     def device(self, local_rank: int) -> str:
         return device_of_rank(default_device(self.plan.device), local_rank)
@@ -192,6 +194,7 @@ def _run_rank(run: Run, device: str, folder: Path | None) -> list[str]:
     with progress() if first else shown_by(lambda _: None) as step:
         with agreeing():
             step(f"Reading {run.model}")
+            run_files(run.plugins)
             graph = with_shapes(formats.load(run.model, trust=run.trust), plan.keywords()["shape"])
             sources, sinks = named_files(graph, run.files, run.outputs)
             runner = Runner(graph, run.settings, Planner(graph, device, None, None, tune=False))

@@ -37,7 +37,9 @@ CheckInputs = Annotated[
 ]
 Plugins = Annotated[
     list[Path] | None,
-    typer.Option("--plugin", metavar="FILE.py", help="Run a file that defines passes. Repeatable."),
+    typer.Option(
+        "--plugin", metavar="FILE.py", help="Run a file of operators or passes first. Repeatable."
+    ),
 ]
 Shape = Annotated[
     list[str] | None,

@@ -12,7 +12,7 @@ import attrs
 from ..ir import FuncGraph, Weight, parse, to_text, verify, weight_names
 from ..ir.limits import MAX_TEXT
 
-VERSION = 4
+VERSION = 5
 """It rises with the text's and with new operators: an earlier release passes over such a record."""
 
 

@@ -19,6 +19,10 @@ class ModelError(AnfoptError):
     """A model cannot be read, run or written."""
 
 
+class DeclarationError(AnfoptError):
+    """What a plugin declares of an operator is malformed, or is not what the operator does."""
+
+
 class RankError(AnfoptError):
     """There is no process group, it does not suit the job, or another rank did not answer."""
 

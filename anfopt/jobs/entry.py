@@ -16,6 +16,7 @@ from ..data import format_of, open_source
 from ..errors import InputError
 from ..ir import FuncGraph
 from ..pipeline.arguments import default_device
+from ..pipeline.plugins import Files, run_files
 from ..runtime import TunedModule
 from ..support.progress import doing
 from ..support.sizes import Size
@@ -62,6 +63,7 @@ def run(
     device: str | torch.device | None = None,
     strategy: StrategyLike | None = None,
     tune: bool = False,
+    plugins: Files = None,
     trust: bool = False,
 ) -> Ran:
     """Run `model` from `source` to `sink` by windows, within `max_memory`.
@@ -70,6 +72,7 @@ def run(
     mapping of those by the names of inputs or outputs. The model sees `(x * scale - mean) / std`.
     `argmax` writes labels in place of scores, and `dtype` is the type that is written. `axes` names
     the source's, as in "YXC". With `any_size`, a model that was exported at one size takes others.
+    `plugins` are Python files that define or declare custom operators.
     What was assumed is printed to standard error, and returned.
     """
     settings = Settings.of(scale, mean, std, axes, argmax, dtype, any_size)
@@ -82,6 +85,7 @@ def run(
     elif not isinstance(model, FuncGraph) and not is_path(model):
         raise InputError(f"expected a path, a graph or a module, not a {type(model).__name__}")
     require_present(default_device(device))
+    run_files(plugins)
     with on_stderr() as listener:
         if not isinstance(model, FuncGraph | nn.Module):
             with doing(f"Reading {model}"):

@@ -16,6 +16,7 @@ from .collectives import (
     Send,
 )
 from .conv import Conv, ConvBase, ConvTranspose, is_depthwise
+from .custom import Custom
 from .evaluate import evaluate, inline
 from .expand import Expand, ExpandTo
 from .foreign import Foreign
@@ -65,6 +66,7 @@ __all__ = [
     "ConvTranspose",
     "Count",
     "Crop",
+    "Custom",
     "Dequantize",
     "Effects",
     "Expand",

@@ -132,7 +132,7 @@ def resolve(domain: str, name: str) -> Any:
     if not isinstance(found, torch._ops.OpOverload):
         raise IRError(
             f"torch {torch.__version__} has no operator {domain}.{name}; "
-            "if it is a custom operator, import the code that defines it first"
+            "if it is a custom operator, give the file that defines it with --plugin, or import it"
         )
     if any(a.name in _BARRED_ARGUMENTS and "str" in str(a.type) for a in found._schema.arguments):
         raise barred

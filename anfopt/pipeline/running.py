@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import types
 import typing
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,39 +25,36 @@ PLANNER = "split_regions"
 DEFAULT_PASSES = ("cleanup", "parallel", "eliminate_concat_split", PLANNER)
 
 _APPLIED_BY = {"regions": PLANNER, "nodes": "parallel", "ops": "parallel"}
-_BUILT_IN = "anfopt.passes"
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def available_passes(wanted: str | None = None) -> Mapping[str, type[Pass]]:
     """The built-in passes, the user's, and those of installed plugins unless `wanted` is known."""
-    importlib.import_module(_BUILT_IN)
+    importlib.import_module(plugins.BUILT_IN)
     if wanted not in registry:
         plugins.load_installed(wanted)
     return registry
 
 
-def passes_in(files: Iterable[str | os.PathLike[str]]) -> dict[str, type[Pass]]:
+def passes_in(files: plugins.Files) -> dict[str, type[Pass]]:
     """The passes of these plugin files."""
-    importlib.import_module(_BUILT_IN)
     found: dict[str, type[Pass]] = {}
-    for file in {os.path.realpath(file): file for file in files}.values():
-        for name, cls in plugins.from_file(file).items():
+    for plugin in plugins.run_files(files):
+        for name, cls in plugin.passes.items():
             if found.setdefault(name, cls) is not cls:
-                raise PassError(f"plugin {file}: there is already a {plugins.title(found[name])}")
+                other = plugins.title(found[name])
+                raise PassError(f"plugin {plugin.path}: there is already a {other}")
     return found
 
 
-def make_pipeline(
-    specs: Iterable[str | Pass], files: Iterable[str | os.PathLike[str]] = ()
-) -> list[Pass]:
-    """The passes that `specs` describe. Each plugin file must supply one of them."""
+def make_pipeline(specs: Iterable[str | Pass], files: plugins.Files = None) -> list[Pass]:
+    """The passes that `specs` describe. A plugin file that has only passes must supply one."""
     extra = passes_in(files)
     pipeline = [make_pass(spec, extra) for spec in specs]
-    used = {plugins.source(type(each)) for each in pipeline}
-    for name, cls in extra.items():
-        if plugins.source(cls) not in used:
-            raise PassError(f"no pass of plugin {plugins.source(cls)} would run: add --pass {name}")
+    for path, _, passes, has_operators in plugins.run_files(files):
+        is_used = any(type(each) in passes.values() for each in pipeline)
+        if passes and not (is_used or has_operators):
+            raise PassError(f"no pass of plugin {path} would run: add --pass {next(iter(passes))}")
     return pipeline
 
 
@@ -129,7 +125,7 @@ def _converted(text: str, kind: Any) -> Any:
 
 def require_applied(strategy: Strategy, passes: Sequence[Pass]) -> None:
     """Refuse a strategy with entries that none of `passes` reads. A user's pass may read any."""
-    if any(not type(p).__module__.startswith(f"{_BUILT_IN}.") for p in passes):
+    if any(not type(p).__module__.startswith(f"{plugins.BUILT_IN}.") for p in passes):
         return
     for section, name in _APPLIED_BY.items():
         if getattr(strategy, section) and name not in (p.name for p in passes):

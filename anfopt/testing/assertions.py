@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
-from ..check.compare import compare_outputs, tolerance
-from ..ir import Abstract, AbstractTensor, FuncGraph, ValueNode, verify
-from ..ops import Op, Refusal, evaluate
+from ..check.compare import compare_outputs
+from ..check.rules import Box, check_pieces
+from ..ir import AbstractTensor, FuncGraph, verify
+from ..ops import Foreign, Op, evaluate
+from ..ops.declaring import declared, is_declared, named
+from ..ops.foreign import resolve
 from ..signature.model import example_inputs
 
 
@@ -38,46 +41,30 @@ def assert_same(got: Sequence[Any], want: Sequence[Any]) -> None:
 
 
 def assert_region_rule(
-    op: Op, args: Sequence[Any], boxes: Iterable[Sequence[tuple[int, int, int]]] | None = None
+    op: Any, args: Sequence[Any], boxes: Iterable[Box] | None = None
 ) -> set[int]:
     """Raise AssertionError unless each box of the result, computed alone, is its part of the whole.
 
+    `op` is an Op, or a custom torch operator that has been declared.
     A box is (axis, lo, hi) cuts, made in turn; the default is every run of rows along every axis.
     The shape rule is checked on each piece. Returns the axes that `op` refused to be cut along.
     """
+    __tracebackhide__ = True
+    if not isinstance(op, Op):
+        op, args = _declared_call(op, args)
     whole = op.lower(*args)
-    assert op.infer(_abstracts(args)) == AbstractTensor.of(whole), f"the shape rule of {op}"
-    limit = tolerance(whole.dtype) * whole.nan_to_num(0, 0, 0).abs().max().item()
     if boxes is None:
         ends = ((axis, hi + 1) for axis, size in enumerate(whole.shape) for hi in range(size))
         boxes = ([(axis, lo, hi)] for axis, hi in ends for lo in range(hi))
-    refused = set()
-    for box in boxes:
-        part, given, want = op, args, whole
-        for axis, lo, hi in box:
-            try:
-                piece = part.region(axis, lo, hi, _abstracts(given), AbstractTensor.of(want))
-            except Refusal:
-                refused.add(axis)
-                continue
-            where = f"rows {lo} to {hi} of axis {axis}, as {piece}"
-            assert 0 <= piece.lo <= lo < hi <= piece.hi <= want.shape[axis], where
-            assert all(need is None or 0 <= need.lo <= need.hi for need in piece.needs), where
-            part, want = piece.op, want.narrow(axis, piece.lo, piece.hi - piece.lo)
-            given = [
-                arg if need is None else arg.narrow(need.axis, need.lo, need.hi - need.lo)
-                for arg, need in zip(given, piece.needs, strict=True)
-                if need is None or need.hi > need.lo
-            ]
-            got = part.lower(*given)
-            kinds = {part.infer(_abstracts(given)), AbstractTensor.of(got)}
-            assert kinds == {AbstractTensor.of(want)}, where
-            assert got.allclose(want, rtol=0, atol=limit, equal_nan=True), where
-    return refused
+    return check_pieces(op, args, whole, boxes)
 
 
-def _abstracts(args: Sequence[Any]) -> list[Abstract]:
-    return [AbstractTensor.of(a) if torch.is_tensor(a) else ValueNode(a).abstract for a in args]
+def _declared_call(operator: Any, args: Sequence[Any]) -> tuple[Op, list[torch.Tensor]]:
+    result = AbstractTensor.of(resolve(*named(operator))(*args))
+    call, operands = Foreign.of(*named(operator), args, {}, result, torch.Tensor)
+    if not is_declared(call):
+        raise AssertionError(f"nothing has been declared of {call.type_name}")
+    return declared(call, [AbstractTensor.of(each) for each in operands]), operands
 
 
 def run_flat(model: FuncGraph | Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:

@@ -48,7 +48,7 @@ class Builder:
     def add(self, op: Primitive, *args: Any) -> CNode:
         """A call with an origin of its own. Arguments that are not nodes become constants."""
         operands = [arg if isinstance(arg, AnfNode) else ValueNode(arg) for arg in args]
-        return CNode(op, operands, origins=(self._name(op.type_name.lower()),))
+        return CNode(op, operands, origins=(self.name(op.type_name.lower()),))
 
     def weight(
         self, like: AnfNode, shape: Sequence[int], fan_in: int = 0, positive: bool = False
@@ -68,9 +68,10 @@ class Builder:
         else:
             values = torch.rand(shape, generator=self._generator, dtype=torch.float64) + 0.5
             values = values if positive else values.copysign(noise)
-        self._weights[kind] = Parameter.weight(self._name("w"), values.to(dtype))
+        self._weights[kind] = Parameter.weight(self.name("w"), values.to(dtype))
         return self._weights[kind]
 
-    def _name(self, stem: str) -> str:
+    def name(self, stem: str) -> str:
+        """One that no other node has."""
         self._count += 1
         return f"{stem}_{self._count}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 import torch
-from hypothesis import assume
+from hypothesis import assume, reject
 from hypothesis import strategies as st
 
 from ..check.compare import relative_error, tolerance
@@ -15,7 +15,9 @@ from ..ops import Cast, evaluate
 from ..ops.evaluate import lowering
 from ..signature.model import example_inputs
 from .builder import Builder
+from .examples import Plant, examples_of
 from .layers import LAYERS
+from .planting import plant_in, varied
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 WIDE = 8
@@ -43,17 +45,39 @@ def graphs(
     max_layers: int = 6,
     tall: bool | None = None,
     wide: bool = False,
+    plant: Plant | Sequence[Plant] = (),
 ) -> st.SearchStrategy[FuncGraph]:
     """Small graphs of fixed shape, with branches, shared weights and a tuple of outputs.
 
     `dims` are the numbers of spatial axes, and `layers` the kinds of layer to choose from. In a
     `tall` graph the input's first spatial axis has rows for many strips; None draws both kinds.
     A `wide` one has eight times the channels, enough for the runtime's vectorized kernels.
+    Each graph holds one of the examples, patterns or rules in `plant`, or a near miss of it.
+    An example is a graph or its text form, and keeps its rank and channels.
     Every node has its own origin. Rounding moves no output by more than a third of its
     tolerance, so a correct pass is not failed for the order of its sums.
     """
     if unknown := [name for name in layers if name not in LAYERS]:
         raise InputError(f"no layer is named {unknown[0]!r}; there are {', '.join(LAYERS)}")
+    sources = [plant] if isinstance(plant, Plant) else plant
+    examples = [examples_of(each, tuple(dims)) for each in sources]
+
+    @st.composite
+    def planted(draw: st.DrawFn) -> FuncGraph:
+        b = Builder.drawing(draw)
+        example = varied(b, b.pick(examples)(b), dtypes)
+        inputs = [Parameter(p.name, p.abstract) for p in example.parameters]
+        count = b.integer(0, max_layers)
+        before = b.integer(0, count)
+        outputs = plant_in(b, example, _surrounded(b, inputs, layers, before))
+        b.tensors += filter(_takes_layers, outputs)
+        grow(b, layers, count - before if b.tensors else 0)
+        result = finished(b, inputs, [y for y in outputs if y not in b.tensors or b.chance()])
+        try:
+            assume(is_well_conditioned(result))
+        except RuntimeError:  # torch has no kernel for the type, or refuses a near miss
+            reject()
+        return result
 
     @st.composite
     def graph(draw: st.DrawFn) -> FuncGraph:
@@ -67,7 +91,23 @@ def graphs(
         assume(is_well_conditioned(result))
         return result
 
-    return graph()
+    return planted() if examples else graph()
+
+
+def _takes_layers(node: AnfNode) -> bool:
+    x = node.abstract
+    is_float = isinstance(x, AbstractTensor) and x.dtype.is_floating_point
+    return is_float and node.tensor.numel > 0 and 3 <= node.tensor.rank <= 5
+
+
+def _surrounded(
+    b: Builder, inputs: Sequence[Parameter], layers: Sequence[str], count: int
+) -> list[AnfNode]:
+    """For each input, the last tensor of its type that `count` layers make."""
+    b.tensors += filter(_takes_layers, inputs)
+    grow(b, layers, count if b.tensors else 0)
+    latest = {y.abstract: y for y in b.tensors if y not in inputs}
+    return [latest.pop(x.abstract, x) for x in inputs]
 
 
 def grow(b: Builder, layers: Sequence[str], count: int) -> None:
@@ -80,12 +120,12 @@ def grow(b: Builder, layers: Sequence[str], count: int) -> None:
             b.tensors.append(y)
 
 
-def finished(b: Builder, inputs: Sequence[Parameter]) -> FuncGraph:
-    """The graph that returns the tensors which nothing reads, and at times others."""
+def finished(b: Builder, inputs: Sequence[Parameter], wanted: Sequence[AnfNode] = ()) -> FuncGraph:
+    """The graph that returns `wanted`, the tensors which nothing reads, and at times others."""
     made = [y for y in b.tensors if y not in inputs]
-    read = {arg for node in toposort(made) for arg in node.args}
+    read = {arg for node in toposort([*made, *wanted]) for arg in node.args}
     outputs = [y for y in made if y not in read or b.chance(8)]
-    return _ShownGraph("main", inputs, CNode(MakeTuple(), outputs))
+    return _ShownGraph("main", inputs, CNode(MakeTuple(), dict.fromkeys([*wanted, *outputs])))
 
 
 def loosened(graph: FuncGraph, axes: Collection[int]) -> FuncGraph:
@@ -117,12 +157,12 @@ def is_well_conditioned(graph: FuncGraph) -> bool:
     inputs = example_inputs(graph)
     exact = evaluate(
         graph,
-        [x.double() for x in inputs],
+        list(map(_widened, inputs)),
         load=lambda weight: _widened(weight.load()),
         lower=lambda op: lowering(Cast(torch.float64) if isinstance(op, Cast) else op),
     )
     return all(
-        want.abs().max() > 0.05 and relative_error(got.double(), want) < tolerance(got.dtype) / 3
+        want.abs().max() > 0.05 and relative_error(_widened(got), want) <= tolerance(got.dtype) / 3
         for got, want in zip(evaluate(graph, inputs), exact, strict=True)
     )
 

@@ -16,6 +16,7 @@ from ..fold_conv import FoldConv
 from ..rewriting import RewritePass, StrategyEditor
 from .constants import MAX_BYTES, FoldConstants
 from .dead_code import RemoveDeadCode
+from .declarations import ApplyDeclarations
 from .duplicates import MergeCommon, MergeWeights, merge_weights
 from .identities import RemoveIdentities
 from .layouts import MergeLayouts
@@ -36,6 +37,7 @@ class Cleanup(Pass):
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
         members: list[RewritePass] = [
             RemoveDeadCode(),
+            ApplyDeclarations(),
             RemoveIdentities(),
             FoldConstants(self.max_bytes),
             FoldShapes(),

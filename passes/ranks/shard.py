@@ -36,7 +36,7 @@ class ShardRanks(Pass):
 
     def run(self, manager: FuncGraphManager, context: PassContext) -> bool:
         graph, ranks = manager.root, context.ranks
-        if ranks is None:
+        if ranks is None or "pieces" in graph.attrs:
             return False
         for node in (node for called in graph.graphs()[:-1] for node in called.cnodes()):
             if rank_of(node.device) is not None:

@@ -67,7 +67,7 @@ def opened(sweep: Sweep, label: str, tile: int, keep: bool) -> Opened:
 
 
 def _pace(flow: Flow) -> Fraction:
-    return Fraction(flow.edges[0].pace)
+    return Fraction(next((edge.pace for edge in flow.edges if edge.axis is not None), 1))
 
 
 def _longer(node: AnfNode, axis: int, rows: int | Fraction) -> AbstractTensor:

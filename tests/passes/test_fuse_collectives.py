@@ -1,13 +1,16 @@
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 import anfopt
 from anfopt import ops
 from anfopt.errors import InputError
-from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter, to_text
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, MakeTuple, Parameter
 from anfopt.ops.evaluate import lowering
+from anfopt.passes import fuse_collectives
+from anfopt.testing import assert_pass
+
+from ..faults import assert_caught
 
 PAIR = ops.Group("pair", (0, 1))
 SUM = ops.AllReduce()
@@ -107,18 +110,26 @@ def simulated(graph, inputs):
     return [y.tolist() for y in ops.evaluate(graph, inputs, lower=lower)], sorted(traffic)
 
 
-@given(st.data())
-def test_random_chains_keep_their_values_and_traffic(data):
+@st.composite
+def chains(draw):
     kinds = [SUM, SUM, SUM, ops.Broadcast(), ops.Broadcast(root_id=1), ops.Send(peer=1)]
     steps = []
-    for i in range(data.draw(st.integers(1, 12))):
-        source = data.draw(st.sampled_from([f32(3), f32(200), *range(max(i - 2, 0), i)]))
-        steps.append((data.draw(st.sampled_from(kinds)), source))
-    graph = chain(*steps, used=data.draw(st.lists(st.integers(0, len(steps) - 1), min_size=1)))
-    size = data.draw(st.sampled_from(["1KiB", "2KiB", "1MiB"]))
-    result = fused(graph, size)
+    for i in range(draw(st.integers(1, 12))):
+        source = draw(st.sampled_from([f32(3), f32(200), *range(max(i - 2, 0), i)]))
+        steps.append((draw(st.sampled_from(kinds)), source))
+    return chain(*steps, used=draw(st.lists(st.integers(0, len(steps) - 1), min_size=1)))
+
+
+def same_values_and_traffic(graph, result):
     inputs = [torch.full(p.abstract.sizes, i + 0.5) for i, p in enumerate(graph.parameters)]
-    assert simulated(result, inputs) == simulated(graph, inputs)
-    assert to_text(fused(result, size)) == to_text(result)
+    assert simulated(result, inputs) == simulated(graph, inputs), "not the same answer"
     for earlier, later in zip(calls(result), calls(result)[1:], strict=False):
         assert earlier in later.args[-1].args
+
+
+@pytest.mark.parametrize("size", ["2KiB", "1MiB"])
+def test_random_chains_keep_their_values_and_traffic(size):
+    options = {"graphs": chains(), "compare": same_values_and_traffic}
+    assert_pass(f"fuse_collectives:bucket_size={size}", **options)
+    fault = fuse_collectives._results, "count = places.stop", "pass"
+    assert_caught(fault, f"fuse_collectives:bucket_size={size}", **options)

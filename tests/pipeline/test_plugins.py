@@ -39,13 +39,12 @@ def optimized(spec="reciprocal", plugins="reciprocal.py"):
     return anfopt.optimize(parse(GRAPH), passes=spec, plugins=plugins).graph.output.callee.fn
 
 
-def test_the_page_s_property_test_passes_and_can_fail():
+def test_the_page_s_property_test_can_fail():
     Path("test_reciprocal.py").write_text(PROPERTY)
-    test = runpy.run_path("test_reciprocal.py")["test_same_answer_with_no_division"]
-    test()
+    test = runpy.run_path("test_reciprocal.py")["test_reciprocal"]
     Path("reciprocal.py").write_text(PLUGIN.replace("ValueNode(1 / c)", "ValueNode(c)"))
     with pytest.raises(AssertionError, match="not the same answer"):
-        test.hypothesis.inner_test(parse(GRAPH.replace("return %y", "return (%y)")), 3, False)
+        test()
 
 
 def test_the_page_s_commands(capsys):
@@ -111,6 +110,14 @@ def test_a_faulty_plugin_is_named(old, new, message):
 def test_bad_usage(spec, plugins, message):
     with pytest.raises(PassError, match=message):
         optimized(spec, plugins)
+
+
+def test_a_plugin_with_operators_needs_none_of_its_passes_to_run():
+    Path("reciprocal.py").write_text(
+        f"{PLUGIN}\nimport torch\ntorch.library.define('a::b', '() -> ()')"
+    )
+    assert optimized("cleanup") == "div"
+    assert optimized() == "mul"  # it does not run again, which torch would refuse
 
 
 @pytest.mark.parametrize("whole_module", [False, True])

@@ -13,16 +13,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import DispatchKey
+from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...ir import AbstractTensor
 from ...ops import Foreign
 from ...ops.conv import convolution_scratch
+from ...ops.statistics import widened
 from ...ops.tracers import unwatched
 from ...target.cost import has_convolution_kernels
-from .kernel import KernelCall
+from .kernel import WORKSPACE, KernelCall
 
 _CHIRP = 32
 """Numbers held for each element of a Fourier transform whose length has a large prime factor."""
@@ -79,6 +80,18 @@ def call_peak(func: Any, args: Any, kwargs: Any, is_weight: Callable[[torch.Tens
     return int(follower.peak)
 
 
+def custom_scratch(op: Foreign, args: Sequence[torch.Tensor]) -> int:
+    """How many times the bytes of its operands and result a custom operator takes on real tensors.
+
+    Only what it allocates through torch's operators is seen, so this is never less than what an
+    unknown kernel is given.
+    """
+    with _Follower(args, (), inside=op.function) as follower:
+        result = op.lower(*args)
+    size = widened(map(AbstractTensor.of, (*args, result)))
+    return max(WORKSPACE, math.ceil(follower.peak / size) + 1)
+
+
 def _stand_in(operand: Any) -> Any:
     """A computed operand has its axes in reverse order, so that whatever may copy it does."""
     if isinstance(operand, Stored):
@@ -90,8 +103,13 @@ def _stand_in(operand: Any) -> Any:
 
 
 class _Follower(TorchDispatchMode):
-    def __init__(self, operands: Sequence[Any], weights: Sequence[torch.Tensor]) -> None:
+    """It follows the kernel of the operator `inside` too, where that is written in torch."""
+
+    def __init__(
+        self, operands: Sequence[Any], weights: Sequence[torch.Tensor], inside: Any = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.inside = inside
         self.weights = {weight.untyped_storage() for weight in weights}
         self.sizes = weakref.WeakKeyDictionary({t.untyped_storage(): 0 for t in _among(operands)})
         self.peak = 0
@@ -101,6 +119,10 @@ class _Follower(TorchDispatchMode):
         return False  # the wrapper would import the whole compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is self.inside:
+            device = getattr(DispatchKey, _among((args, kwargs))[0].device.type.upper())
+            with self:
+                return func.redispatch(DispatchKeySet(device), *args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         read, made = _among((args, kwargs)), _among(result)
         fresh = [t.untyped_storage() for t in made if t.untyped_storage() not in self.sizes]

@@ -40,7 +40,7 @@ _WORKSPACES = tuple(
 
 _NOT_FACTORIZATIONS = ("linalg_vector_norm", "linalg_cross")
 
-_WORKSPACE = 8
+WORKSPACE = 8
 """How many copies of its operands and results such a kernel is given."""
 
 _PAIR = 16
@@ -68,7 +68,7 @@ class KernelCall(NamedTuple):
 
     def workspace(self) -> int:
         """The generous bound, which is also that of a kernel of which nothing is known."""
-        return _WORKSPACE * widened([*self.operands, *self.weights, *self.results])
+        return WORKSPACE * widened([*self.operands, *self.weights, *self.results])
 
     def _mask_indices(self) -> int:
         """A mask that indexes is first turned into the coordinates of its elements."""

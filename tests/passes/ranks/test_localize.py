@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import attrs
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -23,11 +23,16 @@ from anfopt.check.compare import compare_outputs
 from anfopt.distributed import inference
 from anfopt.distributed.inference import ShardedModule, plan_rank
 from anfopt.errors import BudgetError, InputError, StrategyError
+from anfopt.ir import FuncGraphManager
 from anfopt.ops import collectives, groups
-from anfopt.passbase import Ranks
+from anfopt.passbase import PassContext, Ranks
+from anfopt.passes import ShardRanks
+from anfopt.passes.ranks import localize
 from anfopt.signature.model import example_inputs
-from anfopt.testing import graphs, strategies
-from anfopt.testing.assertions import run_flat
+from anfopt.testing import assert_pass, graphs, strategies
+from anfopt.testing.assertions import assert_same, run_flat
+
+from ...faults import assert_caught
 
 DONE = SimpleNamespace(wait=lambda: None)
 
@@ -83,6 +88,11 @@ class Wire:
 def sharded(graph, count, inputs, gather="first", **settings):
     """The ranks' outputs, their graphs, and the report. Checks its figures for bytes sent."""
     plans = [plan_rank(graph, Ranks(count, rank, gather), **settings) for rank in range(count)]
+    return run_together(graph, plans, inputs)
+
+
+def run_together(graph, plans, inputs):
+    count = len(plans)
     assert len({local.attrs["plan"] for local, _ in plans}) == 1
     wire = Wire(count)
 
@@ -150,6 +160,29 @@ def seeded():
 @given(graphs(), st.integers(1, 5), st.sampled_from(["first", "all", "none"]))
 def test_the_automatic_plan_gives_the_same_answer(graph, count, gather):
     check(graph, count, gather)
+
+
+def test_the_pass_alone_is_right_and_a_fault_in_it_is_caught():
+    def placed(graph):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ShardRanks, "run", lambda *_: False)
+            return plan_rank(graph, Ranks(2))[0]
+
+    def with_the_other_rank(graph, first):
+        plans = [(graph.clone(), PassContext(ranks=Ranks(2, rank))) for rank in range(2)]
+        for local, context in plans:
+            ShardRanks().run(FuncGraphManager(local), context)
+        inputs, plans[0] = example_inputs(graph), (first, plans[0][1])
+        assert_same(run_together(graph, plans, inputs)[0][0], run_flat(graph, inputs))
+
+    options = {
+        "graphs": graphs(layers=["conv", "residual"], tall=True, max_layers=3).map(placed),
+        "contexts": lambda graph: st.just(PassContext(ranks=Ranks(2))),
+        "compare": with_the_other_rank,
+    }
+    assert_pass("shard_ranks", **options, settings=settings(max_examples=10))
+    fault = localize._Rank.parts, "map(self.value, trees)", "map(self.value, trees[::-1])"
+    assert_caught(fault, "shard_ranks", **options)
 
 
 @given(graphs(tall=True, dims=(2, 3)), st.integers(2, 4), st.data())
