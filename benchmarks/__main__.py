@@ -12,7 +12,7 @@ import attrs
 import torch
 import typer
 
-from anfopt.check.measure import Job, matmul_rate, measure
+from anfopt.check.measure import Job, measure
 from anfopt.cli import execute
 from anfopt.cli.paths import require_writable
 from anfopt.cli.terminal import complain, say
@@ -24,7 +24,16 @@ from anfopt.target.machine import require_present
 
 from .budgets import print_budgets, run_budgets
 from .engines import ONNX_PEERS, eager, export
-from .results import ENGINES, PEERS, joint_targets, print_outcome, print_small, print_targets
+from .peak import peak_rate
+from .results import (
+    ENGINES,
+    PEERS,
+    joint_targets,
+    print_outcome,
+    print_small,
+    print_summary,
+    print_targets,
+)
 from .speed import Case, run_small, run_speed
 from .turns import Engines
 from .workloads import SIZES, WORKLOADS
@@ -88,9 +97,9 @@ def benchmark(
         require_writable(json_path, (".json",))
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # every engine is measured in full float32
     require_present(device)
-    rate, threads = matmul_rate(device), torch.get_num_threads()
-    matmul = format_flops(rate, "FLOP/s")
-    say(f"torch {torch.__version__}, {device}, {threads} threads, matmul {matmul}\n")
+    rate, threads = peak_rate(device), torch.get_num_threads()
+    peak = format_flops(rate, "FLOP/s")
+    say(f"torch {torch.__version__}, {device}, {threads} threads, peak {peak}\n")
     setting = {"torch": torch.__version__, "device": device, "threads": threads, "scale": scale}
     done: dict[str, list] = {"workloads": [], "small": [], "budgets": []}
     for name in dict.fromkeys(workloads or SIZES[sizes]):
@@ -118,13 +127,14 @@ def benchmark(
         if json_path:
             figures = {key: [o.to_json() for o in each] for key, each in done.items()}
             figures["targets"] = [target.to_json() for target in joint]
-            data = {"version": 1, **setting, "calls": calls, "matmul_rate": rate, **figures}
+            data = {"version": 1, **setting, "calls": calls, "peak_rate": rate, **figures}
             with replacing(json_path) as temporary:
                 temporary.write_text(json.dumps(data, indent=2) + "\n")
     if done["small"]:
         print_small(done["small"])
+    print_summary(done["workloads"], rate)
     targets = [(o.workload, t) for each in done.values() for o in each for t in o.targets()]
-    targets += [("default plans", target) for target in joint]
+    targets += [("all", target) for target in joint]
     print_targets(targets)
     if not all(target.met for _, target in targets):
         raise typer.Exit(1)

@@ -12,6 +12,8 @@ from anfopt.check.measure import Measurement
 from anfopt.cli.terminal import say, table
 from anfopt.support.sizes import format_flops, format_size
 
+from .workloads import WORKLOADS
+
 ENGINES = {
     "eager": "eager torch",
     "compile": "torch.compile, freezing",
@@ -21,8 +23,6 @@ ENGINES = {
     "saved": "saved file, plain torch",
 }
 PEERS = ("eager", "compile", "onnx", "openvino")
-UNBUDGETED = ("resnet50", "mobilenet", "unet2d", "upscaler", "vocoder")
-"""On the CPU these run with the default plan, and have targets together."""
 
 
 def memory_share(workload: str, device: str) -> float | None:
@@ -60,9 +60,14 @@ class Outcome:
     budget: int | None = None
 
     @property
+    def fastest_peer(self) -> str | None:
+        """Of those that were measured."""
+        measured = (name for name in PEERS if name in self.engines)
+        return min(measured, key=lambda name: self.engines[name].seconds, default=None)
+
+    @property
     def lead(self) -> float | None:
-        """anfopt's speed over that of the fastest peer, if all of them were measured."""
-        return self.speed_over(*PEERS)
+        return self.speed_over(self.fastest_peer)
 
     @property
     def share(self) -> float | None:
@@ -72,10 +77,10 @@ class Outcome:
             return None
         return ours / eager if eager else math.inf
 
-    def speed_over(self, *peers: str) -> float | None:
-        if not {"anfopt", *peers} <= self.engines.keys():
+    def speed_over(self, peer: str | None) -> float | None:
+        if not {"anfopt", peer} <= self.engines.keys():
             return None
-        return min(self.engines[name].seconds for name in peers) / self.engines["anfopt"].seconds
+        return self.engines[peer].seconds / self.engines["anfopt"].seconds
 
     def targets(self) -> list[Target]:
         """The targets that the engines measured can decide."""
@@ -90,10 +95,9 @@ class Outcome:
             speed = self.speed_over("eager")
             bounds.append(("time over eager's", speed and 1 / speed, 1.1, False))
         else:
-            bounds.append(("speed over the fastest peer", self.lead, 1 if limit else 0.8, True))
+            bounds.append(("speed over the fastest peer", self.lead, 1.15, True))
         if not limit:
             bounds.append(("speed over eager", self.speed_over("eager"), 2, True))
-            bounds.append(("speed over compile", self.speed_over("compile"), 1.1, True))
         found += (Target(*bound) for bound in bounds if bound[1] is not None)
         return [*found, Target("seconds to optimize", self.optimize_seconds, 30)]
 
@@ -122,18 +126,42 @@ class Small:
 
 
 def joint_targets(outcomes: Sequence[Outcome]) -> list[Target]:
-    """Geometric means, if every workload that they cover was measured."""
-    five = [each for each in outcomes if each.workload in UNBUDGETED and each.device == "cpu"]
-    leads, shares = [each.lead for each in five], [each.share for each in five]
+    """Geometric means, if every workload was measured on the CPU."""
+    if {each.workload for each in outcomes if each.device == "cpu"} != WORKLOADS.keys():
+        return []
     bounds = [
-        ("mean speed over the fastest peer", leads, 1.25, True),
-        ("mean share of eager's memory", shares, 0.1, False),
+        ("mean speed over the fastest peer", [each.lead for each in outcomes], 1.75, True),
+        ("mean share of eager's memory", [each.share for each in outcomes], 0.1, False),
     ]
     return [
         Target(name, statistics.geometric_mean(values) if all(values) else 0, bound, at_least)
         for name, values, bound, at_least in bounds
-        if len(five) == len(UNBUDGETED) and None not in values
+        if None not in values
     ]
+
+
+def print_summary(outcomes: Sequence[Outcome], peak: float) -> None:
+    """anfopt beside the fastest peer, for each workload that has both."""
+    rows = [
+        [
+            got.workload,
+            ENGINES[got.fastest_peer],
+            f"{got.engines[got.fastest_peer].seconds:.3f} s",
+            f"{got.engines['anfopt'].seconds:.3f} s",
+            f"{got.lead:.2f}x",
+            "-" if got.share is None else f"{got.share:.1%}",
+            f"{got.flops / got.engines['anfopt'].seconds / peak:.0%}",
+        ]
+        for got in outcomes
+        if got.lead
+    ]
+    if not rows:
+        return
+    heads = ["workload", "fastest peer", "its time", "anfopt", "lead", "of eager's memory"]
+    table([*heads, "of peak"], rows, left=2)
+    if absent := [ENGINES[name] for name in PEERS if name not in outcomes[0].engines]:
+        say(f"Peers that were not measured: {'; '.join(absent)}.")
+    say()
 
 
 def print_small(outcomes: Sequence[Small]) -> None:
@@ -152,14 +180,14 @@ def print_small(outcomes: Sequence[Small]) -> None:
     say()
 
 
-def print_outcome(outcome: Outcome, rate: float) -> None:
+def print_outcome(outcome: Outcome, peak: float) -> None:
     eager = outcome.engines.get("eager")
     rows = [
         [
             ENGINES[name],
             f"{got.seconds:.3f} s",
             f"{eager.seconds / got.seconds:.2f}x" if eager else "-",
-            f"{outcome.flops / got.seconds / rate:.0%}",
+            f"{outcome.flops / got.seconds / peak:.0%}",
             format_size(got.memory),
             format_size(outcome.predicted.get(name)),
             "-" if got.error is None else f"{got.error:.1e}",
@@ -168,7 +196,7 @@ def print_outcome(outcome: Outcome, rate: float) -> None:
     ]
     title = f"{outcome.workload}, {format_flops(outcome.flops)}FLOP"
     title += f", budget {format_size(outcome.budget)}" if outcome.budget else ""
-    table([title, "time", "speed-up", "of matmul", "memory", "predicted", "error"], rows)
+    table([title, "time", "speed-up", "of peak", "memory", "predicted", "error"], rows)
     say()
 
 

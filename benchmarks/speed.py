@@ -28,7 +28,7 @@ from .workloads import build
 _ALLOWANCE = 64 * MIB
 """What the libraries' own caches may add to a budget on the CPU."""
 
-_SMALL_ROUNDS, _SMALL_TURN = 10, 0.2
+_SMALL_ROUNDS, _SMALL_TURN = 5, 0.2
 
 
 class Case(NamedTuple):
@@ -65,8 +65,8 @@ def run_speed(case: Case, chosen: Sequence[str], engines: Engines) -> Outcome:
         exported, _ = export_onnx(name, case.scale, case.model.parent)
         for each in readers:
             engines.load(case.other(each, ONNX_PEERS[each], exported))
-    engines.wait()
 
+    # The peers go on loading meanwhile. No call is timed before all of them are ready.
     share = memory_share(name, job.device) if "eager" in chosen else None
     limit = int(share * (engines.trial("eager").memory or 0)) if share else 0
     done = (limit and _optimize(case, saved, limit)) or _optimize(case, saved, None)

@@ -1,6 +1,7 @@
 """Engines in processes of their own that stay loaded, so that their calls can take turns."""
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
@@ -72,7 +73,10 @@ class Engines:
 
 
 def _new_process() -> Executor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    """Forked from one that has imported torch and run nothing, which saves seconds each time."""
+    context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+    context.set_forkserver_preload([__name__, "anfopt.check.engines"])
+    return ProcessPoolExecutor(1, context)
 
 
 def _result(name: str, future: Future[Any]) -> Any:

@@ -35,7 +35,7 @@ def test_targets_are_judged_from_the_measurements(monkeypatch):
         "error, anfopt, tuned runtime": True,
         "error, saved file, plain torch": False,
         "speed over eager": True,
-        "speed over compile": False,
+        "speed over the fastest peer": False,
         "share of eager's memory": False,
         "seconds to optimize": True,
     }
@@ -55,17 +55,17 @@ def test_targets_against_the_peers(monkeypatch):
         return {target.name for target in targets if not target.met}
 
     peer, share = "speed over the fastest peer", "share of eager's memory"
-    assert not missed(outcome("unet2d", 2.5, 250).targets())
-    assert missed(outcome("unet2d", 2.6, 260).targets()) == {peer, share}
-    assert not missed(outcome("vae", 2.0, 333).targets())
-    assert missed(outcome("vae", 2.1, 334).targets()) == {peer, share}
+    assert not missed(outcome("unet2d", 1.73, 250).targets())
+    assert missed(outcome("unet2d", 1.75, 260).targets()) == {peer, share}
+    assert not missed(outcome("vae", 1.73, 333).targets())
+    assert missed(outcome("vae", 1.75, 334).targets()) == {peer, share}
     assert not missed(outcome("sd_vae", 9.8, 250, "cuda:0").targets())
     assert missed(outcome("vae", 10, 251, "cuda:0").targets()) == {"time over eager's", share}
-    figures = zip(results.UNBUDGETED, (1, 4, 2, 2, 2), (20, 320, 80, 80, 80), strict=True)
-    five = [outcome(*each) for each in figures]
-    means = results.joint_targets([*five, outcome("vae", 0.1, 900)])
-    assert [(round(each.value, 6), each.met) for each in means] == [(1, False), (0.08, True)]
-    assert not results.joint_targets(five[1:])
+    figures = zip(results.WORKLOADS, (0.6, 2.4, *[1.2] * 7), (20, 320, *[80] * 7), strict=True)
+    every = [outcome(*each) for each in figures]
+    means = results.joint_targets(every)
+    assert [(round(each.value, 2), each.met) for each in means] == [(1.67, False), (0.08, True)]
+    assert not results.joint_targets(every[1:])
     small = results.Small("w", (1,), 1.0, 1.06, 0.0)
     assert missed(small.targets()) == {"small input: time over eager's"}
 
@@ -149,7 +149,7 @@ def test_a_small_workload_runs_end_to_end(tmp_path, monkeypatch, measure_in_proc
         return SimpleNamespace(returncode=cli.main([str(word) for word in command[3:]]), stderr="")
 
     monkeypatch.setattr(timed, "subprocess", SimpleNamespace(run=run))
-    monkeypatch.setattr(main, "matmul_rate", lambda device: 1e9)
+    monkeypatch.setattr(main, "peak_rate", lambda device: 1e9)
     monkeypatch.setattr(budgets, "_used", lambda eager: 48 << 20)  # too little to measure here
     flags = ["upscaler", "--suite", "all", "--scale", "0.05", "--calls", "1"]
     flags += ["--engines", "anfopt,onnx,eager", "--json", str(tmp_path / "out.json")]
