@@ -13,6 +13,7 @@ from torch import fx, nn
 from torch._dynamo import exc
 from torch.utils import _pytree as pytree
 
+from ..support.internals import needing_torch
 from .captured import Job
 from .conditions import Unsuited
 from .dynamo import capture, guard_on
@@ -43,9 +44,10 @@ class Caller:
         self._broken_at: list[torch.Size] | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @needing_torch()
     def __call__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`function` is the module, or one of its methods."""
-        if torch._C._is_tracing() or torch._guards.active_fake_mode():
+        if torch.jit.is_tracing() or torch._guards.active_fake_mode():
             return call(self.module, function, args, kwargs)
         leaves = pytree.tree_leaves((args, kwargs))
         outer = _job.get(None)

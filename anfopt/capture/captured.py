@@ -25,13 +25,14 @@ from ..runtime import TunedModule
 from ..runtime.buffers import is_opaque
 from ..support.collector import uncollected
 from ..support.frames import roomy
+from ..support.internals import without_autocast
 from ..support.progress import doing
 from .conditions import Conditions, Unsuited
 from .gradients import Saved, attached, bar_backward
 from .ledger import BREAKS, Ledger, tends_weights, unmetered
 from .plans import PLANNING, Plans
 from .recording import TrainingTrace
-from .tracing import SYMBOLIC, Trace, name_of, requires_grad, without_autocast
+from .tracing import SYMBOLIC, Trace, name_of, requires_grad
 from .training import Training, leave_to_torch
 from .views import View, overlap
 

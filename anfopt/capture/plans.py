@@ -23,13 +23,13 @@ from ..runtime.training import Step
 from ..runtime.weights import Store
 from ..support.collector import uncollected
 from ..support.frames import roomy
+from ..support.internals import without_autocast
 from ..support.progress import doing
 from ..support.recent import Recent
 from ..support.sizes import AUTO
 from ..tune.tuner import tuned
 from .settings import Settings
 from .stamps import Stamp
-from .tracing import without_autocast
 
 PLANNING = compile_lock
 """Dynamo and torch.export both change the state of the whole process, so they take turns."""

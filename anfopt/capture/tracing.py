@@ -17,6 +17,7 @@ from ..formats.pt2.exported import torch_errors
 from ..formats.pt2.functions import PureFunction, exported
 from ..formats.pt2.recording import SCOPE, recorded
 from ..formats.pt2.schema import Program
+from ..support.internals import without_autocast
 from .conditions import Conditions
 from .views import Results, extent
 
@@ -183,7 +184,3 @@ def _with_casts(function: Any, stand_ins: Sequence[torch.Tensor]) -> fx.GraphMod
     with torch_errors("trace the model under autocast"), torch.no_grad():
         tracer = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)
         return tracer(*stand_ins)
-
-
-def without_autocast() -> contextlib.AbstractContextManager[Any]:
-    return torch._C._DisableAutocast()

@@ -16,13 +16,13 @@ from ..pipeline.budgets import automatic_budget
 from ..runtime.devices import device_named
 from ..runtime.training import Step, Tape
 from ..support.frames import roomy
+from ..support.internals import without_autocast
 from ..support.sizes import AUTO
 from ..target import Target
 from .gradients import Gradients, Saved
 from .ledger import BREAKS, Ledger
 from .plans import Plans
 from .recording import TrainingTrace
-from .tracing import without_autocast
 from .views import Results, extent
 
 _OPTIMIZER_COPIES = 3

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 SOURCES = Path(__file__).parent
 
-_FLAGS = "-O2 -ffp-contract=fast -fno-exceptions -fno-rtti -fvisibility=hidden -std=c++17 -shared"
+_FLAGS = "-O2 -ffp-contract=fast -fno-exceptions -fno-rtti -std=c++17 -shared"
 
 
 class Variant(NamedTuple):
@@ -57,10 +57,7 @@ class Compiler(NamedTuple):
 
     @classmethod
     def find(cls) -> "Compiler":
-        """The one in CXX, or the system's.
-
-        On Windows that is Clang: MSVC has no vector types, and GCC misaligns them on the stack.
-        """
+        """The one in CXX, or the system's. On Windows that is Clang: MSVC has no vector types."""
         named = os.environ.get("CXX") or ("clang++" if os.name == "nt" else "c++")
         try:
             command = [word.strip('"') for word in shlex.split(named, posix=os.name != "nt")]
@@ -69,6 +66,8 @@ class Compiler(NamedTuple):
         return cls(command, _output_of([*command, "-dumpmachine"]).strip())
 
     def variants(self) -> list[Variant]:
+        if self.target.endswith("mingw32"):  # GCC for Windows misaligns vectors on the stack
+            return []
         processor = self.target.partition("-")[0]
         return [variant for variant in VARIANTS.values() if processor in variant.processors]
 
@@ -78,7 +77,8 @@ class Compiler(NamedTuple):
             return
         program, *given = self.command
         flags = [*_FLAGS.split(), *variant.flags.split()]
-        flags += [] if "windows" in self.target else ["-fPIC"]
+        # On Windows the C++ runtime goes inside, as a user need not have the compiler's.
+        flags += ["-static"] if "windows" in self.target else ["-fPIC", "-fvisibility=hidden"]
         assertions = runpy.run_path(str(SOURCES / "abi.py"))["assertions"]()
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=library.parent) as folder:
