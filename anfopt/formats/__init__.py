@@ -17,6 +17,7 @@ from ..ops import OnnxOp, evaluate
 from ..ops.foreign_onnx import RANDOM
 from ..ops.gradients import communicating_nodes
 from ..support.files import Check
+from ..support.internals import needing_torch
 from . import anf, pt2
 from .pt2 import from_torch
 
@@ -84,6 +85,7 @@ def _format(path: StrPath, error: type[Exception]) -> _Format:
     return found
 
 
+@needing_torch()
 def load(path: StrPath, *, trust: bool = False) -> FuncGraph:
     """Read a model. A file that could run code is refused, unless `trust` is set."""
     graph = _format(path, ModelError).read(Path(path), trust)
@@ -97,6 +99,7 @@ def require_packages(path: StrPath) -> None:
         _onnx()
 
 
+@needing_torch()
 def save(graph: FuncGraph, path: StrPath) -> None:
     """Write a model, whole or not at all."""
     save_checked(graph, path, None)

@@ -12,12 +12,14 @@ from ..passbase import PassContext
 from ..runtime import TunedModule
 from ..runtime.trainable import TrainableModule
 from ..runtime.weights import Store
+from ..support.internals import needing_torch
 from .arguments import default_device, require_graph, unfixed_inputs
 from .orders import has_orders
 from .running import make_pass, run_passes
 from .sized import Sized
 
 
+@needing_torch()
 def to_module(graph: FuncGraph, device: str | torch.device = "cpu") -> torch.nn.Module:
     """`graph` as a module that is called like the original. `device` is the default one.
 
