@@ -41,7 +41,8 @@ from .tracing import SYMBOLIC
 _ARGUMENTS = ("L['args']", "L['kwargs']")
 _META = torch.device("meta")
 _TWINS = "anfopt_twins"
-_HASH = "hash_impl" if hasattr(TensorVariable, "hash_impl") else "get_python_hash"
+_HASH_METHODS = "tp_hash_impl", "hash_impl", "get_python_hash"
+"""What releases of dynamo have called it, the newest first."""
 _RANGES = [ValueRanges(least, int_oo) for least in (0, 1)]
 _PLACE, _SOURCE = SLoc(None, None), ConstantSource("twin")
 _FIRST_SYMBOL = 1000
@@ -57,10 +58,13 @@ def unsized() -> Iterator[None]:
     """Around dynamo's conversion of one frame, which holds its lock."""
     if forward_ad._current_level >= 0:
         raise NeedsSizes("only torch itself can run the graph")
+    hash_method = next((name for name in _HASH_METHODS if name in vars(TensorVariable)), None)
+    if hash_method is None:  # a set of tensors would go unnoticed
+        raise NeedsSizes("this torch hashes tensors in an unknown way")
     to_fake: Callable[..., Any] = builder.wrap_to_fake_tensor_and_record
     run_node: Callable[..., Any] = utils.run_node
     create_input = SubgraphTracer.create_graph_input
-    hash_of: Any = getattr(TensorVariable, _HASH, None)
+    hash_of = getattr(TensorVariable, hash_method)
 
     def fake(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
         if not (source and source.name.startswith(_ARGUMENTS) and _may_vary(value)):
@@ -108,7 +112,7 @@ def unsized() -> Iterator[None]:
 
     with (
         mock.patch.object(builtin, "extract_fake_example_value", example_for_is),
-        mock.patch.object(TensorVariable, _HASH, hashed, create=True),
+        mock.patch.object(TensorVariable, hash_method, hashed),
         mock.patch.object(builder, "wrap_to_fake_tensor_and_record", fake),
         mock.patch.object(SubgraphTracer, "create_graph_input", kept),
         mock.patch.object(utils, "run_node", run),

@@ -101,3 +101,14 @@ def test_a_model_that_asks_torch_for_too_much_keeps_its_own_error():
 
     with pytest.raises(anfopt.errors.ModelError, match=r"torch cannot export.*_no_such_function"):
         anfopt.from_torch(Asks(), (torch.zeros(1),))
+
+
+def test_a_hook_that_dynamo_has_renamed_costs_a_capture_and_not_the_answer(monkeypatch):
+    class Counts(nn.Module):
+        def forward(self, x):
+            return x + len({x, x.contiguous()})
+
+    monkeypatch.setattr("anfopt.capture.unsized._HASH_METHODS", ("renamed",))
+    fast = anfopt.compile(Counts())
+    for x in (torch.zeros(2, 3).mT, torch.zeros(3, 2)):
+        assert torch.equal(fast(x), Counts()(x))
