@@ -60,12 +60,18 @@ else:
         "strategy.model": ("Strategy",),
     }
 
+    def _imported(home):
+        from .support.internals import needing_torch
+
+        with needing_torch():
+            return import_module(f".{home}", __name__)
+
     def __getattr__(name):
         if name == "distributed":
-            return import_module(f".{name}", __name__)
+            return _imported(name)
         for home, names in _HOMES.items():
             if name in names:
-                return getattr(import_module(f".{home}", __name__), name)
+                return getattr(_imported(home), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():

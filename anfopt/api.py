@@ -32,6 +32,7 @@ from .pipeline.running import DEFAULT_PASSES, PLANNER, make_pipeline, require_ap
 from .pipeline.sizes import MaxShape, largest_sizes, require_bounded, typical_sizes
 from .strategy.file import load_strategy
 from .strategy.model import Strategy
+from .support.internals import needing_torch
 from .support.progress import doing
 from .support.sizes import AUTO, Size, parse_budget
 from .target import Target
@@ -43,6 +44,7 @@ __all__ = ["Result", "optimize", "plan", "summarize", "to_module"]
 StrategyLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Strategy
 
 
+@needing_torch()
 @doing("Planning")
 def optimize(
     graph: FuncGraph,

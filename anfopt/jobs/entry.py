@@ -18,6 +18,7 @@ from ..ir import FuncGraph
 from ..pipeline.arguments import default_device
 from ..pipeline.plugins import Files, run_files
 from ..runtime import TunedModule
+from ..support.internals import needing_torch
 from ..support.progress import doing
 from ..support.sizes import Size
 from ..target.machine import require_present
@@ -47,6 +48,7 @@ class SkippedError(InputError):
         self.failed, self.ran = failed, ran
 
 
+@needing_torch()
 def run(
     model: formats.StrPath | FuncGraph | nn.Module,
     source: Any,
