@@ -77,11 +77,15 @@ def drawn(b, layers):
 
 
 class Oracle:
-    """What a graph of fixed shape gives, worked out once for all that are checked against it."""
+    """What a graph of fixed shape gives, worked out once for all that are checked against it.
+
+    `marks` seeds the places of the awkward values. Without it there are none.
+    """
 
     def __init__(self, graph, marks=None):
         self.graph, self.inputs = graph, example_inputs(graph)
         self.want = run_flat(graph, self.inputs)
+        self.marks = marks
         self.marked = Marked(graph, seed=marks) if marks is not None else None
 
     def check(self, model):
@@ -145,7 +149,7 @@ class Trial:
         if strategy := options.get("strategy"):
             options["strategy"] = yaml.safe_load(dump_strategy(strategy))
         stem.with_suffix(".yaml").write_text(yaml.safe_dump(options, sort_keys=False))
-        sizes = [sizes_of(oracle.graph) for oracle in self.oracles]
+        sizes = [(sizes_of(oracle.graph), oracle.marks) for oracle in self.oracles]
         stem.with_suffix(".txt").write_text(f"{sizes} {self.suffix}\n{traceback.format_exc()}")
 
 

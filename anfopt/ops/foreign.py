@@ -136,6 +136,8 @@ def resolve(domain: str, name: str) -> Any:
         )
     if any(a.name in _BARRED_ARGUMENTS and "str" in str(a.type) for a in found._schema.arguments):
         raise barred
+    if getattr(found, "_defined_in_python", False):
+        importlib.import_module("torch._dynamo")  # else its first call does, within the budget
     return found
 
 

@@ -16,6 +16,7 @@ from ..ops.evaluate import lowering
 from ..ops.statistics import accumulator
 from ..signature.model import example_inputs
 from .assertions import leaves, run_flat
+from .random_graphs import in_float64
 
 MARKS = (math.nan, math.inf, -math.inf, -9999.0, -1e20, 0.0)
 """The values that `assert_local` puts into inputs."""
@@ -50,6 +51,7 @@ class Marked:
                 for x, at in zip(noise, places, strict=True)
             ]
 
+        self._graph = graph
         self._scales = [want.abs().max().item() for want in _reference(graph, noise)]
         self._reaches = [y.isnan() for y in _reference(graph, marked(math.nan))]
         self._cases = [(mark, given := marked(mark), _reference(graph, given)) for mark in marks]
@@ -60,6 +62,9 @@ class Marked:
             outputs = zip(run_flat(model, inputs), wanted, self._reaches, self._scales, strict=True)
             for index, (got, want, reached, scale) in enumerate(outputs):
                 wrong = _wrong(got, want, reached, scale, mark)
+                if mark == 0 and (lost := ~reached & (want == 0) & (got != 0)).any():
+                    # Terms that cancel by the luck of their rounding are no window of zeros.
+                    wrong |= lost & (in_float64(self._graph, inputs)[index] == 0)
                 if wrong.any():
                     first = tuple(wrong.nonzero()[0].tolist())
                     raise AssertionError(
@@ -75,8 +80,7 @@ def _wrong(
     gap = (got.to(accumulator(want.dtype)) - want).abs()
     moved = ~((gap <= limit) | (got == want) | (got.isnan() & want.isnan()))
     if mark == 0:
-        lost_zeros = (want == 0) & (got != 0)
-        return torch.where(reached, got.isnan() != want.isnan(), moved | lost_zeros)
+        return torch.where(reached, got.isnan() != want.isnan(), moved)
     if math.isinf(mark):  # the order of a sum may turn it into a NaN, but not into a number
         return torch.where(reached, want.isinf() & (got != want) & ~got.isnan(), moved)
     return moved & ~(reached & got.isnan() if math.isnan(mark) else reached)

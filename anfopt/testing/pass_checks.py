@@ -66,7 +66,10 @@ def assert_pass(
         except Exception as error:
             raise AssertionError(_failure(chosen, error, graph, result, context)) from error
 
-    holds()
+    try:
+        holds()
+    except AssertionError as failure:
+        raise failure.with_traceback(None) from failure.__cause__  # not through Hypothesis
     if not any(fired):
         raise AssertionError(
             f"pass {chosen.name!r} changed none of {len(fired)} graphs, so nothing was tested: "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from hypothesis import assume, reject
@@ -14,6 +15,7 @@ from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, MakeTuple, Parameter
 from ..ops import Cast, evaluate
 from ..ops.evaluate import lowering
 from ..signature.model import example_inputs
+from .assertions import leaves
 from .builder import Builder
 from .examples import Plant, examples_of
 from .layers import LAYERS
@@ -155,17 +157,22 @@ def random_inputs(b: Builder, count: int, dtype: torch.dtype, tall: bool) -> lis
 def is_well_conditioned(graph: FuncGraph) -> bool:
     """Whether every output is far from zero, and close to what float64 gives."""
     inputs = example_inputs(graph)
-    exact = evaluate(
-        graph,
-        list(map(_widened, inputs)),
-        load=lambda weight: _widened(weight.load()),
-        lower=lambda op: lowering(Cast(torch.float64) if isinstance(op, Cast) else op),
-    )
+    exact = in_float64(graph, inputs)
     return all(
         want.abs().max() > 0.05 and relative_error(_widened(got), want) <= tolerance(got.dtype) / 3
         for got, want in zip(evaluate(graph, inputs), exact, strict=True)
     )
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+def in_float64(graph: FuncGraph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    exact = evaluate(
+        graph,
+        list(map(_widened, inputs)),
+        load=lambda weight: _widened(weight.load()),
+        lower=lambda op: lowering(Cast(torch.float64) if isinstance(op, Cast) else op),
+    )
+    return leaves(exact)
+
+
+def _widened(tensor: Any) -> Any:
+    return tensor.double() if torch.is_tensor(tensor) and tensor.is_floating_point() else tensor
