@@ -28,17 +28,17 @@ MODELS: dict[str, tuple[str, tuple[int, ...]]] = {
     "unet3d": ("workloads", (1, 1, 16, 16, 16)),
     "resnet50": ("torchvision", (1, 3, 32, 32)),
     "mobilenet_v3_small": ("torchvision", (1, 3, 32, 32)),
-    "convnext": ("architectures", (1, 3, 32, 32)),
-    "efficientnet": ("architectures", (1, 3, 32, 32)),
-    "segformer": ("architectures", (1, 3, 32, 32)),
-    "swin2sr": ("architectures", (1, 3, 16, 16)),
-    "mobilevit": ("architectures", (1, 3, 64, 64)),
-    "kl_encoder": ("architectures", (1, 3, 32, 32)),
-    "tiny_decoder": ("architectures", (1, 4, 4, 4)),
-    "diffusion_unet": ("architectures", (1, 3, 32, 32)),
-    "segresnet": ("architectures", (1, 1, 8, 8, 8)),
-    "attention_unet": ("architectures", (1, 1, 32, 32)),
-    "densenet": ("architectures", (1, 3, 32, 32)),
+    "convnext_v2": ("survey", (1, 3, 32, 32)),
+    "efficientnet": ("survey", (1, 3, 32, 32)),
+    "segformer": ("survey", (1, 3, 32, 32)),
+    "swin2sr": ("survey", (1, 3, 16, 16)),
+    "mobilevit": ("survey", (1, 3, 64, 64)),
+    "kl_encoder": ("survey", (1, 3, 32, 32)),
+    "tiny_decoder": ("survey", (1, 4, 4, 4)),
+    "diffusion_unet": ("survey", (1, 3, 32, 32)),
+    "segresnet": ("survey", (1, 1, 8, 8, 8)),
+    "attention_unet": ("survey", (1, 1, 32, 32)),
+    "densenet": ("survey", (1, 3, 32, 32)),
 }
 
 USUAL = ("resnet18", "vae", "unet3d", "segformer", "diffusion_unet")
@@ -65,9 +65,9 @@ def _model(name: str, clock: Callable[[], float]) -> tuple[Any, float]:
         from benchmarks.workloads import WORKLOADS, enliven
 
         return enliven(WORKLOADS[name][0]()).eval(), imported
-    from benchmarks.architectures import ARCHITECTURES
+    from benchmarks.survey.catalog import ARCHITECTURES
 
-    return ARCHITECTURES[name][0]().eval(), imported
+    return ARCHITECTURES[name].module(), imported
 
 
 def measure(name: str, max_memory: str | None, clock: Callable[[], float]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Public architectures in a quarter of eager torch's working memory."""
