@@ -10,12 +10,14 @@ import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, ValueNode, as_tensor
 from ..ir.abstract import dims_agree
 from ..ir.errors import ModelError
-from .base import Inputs, Piece, Site, require, tensors
-from .matrix import tiled_halves
-from .pointwise import broadcast, broadcast_needs
+from .base import Inputs, Piece, Site, part_of, require, tensors
+from .gram import gathered_product, transposed
+from .lanes import Softmax
+from .matrix import MatMul, tiled_halves
+from .pointwise import Pointwise, broadcast, broadcast_needs
 from .portable import Found, Portable
 from .source import AtenCall, OnnxCall
 from .statistics import accumulator
@@ -90,6 +92,18 @@ class Attention(Portable):
             return Piece(self, (q, k, v, *mask), lo, hi)
         op = self if self.causal is None else attrs.evolve(self, causal=self.causal + lo)
         return Piece(op, (q, None, None, *mask), lo, hi)
+
+    def expand(self, node: CNode) -> AnfNode | None:
+        """Attention between channels, whose features are the positions of a map."""
+        q, k, v, *masks = node.args
+        if masks or self.causal is not None or accumulator(q.tensor.dtype) != q.tensor.dtype:
+            return None
+        if not (scores := gathered_product(node, q, transposed(node, k))):
+            return None
+        scale = q.tensor.sizes[-1] ** -0.5 if self.scale is None else self.scale
+        scaled = part_of(node, "scaled", Pointwise("mul"), scores, ValueNode(scale))
+        weights = part_of(node, "weights", Softmax(scaled.tensor.rank - 1), scaled)
+        return node.like(MatMul(), [weights, v])
 
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         result, key = as_tensor(output), as_tensor(inputs[1])

@@ -227,6 +227,11 @@ def fixed(size: Dim) -> int:
     return size
 
 
+def part_of(node: CNode, role: str, op: Op, *args: AnfNode) -> CNode:
+    """A new node on the way to what will stand for `node`."""
+    return CNode(op, args, name=f"{node.name}.{role}", device=node.device)
+
+
 def operands_of(node: Any, op: object) -> tuple[AnfNode, ...]:
     """The operands of `node` if it is a call of `op`, else none."""
     return node.args if isinstance(node, CNode) and node.callee == op else ()

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, AbstractTensor, AnfNode, as_tensor
+from ..ir import Abstract, AbstractTensor, AnfNode, CNode, as_tensor
 from .base import (
     Inputs,
     Layout,
@@ -17,7 +17,9 @@ from .base import (
     Piece,
     Refusal,
     Site,
+    part_of,
     passed_through,
+    put,
     require,
     tensors,
     with_axis,
@@ -28,7 +30,7 @@ from .norm import affine, filled, written_affine
 from .pointwise import Pointwise, pointwise
 from .portable import ATEN, ATEN_AS_ONNX, Found, Portable, rule
 from .source import AtenCall, OnnxCall
-from .statistics import Reduce, accumulator, reduced_axes, squeezed
+from .statistics import Reduce, accumulator, is_positions, reduced_axes, squeezed
 from .writer import OnnxWriter, Value
 
 
@@ -190,6 +192,25 @@ class Softmax(_AlongAxis):
 
     def lower(self, *args: Any) -> Any:
         return (torch.log_softmax if self.log else torch.softmax)(args[0], self.axis)
+
+    def expand(self, node: CNode) -> AnfNode | None:
+        """Over the positions of a map, the largest value and the sum are gathered first."""
+        (x,), result = node.args, node.tensor
+        if not result.is_static or result.rank < 3 or accumulator(result.dtype) != result.dtype:
+            return None
+        if not result.numel or not is_positions(
+            result.sizes[self.axis], put(result.sizes, self.axis, 1)
+        ):
+            return None
+        largest = part_of(node, "largest", Reduce((self.axis,), "max"), x)
+        lowered = part_of(node, "lowered", Pointwise("sub"), x, largest)
+        powers = part_of(node, "powers", Pointwise("exp"), lowered)
+        total = part_of(node, "total", Reduce((self.axis,)), powers)
+        if self.log:
+            return node.like(
+                Pointwise("sub"), [lowered, part_of(node, "log", Pointwise("log"), total)]
+            )
+        return node.like(Pointwise("div"), [powers, total])
 
     def scratch_at(self, site: Site) -> int:
         is_last = self.axis == site.node.tensor.rank - 1  # any other is copied from channels-last

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,26 @@ import attrs
 import torch
 import torch.nn.functional as F
 
-from ..ir import Abstract, AbstractTensor, AnfNode, Dim, Parameter, Weight, as_tensor, weight_of
+from ..ir import (
+    Abstract,
+    AbstractTensor,
+    AnfNode,
+    CNode,
+    Dim,
+    Parameter,
+    Weight,
+    as_tensor,
+    weight_of,
+)
 from ..ir.abstract import dims_agree
 from ..ir.size import dims_equal, product
 from .base import Inputs, Layout, Need, Piece, Site, dense, passed_through, require, tensors
 from .foreign import Foreign
+from .gram import gathered_product
 from .pointwise import Pointwise, broadcast, broadcast_needs, pointwise
-from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
+from .portable import ATEN, ATEN_AS_ONNX, ONNX, ONNX_AS_ATEN, Found, Portable, rule
 from .reshape import Permute, reshaped
-from .source import AtenCall, OnnxCall
+from .source import AtenCall, OnnxCall, SourceCall
 from .statistics import widened
 from .writer import OnnxWriter, Value
 
@@ -107,6 +119,9 @@ class MatMul(Portable):
         needs = (None if axis == output.rank - 1 else a, None if axis == output.rank - 2 else b)
         return Piece(self, needs, lo, hi)
 
+    def expand(self, node: CNode) -> AnfNode | None:
+        return gathered_product(node, *node.args)
+
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         return _product_flops(as_tensor(output).numel, inputs[0])
 
@@ -156,18 +171,31 @@ def _added_product(call: AtenCall) -> Found:
     return call.emit(add, y, bias) if beta else y
 
 
+def _terms(call: SourceCall[Any]) -> list[str]:
+    """Those of an equation's operands and result, with letters in the place of an ellipsis."""
+    equation = call["equation"].replace(" ", "")
+    terms = equation.replace("->", ",").split(",")
+    pairs = zip(terms, call.args, strict=False)
+    count = max((x.tensor.rank - len(t.replace("...", "")) for t, x in pairs), default=0)
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    return [term.replace("...", spare[:count]) for term in terms]
+
+
 @rule(ATEN, "einsum")
-def _einsum(call: AtenCall) -> Found:
+@rule(ONNX, "Einsum")
+def _einsum(call: SourceCall[Any]) -> Found:
     """An explicit equation of two operands that is a batched matrix product."""
-    terms = call["equation"].replace(" ", "").replace("->", ",").split(",")
+    terms = _terms(call)
     plain = all(term.isalpha() and len(set(term)) == len(term) for term in terms)
-    if not plain or len(terms) != 3 or len(call["tensors"]) != 2:
+    if not plain or len(terms) != 3 or len(call.args) != 2:
         return None
     (left, right, result), sizes = terms, dict[str, Dim]()
-    for term, operand in zip(terms, call["tensors"], strict=False):
+    for term, operand in zip(terms, call.args, strict=False):
+        require(len(term) == operand.tensor.rank, "an ellipsis is broadcast")
         for letter, size in zip(term, operand.tensor.dims, strict=True):
             require(dims_equal(sizes.setdefault(letter, size), size), "an axis is broadcast")
             require(sum(letter in other for other in terms) > 1, "an axis is summed alone")
+    require(set(result) <= sizes.keys(), "the result has an axis of its own")
     batch = [c for c in result if c in left and c in right]
     rows, columns = ([c for c in result if c not in other] for other in (right, left))
     depth = [c for c in left if c not in result]
@@ -181,7 +209,7 @@ def _einsum(call: AtenCall) -> Found:
         shape = [product(sizes[c] for c in group) for group in groups]
         return reshaped(call, arranged(node, list(term), batch + down + across), shape)
 
-    a, b = call["tensors"]
+    a, b = call.args
     multiplied = call.emit(
         MatMul(), matrices(a, left, rows, depth), matrices(b, right, depth, columns)
     )

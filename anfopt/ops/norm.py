@@ -18,6 +18,7 @@ from .base import (
     Refusal,
     dense,
     fixed,
+    part_of,
     passed_through,
     per_channel,
     require,
@@ -63,13 +64,8 @@ class GroupNorm(Portable):
         if x.tensor.rank < 3 or 0 in x.tensor.dims:
             return None
         axes = tuple(range(2, x.tensor.rank))
-        moments = CNode(Moments(axes), [x], name=f"{node.name}.moments", device=node.device)
-        terms = CNode(
-            NormTerms(self.groups, self.eps),
-            [moments, weight, bias],
-            name=f"{node.name}.terms",
-            device=node.device,
-        )
+        moments = part_of(node, "moments", Moments(axes), x)
+        terms = part_of(node, "terms", NormTerms(self.groups, self.eps), moments, weight, bias)
         return node.like(Normalize(), [x, terms])
 
     def flops(self, inputs: Inputs, output: Abstract) -> int:

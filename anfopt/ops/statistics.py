@@ -12,13 +12,13 @@ import torch
 from ..ir import Abstract, AbstractScalar, AbstractTensor, AbstractTuple, AnfNode, CNode, as_tensor
 from ..ir.errors import ModelError
 from ..ir.size import may_be_zero, product
-from .base import Inputs, Op, Piece, Refusal, passed_through, require, tensors
+from .base import Inputs, Op, Piece, Refusal, part_of, passed_through, require, tensors
 from .cast import cast
 from .foreign import Foreign
 from .layout import Slice
 from .measures import aten_size
 from .pointwise import Pointwise, pointwise
-from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
+from .portable import ATEN, ATEN_AS_ONNX, ONNX, ONNX_AS_ATEN, Found, Portable, rule
 from .reshape import reshaped
 from .source import AtenCall, OnnxCall, SourceCall
 from .writer import AtenWriter, OnnxWriter, Value
@@ -29,6 +29,16 @@ _ATEN_NAMES = {
     "ReduceMax": "amax.default",
     "ReduceMin": "amin.default",
 }
+_FEWEST_POSITIONS, _POSITIONS_PER_FEATURE = 1024, 16
+
+
+def is_positions(extent: int, others: Iterable[int]) -> bool:
+    """Whether an axis looks like the positions of a map, beside axes of features.
+
+    Regions stream along such an axis, so what reads it whole has to be spelt with reductions.
+    The keys of an ordinary attention never look so: there are about as many queries, or more.
+    """
+    return extent >= max(_FEWEST_POSITIONS, _POSITIONS_PER_FEATURE * max(others, default=1))
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -115,7 +125,7 @@ class Reduce(Reduction):
         (x,) = node.args
         if self.kind != "mean" or all(isinstance(x.tensor.dims[a], int) for a in self.axes):
             return None
-        tally = CNode(Tally(self.axes), [x], name=f"{node.name}.tally", device=node.device)
+        tally = part_of(node, "tally", Tally(self.axes), x)
         return node.like(Average(node.tensor.dtype), [tally])
 
     def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
@@ -369,14 +379,24 @@ def _logical(call: AtenCall) -> Found:
     return squeezed(call, call.emit(op, cast(call, call.x, torch.bool)))
 
 
-@rule(ATEN, "linalg_vector_norm norm")
-def _length(call: AtenCall) -> Found:
-    if 2 not in (call["ord"], call["p"]) or not call.x.tensor.dtype.is_floating_point:
-        return None
+def _norm(call: SourceCall[Any], order: Any, axes: tuple[int, ...]) -> Found:
+    require(order in (1, 2) and axes and call.x.tensor.dtype.is_floating_point, "is another norm")
     dtype = call.result.dtype
-    squares = call.emit(Pointwise("square"), cast(call, call.x, accumulator(dtype)))
-    length = call.emit(Pointwise("sqrt"), call.emit(Reduce(reduced_axes(call)), squares))
+    wide = cast(call, call.x, accumulator(dtype))
+    total = call.emit(Reduce(axes), pointwise(call, "abs" if order == 1 else "square", wide))
+    length = total if order == 1 else pointwise(call, "sqrt", total)
     return squeezed(call, cast(call, length, dtype))
+
+
+@rule(ATEN, "linalg_vector_norm norm")
+def _aten_norm(call: AtenCall) -> Found:
+    return _norm(call, call.get("ord", call["p"]), reduced_axes(call))
+
+
+@rule(ONNX, "ReduceL1 ReduceL2")
+def _onnx_norm(call: OnnxCall) -> Found:
+    require(0 not in call.x.tensor.dims, "there are no elements")
+    return _norm(call, int(call.name[-1]), _onnx_axes(call))
 
 
 @rule(ONNX_AS_ATEN, *_ATEN_NAMES, "ReduceL2 ReduceSumSquare")
