@@ -26,6 +26,10 @@ or 3. [formats.md](formats.md#reading) has the conditions.
 
 {aten}
 
+At fixed sizes, so does an operator that torch composes of these alone, such as `tile` or `diff`.
+Fourier transforms, and the operators on complex numbers around them, stay opaque but stream along
+their other axes.
+
 ## Read from ONNX
 
 [onnx.md](onnx.md#reading) has the conditions, and the spellings of several nodes that are joined.

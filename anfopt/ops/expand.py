@@ -29,7 +29,7 @@ class Expand(Portable):
     shape: tuple[int, ...]
 
     shares = Shares.FIRST
-    aten_names = ("expand", "expand_as", "broadcast_to", "repeat")
+    aten_names = ("expand", "expand_as", "broadcast_to")
     onnx_names = ("Expand",)
 
     def infer(self, inputs: Inputs) -> Abstract:
@@ -49,12 +49,7 @@ class Expand(Portable):
     def from_aten(cls, call: AtenCall) -> Found:
         if call.x.abstract == call.result and None not in call.result.dims:
             return call.x
-        if call.name == "repeat":
-            pairs = zip(call.x.tensor.dims[::-1], call["repeats"][::-1], strict=False)
-            require(all(1 in pair for pair in pairs), "it tiles")
-        spread = expanded(call, call.x, call.result.dims)
-        # A repeat of axes with one row is a broadcast, but its result is dense.
-        return call.emit(Concat(0), spread) if call.name == "repeat" else spread
+        return expanded(call, call.x, call.result.dims)
 
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
@@ -138,6 +133,29 @@ def _filled(call: AtenCall) -> Found:
         return None
     one = torch.full((), value, dtype=call.result.dtype, device="cpu")
     return expanded(call, Parameter.weight("constant", one), call.result.dims)
+
+
+@rule(ATEN, "full zeros ones")
+def _new(call: AtenCall) -> Found:
+    return _filled(call) if call.result.is_static and call.result.numel else None
+
+
+@rule(ATEN, "repeat")
+def _repeated(call: AtenCall) -> Found:
+    """A broadcast, made dense. An axis with several rows gets one for its copies before it."""
+    x, result = call.x, call.result
+    if x.abstract == result and None not in result.dims:
+        return x
+    single, spread = list[Dim](), list[Dim]()
+    own = (*[1] * (result.rank - x.tensor.rank), *x.tensor.dims)
+    for size, count, total in zip(own, call["repeats"], result.dims, strict=True):
+        is_broadcast = 1 in (size, count)
+        single += [size] if is_broadcast else [1, size]
+        spread += [total] if is_broadcast else [fixed(count), size]
+    if len(single) == result.rank:
+        return call.emit(Concat(0), expanded(call, x, spread))
+    copies = call.emit(Concat(0), expanded(call, reshaped(call, x, single), spread))
+    return reshaped(call, copies, result.dims)
 
 
 @rule(ATEN, "repeat_interleave")

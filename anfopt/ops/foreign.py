@@ -12,8 +12,9 @@ from typing import Any
 import attrs
 import torch
 
-from ..ir import Abstract, IRError, Record, Shares
-from .base import Inputs, Op, require
+from ..ir import Abstract, AbstractTensor, IRError, Record, Shares
+from .base import Inputs, Need, Op, Piece, Refusal, require
+from .spectral import whole_axes
 
 _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
     domain: {name: getattr(module, name) for name in names.split()}
@@ -276,6 +277,18 @@ class Foreign(Op):
         require(all(key.isidentifier() for key, _ in self.kwargs), "a keyword is not a name")
         mapped((self.args, self.kwargs), check)
         return self.result
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        operands = [each for each in inputs if isinstance(each, AbstractTensor)]
+        whole = None
+        if self.domain == "aten" and 0 < len(operands) == len(inputs):
+            whole = whole_axes(self.base_name, self.named(inputs), operands[0].rank)
+        if whole is None:
+            return super().region(axis, lo, hi, inputs, output)
+        if axis in whole or any(x.dims != operands[0].dims for x in operands):
+            raise Refusal(f"{self.type_name} reads the whole of axis {axis}")
+        op = attrs.evolve(self, result=output.resized(axis, hi - lo))
+        return Piece(op, (Need(axis, lo, hi),) * len(inputs), lo, hi)
 
     def lower(self, *args: Any) -> Any:
         layout = self.operand_layout

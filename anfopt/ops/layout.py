@@ -238,7 +238,7 @@ class Flip(Portable):
         return out.rows(x, self.axis, -1, -END, -1)
 
 
-def sliced(call: AtenCall, axis: int, start: int, stop: int, step: int = 1) -> AnfNode:
+def sliced(call: SourceCall[Any], axis: int, start: int, stop: int, step: int = 1) -> AnfNode:
     whole = (start, stop, step) == (0, call.x.tensor.dims[axis], 1)
     return call.x if whole else call.emit(Slice(axis, start, stop, step), call.x)
 

@@ -27,7 +27,7 @@ from .base import (
 from .foreign import Foreign
 from .layout import Concat, Slice
 from .portable import ATEN, ATEN_AS_ONNX, Found, Portable, rule
-from .source import AtenCall, OnnxCall
+from .source import AtenCall, OnnxCall, SourceCall
 from .window import (
     Pads,
     clipped,
@@ -234,12 +234,14 @@ class Border(Portable):
         return out.rows(x, self.axis, self.start, self.stop or END)
 
 
-def rolled(call: AtenCall, x: AnfNode, axis: int, first: int) -> AnfNode:
-    """The rows from `first` on, and then those before it."""
+def rolled(call: SourceCall[Any], x: AnfNode, axis: int, first: int) -> AnfNode:
+    """The rows from `first` on, and then those before it. The more of them stream."""
     if not first:
         return x
     ends = (first, fixed(x.tensor.dims[axis])), (0, first)
-    return call.emit(Concat(axis), *(call.emit(Border(axis, *rows), x) for rows in ends))
+    kinds = (Slice, Border) if 2 * first <= ends[0][1] else (Border, Slice)
+    parts = (call.emit(kind(axis, *rows), x) for kind, rows in zip(kinds, ends, strict=True))
+    return call.emit(Concat(axis), *parts)
 
 
 @rule(ATEN, "roll")

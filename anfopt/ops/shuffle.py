@@ -144,6 +144,14 @@ def _unbatched(out: OnnxWriter, y: Value, x: Value, result: AbstractTensor) -> V
     return out.op("Reshape", y, out.vector(sizes))
 
 
+@rule(ATEN, "channel_shuffle")
+def _channel_shuffle(call: AtenCall) -> Found:
+    (groups,), (batch, _, *size) = call.ints("groups"), call.x.tensor.dims
+    grouped = reshaped(call, call.x, (batch, groups, call.extent(1) // groups, *size))
+    order = (0, 2, 1, *range(3, 3 + len(size)))
+    return reshaped(call, call.emit(Permute(order), grouped), call.result.dims)
+
+
 @rule(ATEN, *Reshape.aten_names)
 def _shuffled(call: AtenCall) -> Found:
     """The PixelShuffle that a reshape ends, as torch decomposes it."""

@@ -1,4 +1,4 @@
-"""Picking rows by a table, which is how torch decomposes most kinds of resizing."""
+"""Picking rows by a constant table, which is how torch decomposes most kinds of resizing."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, AnfNode, CNode, Parameter, callee_of, weight_of
 from ..ir.errors import ModelError
-from .base import Inputs, Need, Piece, extent, fixed, passed_through, require, tensors
+from .base import Inputs, Need, Piece, Refusal, extent, fixed, passed_through, require, tensors
 from .foreign import Foreign
-from .layout import sliced
+from .layout import Slice, sliced
 from .pad import Pad, rolled
 from .portable import ATEN_AS_ONNX, ONNX_AS_ATEN, Found, Portable, rule
-from .source import AtenCall, OnnxCall
+from .reshape import Permute, reshaped
+from .source import AtenCall, OnnxCall, SourceCall
+from .unfold import Unfold
 from .writer import OnnxWriter, Value
 
 
 @attrs.frozen
 class Take(Portable):
-    """The `rows` of `axis`, which never decrease.
+    """The `rows` of `axis`. It is cut along that axis only if they never decrease.
 
     The second operand holds `rows` as a tensor, give or take a constant. `phase` tells apart the
     pieces of a table that does not repeat, so that none is taken to continue a run of equal ones.
@@ -34,13 +36,14 @@ class Take(Portable):
     phase: int = 0
 
     aten_names = ("index", "_unsafe_index", "index_select")
+    onnx_names = ("Gather",)
 
     def infer(self, inputs: Inputs) -> Abstract:
         x, table = tensors(inputs, 2)
         require(0 <= self.axis < x.rank, f"has no axis {self.axis}")
         require(table == AbstractTensor(torch.int64, (len(self.rows),)), "needs one index per row")
-        bounded = itertools.pairwise((0, *self.rows, fixed(x.dims[self.axis]) - 1))
-        require(self.rows and all(a <= b for a, b in bounded), "the rows are not in order")
+        inside = self.rows and 0 <= min(self.rows) <= max(self.rows) < fixed(x.dims[self.axis])
+        require(inside, "the rows are not in the tensor")
         return x.resized(self.axis, len(self.rows))
 
     def lower(self, x: torch.Tensor, table: torch.Tensor) -> Any:
@@ -49,6 +52,8 @@ class Take(Portable):
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis != self.axis:
             return passed_through(self, axis, lo, hi, inputs)
+        if not _is_ordered(self.rows):
+            raise Refusal(f"Take reads the rows of axis {axis} out of order")
         size, first = extent(inputs[0], axis), self.rows[lo]
         pace = Fraction(size, len(self.rows))
         phase = 0 if _repeats(self.rows, size) else lo
@@ -64,6 +69,21 @@ class Take(Portable):
             return None
         return _picked(call, call.x, call.axis("dim"), weight.load().flatten().long())
 
+    @classmethod
+    def from_onnx(cls, call: OnnxCall) -> Found:
+        """By a constant table. Integers are left alone: they may be arithmetic on shapes."""
+        x, axis, table = call.x, call.axis("axis", 0), weight_of(call.args[1])
+        if table is None or weight_of(x) or not x.tensor.dtype.is_floating_point:
+            return None
+        size, rows = call.extent(axis), table.load().long()
+        require(rows.numel() and -size <= rows.min() <= rows.max() < size, "has no such rows")
+        rows = rows % size
+        if rows.numel() == 1:
+            return reshaped(call, sliced(call, axis, int(rows), int(rows) + 1), call.result.dims)
+        return _as_windows(call, axis, rows) or reshaped(
+            call, _picked(call, x, axis, rows.flatten()), call.result.dims
+        )
+
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value, table: Value) -> Value:
         return out.op("Gather", x, list(self.rows), axis=self.axis)
 
@@ -73,6 +93,11 @@ def taken(x: torch.Tensor, axis: int, rows: torch.Tensor) -> torch.Tensor:
     if axis > 1 and x.stride(1) == 1 and x.shape[1] > 1:
         return x.movedim(1, -1).index_select(axis - 1, rows).movedim(-1, 1)
     return x.index_select(axis, rows)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_ordered(rows: tuple[int, ...]) -> bool:
+    return all(a <= b for a, b in itertools.pairwise(rows))
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,7 +129,23 @@ def _indexed(call: AtenCall) -> Found:
     return x
 
 
-def _picked(call: AtenCall, x: AnfNode, axis: int, rows: torch.Tensor) -> AnfNode:
+def _as_windows(call: OnnxCall, axis: int, rows: torch.Tensor) -> AnfNode | None:
+    """A table with a line for each tap of a sliding window, as `F.unfold` is exported."""
+    if rows.dim() != 2 or min(rows.shape) < 2:
+        return None
+    (taps, count), first, last = rows.shape, int(rows[0, 0]), int(rows[-1, -1])
+    dilation, step = int(rows[1, 0]) - first, int(rows[0, 1]) - first
+    regular = first + dilation * torch.arange(taps)[:, None] + step * torch.arange(count)
+    if min(dilation, step) < 1 or not rows.equal(regular):
+        return None
+    span, rank = dilation * (taps - 1) + 1, call.x.tensor.rank
+    windows = call.emit(Unfold(axis, span, step), sliced(call, axis, first, last + 1))
+    if dilation > 1:
+        windows = call.emit(Slice(rank, 0, span, dilation), windows)
+    return call.emit(Permute((*range(axis), rank, *range(axis, rank))), windows)
+
+
+def _picked(call: SourceCall[Any], x: AnfNode, axis: int, rows: torch.Tensor) -> AnfNode:
     size = fixed(x.tensor.dims[axis])
     whole = torch.arange(size)
     if rows.equal(whole.roll(-int(rows[0]))):
@@ -120,7 +161,9 @@ def _picked(call: AtenCall, x: AnfNode, axis: int, rows: torch.Tensor) -> AnfNod
                 if outer and not any(map(any, rest)):
                     x, pads = x.args[0], (*outer, *pads)
             return call.emit(Pad(pads, mode=mode), x)
-    return call.emit(Take(axis, tuple(rows.tolist())), x, Parameter.weight("rows", rows))
+    op = Take(axis, tuple(rows.tolist()))
+    require(_is_ordered(op.rows) or not weight_of(x), "is a constant's long table, not a map's")
+    return call.emit(op, x, Parameter.weight("rows", rows))
 
 
 @rule(ONNX_AS_ATEN, "Gather")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ...analysis.storage import shared
 from ...errors import InputError
@@ -30,12 +31,14 @@ from ...ir import (
 from ...ir.symbolic import value_of
 from ...ops import Foreign, Loop, Op, inline
 from ...ops.folding import elements_in, folded, reads_constants
+from ...ops.foreign import Operand
 from ...ops.measures import Measures
 from ...ops.open_loop import refitted
-from ...ops.portable import recognized
+from ...ops.portable import ATEN, RULES, recognized
 from ...ops.source import AtenCall, SourceCall
 from .decode import snapshot
 from .expressions import substituted
+from .tracing import decomposition
 
 _SMALL = 1 << 18
 """A constant is computed ahead if it has at most this many elements, or no more than it reads."""
@@ -49,13 +52,16 @@ def simplify(
     """A simplified copy, with `known` values for symbols and new abstracts for some `inputs`."""
     done: dict[FuncGraph, FuncGraph] = {}
     for graph in root.graphs():
-        done[graph] = _Builder(known or {}, done).build(graph, (graph is root and inputs) or {})
+        builder = _Builder(known or {}, done, is_root=graph is root)
+        done[graph] = builder.build(graph, (graph is root and inputs) or {})
     return done[root]
 
 
 class _Builder:
-    def __init__(self, known: Mapping[str, int], graphs: Mapping[FuncGraph, FuncGraph]) -> None:
-        self.known, self.graphs = known, graphs
+    def __init__(
+        self, known: Mapping[str, int], graphs: Mapping[FuncGraph, FuncGraph], is_root: bool
+    ) -> None:
+        self.known, self.graphs, self.is_root = known, graphs, is_root
         self.new: dict[AnfNode, AnfNode] = {}
         self.measures = Measures()
 
@@ -121,8 +127,11 @@ class _Builder:
         op, args = Foreign.of(op.domain, op.name, *op.arguments(values), wanted, AnfNode)
         if op.domain == "higher_order" and op.name == "cond" and isinstance(op.args[0], int):
             test, *branches, operands = op.arguments(args)[0]
-            nodes = [a if isinstance(a, AnfNode) else ValueNode(a) for a in operands]
-            return inline(branches[not test].value, nodes)
+            return _inlined(branches[not test], operands)
+        if op.name == "wrap_with_autocast" and self.is_root and not op.args[2]:
+            # It only turns autocast off, and around the root graph none is on.
+            body, *operands = op.arguments(args)[0][4:]
+            return _inlined(body, operands)
         if op.base_name == "_assert_scalar" and not args and not op.args[0]:
             raise InputError(f"the model rules out these sizes: {op.args[-1]}")
         if op.base_name.startswith("sym_constrain_range") and not args:
@@ -131,13 +140,29 @@ class _Builder:
         if op.domain == "aten":
             rulers = self.measures.ruler
             call = SourceCall(op, args, lambda op, *xs: _emit(node, op, xs), rulers=rulers)
-            made = self._size(call) or recognized(call, used)
+            made = self._size(call) or recognized(call, used) or self._decomposed(node, op, args)
         if made is None:
             return _emit(node, op, args)
         for found, item in zip(made, items_of(wanted), strict=False):
             if isinstance(found, CNode):
                 found.abstract = _sharper(found.abstract, item)
         return node.like(MakeTuple(), made) if isinstance(wanted, AbstractTuple) else made[0]
+
+    def _decomposed(self, node: CNode, op: Foreign, args: list[AnfNode]) -> list[AnfNode] | None:
+        """The results of a composite operator, if all that torch makes of it is recognized."""
+        if op.base_name in RULES[ATEN]:  # a rule that declines a call has a reason
+            return None
+        if (recipe := decomposition(op, [arg.abstract for arg in args])) is None:
+            return None
+        values = list(args)
+        for step in recipe.steps:
+            made = self._foreign(node, step, values, step.result, {None})
+            if isinstance(callee_of(made), Foreign):
+                return None
+            values += made.args if isinstance(callee_of(made), MakeTuple) else [made]
+        outputs = recipe.output if isinstance(recipe.output, tuple) else [recipe.output]
+        results = [values[each.index] for each in outputs if isinstance(each, Operand)]
+        return results if [r.abstract for r in results] == [*items_of(op.result)] else None
 
     def _size(self, call: AtenCall) -> list[AnfNode] | None:
         """An extent of an intermediate tensor, read from those that decide it."""
@@ -150,6 +175,10 @@ class _Builder:
             return [ValueNode(dim)]
         place = self.measures.place(dim, call.ruler)
         return [call.foreign("sym_size.int", *place, result=call.op.result)]
+
+
+def _inlined(body: ValueNode, operands: Sequence[Any]) -> AnfNode:
+    return inline(body.value, [a if isinstance(a, AnfNode) else ValueNode(a) for a in operands])
 
 
 def _constant(abstract: Abstract) -> ValueNode | None:

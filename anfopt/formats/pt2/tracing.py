@@ -1,8 +1,8 @@
-"""The ATen calls that a primitive's lowering makes, found by running it on meta tensors."""
+"""The ATen calls that a primitive or a composite operator makes, found on meta tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -16,6 +16,9 @@ from ...ops.foreign import Literal, Operand, mapped
 
 STAND_INS = (720, 1440)
 """Two values for every dynamic extent. What differs between the two runs is dynamic too."""
+
+_RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
+"""These would make calls for every step of their sequence."""
 
 
 class Recipe(NamedTuple):
@@ -59,10 +62,10 @@ def recipe(op: Op, operands: Sequence[Any]) -> Recipe:
     """How `op` computes on these operands, each an abstract or a constant."""
     if any(isinstance(operand, AbstractScalar) for operand in operands):
         raise ModelError("it takes a number that is computed at run time")
-    first = _recorded(op, operands, STAND_INS[0])
+    first = _recorded(op.lower, operands, STAND_INS[0])
     if all(t.is_static for t in operands if isinstance(t, AbstractTensor)):
         return first
-    second = _recorded(op, operands, STAND_INS[1])
+    second = _recorded(op.lower, operands, STAND_INS[1])
     calls = [[(s.name, s.args, s.kwargs) for s in run.steps] for run in (first, second)]
     if calls[0] != calls[1]:
         raise ModelError("it needs fixed sizes; give them with --shape")
@@ -71,7 +74,32 @@ def recipe(op: Op, operands: Sequence[Any]) -> Recipe:
     return Recipe(steps, first.output)
 
 
-def _recorded(op: Op, operands: Sequence[Any], stand_in: int) -> Recipe:
+def decomposition(op: Foreign, operands: Sequence[Abstract]) -> Recipe | None:
+    """The calls that torch itself makes for an operator that has no kernel of its own."""
+
+    def decomposed(*values: Any) -> Any:
+        args, kwargs = mapped(
+            (op.args, op.kwargs),
+            lambda item: values[item.index] if isinstance(item, Operand) else _value(item),
+            list,
+        )
+        return op.function.decompose(*args, **dict(kwargs))
+
+    fixed = all(isinstance(each, AbstractTensor) and each.is_static for each in operands)
+    if not (operands and fixed and op.is_pure) or op.base_name in _RECURRENT:
+        return None
+    try:
+        found = _recorded(decomposed, operands, 0)
+    except Exception:  # it reads values, which meta tensors lack, or makes more than tensors
+        return None
+    return None if found.output is NotImplemented else found
+
+
+def _value(item: Any) -> Any:
+    return item.value if isinstance(item, Literal) else item
+
+
+def _recorded(function: Callable[..., Any], operands: Sequence[Any], stand_in: int) -> Recipe:
     # In inference mode, operators such as conv2d reach the recorder before they are decomposed.
     with torch.inference_mode():
         values = [
@@ -86,7 +114,7 @@ def _recorded(op: Op, operands: Sequence[Any], stand_in: int) -> Recipe:
         ]
         recorder = _Recorder(values)
         with recorder:
-            result = op.lower(*values)
+            result = function(*values)
     return Recipe(recorder.steps, mapped(result, recorder.template))
 
 
