@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ..ops import (
     BatchNorm,
     Cast,
     Concat,
+    Conv,
     ConvBase,
     ConvTranspose,
     Foreign,
@@ -23,7 +25,7 @@ from ..ops import (
     Slice,
     Upsample,
 )
-from ..ops.conv import convolution_scratch
+from ..ops.conv import UNFOLDED_UP_TO, convolution_scratch
 from ..ops.statistics import widened
 from ..ops.training import Alias, Draw, DropoutMask, Root, Seed
 from ..target import Target
@@ -64,6 +66,16 @@ class StepPlan(NamedTuple):
     parked: frozenset[AnfNode]
     peak: int
     seconds: float
+
+
+def is_thin_volume(node: CNode, target: Target) -> bool:
+    """Whether torch would unfold this convolution into 27 copies, at a tenth of the speed, unless
+    it is handed a tensor in oneDNN's own layout. With few channels that is no gain."""
+    if not isinstance(node.callee, Conv) or target.has_own_memory:
+        return False
+    x = node.args[0].tensor
+    is_small = x.rank == 5 and x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= UNFOLDED_UP_TO
+    return is_small and x.sizes[1] >= 4 and has_convolution_kernels(x.dtype)
 
 
 def unread(nodes: Sequence[CNode]) -> set[CNode]:
@@ -146,6 +158,8 @@ def _saved_inside(node: CNode, members: Set[AnfNode], target: Target) -> int:
         copy = 0 if is_dense and not is_padded else x.abstract.nbytes
         if isinstance(op, Normalize) and node.args[1].tensor.sizes[0] > 1:
             copy = widened([x.tensor])
+        if is_thin_volume(node, target):
+            copy += x.abstract.nbytes + _blocked(node.tensor)
         return copy + 8 * node.tensor.numel * isinstance(op, MaxPool)
     # An operator that is made of others may save all that they make.
     return _scratch(node, target) * (2 if isinstance(op, Foreign) else 1)
@@ -182,5 +196,12 @@ def _convolution_scratch(node: CNode, op: ConvBase, target: Target) -> int:
     x, weight, y = node.args[0].tensor, node.args[1].tensor, node.tensor
     if target.has_own_memory and y.dtype != torch.float64:
         return 2 * (x.nbytes + weight.nbytes) + y.nbytes  # a dense copy, and cuDNN's workspace
+    if is_thin_volume(node, target):
+        return 2 * sum(map(_blocked, (x, weight, y)))
     unfolded = target.has_own_memory or not has_convolution_kernels(y.dtype)
     return convolution_scratch(x, weight, y, isinstance(op, ConvTranspose), unfolded)
+
+
+def _blocked(x: AbstractTensor) -> int:
+    """oneDNN rounds the channels up to a multiple of 16."""
+    return x.resized(1, x.sizes[1] + -x.sizes[1] % 16).nbytes

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 from torch import fx
+from torch._dynamo.backends.distributed import DDPOptimizer
 
 from ..errors import BudgetError, InputError
 from ..support.suggest import did_you_mean
@@ -19,6 +20,20 @@ from .settings import Settings
 
 _carried = threading.local()
 """Its `ledger` has the tensors that this thread's last graph left for the next, at a break."""
+
+_cut_at_buckets = DDPOptimizer.compile_fn
+
+
+def _uncut(self: Any, graph: fx.GraphModule, examples: Any, **settings: Any) -> Any:
+    """Under DistributedDataParallel dynamo cuts a graph at each bucket of gradients. Tensors would
+    be whole there, so this backend gets the graph as it is."""
+    wrapper = getattr(self.backend_compile_fn, "_torchdynamo_orig_backend", None)
+    if getattr(wrapper, "compiler_fn", None) is backend:
+        return self.backend_compile_fn(graph, examples, **settings)
+    return _cut_at_buckets(self, graph, examples, **settings)
+
+
+DDPOptimizer.compile_fn = _uncut  # type: ignore[method-assign, assignment]
 
 
 def backend(

@@ -107,7 +107,10 @@ class Entry:
                     self._verdict, result.apply_to_code = result.frame_exec_strategy, False
                 return result
 
-        vars(convert).update(_torchdynamo_orig_backend=backend)
+        # Under DistributedDataParallel, dynamo asks for a clone that cuts the graph at its buckets.
+        vars(convert).update(
+            _torchdynamo_orig_backend=backend, _clone_with_backend=lambda _: convert
+        )
         # This is torch.compile without its debugging wrapper, which imports half of inductor.
         context = eval_frame._optimize_catch_errors(convert, hooks)
         scope = {"__name__": __name__, "__builtins__": builtins}

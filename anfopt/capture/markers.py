@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..ops.statistics import accumulator
 
-_LIBRARY = torch.library.Library("anfopt", "FRAGMENT")
+LIBRARY = torch.library.Library("anfopt", "FRAGMENT")
 _STATE_UPDATES: dict[Any, Any] = {torch.Tensor.add_: torch.add, torch.Tensor.lerp_: torch.lerp}
 
 
@@ -27,8 +27,8 @@ def _marker(schema: str) -> Callable[[Callable[..., torch.Tensor]], Any]:
     """Defines an operator by what it gives for tensors without data."""
 
     def define(fake: Callable[..., torch.Tensor]) -> Any:
-        name = _LIBRARY.define(f"{schema} -> Tensor")
-        torch.library.register_fake(f"anfopt::{name}", fake, lib=_LIBRARY)
+        name = LIBRARY.define(f"{schema} -> Tensor")
+        torch.library.register_fake(f"anfopt::{name}", fake, lib=LIBRARY)
         operator = getattr(torch.ops.anfopt, name).default
         # The copy costs nothing, and shows that the result is no view.
         return lambda *args: operator(*args).clone()
@@ -62,7 +62,7 @@ def _averaged(old: torch.Tensor, moments: torch.Tensor, item: int, momentum: flo
 _running = _marker("running(Tensor old, Tensor moments, int item, float momentum)")(
     lambda old, *_: torch.empty_like(old)
 )
-_LIBRARY.impl("running", _averaged, "CompositeExplicitAutograd")
+LIBRARY.impl("running", _averaged, "CompositeExplicitAutograd")
 
 
 class Marking(TorchFunctionMode):

@@ -10,10 +10,9 @@ from torch import fx
 
 from ..errors import ModelError
 from .conditions import Conditions
+from .functions import applied, written_by
 from .markers import Marking
-from .tracing import Replay, Trace, name_of, requires_grad
-
-_IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ipow", "imod", "ifloordiv", "setitem")
+from .tracing import _DATA_ASSIGNMENTS, Replay, Trace, name_of, requires_grad
 
 
 class TrainingTrace(Trace):
@@ -76,46 +75,43 @@ class _Differentiable(Replay):
         return _Differentiable(body, None, self._marking, self._modes[-1])
 
     def value(self, node: fx.Node) -> Any:
-        name = name_of(node)
-        if name == "autograd_function_apply":
-            raise ModelError("anfopt cannot plan the gradient of a custom autograd.Function")
-        if name == "_set_grad_enabled":
-            self._modes[-1] = bool(node.args[0])
-        elif name == "_enter_inference_mode":
-            self._modes.append(self._modes[-1] and not node.args[0])
-        elif name == "_exit_inference_mode":
-            self._modes.pop()
+        self._follow_mode(node)
         if node.op == "output":
             return super().value(node)
-        self._require_seen(node, name)
-        constants = (
-            {}
-            if self._modes[-1]
-            else {each: self.env[each] for each in node.all_input_nodes if requires_grad(each)}
-        )
-        self.env |= {each: x.detach() for each, x in constants.items()}
-        if name == "tag_activation_checkpoint":
+        self._require_seen(node)
+        read = () if self._modes[-1] else filter(requires_grad, node.all_input_nodes)
+        originals = {each: self.env[each] for each in read}
+        self.env |= {each: x.detach() for each, x in originals.items()}
+        if name_of(node) == "autograd_function_apply":
+            value = applied(node, *self._marking.current(self.fetch_args_kwargs_from_env(node)))
+        elif name_of(node) == "tag_activation_checkpoint":
             value = super().value(node)
         else:
             with torch._C._EnableTorchFunction(), self._marking:
                 value = super().value(node)
-        self.env |= constants
+        self.env |= originals
         self._note(node, value)
         return value
+
+    def _follow_mode(self, node: fx.Node) -> None:
+        match name_of(node):
+            case "_set_grad_enabled":
+                self._modes[-1] = bool(node.args[0])
+            case "_enter_inference_mode":
+                self._modes.append(self._modes[-1] and not node.args[0])
+            case "_exit_inference_mode":
+                self._modes.pop()
 
     def _note(self, node: fx.Node, value: Any) -> None:
         if isinstance(value, torch.Tensor) and requires_grad(node):
             self._carrying[id(value.untyped_storage())] = value.untyped_storage()
 
-    def _require_seen(self, node: fx.Node, name: str) -> None:
+    def _require_seen(self, node: fx.Node) -> None:
         """After a write that autograd does not see, the new value has the old one's gradient."""
-        writes = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-        target = node.kwargs.get("out") or ((writes or node.kwargs.get("inplace")) and node.args[0])
-        if not isinstance(target, fx.Node) or not isinstance(x := self.env[target], torch.Tensor):
+        target, name = written_by(node), name_of(node)
+        if target is None or not isinstance(x := self.env[target], torch.Tensor):
             return
-        is_seen = (
-            self._modes[-1] and requires_grad(target) and name not in ("shallow_copy_data_", "set_")
-        )
+        is_seen = self._modes[-1] and requires_grad(target) and name not in _DATA_ASSIGNMENTS
         if not is_seen and id(x.untyped_storage()) in self._carrying:
             raise ModelError(
                 f"anfopt cannot plan a gradient past {name}, which changes a tensor that requires "

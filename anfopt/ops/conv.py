@@ -49,7 +49,7 @@ from .writer import OnnxWriter, Value
 _BLOCK = 16
 """oneDNN's layouts round the channels up to a multiple of this."""
 
-_SMALL = 20480
+UNFOLDED_UP_TO = 20480
 """Torch unfolds one image whose first four axes have at most this many elements, in any type."""
 
 
@@ -355,5 +355,5 @@ def convolution_scratch(
         return columns
     copied = (x, weight, y, y) if transposed else (x, weight, y)
     blocked = (t.resized(1, -(-t.sizes[1] // _BLOCK) * _BLOCK) for t in copied)
-    is_small = x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= _SMALL
+    is_small = x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= UNFOLDED_UP_TO
     return max(x.nbytes + sum(t.nbytes for t in blocked), columns * is_small)

@@ -25,7 +25,7 @@ from anfopt.ir import (
 )
 from anfopt.ir.abstract import items_of
 from anfopt.ops import Cast, Expand, Foreign, Normalize, NormTerms, Op, Pointwise, Reduction
-from anfopt.ops.foreign import Literal
+from anfopt.ops.foreign import SNAPSHOT, Literal
 from anfopt.ops.statistics import Moments
 from anfopt.ops.training import Alias, Draw, DropoutMask, HashedMask, Root
 
@@ -62,7 +62,9 @@ class Speller:
         draw = node.like(Draw(op), [self._state, *args])
         count = len(items_of(draw.abstract))
         *items, self._state = (node.like(TupleGetItem(i), [draw]) for i in range(count))
-        return node.like(MakeTuple(), items) if len(items) > 1 else items[0]
+        return (
+            node.like(MakeTuple(), items) if isinstance(node.abstract, AbstractTuple) else items[0]
+        )
 
     def _spelt(self, node: CNode) -> AnfNode:
         op, first = node.callee, next(iter(node.args), None)
@@ -72,6 +74,8 @@ class Speller:
             return node.like(Root(), node.args)
         if not isinstance(op, Foreign):
             return node
+        if op.name == SNAPSHOT:  # nothing here writes
+            return node.args[0]
         if op.domain == "anfopt":
             return self._marked(node, op.base_name, op.named(node.args))
         if op.domain == "aten" and op.base_name in _UNFILLED:  # it would make its operand whole
@@ -92,6 +96,8 @@ class Speller:
             op = DropoutMask(given["p"], node.tensor, tuple(given["strides"]), given["in_place"])
             kept = node.like(Cast(node.tensor.dtype), [self.mask(node, op)])
             return node.like(Pointwise("div"), [kept, ValueNode(1 - op.p)])
+        if name == "function" and isinstance(node.callee, Op):  # which may draw random numbers
+            return self.drawn(node, node.callee, node.args)
         return node
 
     def _without_channels(self, node: CNode, p: float) -> AnfNode:

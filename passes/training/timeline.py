@@ -21,8 +21,10 @@ _LOSS_COPIES = 3
 """A loss such as cross-entropy makes this many tensors of an output's size beside its gradient.
 They are the caller's, but room is left for them where dropping a tensor can make it."""
 
-_TINY = 1 << 16
-"""Statistics are this small, and cost a sweep to make again, so they stay to the end."""
+_TINY = 1 / 512
+"""A tensor of less than this share of the limit, as a statistic is, stays to the end."""
+
+_NEVER_TINY = 1 << 17
 
 _MOST_REMADE = 12
 """Once each sweep has been made this many times on average, no more tensors are dropped."""
@@ -71,7 +73,7 @@ class Timeline:
         self._locks = collections.Counter[AnfNode]()
         self._debts: dict[AnfNode, float] = {}
         """For a tensor that dropped ones are made from, the seconds that those take."""
-        self._time, self._live = 0, 0.0
+        self._time, self._live, self._tiny = 0, 0.0, min(_TINY * limit, _NEVER_TINY)
         self.entries: list[Entry] = []
         self.turn = 0
         """How many entries come before the caller has the outputs."""
@@ -132,12 +134,12 @@ class Timeline:
     def _drop_unused(self, options: Options) -> None:
         for node in (*options.directed.sources, *options.directed.results):
             is_free = node in self._held and not self._locks[node]
-            if is_free and node.abstract.nbytes > _TINY and self._next_use(node) == math.inf:
+            if is_free and node.abstract.nbytes > self._tiny and self._next_use(node) == math.inf:
                 self._drop(node)
 
     def _make_room(self, needed: float) -> None:
         while self._live + needed > self._limit:
-            free = [x for x, size in self._held.items() if size > _TINY and not self._locks[x]]
+            free = [x for x, size in self._held.items() if size > self._tiny and not self._locks[x]]
             if not free or len(self.entries) > _MOST_REMADE * len(self._order):
                 return
             dropped = min(free, key=self._price)

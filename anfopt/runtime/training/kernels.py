@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...analysis.training import is_thin_volume
 from ...ir import AbstractTuple, CNode, Primitive
-from ...ops import BatchNorm, Concat, ConvBase, Foreign, MaxPool, Moments, Normalize
+from ...ops import BatchNorm, Concat, Conv, ConvBase, Foreign, MaxPool, Moments, Normalize
 from ...ops.evaluate import lowering
 from ...ops.training import Draw, DropoutMask
+from ...ops.window import padded, symmetric_part
+from ...target import Target
 from ..buffers import channels_last, concat, is_channels_last
 from ..device import Device
 
@@ -34,6 +37,8 @@ def forward_kernel(node: CNode, device: Device) -> Callable[..., Any]:
 
 def kernel(node: CNode, device: Device) -> Callable[..., Any]:
     match op := node.callee:
+        case Conv() if is_thin_volume(node, Target(device.name)):
+            return functools.partial(_convolved_in_blocks, op)
         case ConvBase() if node.tensor.rank in _CHANNELS_LAST and node.tensor.dtype.itemsize < 8:
             return functools.partial(_convolved, op)
         case Normalize():
@@ -53,6 +58,12 @@ def kernel(node: CNode, device: Device) -> Callable[..., Any]:
 def _convolved(op: ConvBase, x: torch.Tensor, *terms: torch.Tensor) -> Any:
     """Channels-last, the libraries copy neither the input nor the result."""
     return op.lower(x.to(memory_format=_CHANNELS_LAST[x.dim()]), *terms)
+
+
+def _convolved_in_blocks(op: Conv, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+    common, rest = symmetric_part(op.pads)
+    blocked = padded(x, rest).to_mkldnn()
+    return torch.conv3d(blocked, weight, bias, op.stride, common, op.dilation, op.groups).to_dense()
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:
@@ -100,7 +111,7 @@ class Uncomputed(TorchDispatchMode):
         return False  # dynamo is off already, and the wrapper is slow
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.ops.aten.convolution.default:
+        if func is not torch.ops.aten.convolution.default or args[0].is_mkldnn:
             return func(*args, **(kwargs or {}))
         x, weight, _, *settings = args
         hashable = (tuple(each) if isinstance(each, list) else each for each in settings)

@@ -1,0 +1,331 @@
+"""Training through `compile`, against eager torch in float64."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import anfopt
+from anfopt.capture import training
+from anfopt.errors import BudgetError, InputError
+from anfopt.ops.loop import holds_loop
+from anfopt.target import machine
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Each plan that is made. On a GPU, a budget is beside what any step takes there."""
+    made, plan_step = [], training.plan_step
+
+    def recorded(model, target, budget):
+        if target.has_own_memory and budget and budget < 16 << 20:
+            budget += fixed_bytes(model, target)
+        made.append(plan_step(model, target, budget))
+        return made[-1]
+
+    monkeypatch.setattr(training, "plan_step", recorded)
+    return made
+
+
+def fixed_bytes(model, target):
+    from anfopt.analysis.reserve import SEGMENT, library_bytes
+
+    return SEGMENT + library_bytes(model.graph.cnodes(), target)
+
+
+def streams(plan):
+    return any(action.is_backward and holds_loop(action.graph) for action in plan.backward)
+
+
+class UNet(nn.Module):
+    """With a skip, a residual, a pooled second output, and shared and frozen weights."""
+
+    def __init__(self, dims, norm):
+        super().__init__()
+        conv, self.dims = getattr(nn, f"Conv{dims}d"), dims
+
+        def block(given, width):
+            return nn.Sequential(conv(given, width, 3, padding=1), norm(width), nn.ReLU(True))
+
+        self.down, self.deep, self.last = block(1, 2), block(2, 2), block(4, 2)
+        self.up = getattr(nn, f"ConvTranspose{dims}d")(2, 2, 2, 2).requires_grad_(False)
+        self.head = nn.Linear(2, 3)
+
+    def forward(self, x):
+        skip = self.down(x)
+        deep = self.deep(getattr(F, f"max_pool{self.dims}d")(skip, 2))
+        deep = deep + self.deep(deep)
+        pooled = deep.mean(list(range(2, 2 + self.dims)))
+        return self.last(torch.cat([skip, self.up(deep)], 1)), self.head(pooled)
+
+
+def loss_of(outputs):
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    return sum(y.sin().mean() for y in outputs)
+
+
+def pair(model, device="cpu", compile=anfopt.compile, **options):
+    """The compiled model, and an eager twin."""
+    model = model.double().to(device)
+    return compile(model, **options), copy.deepcopy(model)
+
+
+def batch(*shape, device="cpu"):
+    """On a slope: flat noise would hide statistics of strips."""
+    slope = torch.linspace(-1, 1, shape[2]).reshape(-1, *[1] * (len(shape) - 3))
+    return (torch.randn(shape) + slope).to(device, torch.float64)
+
+
+def same(models, tolerance=1e-9):
+    got, want = (
+        [*model.state_dict().values(), *(p.grad for p in model.parameters())] for model in models
+    )
+    torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
+
+
+def train(models, batches, loss=loss_of):
+    for model in models:
+        torch.manual_seed(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+        for x in batches:
+            optimizer.zero_grad()
+            loss(model(x)).backward()
+            optimizer.step()
+    same(models)
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    ("norm", "shape", "budget"),
+    [
+        (nn.BatchNorm2d, (2, 1, 96, 16), "600KiB"),
+        (lambda n: nn.BatchNorm1d(n, momentum=None), (2, 1, 2048), "600KiB"),
+        (lambda n: nn.GroupNorm(1, n), (2, 1, 96, 16), "600KiB"),
+        (lambda n: nn.InstanceNorm3d(n, track_running_stats=True), (2, 1, 40, 4, 4), "900KiB"),
+    ],
+    ids=["batch", "cumulative", "group", "instance"],
+)
+def test_optimizer_steps_leave_what_eager_leaves(steps, device, norm, shape, budget):
+    models = pair(UNet(len(shape) - 2, norm), device, max_memory=budget)
+    train(models, [batch(*shape, device=device) for _ in range(3)])
+    (plan,) = steps
+    assert streams(plan)
+
+
+@pytest.fixture
+def small():
+    return nn.Sequential(
+        nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 1, 3, padding=1)
+    )
+
+
+def test_sizes_and_modes_may_change_from_step_to_step(compiled, small, steps):
+    models = pair(small, compile=compiled, max_memory="400KiB")
+    for mode, height in ((True, 64), (False, 64), (True, 51), (True, 51)):
+        train([model.train(mode) for model in models], [batch(2, 1, height, 16)])
+    assert len(steps) == 3 and all(map(streams, steps))
+    x = batch(2, 1, 51, 16)
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(x) for model in models))
+    same(models)
+
+
+def test_gradients_accumulate_and_reach_hooks_and_inputs(small):
+    found, xs = [], [batch(2, 1, 64, 16) for _ in range(2)]
+    for model in (models := pair(small, max_memory="400KiB")):
+        found.append(seen := [])
+        model[0].weight.register_hook(lambda g, seen=seen: seen.append(g.clone()) or 2 * g)
+        first, second = (x.clone().requires_grad_() for x in xs)
+        loss = loss_of((model(first).relu_(), model(second)))
+        loss.backward(retain_graph=True)
+        loss.backward()
+        seen += first.grad, second.grad
+    same(models)
+    torch.testing.assert_close(*found, rtol=0, atol=1e-12)
+
+
+def test_what_only_an_unused_output_needs_gets_no_gradient():
+    models = pair(UNet(1, nn.BatchNorm1d), max_memory="600KiB")
+    train(models, [batch(2, 1, 2048)], lambda outputs: loss_of(outputs[1]))
+    assert models[0].last[0].weight.grad is None
+
+
+def test_a_call_in_eval_mode_plans_a_step_only_when_a_backward_pass_comes(small, steps):
+    fast, eager = pair(small.eval(), max_memory="400KiB")
+    outputs = [model(batch(2, 1, 64, 16).fill_(1)) for model in (fast, eager)]
+    assert not steps
+    loss_of(tuple(outputs)).backward()
+    same((fast, eager))
+    assert len(steps) == 1
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 4, 3, padding=1)
+        self.norm, self.channels = nn.BatchNorm2d(4), nn.Dropout2d(0.3)
+
+    def forward(self, x):
+        x = F.dropout(self.first(x), 0.4)
+        depth = x.new_empty(len(x), 1, 1, 1).bernoulli_(0.7).div_(0.7)
+        x = x + depth * self.channels(self.norm(self.second(x)))
+        return F.dropout(x.tanh() + 1, 0.2, inplace=True).mean((2, 3))
+
+
+@DEVICES
+@pytest.mark.parametrize("mode", [True, False])
+def test_random_layers_draw_what_eager_draws(steps, device, mode):
+    models = pair(Noisy().train(mode), device, max_memory="900KiB" if mode else None)
+    train(models, [batch(3, 1, 64, 16, device=device) for _ in range(2)])
+    assert streams(steps[0]) or not mode
+
+
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1, 32, 1, 1))
+
+    def forward(self, x):
+        return F.dropout(F.avg_pool2d(x, 1) * self.weight, 0.25).mean((2, 3))
+
+
+@DEVICES
+def test_a_mask_too_large_to_draw_whole_is_the_same_in_both_passes(steps, device):
+    fast, _ = pair(Dropping(), device, max_memory="1MiB")
+    x = torch.ones(1, 1, 256, 32, dtype=torch.float64, device=device)
+    means = fast(x)
+    means.sum().backward()
+    torch.testing.assert_close(fast.weight.grad.flatten(), means.flatten())
+    deviation = (0.25 / 0.75 / x.numel()) ** 0.5
+    assert 0.6 * deviation < (means - 1).square().mean().sqrt() < 1.4 * deviation
+    assert not torch.equal(fast(x), means)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+class Guarded(nn.Module):
+    """Each way to stop or change a gradient, and a buffer of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.utils.parametrizations.spectral_norm(nn.Conv1d(1, 3, 3))
+        self.register_buffer("level", torch.zeros(1, 3, 1))
+
+    def forward(self, x):
+        y = self.conv(x)
+        with torch.no_grad():
+            scale = y.abs().mean()
+            self.level.mul_(0.5).add_(y.mean((0, 2), keepdim=True))
+        lengths = F.normalize(y.relu(), dim=1)  # some are zero
+        return Reversed.apply(y) * y.detach() / scale + y.data * self.level + lengths, y.amax(2)
+
+
+def test_what_stops_a_gradient_in_eager_stops_it_here():
+    train(pair(Guarded(), max_memory="2MiB"), [batch(2, 1, 512) for _ in range(2)])
+
+
+class Broken(nn.Sequential):
+    def forward(self, x):
+        skip = self[0](x)
+        x = self[1](skip)
+        torch._dynamo.graph_break()
+        return self[3](x.relu_() + skip)
+
+
+def test_a_step_goes_on_past_a_graph_break(small):
+    train(pair(Broken(*small), max_memory="1MiB"), [batch(2, 1, 64, 16) for _ in range(2)])
+
+
+class Masked(nn.Conv1d):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.3, 0.3)
+        return super().forward(x)
+
+
+def test_a_step_that_cannot_be_planned_is_left_to_torch_unless_there_is_a_budget():
+    with warnings.catch_warnings(action="ignore"):
+        train(pair(Masked(1, 2, 3)), [batch(2, 1, 16)])
+    with pytest.raises(BudgetError, match="past clamp_"):
+        pair(Masked(1, 2, 3), max_memory="1MiB")[0](batch(2, 1, 16))
+
+
+@DEVICES
+def test_autocast_is_as_close_to_float64_as_eager_is(small, steps, device):
+    x, exact = batch(2, 1, 96, 16, device=device), copy.deepcopy(small).double().to(device)
+    loss_of(exact(x)).backward()
+    errors = []
+    for model in (anfopt.compile(copy.deepcopy(small), max_memory="400KiB"), small):
+        with torch.autocast(device, torch.bfloat16):
+            y = model.to(device)(x.float())
+        assert y.dtype == torch.bfloat16
+        loss_of(y.float()).backward()
+        pairs = zip(model.parameters(), exact.parameters(), strict=True)
+        errors.append(max((p.grad - q.grad).abs().max() for p, q in pairs))
+    assert errors[0] < 4 * errors[1] and streams(steps[0])
+
+
+@pytest.mark.parametrize("mode", [True, False])
+def test_what_cannot_be_done_is_an_error_that_says_so(small, mode):
+    fast, x = pair(small.train(mode))[0], batch(2, 1, 8, 8)
+    with pytest.raises(InputError, match="second derivative"):
+        torch.autograd.grad(loss_of(fast(x)), small[0].weight, create_graph=True)
+    for changed, name in ((x, "an input"), (small[3].weight, "'3.weight'")):
+        loss = loss_of(fast(x))
+        changed.detach().add_(1)
+        with pytest.raises(RuntimeError, match=f"{name} was modified by an inplace operation"):
+            loss.backward()
+    (loss := loss_of(fast(x))).backward()
+    with pytest.raises(RuntimeError, match="retain_graph=True"):
+        loss.backward()
+
+
+def test_a_refusal_names_a_budget_that_will_do(small):
+    x = batch(1, 1, 64, 16)
+    with pytest.raises(BudgetError, match="no training step fits") as caught:
+        pair(small, max_memory="8KiB")[0](x)
+    train(pair(small, max_memory=caught.value.smallest), [x])
+
+
+@DEVICES
+def test_the_budget_holds_for_the_whole_step(device):
+    """Its tensors are large beside what the CPU's libraries cache, and cheap to compute."""
+    layers = [nn.Conv2d(1, 16, 1)]
+    for _ in range(3):
+        layers += nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1)
+    model, budget = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).to(device), 112 << 20
+    fast = anfopt.compile(model, max_memory=budget)
+    x = torch.randn(1, 1, 1024, 384, device=device)
+    loss_of(fast(x)).backward()
+    meter = machine.meter(device)
+    meter.start()
+    loss_of(fast(x)).backward()
+    assert 0 < meter.peak() <= budget
+
+
+@DEVICES
+def test_parked_tensors_and_their_gradients_are_streamed_like_any_other(
+    small, steps, device, monkeypatch
+):
+    from anfopt.passes.training.fitting import StepPlanner
+
+    def parking(planner, candidates):
+        return [(frozenset(candidates), set(candidates))]
+
+    monkeypatch.setattr(StepPlanner, "_starts", parking)
+    monkeypatch.setattr(StepPlanner, "search", lambda self, kept, _, *rest: self.plan(kept, *rest))
+    train(pair(small, device, max_memory="600KiB"), [batch(2, 1, 96, 16, device=device)])
+    assert steps[0].parked
