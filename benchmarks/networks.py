@@ -1,4 +1,4 @@
-"""Two public architectures in plain torch, for machines that lack their libraries, and tiling."""
+"""Public architectures in plain torch, for machines that lack their libraries, and tiling."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -51,36 +51,76 @@ def vae_decoder(widths: Sequence[int] = (128, 256, 512, 512)) -> nn.Module:
     return nn.Sequential(*layers, *_activated(channels, 3))
 
 
-def _twice(channels: int, width: int) -> nn.Module:
+def _twice(dims: int, channels: int, width: int) -> nn.Module:
     layers: list[nn.Module] = []
     for given in (channels, width):
-        layers += [nn.Conv3d(given, width, 3, padding=1), nn.InstanceNorm3d(width, affine=True)]
+        norm = nn.InstanceNorm3d(width, affine=True) if dims == 3 else nn.BatchNorm2d(width)
+        layers += [getattr(nn, f"Conv{dims}d")(given, width, 3, padding=1), norm]
         layers.append(nn.LeakyReLU(0.1, inplace=True))
-    return nn.Sequential(*layers)
+    return Block(*layers)
+
+
+class Block(nn.Sequential):
+    """The layers that one would wrap in `torch.utils.checkpoint`."""
 
 
 class UNet3D(nn.Module):
     """MONAI's `BasicUNet`, for extents that are multiples of 16."""
 
+    dims, inputs = 3, 1
+
     def __init__(self, widths: Sequence[int] = (16, 16, 32, 64, 128), classes: int = 2) -> None:
         super().__init__()
-        self.down = nn.ModuleList(_twice(*pair) for pair in itertools.pairwise((1, *widths)))
+        dims, pairs = self.dims, itertools.pairwise((self.inputs, *widths))
+        self.down = nn.ModuleList(_twice(dims, *pair) for pair in pairs)
         self.up = nn.ModuleList()
         for level in reversed(range(len(widths) - 1)):
             deep, width = widths[level + 1], widths[level]
             raised = deep // 2 if level else deep
-            steps = [nn.ConvTranspose3d(deep, raised, 2, 2), _twice(width + raised, width)]
-            self.up.append(nn.ModuleList(steps))
-        self.head = nn.Conv3d(widths[0], classes, 1)
+            enlarge = getattr(nn, f"ConvTranspose{dims}d")(deep, raised, 2, 2)
+            self.up.append(nn.ModuleList([enlarge, _twice(dims, width + raised, width)]))
+        self.head = getattr(nn, f"Conv{dims}d")(widths[0], classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         skips: list[Tensor] = []
+        pool = F.max_pool3d if self.dims == 3 else F.max_pool2d
         for block in self.down:
-            skips.append(block(F.max_pool3d(skips[-1], 2) if skips else x))
+            skips.append(block(pool(skips[-1], 2) if skips else x))
         x = skips.pop()
         for enlarge, block in self.up:
             x = block(torch.cat([skips.pop(), enlarge(x)], 1))
         return self.head(x)
+
+
+class UNet2D(UNet3D):
+    """With BatchNorm."""
+
+    dims, inputs = 2, 3
+
+
+def _normed(channels: int, width: int, kernel: int, stride: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(channels, width, kernel, stride, kernel // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(width)]
+
+
+class _Basic(nn.Module):
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        stride = width // channels
+        first, second = _normed(channels, width, 3, stride), _normed(width, width, 3, 1)
+        self.body = nn.Sequential(*first, nn.ReLU(inplace=True), *second)
+        self.shortcut = nn.Sequential(*(_normed(channels, width, 1, 2) if stride > 1 else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.body(x).add_(self.shortcut(x)).relu_()
+
+
+def resnet18(classes: int = 1000) -> nn.Module:
+    stem = Block(*_normed(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+    widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
+    blocks = (Block(_Basic(*pair)) for pair in itertools.pairwise(widths))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)
+    return nn.Sequential(stem, *blocks, *head)
 
 
 def in_tiles(model: Callable[[Tensor], Tensor], x: Tensor, tile: int) -> Tensor:

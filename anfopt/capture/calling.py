@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch._dynamo import exc
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
 from ..support.internals import needing_torch
@@ -49,6 +52,14 @@ class Caller:
         """`function` is the module, or one of its methods."""
         if torch.jit.is_tracing() or torch._guards.active_fake_mode():
             return call(self.module, function, args, kwargs)
+        if isinstance(self.module, DistributedDataParallel):
+            # Dynamo cannot follow what it does around the model, which needs no plan.
+            inner = functools.partial(self._within_budget, self.module.module)
+            with mock.patch.object(self.module, "_run_ddp_forward", lambda *a, **k: inner(a, k)):
+                return function(*args, **kwargs)
+        return self._within_budget(function, args, kwargs)
+
+    def _within_budget(self, function: Function, args: Any, kwargs: Any) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
         outer = _job.get(None)
         ledger = Ledger(

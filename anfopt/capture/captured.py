@@ -27,12 +27,13 @@ from ..support.collector import uncollected
 from ..support.frames import roomy
 from ..support.internals import without_autocast
 from ..support.progress import doing
+from .arithmetic import evaluated, feeds_tensors, numbers_in
 from .conditions import Conditions, Unsuited
 from .gradients import Saved, attached, bar_backward
 from .ledger import BREAKS, Ledger, tends_weights, unmetered
 from .plans import PLANNING, Plans
 from .recording import TrainingTrace
-from .tracing import SYMBOLIC, Trace, name_of, requires_grad
+from .tracing import Trace, name_of, requires_grad
 from .training import Training, leave_to_torch
 from .views import View, overlap
 
@@ -87,8 +88,8 @@ class Captured:
         self._conditions, self.is_unsized = conditions, conditions is not None
         self._arguments: list[fx.Node] = list(examples)
         self._outputs: Sequence[Any] = graph.graph.output_node().args[0]  # type: ignore[assignment]
-        self._numbers = _numbers(graph.graph)
-        self._deciding = [n for n in self._numbers if _feeds_tensors(n, self._numbers)]
+        self._numbers = numbers_in(graph.graph)
+        self._deciding = [n for n in self._numbers if feeds_tensors(n, self._numbers)]
         self._tensors = [n for n in self._arguments if n not in self._numbers]
         # Dynamo's guards fix all that it knows of a tensor, except for symbolic extents.
         self._resizable = [n for n in self._tensors if has_free_symbols(n.meta["example_value"])]
@@ -120,7 +121,7 @@ class Captured:
             if self.is_unsized and self not in job.suited:
                 raise self._unsuited(job)
             return None
-        numbers = _evaluated(self._numbers, given)
+        numbers = evaluated(self._numbers, given)
         weights = (given[node] for node in self._weights)
         home = next((x.device for x in (*weights, *tensors)), torch.get_default_device())
         call = _Call(job, given, tensors, numbers, home)
@@ -144,7 +145,7 @@ class Captured:
         job, tensors, count = call.job, call.tensors, len(call.tensors)
         if wanted := [base - count for base in bases if base >= count]:
             state = [i for i in trace.function.written if self._tensors[i] in self._weights]
-            saved, training = self._training(call, trace, state)
+            training = self._training(call, trace, state)
         inputs = [x for place, x in enumerate(tensors) if place not in fixed]
         with without_autocast():
             module = self._module(job, trace, tensors, fixed, call.home)
@@ -152,7 +153,7 @@ class Captured:
             results = tree_map_only(torch.Tensor, torch.Tensor.detach, module.run_flat(inputs))
         job.ledger.add(results)
         if wanted:
-            results = attached(results, wanted, tensors, saved, training.backward)
+            results = attached(results, wanted, tensors, training.saved, training.backward)
         for place in trace.function.written.intersection(bases):
             if not tensors[place].is_leaf or not tensors[place].requires_grad:
                 bar_backward(tensors[place])
@@ -168,31 +169,29 @@ class Captured:
         changed = {*trace.function.written, *trace.updated}
         if overlap(tensors, changed):
             return None
-        saved, training = self._training(call, trace, changed)
-        bases = self._differentiable(trace)
-        # Later graphs of the call need the budget too, so only the last one keeps a tape.
-        taped = saved.trained if bases and not self.ends_at_break else frozenset()
+        training = self._training(call, trace, changed)
+        wanted = {base - count for base in self._differentiable(trace) if base >= count}
+        wanted |= {i for i, place in trace.writes if requires_grad(self._tensors[place])}
         try:
-            with without_autocast(), torch.no_grad():
-                results = training.forward(trace, taped)
+            if not wanted:
+                results = training.results(trace)
+            elif self.ends_at_break:  # later graphs need the budget, so this one keeps nothing
+                training.prepare(trace)
+                results = training.results(trace)
+            else:
+                results = training.taped(trace)
         except ModelError as error:
             leave_to_torch(error, call.job.plans)
             return None
-        call.job.ledger.add([*results, *training.held()])
-        written = sorted(trace.function.written)
-        writes = [*enumerate(written, len(results) - len(written))]
-        writes += ((index, place) for place, index in trace.updated.items())
-        wanted = {base - count for base in bases if base >= count}
-        wanted |= {index for index, place in writes if requires_grad(self._tensors[place])}
         if wanted:
-            results = attached(results, wanted, tensors, saved, training.backward)
-        for index, place in writes:
+            results = attached(results, wanted, tensors, training.saved, training.backward)
+        for index, place in trace.writes:
             tensors[place].copy_(results[index])
         return self._finished(trace, [*tensors, *results], call.numbers)
 
     def _training(
         self, call: _Call, trace: Trace, changed: Collection[int]
-    ) -> tuple[Saved, Training]:
+    ) -> Training:
         """What a backward pass needs, with the modes of torch as they are now."""
         nodes, kind = self._tensors, call.home.type
         weights = {i: self._weights[node] for i, node in enumerate(nodes) if node in self._weights}
@@ -212,7 +211,7 @@ class Captured:
                 return self._graph(*given.values())
 
         job = call.job
-        return saved, Training(job.plans, job.ledger, saved, weights, call.home, traced, plainly)
+        return Training(job.plans, job.ledger, saved, weights, call.home, traced, plainly)
 
     def _trace(self, call: _Call, with_gradients: bool | None = None) -> _Traced:
         """For inference; or for training, given the grad mode that the graph starts in."""
@@ -338,43 +337,6 @@ def _bytes_of(node: fx.Node) -> int:
     x = node.meta.get("example_value")
     size = x.numel() * x.itemsize if isinstance(x, torch.Tensor) else 0
     return size if isinstance(size, int) else sys.maxsize
-
-
-def _numbers(graph: fx.Graph) -> dict[fx.Node, None]:
-    """The nodes that are arithmetic on Python numbers alone. Dynamo boxes a float in a tensor."""
-    found: dict[fx.Node, None] = {}
-    for node in graph.nodes:
-        is_tensor = isinstance(node.meta.get("example_value"), torch.Tensor)
-        if node.op == "placeholder":
-            is_number = not is_tensor or (
-                bool(node.users) and all(name_of(user) == "item" for user in node.users)
-            )
-        else:
-            operands = node.all_input_nodes
-            is_scalar = isinstance(node.meta.get("example_value"), (int, float, *SYMBOLIC))
-            is_number = is_scalar and bool(operands) and all(each in found for each in operands)
-        if is_number:
-            found[node] = None
-    return found
-
-
-def _feeds_tensors(node: fx.Node, numbers: Collection[fx.Node]) -> bool:
-    """Any other number, such as a count of calls, may change without a new plan."""
-    return any(user not in numbers and user.op != "output" for user in node.users)
-
-
-def _evaluated(numbers: Collection[fx.Node], given: Mapping[fx.Node, Any]) -> dict[fx.Node, Any]:
-    values: dict[fx.Node, Any] = {}
-    for node in numbers:
-        if node.op == "placeholder":
-            values[node] = given[node]
-            continue
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        if isinstance(node.target, str):
-            values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
-        else:
-            values[node] = node.target(*args, **kwargs)
-    return values
 
 
 def is_plain(x: torch.Tensor) -> bool:

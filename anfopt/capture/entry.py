@@ -33,6 +33,7 @@ from ..support.collector import uncollected
 from ..support.frames import roomy
 from ..support.progress import doing
 from .layers import whole_layers
+from .ledger import unmetered
 from .unsized import unsized
 
 Function: TypeAlias = Callable[..., Any]
@@ -91,6 +92,7 @@ class Entry:
         in_parts: Function = convert_frame.convert_frame(backend, hooks)
 
         @roomy
+        @unmetered()  # dynamo sees to that itself, but not under DistributedDataParallel
         def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
             progress = doing("Capturing the model")
             with progress, config.patch(_CONFIG), _briskly(), _past_script_checks(), whole_layers():

@@ -12,7 +12,7 @@ from ..errors import ModelError
 from .conditions import Conditions
 from .functions import applied, written_by
 from .markers import Marking
-from .tracing import _DATA_ASSIGNMENTS, Replay, Trace, name_of, requires_grad
+from .tracing import DATA_ASSIGNMENTS, Replay, Trace, name_of, requires_grad
 
 
 class TrainingTrace(Trace):
@@ -35,6 +35,13 @@ class TrainingTrace(Trace):
         self.updated: dict[int, int] = {}
         """For each of those places, that of its value among the results."""
         super().__init__(graph, examples, numbers, home, conditions)
+
+    @property
+    def writes(self) -> list[tuple[int, int]]:
+        """For each argument that changes, the place of its new value among the results of
+        `function.differentiable`, and its own."""
+        written = enumerate(sorted(self.function.written), self.function.result_count)
+        return [*written, *((index, place) for place, index in self.updated.items())]
 
     def _replay(self, check: Callable[[fx.Node, Any], None] | None) -> Replay:
         return _Differentiable(self._graph, check, self._marking, self._with_gradients)
@@ -111,7 +118,7 @@ class _Differentiable(Replay):
         target, name = written_by(node), name_of(node)
         if target is None or not isinstance(x := self.env[target], torch.Tensor):
             return
-        is_seen = self._modes[-1] and requires_grad(target) and name not in _DATA_ASSIGNMENTS
+        is_seen = self._modes[-1] and requires_grad(target) and name not in DATA_ASSIGNMENTS
         if not is_seen and id(x.untyped_storage()) in self._carrying:
             raise ModelError(
                 f"anfopt cannot plan a gradient past {name}, which changes a tensor that requires "

@@ -23,7 +23,7 @@ from .views import Results, extent
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _GRAD_MODE = ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
-_DATA_ASSIGNMENTS = ("shallow_copy_data_", "set_")
+DATA_ASSIGNMENTS = ("shallow_copy_data_", "set_")
 
 
 class Trace:
@@ -122,7 +122,7 @@ class Replay(fx.Interpreter):
         if name == "tag_activation_checkpoint":  # the plan chooses what to compute again
             body, *args = self.fetch_args_kwargs_from_env(node)[0]
             return self.within(body).run(*args)
-        if name in _DATA_ASSIGNMENTS and len(node.all_input_nodes) == 2:
+        if name in DATA_ASSIGNMENTS and len(node.all_input_nodes) == 2:
             target, value = node.all_input_nodes
             self.env[target] = self.env[value]
             if target.op == "placeholder":

@@ -16,7 +16,6 @@ from ..pipeline.budgets import automatic_budget
 from ..runtime.devices import device_named
 from ..runtime.training import Step, Tape
 from ..support.frames import roomy
-from ..support.internals import without_autocast
 from ..support.sizes import AUTO
 from ..target import Target
 from .gradients import Gradients, Saved
@@ -47,8 +46,8 @@ class Training:
         traced: Callable[[], TrainingTrace | ModelError],
         plainly: Callable[[Sequence[torch.Tensor]], Sequence[Any]],
     ) -> None:
-        self._plans, self._saved, self._weights = plans, saved, weights
-        self._traced, self._plainly = traced, plainly
+        self._plans, self.saved, self._weights = plans, saved, weights
+        self._ledger, self._traced, self._plainly = ledger, traced, plainly
         self._device = plans.settings.device or default_device(home)
         # Each tensor that has crossed a graph break will have a gradient too.
         self._held, left = ledger.held, ledger.left
@@ -57,19 +56,27 @@ class Training:
         self._state = self._generator.get_state()
         self._tape: Tape | None = None
 
-    def forward(self, trace: TrainingTrace, trained: frozenset[int]) -> list[Any]:
-        """The results, and last the new values of what the graph writes. A tape is kept for the
-        gradients of the arguments at the places `trained`."""
-        tape = Tape(self._step(trace, trained, are_known=False), self._saved.values, self._state)
+    def results(self, trace: TrainingTrace) -> list[Any]:
+        """Those of the graph, and last the new values of what it writes."""
+        return self._forward(trace, frozenset())[0]
+
+    def taped(self, trace: TrainingTrace) -> list[Any]:
+        """The same, keeping what the backward pass will need."""
+        results, self._tape = self._forward(trace, self.saved.trained)
+        return results
+
+    def prepare(self, trace: TrainingTrace) -> Step:
+        """Plans the backward pass that has no tape."""
+        return self._step(trace, self.saved.trained, are_known=True)
+
+    def _forward(self, trace: TrainingTrace, trained: frozenset[int]) -> tuple[list[Any], Tape]:
+        tape = Tape(self._step(trace, trained, are_known=False), self.saved.values, self._state)
         tape.forward()
         results, state = tape.take_outputs()
         if state is not self._state:
             self._generator.set_state(state)
-        self._tape = tape if trained else None
-        return results
-
-    def held(self) -> list[Any]:
-        return self._tape.held() if self._tape else []
+        self._ledger.add([*results, *tape.held()])
+        return results, tape
 
     def backward(self, given: Gradients) -> Gradients:
         tape, self._tape = self._tape, None
@@ -77,18 +84,16 @@ class Training:
             try:
                 if isinstance(trace := self._traced(), ModelError):
                     raise trace
-                step = self._step(trace, self._saved.trained, are_known=True)
+                step = self.prepare(trace)
             except ModelError as error:
                 leave_to_torch(error, self._plans)
                 return self._in_plain_torch(given)
-            tape = Tape(step, self._saved.values, self._state)
-            with without_autocast():
-                tape.forward()
-        with without_autocast():
-            return tape.backward(given)
+            tape = Tape(step, self.saved.values, self._state)
+            tape.forward()
+        return tape.backward(given)
 
     def _step(self, trace: TrainingTrace, trained: frozenset[int], are_known: bool) -> Step:
-        values = self._saved.values
+        values = self.saved.values
         away = frozenset(i for i, x in enumerate(values) if x.device != torch.device(self._device))
         copies = sum(values[i].nbytes for i in trace.function.written if i not in self._weights)
 
@@ -118,8 +123,8 @@ class Training:
             ) from None
 
     def _in_plain_torch(self, given: Gradients) -> Gradients:
-        trained = self._saved.trained
-        leaves = [x.detach().requires_grad_(i in trained) for i, x in enumerate(self._saved.values)]
+        trained = self.saved.trained
+        leaves = [x.detach().requires_grad_(i in trained) for i, x in enumerate(self.saved.values)]
         before = self._generator.get_state()
         with contextlib.ExitStack() as stack:
             stack.callback(self._generator.set_state, before)

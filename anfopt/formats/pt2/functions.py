@@ -11,7 +11,6 @@ import torch
 
 from ...ir import AnfNode, CNode, Depend, FuncGraph, FuncGraphManager, MakeTuple, Parameter, verify
 from ...ops import Foreign
-from ...ops.foreign import SNAPSHOT
 from ...ops.training import Detach
 from .decode import NONE, decode
 from .exported import from_exported, functionalized, torch_errors
@@ -62,6 +61,7 @@ class PureFunction:
             for tag, spec in map(variant, specs["output_specs"])
             if tag == "user_input_mutation"
         }
+        self.result_count = sum("user_output" in spec for spec in specs["output_specs"])
         self.key = _digest(self._program, examples)
 
     def graph(self, names: Sequence[str], weights: Mapping[int, Parameter]) -> FuncGraph:
@@ -95,8 +95,6 @@ class PureFunction:
             name = node.callee.name if isinstance(node.callee, Foreign) else None
             if name in ("detach.default", "detach_copy.default"):
                 manager.replace(node, node.like(Detach(), node.args))
-            elif name == SNAPSHOT and isinstance(node.args[0], Parameter):
-                manager.replace(node, node.args[0])
         for parameter, name in zip(decoded.parameters, names, strict=True):
             parameter.name = name
         graph = simplify(decoded)

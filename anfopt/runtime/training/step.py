@@ -11,6 +11,7 @@ import torch
 from ...analysis.training import Action, StepPlan
 from ...ir import AbstractTensor, AnfNode
 from ...ops.loop import holds_loop
+from ...support.internals import without_autocast
 from ..buffers import is_channels_last
 from ..device import Needs, Workspace
 from ..devices import HOST, device_named, device_of
@@ -80,10 +81,11 @@ class Tape:
             self._values, self._gradients = {}, {}
 
     def _run(self, actions: Sequence[Action]) -> None:
-        for action in actions:
-            (self._go_back if action.is_backward else self._compute)(action)
-            for node in action.spent:
-                del self._values[node]
+        with without_autocast(), torch.no_grad():  # the plan has its casts
+            for action in actions:
+                (self._go_back if action.is_backward else self._compute)(action)
+                for node in action.spent:
+                    del self._values[node]
 
     def _compute(self, action: Action) -> None:
         args = [self._values[source] for source in action.sources]
