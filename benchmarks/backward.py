@@ -142,7 +142,9 @@ def main(
                 rows.append(_row(each, got))
                 judged += ((f"{name}, {each}", target) for target in targets(each, got, device))
                 if each == "1/8":
-                    judged.append((f"{name}, 1/8", Target("time over eager's", got["time_ratio"], 1.5)))
+                    judged.append(
+                        (f"{name}, 1/8", Target("time over eager's", got["time_ratio"], 1.5))
+                    )
             title = f"{name}, {'x'.join(map(str, got['shape']))}"
             table([title, "budget", "memory", "of eager's", "step", "of eager's", "error"], rows)
             say()

@@ -189,9 +189,7 @@ class Captured:
             tensors[place].copy_(results[index])
         return self._finished(trace, [*tensors, *results], call.numbers)
 
-    def _training(
-        self, call: _Call, trace: Trace, changed: Collection[int]
-    ) -> Training:
+    def _training(self, call: _Call, trace: Trace, changed: Collection[int]) -> Training:
         """What a backward pass needs, with the modes of torch as they are now."""
         nodes, kind = self._tensors, call.home.type
         weights = {i: self._weights[node] for i, node in enumerate(nodes) if node in self._weights}

@@ -16,13 +16,14 @@ from .checkout import ROOT, environment
 from .running import Part, Runner, Stage, write_whole
 
 WORKLOADS = ("sd_vae", "upscaler", "unet3d")
+TRAINED = ("unet2d", "resnet18", "unet3d")
 JUDGED = ("anfopt", "quarter")
 """anfopt with no budget, and with a quarter of eager's memory."""
 
 _SECONDS = 510
 """For all parts."""
 _LIMITS = {"calibration": 45, "tests": 135}
-_LIMITS |= {"eager": 60, "anfopt": 70, "quarter": 70, "tiles": 40, "compile": 120}
+_LIMITS |= {"eager": 60, "anfopt": 70, "quarter": 70, "tiles": 40, "compile": 120, "training": 50}
 
 Records = dict[str, dict[str, Any]]
 
@@ -42,11 +43,17 @@ def stages(device: str, folder: Path, stretch: float) -> list[Stage]:
         if "pytest.mark.cuda" in path.read_text()
     ]
     pairs = [(name, engine) for name in WORKLOADS for engine in ("eager", *JUDGED)]
-    pairs += [(name, engine) for engine in ("tiles", "compile") for name in WORKLOADS]
+    peers = [(name, engine) for engine in ("tiles", "compile") for name in WORKLOADS]
+    training = [
+        Part(f"{name}/training", ["-m", "benchmarks.gpu.training", name, device, str(folder)])
+        for name in TRAINED
+    ]
     return [
         alone("calibration", "calibration", "calibration", device),
         Stage(tests, _LIMITS["tests"] * stretch, max((os.cpu_count() or 1) // 2, 1)),
         *(alone(f"{w}/{engine}", engine, w, device, engine, str(folder)) for w, engine in pairs),
+        *(Stage([part], _LIMITS["training"] * stretch) for part in training),
+        *(alone(f"{w}/{engine}", engine, w, device, engine, str(folder)) for w, engine in peers),
     ]
 
 
@@ -80,7 +87,11 @@ def _lines(name: str, record: dict[str, Any]) -> list[str]:
         facts += [f"{record['seconds'] * 1000:,.1f} ms", f"{record['memory'] / 2**20:,.0f} MiB"]
     if record.get("error") is not None:
         facts.append(f"error {float(record['error']):.1e}")
-    details = [*map(_judged, record.get("targets", ())), *record.get("log", [])[-1:]]
+    details = [
+        f"{engine}: {got['seconds'] * 1000:,.1f} ms; {got['memory'] / 2**20:,.0f} MiB"
+        for engine, got in record.get("engines", {}).items()
+    ]
+    details += [*map(_judged, record.get("targets", ())), *record.get("log", [])[-1:]]
     head = f"{name}: {record['status']} after {record['elapsed']:.0f} s"
     return ["; ".join([head, *facts]), *(f"    {line}" for line in details)]
 
