@@ -54,8 +54,9 @@ def schedule(
     if not keep:
 
         def alone(progress: Progress, lo: int, hi: int) -> tuple[Step, Progress]:
+            # The goals tell equal steps from those between which a coarser output gets a row.
             stream = Stream(sweep, label, lo, hi, tile)
-            return stream.step(stream.start, stream.goals(hi))[0], progress
+            return stream.step(stream.start, goals := stream.goals(hi))[0], Progress(goals, {})
 
         _walk(runs, alone, Progress({}, {}), borders, end)
         return runs

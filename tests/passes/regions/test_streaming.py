@@ -167,3 +167,16 @@ def test_the_automatic_plan_streams_only_what_gains():
     assert peak_memory(result.graph) < peak_memory(large) / 8
     assert total_flops(result.graph) == total_flops(large)
     assert to_text(anfopt.optimize(result.graph).graph) == to_text(result.graph)
+
+
+@pytest.mark.parametrize("halo", ["keep", "recompute"])
+def test_an_output_that_gets_a_row_only_every_few_steps(halo):
+    graph = parse("""
+        weight @w: f32[2, 2, 3]
+        graph $main(%x: f32[1, 2, 16]) {
+          %a = Conv{(1,), ((0, 0),), (1,)}(%x, @w)
+          %coarse = MaxPool{(1,), (6,), ((0, 0),)}(%a)
+          %fine = Pointwise{"relu"}(%a)
+          return (%coarse, %fine)
+        }""")
+    assert_equivalent(graph, split(graph, tile={"W": 1}, halo=halo).graph)
