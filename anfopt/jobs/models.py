@@ -17,7 +17,7 @@ from ..runtime.module import MAX_SIZES
 from ..signature.model import Signature
 from ..support.recent import Recent
 from .layouts import Layout, sliding_axes
-from .refitting import Rigid, refitted
+from .refitting import Rigid, for_sizes
 
 _EXPORT = (
     "Export it with dynamic sizes: dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},) in torch.export"
@@ -82,7 +82,7 @@ class Model:
         if exported == shapes:
             return graph
         try:
-            other = refitted(graph, shapes)
+            other = for_sizes(graph, shapes)
         except (Rigid, InputError) as error:
             raise type(error)(
                 f"the model was exported for {described(exported)} and cannot take "

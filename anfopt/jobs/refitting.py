@@ -60,7 +60,7 @@ class Rigid(ModelError):
     """A node may hold the size at export, so that the model's answer at another is not known."""
 
 
-def refitted(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph:
+def for_sizes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGraph:
     """Raises Rigid if no other size will do, and InputError if this one will not."""
     new: dict[AnfNode, AnfNode] = {}
     for p in graph.parameters:

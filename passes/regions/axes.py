@@ -55,6 +55,16 @@ def probe(node: CNode, axis: int) -> Flow:
     return Flow(axis, tuple(edges))
 
 
+def repeats(node: CNode, flow: Flow) -> bool:
+    """Whether a node that resamples does the same one period on, as few with aligned corners do."""
+    period, extent = flow.edges[0].pace.denominator, node.tensor.sizes[flow.axis]
+    if period == 1 or extent < 8 * period:  # a few periods are few steps, and near the borders
+        return True
+    rows = extent // 2, extent // 2 + period
+    here, there = (piece_of(node, flow.axis, row, row + 1) for row in rows)
+    return here.op == there.op
+
+
 def all_flows(order: Sequence[CNode]) -> dict[str, Flows]:
     """The flows for each label. Attention that no spatial axis reaches takes its queries for H."""
     flows = {label: follow(order, label) for label in LABELS}
@@ -122,6 +132,11 @@ def follow(order: Sequence[CNode], label: str, seeds: Mapping[CNode, int] | None
     forward(bridging=True)
     backward()
     return flows
+
+
+def outermost(node: CNode, flows: Mapping[str, Flows]) -> str | None:
+    """The first spatial axis that the node can be cut along."""
+    return next((label for label in SPATIAL if node in flows[label]), None)
 
 
 def joins(edge: Edge, flows: Flows) -> bool:

@@ -21,8 +21,9 @@ from ..ranks.localize import localize
 from ..ranks.placement import Placement
 from ..ranks.shard import rank_peaks
 from .job import Built, Job
+from .partition import results_of
 from .planner import Limits, Plan
-from .sweep import Sweep
+from .sweep import Sweep, Tile
 
 AIM = 0.9
 """The search aims at this much of the budget, which leaves room for errors in the prediction."""
@@ -50,6 +51,9 @@ SHRINKS, LEAST_SHRINK = (0.4, 0.85), 0.97
 
 PARKED_SHARE = 1 / 8
 """A tensor that takes more than this of the budget is tried in host memory."""
+
+GAPS = 1 / 32
+"""The share of the budget that the results of one sweep may waste in the heap while they last."""
 
 SAME_SIZE, OUTGROWN = 1.5, 64
 """Inputs that differ by the first factor take the same plan. One that is larger by the second than
@@ -88,8 +92,15 @@ def largest_intermediate(root: FuncGraph, on_disk: bool = False) -> tuple[int, C
     )
 
 
-def _is_loop_of(node: CNode, sweep: Sweep) -> bool:
-    return isinstance(node.callee, Loop) and sweep.lead.name == unmarked(node.name)
+def _within(memory: float, elements: float) -> Limits:
+    return Limits(memory, elements, gaps=GAPS * memory)
+
+
+def _runs(node: CNode, sweep: Sweep, tile: Tile) -> bool:
+    """Whether a node of a built plan is the sweep's loop or, with no tile, one of its calls."""
+    if tile:
+        return isinstance(node.callee, Loop) and sweep.lead.name == unmarked(node.name)
+    return any(node.name == each.name for each in (*sweep.nodes, *results_of(sweep)))
 
 
 class Fitter:
@@ -129,7 +140,7 @@ class Fitter:
     ) -> Built | None:
         """Find a plan within the budget, and again within less while the built graph exceeds it."""
         budget, fitting = self.budget, None
-        limits, kept = Limits(self.aim * budget, self.max_elements), self.job.start
+        limits, kept = self._aimed_limits(), self.job.start
         for _ in range(ATTEMPTS if budget >= self._outputs() else 0):
             plan = find(kept, limits)
             if plan is None or plan.peak > ERROR * budget:
@@ -139,25 +150,25 @@ class Fitter:
             on_disk = self.context.target.parks_on_disk
             oversize = largest_intermediate(built.graph, on_disk)[0] > self.max_elements
             if over <= 0:
-                fitting = built
+                fitting = self._relaxed(built) if plan.excess else built
             if (over <= 0 and not oversize) or plan.excess:  # done, or tighter limits cannot help
                 break
             # Aim lower by as much as it missed, but by no more than half.
             memory = plan.peak * max(0.5, self.aim - over / budget) if over > 0 else limits.memory
-            limits, kept = Limits(memory, limits.elements / (2 if oversize else 1)), plan.kept
+            limits, kept = _within(memory, limits.elements / (2 if oversize else 1)), plan.kept
         return fitting
 
     def _mended(self, plan: Plan) -> tuple[Built, Peak]:
-        """The plan, built. Where strips only cost, a sweep that turns out too large gets thinner
-        ones alone: lower limits would add strips to all."""
-        for _ in range(1 if self.context.target.gains_from_strips else MENDINGS):
+        """The plan, built. A sweep that turns out too large gets thinner strips alone: lower
+        limits would add strips to all, and drop tensors that there is room for."""
+        for _ in range(MENDINGS):
             built, peak = self._built(plan)
             if peak.size <= self.budget:
                 break
             thinner = {
                 sweep: tile
                 for sweep, old in plan.tiles.items()
-                if _is_loop_of(peak.node, sweep) and (tile := self.job.planner.thinner(sweep, old))
+                if _runs(peak.node, sweep, old) and (tile := self.job.planner.thinner(sweep, old))
             }
             if not thinner:
                 break
@@ -191,8 +202,7 @@ class Fitter:
     def _as_it_was(self) -> Built | None:
         """A larger input's plan with its own tiles, in which this one takes no more memory."""
         for choices in (choices for scale, choices in self.earlier.items() if scale <= 1):
-            limits = Limits(self.aim * self.budget, self.max_elements)
-            plan = self.job.planner.plan(choices.kept, choices.host, limits)
+            plan = self.job.planner.plan(choices.kept, choices.host, self._aimed_limits())
             tiles = {sweep: self.job.tile_in(choices, sweep) for sweep in plan.tiles}
             known = {sweep: tile for sweep, tile in tiles.items() if tile is not None}
             built = self.job.build(plan._replace(tiles=plan.tiles | known))
@@ -224,9 +234,25 @@ class Fitter:
         """The plan or a leaner form of it, if one fits. The others' peaks are added to `missed`."""
         for built, peak in self._ever_leaner(plan):
             if peak.size <= self.budget:
-                return built
+                return self._relaxed(built)
             missed.append(peak)
         return None
+
+    def _relaxed(self, lean: Built) -> Built:
+        """A plan that fits, with the tiles that the budget has room for. It was sought for less, or
+        missed its aim, and so may have far thinner strips than it needs."""
+        host, limits = self.job.host | lean.plan.parked, self._aimed_limits()
+        plan = self.job.planner.plan(lean.plan.kept, host, limits)
+        if plan.excess:
+            limits = _within(CLOSE_AIM * self.budget, self.max_elements)
+            plan = self.job.planner.plan(lean.plan.kept, host, limits)
+        if plan.seconds >= lean.plan.seconds:
+            return lean
+        built, peak = self._mended(plan)
+        return built if peak.size <= self.budget else lean
+
+    def _aimed_limits(self) -> Limits:
+        return _within(self.aim * self.budget, self.max_elements)
 
     def _built(self, plan: Plan) -> tuple[Built, Peak]:
         """Searches often end where the last one did."""
@@ -284,7 +310,7 @@ class Fitter:
         yield best
         for shrink in SHRINKS:
             while True:
-                plan = self._search(best.kept, Limits(best.peak * shrink, self.max_elements))
+                plan = self._search(best.kept, _within(best.peak * shrink, self.max_elements))
                 if plan.peak > LEAST_SHRINK * best.peak or not plan.peak:
                     break
                 best = plan
@@ -301,6 +327,9 @@ class Fitter:
             earlier = (n for n in self.job.source.cnodes() if isinstance(n.callee, Loop))
             if any(loop.name == node.name for loop in earlier):
                 advice = " An earlier run made those, so start from the source model."
+        refusals = self._last[0].notes if self._last else ()
+        for span, _, reason in [note for note in refusals if note[1] == "refused"][:1]:
+            advice += f" {span!r} is left whole: {reason}."
         return BudgetError(
             f"no plan fits in {format_size(self.budget)}. The smallest budget found is "
             f"{budget_for(smallest.size)}, set by {culprit}.{advice}",

@@ -11,7 +11,7 @@ from anfopt.ir.limits import MAX_NODES
 from anfopt.ops import Refusal
 from anfopt.strategy.model import RegionStrategy
 
-from .axes import SPATIAL, Flows
+from .axes import Flows, outermost
 from .emit import Share, Tiling
 from .planner import Pin
 from .schedule import MAX_UNEQUAL_STEPS
@@ -26,7 +26,7 @@ def required_axes(
         return tuple(nesting(region.tile))
     if region and region.axis:
         return (region.axis,)
-    return (next((label for label in SPATIAL if node in flows[label]), "H"),)
+    return (outermost(node, flows) or "H",)
 
 
 def keeps_halo(region: RegionStrategy) -> bool:

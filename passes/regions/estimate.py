@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from anfopt.analysis.memory import node_flops, own_bytes, step_scratch
 from anfopt.analysis.scratch import scratch_bytes
-from anfopt.ir import AnfNode, CNode, weight_of
+from anfopt.ir import AnfNode, CNode, Parameter, weight_of
 from anfopt.ops import Conv, Op
 from anfopt.target import Target
 
-from .axes import SPATIAL, Flow
+from .axes import SPATIAL, Flow, repeats
 from .files import grain
 from .schedule import MAX_UNEQUAL_STEPS, RAMP
 from .sweep import Sweep, Tile, nesting
@@ -27,6 +27,9 @@ _WIDTHS, _HEIGHTS = 6, 5
 """Only the widest bands and the thinnest strips are combined: bands are a last resort."""
 
 _FILE_BANDS = [4096, 2048, 1024, 512, 256, 128]
+
+_FEW_GRAPHS = 256
+"""Where steps all differ, each is a graph to build. Bands may make this many, or one for a row."""
 
 _FEW_STRIPS = (3, 5, 6, 7, 9, 10, 12, 14, 20, 24, 28, 40, 48, 96)
 """Where each strip costs launches, these numbers of them are tried between the powers of two."""
@@ -61,9 +64,11 @@ class _Along(NamedTuple):
     """The bytes of the operands that are joined to kept rows."""
     consumed: frozenset[AnfNode]
     whole: int
-    """The most bytes of computed operands that one node needs whole, and may copy."""
+    """The most bytes that one node may copy of the operands that it needs whole."""
     tiled: Mapping[int, float]
     """The seconds of the convolutions whose Winograd tiles are cut, by their extents."""
+    repeats: bool
+    """Whether steps that are in phase are equal."""
 
 
 class _Rows(NamedTuple):
@@ -76,8 +81,11 @@ class _Rows(NamedTuple):
     """Those of them of which it reads more rows than it moves on by."""
     whole: list[AnfNode]
     """The computed operands that it needs whole."""
+    copied: int
+    """The bytes of those that its kernel may copy, for every strip."""
     is_tiled: bool
     """Whether the axis cuts its Winograd tiles."""
+    repeats: bool
 
 
 class _Reach:
@@ -128,14 +136,25 @@ class Estimator:
 
     def rows(self, node: CNode, flow: Flow) -> _Rows:
         if (key := (node, flow.axis)) not in self._rows:
+            whole = [e.arg for e in flow.edges if e.axis is None and not weight_of(e.arg)]
             self._rows[key] = _Rows(
                 node.tensor.sizes[flow.axis],
                 [(e.arg, float(e.pace), e.lo, e.hi) for e in flow.edges if e.axis is not None],
                 [e.arg for e in flow.edges if e.hi > e.lo],
-                [e.arg for e in flow.edges if e.axis is None and not weight_of(e.arg)],
+                whole,
+                self._copied(node, whole),
                 flow.axis == node.tensor.rank - 2 and self.target.cost.is_tiled(node),
+                repeats(node, flow),
             )
         return self._rows[key]
+
+    def _copied(self, node: CNode, whole: Sequence[AnfNode]) -> int:
+        """In a step they are parameters, of whose layout nothing is known."""
+        size = sum(arg.abstract.nbytes for arg in whole)
+        if not size:
+            return 0
+        args = [Parameter(arg.name, arg.abstract) if arg in whole else arg for arg in node.args]
+        return min(size, scratch_bytes(node.like(node.callee, args, node.abstract), self.target))
 
     def _facts(self, node: CNode) -> Facts:
         cost, size = self.target.cost, own_bytes(node)
@@ -260,14 +279,21 @@ class SweepEstimate:
         if not banded:
             return tiles
         later = SPATIAL[SPATIAL.index(label) + 1 :] if label in SPATIAL else ()
-        others = [other for other in ("N", *later) if other in self.sweep.labels and other != label]
+        others = [other for other in ("N", *later) if self.sweep.crosses(label, other)]
         widths = [[None, *self._widths(other)] for other in others]
-        return tiles + [
+        with_bands = (
             {label: size, **{other: n for other, n in zip(others, bands, strict=True) if n}}
             for bands in itertools.product(*widths)
             if any(bands)
             for size in rows[:_HEIGHTS]
-        ]
+        )
+        most = max(_FEW_GRAPHS, self.sweep.extent(label))
+        return tiles + [tile for tile in with_bands if self._graphs(tile) <= most]
+
+    def _graphs(self, tile: Tile) -> int:
+        """About how many different steps it takes, beside those at the borders."""
+        uneven = (label for label in tile if not self.along(label).repeats)
+        return math.prod(math.ceil(self.sweep.extent(label) / tile[label]) for label in uneven)
 
     def _widths(self, label: str) -> list[int]:
         """Of bands. In a file they end with its chunks, and are narrow however wide it is."""
@@ -316,9 +342,10 @@ class SweepEstimate:
         uncut = [each.whole for each in rows.values() if each.whole]
         by_rows = (reach.read_from.keys() - sweep.members).difference(*uncut)
         consumed = frozenset(source for source in by_rows if reach.read_from[source] >= written)
-        whole = max((sum(arg.abstract.nbytes for arg in args) for args in uncut), default=0)
+        whole = max(each.copied for each in rows.values())
+        even = all(each.repeats for each in rows.values())
         return _Along(
-            sweep.unit(label), lag, halo / work, widest, kept, halos, consumed, whole, tiled
+            sweep.unit(label), lag, halo / work, widest, kept, halos, consumed, whole, tiled, even
         )
 
     def _live(self, in_places: bool = False) -> int:

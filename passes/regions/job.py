@@ -11,7 +11,7 @@ import attrs
 
 from anfopt.analysis.memory import reordered
 from anfopt.analysis.storage import Storage
-from anfopt.errors import StrategyError
+from anfopt.errors import IRError, StrategyError
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ir.origins import names_of
 from anfopt.ops import ConvBase, Op, Refusal
@@ -21,6 +21,7 @@ from anfopt.strategy.model import RegionStrategy
 from ..selection import matching_names, unfixed_shape_hint
 from . import entries
 from .axes import Flows, all_flows, obstacle
+from .direction import better_axis
 from .emit import Made, Tiling, emit
 from .partition import Partition
 from .planner import Pin, Plan, Planner
@@ -33,12 +34,13 @@ Note = tuple[str, str, str]
 
 class Built(NamedTuple):
     """`graph` is the source itself if the plan splits nothing. `made` has what stands in it for
-    the results of the plan's tasks."""
+    the results of the plan's tasks: the `streamed` nodes come from loops, and others are copies."""
 
     plan: Plan
     graph: FuncGraph
     notes: list[Note]
     made: Made
+    streamed: set[AnfNode]
 
 
 class Choices(NamedTuple):
@@ -66,13 +68,20 @@ class Job:
         order = self.graph.cnodes()
         self.names = _unique_names(order)
         flows = self.flows()
-        self.axes = {n: entries.required_axes(n, r, flows) for n, r in self.regions.items()}
-        self.home = {
+        self.direction = self._direction(flows)
+        """The axis that is chosen for all of `rest`, if any."""
+        directed = rest and attrs.evolve(rest, axis=self.direction)
+        self.axes = {
+            node: entries.required_axes(node, directed if region is rest else region, flows)
+            for node, region in self.regions.items()
+        }
+        home = {
             node: (id(self.regions[node]), axes)
             for node, axes in self.axes.items()
             if all(node in flows[label] for label in axes)
         }
-        self.partition = Partition(self.graph, flows, self.home)
+        self.partition = Partition(self.graph, flows, home)
+        self.home = self.partition.home
         given = self.partition.returned if context.mapped_outputs else set()
         copied = set(() if given else reordered(Storage(self.graph), context.target))
         self.planner = Planner(self.partition, context.target, self._pin, given, copied)
@@ -102,6 +111,16 @@ class Job:
 
     def flows(self) -> dict[str, Flows]:
         return all_flows(self.graph.cnodes())
+
+    def _direction(self, flows: Mapping[str, Flows]) -> str | None:
+        """A plan that is written out has settled it. So has one for a larger input, which must go
+        on holding the budget for this one."""
+        if self.rest is None or self.rest.takes_the_rest:
+            return self.rest.axis if self.rest else None
+        plans = self.context.precedents.plans
+        if larger := [scale for scale in plans if scale <= 1]:
+            return next((r.axis for r in plans[max(larger)] if r.takes_the_rest), None)
+        return better_axis([n for n, region in self.regions.items() if region is self.rest], flows)
 
     def finished(self, built: Built) -> FuncGraph:
         """The graph that is to replace the source."""
@@ -137,6 +156,7 @@ class Job:
         made: Made = {}
         notes: list[Note] = []
         split: set[int] = set()
+        streamed: set[AnfNode] = set()
         refused: dict[int, str] = {}
         for task in plan.tasks:
             if not isinstance(task, Sweep):
@@ -145,13 +165,16 @@ class Job:
             region = self.regions[task.lead]
             try:
                 tiling = self._tiling_in(plan, task)
-            except Refusal as refusal:
+                results = emit(task, tiling, made)
+            except (Refusal, IRError) as error:  # rules may fail on a piece, though not the whole
                 made.update(_left_whole(task, made))
-                if region is not self.rest and self.names[task.lead] not in region.sweeps:
-                    refused[id(region)] = str(refusal)
-                    notes.append((_span(task), "refused", str(refusal)))
+                may_be_whole = region is self.rest or self.names[task.lead] in region.sweeps
+                if plan.tiles[task] or not may_be_whole:
+                    refused[id(region)] = str(error)
+                    notes.append((_span(task), "refused", str(error)))
             else:
-                made.update(emit(task, tiling, made))
+                made.update(results)
+                streamed.update(results.values())
                 split.add(id(region))
                 notes.append((_span(task), "streamed", _described(task, tiling)))
         self._require_named(split, refused)
@@ -161,7 +184,7 @@ class Job:
             graph = FuncGraph(graph.name, self.graph.parameters, output, graph.attrs)
         elif not refused and self.home:
             notes.append((graph.name, "left whole", "no region would gain from streaming"))
-        return Built(plan, graph, notes, made)
+        return Built(plan, graph, notes, made, streamed)
 
     def _tiling_in(self, plan: Plan, sweep: Sweep) -> Tiling:
         """Raises Refusal if the sweep is to run whole."""
@@ -203,6 +226,7 @@ class Job:
         host = tuple(self.names[node] for node in members if node in plan.parked)
         kept = (self.names[node] for node in members if node in plan.kept)
         keep = tuple(name for name in kept if name not in host)
+        region = attrs.evolve(region, axis=self.direction) if region is self.rest else region
         return attrs.evolve(region, barriers="recompute", keep=keep, host=host, sweeps=tiles)
 
     def choices_in(self, regions: Sequence[RegionStrategy]) -> Choices:

@@ -58,6 +58,7 @@ class Partition:
         self.outputs = graph.outputs
         self.position: dict[AnfNode, int] = {node: i for i, node in enumerate(self.order)}
         self.flows, self.home = flows, home
+        self.home = home = {node: at for node, at in home.items() if not self._only_gathers(node)}
         self.links = {node: self._links(node) for node in self.order if node in home}
         self.gathers: dict[CNode, CNode] = {}
         self.users: dict[AnfNode, list[CNode]] = collections.defaultdict(list)
@@ -151,6 +152,12 @@ class Partition:
                     group.outputs.extend(small.outputs)
         groups = {id(owner[node]): owner[node] for node, _ in outputs}
         return [self._sweep(*group) for group in groups.values()]
+
+    def _only_gathers(self, node: CNode) -> bool:
+        """Whether it is a reduction that is cut another way than its operand, say by channel."""
+        if not isinstance(node.callee, Reduction) or not isinstance(x := node.args[0], CNode):
+            return False
+        return x in self.home and self.home[x][0] == self.home[node][0] and not self._links(node)
 
     def _links(self, node: CNode) -> tuple[CNode, ...]:
         home = self.home[node]

@@ -1,15 +1,15 @@
-"""Chooses which tensors to keep whole, where, and a tile for each sweep."""
+"""The time and memory of a plan, and a tile for each of its sweeps."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from anfopt.analysis.files import is_input
-from anfopt.analysis.memory import may_be_away
+from anfopt.analysis.memory import may_be_away, own_bytes
 from anfopt.analysis.reserve import SEGMENT, library_bytes
 from anfopt.ir import AbstractTensor, AnfNode, CNode, FuncGraph
 from anfopt.ops import Op, Slice
@@ -18,25 +18,19 @@ from anfopt.target import Target
 from .estimate import Estimator, Option, SweepEstimate
 from .outputs import EarlyOutputs
 from .partition import Partition, Task, inputs_of, results_of
+from .search import Limits, Plan, Searcher
 from .sweep import Sweep, Tile
+
+__all__ = ["Limits", "Pin", "Plan", "Planner"]
 
 MEMORY_PRICE = 0.3
 """Saving all of the unsplit model's memory is worth this fraction of its time, if strips gain."""
 
-MAX_CANDIDATES = 96
-"""The search tries at most this many tensors, the largest or most promising ones."""
-
-MAX_EFFORT = 300_000
-"""A search stops once the plans that it has tried hold this many nodes in all."""
-
-MAX_ESTIMATED = 40_000
-"""It also stops once their distinct sweeps hold this many: recomputing makes ever longer ones."""
-
 SMALL_CACHES = 8
 """Memory within this many times the size of the cache is too little to be worth saving."""
 
-LEAST_GAIN, SAME_EXCESS = 0.002, 0.001
-"""Smaller differences are below what the estimates can tell, and would only prolong a search."""
+NEARLY = 1.01
+"""Where nothing fits, the last hundredth of the memory is not worth ever more steps."""
 
 ELEMENT_BYTES = 8
 """Where nothing fits, an element over the limit weighs as much as this many bytes."""
@@ -51,28 +45,6 @@ class Pin(NamedTuple):
     must_split: bool = False
 
 
-class Limits(NamedTuple):
-    """Working memory in bytes, and the elements of any one intermediate.
-
-    If `thrifty`, memory below the limit is still worth a little time.
-    """
-
-    memory: float
-    elements: float
-    thrifty: bool = True
-
-
-class Plan(NamedTuple):
-    kept: frozenset[CNode]
-    tasks: list[Task]
-    tiles: dict[Sweep, Tile]
-    parked: frozenset[AnfNode]
-    seconds: float
-    peak: float
-    excess: float
-    """By how many bytes the tasks exceed the limits, added up."""
-
-
 class _Traffic(NamedTuple):
     """The whole tensors that a task reads, and the memory that each of its results takes."""
 
@@ -82,8 +54,8 @@ class _Traffic(NamedTuple):
     """Of those results that can be too large: nothing can be done about an output."""
 
 
-class Planner:
-    """A local search over the set of kept tensors, on estimates.
+class Planner(Searcher):
+    """Estimates the plan for each set of kept tensors that a search tries.
 
     `pins` says what is settled for a sweep. Streamed results in `given` take no working memory.
     The outputs in `copied` take twice their size, unless they are streamed.
@@ -115,6 +87,7 @@ class Planner:
         self._tasks: dict[frozenset[CNode], list[Task]] = {}
         # The plans that a search tries have most of their tasks in common.
         self._traffic = functools.cache(self._traffic_of)
+        self._gap = functools.cache(self._gap_of)
         self._choice = functools.cache(self._choose)
         self.libraries = library_bytes(partition.order, target)
         self.byte_price = 0.0
@@ -129,75 +102,20 @@ class Planner:
             self._tasks[kept] = self.partition.tasks(kept)
         return self._costed(kept, self._tasks[kept], host, limits)
 
-    def search(
-        self,
-        start: frozenset[CNode],
-        candidates: Sequence[CNode],
-        host: Set[AnfNode],
-        limits: Limits,
-    ) -> Plan:
-        """Keep, drop or move one of the `candidates` at a time while that helps."""
-        best = self.plan(start, host, limits)
-        tried = {start}
-        most = MAX_EFFORT / len(self.partition.order)
-        sweeps, estimated = set(best.tiles), 0
-        improved = True
-        while improved:
-            improved = False
-            for index in range(len(candidates)):
-                for kept in _moves(best.kept, candidates, index, best.excess > 0):
-                    if kept not in tried and len(tried) < most and estimated < MAX_ESTIMATED:
-                        tried.add(kept)
-                        plan = self.plan(kept, host, limits)
-                        estimated += sum(len(s.nodes) for s in plan.tiles if s not in sweeps)
-                        sweeps.update(plan.tiles)
-                        if self.is_better(plan, best):
-                            best, improved = plan, True
-                            break
-        return best
-
     def leanest(self, sweep: Sweep) -> Tile:
         """The strips, uncut along other axes, that take the least memory."""
         return min(self._options_for(sweep, False), key=lambda option: option.memory).tile
 
     def thinner(self, sweep: Sweep, tile: Tile) -> Tile | None:
         """The next strips that take less memory, if the sweep is free to have them."""
-        options = [option for option in self._options_for(sweep, False) if option.tile]
+        options = self._options_for(sweep, len(tile) > 1)
         memory = next((option.memory for option in options if option.tile == tile), 0)
-        return next((option.tile for option in options if option.memory < memory), None)
+        return next((o.tile for o in options if o.tile and o.memory < memory), None)
 
     def hastened(self, plan: Plan, host: Set[AnfNode], limits: Limits) -> Plan:
         """With the fastest tiles that do not raise the plan's peak."""
-        faster = self.plan(plan.kept, host, Limits(plan.peak + 1, limits.elements, thrifty=False))
+        faster = self.plan(plan.kept, host, limits._replace(memory=plan.peak + 1, thrifty=False))
         return plan if plan.excess or faster.excess else faster
-
-    def is_better(self, plan: Plan, best: Plan) -> bool:
-        """Closer to the limits or, failing a difference there, cheaper in time and memory."""
-        if abs(plan.excess - best.excess) > SAME_EXCESS * best.excess:
-            return plan.excess < best.excess
-        mine, theirs = (p.seconds + self.byte_price * p.peak for p in (plan, best))
-        return mine < (1 - LEAST_GAIN) * theirs
-
-    def candidates(self, barriers: Set[CNode], free: Sequence[CNode]) -> list[CNode]:
-        """Those of `free` that may be worth keeping, in execution order."""
-        promise = {node: self._promise(node, barriers) * node.abstract.nbytes for node in free}
-        ranked = sorted(free, key=lambda node: -promise[node])
-        chosen = [node for node in ranked[:MAX_CANDIDATES] if promise[node]]
-        return sorted(chosen, key=self.partition.position.__getitem__)
-
-    def _promise(self, node: CNode, barriers: Set[CNode]) -> int:
-        """How likely it is that keeping the node pays, as a weight for its size."""
-        users = self.partition.users[node]
-        streamed = [user.abstract.nbytes for user in users if user in self.partition.home]
-        if not streamed:
-            return 0  # it is made whole anyway
-        if node in barriers:
-            return 4  # unless it is kept, the next sweep computes all that led to it again
-        if len(users) > 1:
-            return 2  # a fork: it is computed again, or its rows wait for the longer branch
-        # In a chain, only a tensor that is smaller than a neighbour is a cheap place to stop.
-        neighbours = (*streamed, *(arg.abstract.nbytes for arg in node.args))
-        return int(node.abstract.nbytes < max(neighbours))
 
     def _costed(
         self, kept: frozenset[CNode], tasks: list[Task], host: Set[AnfNode], limits: Limits
@@ -248,6 +166,8 @@ class Planner:
             excess += max(0, live + needed - limits.memory)
             excess += sum([n - limits.elements for n in elements if n > limits.elements])
             made = {node: size for node, size in results.items() if node not in outside}
+            if not (isinstance(task, Sweep) and tiles[task]):
+                made = {node: size + self._gap(node) for node, size in made.items()}
             held.update(made.items())
             live += sum(made.values()) - sum(spent.values())
         return Plan(kept, tasks, tiles, frozenset(parked - self.inputs), seconds, peak, excess)
@@ -276,6 +196,10 @@ class Planner:
 
     def _stored(self, node: CNode) -> int:
         return self.target.stored(node.abstract.nbytes, node in self.partition.returned)
+
+    def _gap_of(self, node: CNode) -> int:
+        """How much more a tensor takes if a kernel allocates it than if a loop does."""
+        return max(0, self.target.cost.footprint(own_bytes(node)) - self._stored(node))
 
     def _choose(
         self,
@@ -308,14 +232,16 @@ class Planner:
             fitting = [
                 o for o in options if o.elements <= room.elements and added(o) <= room.memory
             ]
+            if sum(map(self._gap, results)) > room.gaps:
+                fitting = [option for option in fitting if option.tile] or fitting
             if fitting:
                 best = min(fitting, key=lambda option: option.seconds + price * option.memory)
                 # Bands recompute their halos, so they gain only where a row is very large.
                 if banded or best.memory < small:
                     return best, added(best)
-        best = min(
-            options, key=lambda o: added(o) + max(0, o.elements - room.elements) * ELEMENT_BYTES
-        )
+        sizes = [added(o) + max(0, o.elements - room.elements) * ELEMENT_BYTES for o in options]
+        lean = (o for o, size in zip(options, sizes, strict=True) if size <= NEARLY * min(sizes))
+        best = min(lean, key=lambda option: option.seconds)
         return best, added(best)
 
     def _recycled(self, sources: Set[AnfNode], results: list[CNode]) -> int:
@@ -346,15 +272,3 @@ def _front(options: Iterable[Option]) -> list[Option]:
         if not any(o.memory <= option.memory and o.elements <= option.elements for o in rivals):
             front.append(option)
     return front
-
-
-def _moves(
-    kept: frozenset[CNode], candidates: Sequence[CNode], index: int, stuck: bool
-) -> Iterator[frozenset[CNode]]:
-    """Toggle one tensor; move it to a neighbour; or, if `stuck` over a limit, drop both."""
-    node = candidates[index]
-    yield kept ^ {node}
-    if node in kept:
-        for other in candidates[max(0, index - 2) : index + 3]:
-            if other is not node and (stuck or other not in kept):
-                yield kept ^ {node, other}

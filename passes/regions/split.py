@@ -96,7 +96,7 @@ class SplitRegions(Pass):
             job, built = fit_longest(graph, learnt, context, new_job, fit)
         else:
             built = fit(job := new_job())
-        plan, result, notes, _ = built
+        plan, result, notes = built.plan, built.graph, built.notes
         for region in (*placed.values(), *([rest] if rest and not rest.takes_the_rest else [])):
             settled = job.settled(plan, region) if id(region) in job.entries else region
             if region is not rest or settled.sweeps:

@@ -64,6 +64,13 @@ class Sweep:
             and all(joins(e, flows) for n in self.nodes for e in flows[n].edges if e.arg in members)
         )
 
+    def crosses(self, label: str, other: str) -> bool:
+        """Whether it can be cut along both. The frames of a video may be one layer's D and the
+        next one's N."""
+        if not {label, other} <= {*self.labels}:
+            return False
+        return all(self.flows[label][n].axis != self.flows[other][n].axis for n in self.nodes)
+
     def extent(self, label: str, node: CNode | None = None) -> int:
         node = node or self.lead
         return node.tensor.sizes[self.flows[label][node].axis]

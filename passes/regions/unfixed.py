@@ -6,6 +6,7 @@ graph itself. Along an axis that may change they are open, so the result is righ
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -39,6 +40,7 @@ class UnfixedJob(Job):
     ) -> None:
         self.real: dict[AnfNode, AnfNode] = {}
         """For each node of the twin, the one that it stands for."""
+        self._slides = functools.cache(slides)
         super().__init__(source, regions, rest, context)
         self.planner.estimate = lambda sweep, estimator: _Estimate(sweep, estimator, self)
 
@@ -66,7 +68,7 @@ class UnfixedJob(Job):
             label: {
                 node: flow
                 for node, flow in flows.items()
-                if not self._is_open(node, flow) or slides(node, flow)
+                if not self._is_open(node, flow) or self._slides(node, flow)
             }
             for label, flows in all_flows(self.graph.cnodes()).items()
         }
@@ -87,7 +89,7 @@ class UnfixedJob(Job):
         unfixed = self.open_labels(sweep, tile)
         for label in unfixed:
             for node in sweep.nodes:
-                if not slides(node, sweep.flows[label][node]):
+                if not self._slides(node, sweep.flows[label][node]):
                     raise Refusal(f"{node.name!r} needs a fixed extent along {label}")
         tile = {a: _in_units(sweep, a, rows) if a in unfixed else rows for a, rows in tile.items()}
         if nesting(tile)[0] in unfixed:
@@ -105,7 +107,7 @@ class UnfixedJob(Job):
         for node in built.graph.cnodes():
             args = [typed.get(arg, arg) for arg in node.args]
             real = stands_for.get(node)
-            if isinstance(real, CNode) and real.is_split == node.is_split:  # it was only copied
+            if isinstance(real, CNode) and node not in built.streamed:  # it was only copied
                 tensors = (arg for arg in args if not isinstance(arg, ValueNode))
                 args = [old if isinstance(old, ValueNode) else next(tensors) for old in real.args]
                 typed[node] = real.like(real.callee, args, real.abstract)

@@ -28,7 +28,7 @@ from .warping import Warper
 Call: TypeAlias = SourceCall[Any]
 
 _SMALL = range(1, 2048)
-"""Sizes repeat with the product of a model's strides, so what holds for these holds for all."""
+"""Extents at which a bound may still lie beyond the tensor."""
 
 
 def warped(source: FuncGraph) -> tuple[FuncGraph, dict[CNode, CNode]]:
@@ -122,7 +122,7 @@ def _cut(x: AnfNode, axis: int, start: Extent, stop: Extent, warper: Warper) -> 
             if bound < 0:
                 return greatest(size + bound, 0)
             return size if bound >= OPEN_ENDS[0] else bound and least(bound, size)
-        cases = [(n, rows) for n, rows in warper.sampled(bound, size, at=_SMALL) if rows > 0]
+        cases = [(n, rows) for n, rows in warper.sampled(bound, size, at=[_SMALL]) if rows > 0]
         require(all(n >= 0 for n, _ in cases), "may count from the end")
         return bound if all(n <= rows for n, rows in cases) else least(bound, size)
 

@@ -21,8 +21,13 @@ from anfopt.ops.measures import Measures
 from anfopt.ops.sampling import ROUNDINGS, TAPS, TF_CENTRED, Sampler
 from anfopt.ops.warp import Count, Warp
 
-_SAMPLES = (*range(4096, 4096 + 512), *range(10**6, 10**6 + 128))
-"""Sizes repeat with the product of a model's strides, so these show every case."""
+from .periods import period_of
+
+_LONG = range(4096, 4096 + 1), range(10**6, 10**6 + 1)
+"""Extents of a long input, and of a far longer one, at which a slow drift shows."""
+
+_LONGEST_PERIOD = 1 << 13
+"""Sizes repeat with the product of a model's strides. Each case of a period is computed."""
 
 _FARTHEST = 256
 """A table that reaches further would keep too many rows."""
@@ -164,11 +169,14 @@ class Warper:
             total = self.table("mul", self.table("add", total, coefficient), x)
         return self.table("add", total, others[-1])
 
-    def sampled(self, *dims: Dim, at: Sequence[int] = _SAMPLES) -> list[list[int]]:
-        """Their values as the one extent that decides them takes the values `at`."""
+    def sampled(self, *dims: Dim, at: Sequence[range] = _LONG) -> list[list[int]]:
+        """Their values as the one extent that decides them takes the values `at`, and a whole
+        period more after each run of those, so that every case shows."""
         sizes, *deciders = self.measures.sizes(dims, scalar=False)
         require(len(deciders) == 1, "depends on several extents, or on none")
-        return [sizes.values([extent]) for extent in at]
+        period = period_of(sizes)
+        require(period <= _LONGEST_PERIOD, "repeats too seldom")
+        return [sizes.values([n]) for run in at for n in range(run.start, run.stop + period)]
 
     def emit(self, op: Any, *args: AnfNode) -> CNode:
         return self.source.like(op, args)

@@ -1,0 +1,212 @@
+"""The search for the tensors to keep whole. The others are computed again where they are read."""
+
+from __future__ import annotations
+
+import abc
+import heapq
+import math
+from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
+
+from anfopt.ir import AnfNode, CNode
+
+from .partition import Partition, Task
+from .sweep import Sweep, Tile
+
+MAX_CANDIDATES = 96
+"""The search tries at most this many tensors, the largest or most promising ones."""
+
+MAX_EFFORT = 300_000
+"""A search stops once the plans that it has tried hold this many nodes in all."""
+
+MAX_ESTIMATED = 40_000
+"""It also stops once their distinct sweeps hold this many: recomputing makes ever longer ones."""
+
+LEAST_GAIN, SAME_EXCESS = 0.002, 0.001
+"""Smaller differences are below what the estimates can tell, and would only prolong a search."""
+
+
+class Limits(NamedTuple):
+    """Working memory in bytes, and the elements of any one intermediate.
+
+    If `thrifty`, memory below the limit is still worth a little time. A sweep is cut, if it can
+    be, where its results would otherwise leave more than `gaps` bytes of the heap unused.
+    """
+
+    memory: float
+    elements: float
+    thrifty: bool = True
+    gaps: float = math.inf
+
+
+class Plan(NamedTuple):
+    kept: frozenset[CNode]
+    tasks: list[Task]
+    tiles: dict[Sweep, Tile]
+    parked: frozenset[AnfNode]
+    seconds: float
+    peak: float
+    excess: float
+    """By how many bytes the tasks exceed the limits, added up."""
+
+
+class Searcher(abc.ABC):
+    """Searches among the plans that a subclass estimates."""
+
+    partition: Partition
+    byte_price: float
+    """The seconds that it is worth to save a byte at the peak."""
+
+    @abc.abstractmethod
+    def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan: ...
+
+    def search(
+        self,
+        start: frozenset[CNode],
+        candidates: Sequence[CNode],
+        host: Set[AnfNode],
+        limits: Limits,
+    ) -> Plan:
+        """The best plan found that keeps what `start` does, but for any of the `candidates`."""
+        search = _Search(self, candidates, host, limits)
+        fitting = search.within_limits(search.plan(start))
+        return [fitting, *search.improvements(fitting)][-1]
+
+    def is_better(self, plan: Plan, best: Plan) -> bool:
+        """Closer to the limits or, failing a difference there, cheaper in time and memory."""
+        if abs(plan.excess - best.excess) > SAME_EXCESS * best.excess:
+            return plan.excess < best.excess
+        mine, theirs = (p.seconds + self.byte_price * p.peak for p in (plan, best))
+        return mine < (1 - LEAST_GAIN) * theirs
+
+    def candidates(self, barriers: Set[CNode], free: Sequence[CNode]) -> list[CNode]:
+        """Those of `free` that may be worth keeping, in execution order."""
+        promise = {node: self._promise(node, barriers) * node.abstract.nbytes for node in free}
+        ranked = sorted(free, key=lambda node: -promise[node])
+        chosen = [node for node in ranked[:MAX_CANDIDATES] if promise[node]]
+        return sorted(chosen, key=self.partition.position.__getitem__)
+
+    def _promise(self, node: CNode, barriers: Set[CNode]) -> int:
+        """How likely it is that keeping the node pays, as a weight for its size."""
+        users = self.partition.users[node]
+        streamed = [user.abstract.nbytes for user in users if user in self.partition.home]
+        if not streamed:
+            return 0  # it is made whole anyway
+        if node in barriers:
+            return 4  # unless it is kept, the next sweep computes all that led to it again
+        if len(users) > 1:
+            return 2  # a fork: it is computed again, or its rows wait for the longer branch
+        # In a chain, only a tensor that is smaller than a neighbour is a cheap place to stop.
+        neighbours = (*streamed, *(arg.abstract.nbytes for arg in node.args))
+        return int(node.abstract.nbytes < max(neighbours))
+
+
+class _Search:
+    """The plans that one search has tried, and what it may still spend."""
+
+    def __init__(
+        self, searcher: Searcher, candidates: Sequence[CNode], host: Set[AnfNode], limits: Limits
+    ) -> None:
+        self.searcher, self.candidates, self.host, self.limits = searcher, candidates, host, limits
+        self.is_better = searcher.is_better
+        self._tried: dict[frozenset[CNode], Plan] = {}
+        self._roomy: dict[frozenset[CNode], float] = {}
+        self._sweeps: set[Sweep] = set()
+        self._estimated = 0
+
+    def plan(self, kept: frozenset[CNode]) -> Plan:
+        if kept not in self._tried:
+            plan = self.searcher.plan(kept, self.host, self.limits)
+            if self._tried:  # the first is no choice
+                self._estimated += sum(len(s.nodes) for s in plan.tiles if s not in self._sweeps)
+            self._sweeps.update(plan.tiles)
+            self._tried[kept] = plan
+        return self._tried[kept]
+
+    def _work(self, plan: Plan) -> float:
+        """Its seconds with room to spare. A plan over the limits has the thinnest and slowest
+        tiles, which say little of the plans that it leads to."""
+        if plan.kept not in self._roomy:
+            free = Limits(math.inf, self.limits.elements)
+            self._roomy[plan.kept] = self.searcher.plan(plan.kept, self.host, free).seconds
+        return self._roomy[plan.kept]
+
+    @property
+    def is_spent(self) -> bool:
+        effort = len(self._tried) * len(self.searcher.partition.order)
+        return effort >= MAX_EFFORT or self._estimated >= MAX_ESTIMATED
+
+    def within_limits(self, start: Plan) -> Plan:
+        """The best of several ways to drop tensors until a plan fits, or else the nearest."""
+        if not start.excess:
+            return start
+        seeds = [start, *self._without_the_largest(start)]
+        best = seeds[-1]
+        for seed in sorted(seeds, key=self._work):
+            to_beat = math.inf if best.excess else best.seconds
+            plan = self._shed(seed, to_beat)
+            ahead = self.improvements(plan)
+            while plan.excess and self._work(plan) < to_beat and (better := next(ahead, None)):
+                plan = better
+            best = plan if self.is_better(plan, best) else best
+        return best
+
+    def _without_the_largest(self, plan: Plan) -> Iterator[Plan]:
+        """Plans that drop all tensors of one size after another, until one fits.
+
+        Dropping one of a kind may gain nothing, since the one before it is then held for longer.
+        """
+        free = [node for node in self.candidates if node in plan.kept]
+        for size in sorted({node.abstract.nbytes for node in free}, reverse=True):
+            kept = plan.kept.difference(node for node in free if node.abstract.nbytes == size)
+            if not plan.excess or not self._can_afford(kept):
+                return
+            yield (plan := self.plan(kept))
+
+    def _can_afford(self, kept: frozenset[CNode]) -> bool:
+        """Whether estimating the plan leaves half of the effort for the rest of the search."""
+        sweeps = (t for t in self.searcher.partition.tasks(kept) if isinstance(t, Sweep))
+        more = sum(len(sweep.nodes) for sweep in sweeps if sweep not in self._sweeps)
+        return self._estimated + more < MAX_ESTIMATED / 2
+
+    def _shed(self, plan: Plan, seconds: float) -> Plan:
+        """Drop the tensor that costs the least time for the excess that it removes, again and
+        again, until the plan fits or takes these `seconds`.
+
+        A price seldom falls when another tensor is dropped, so only the lowest is worked out anew.
+        """
+        prices = [(0.0, i) for i, node in enumerate(self.candidates) if node in plan.kept]
+        while prices and plan.excess and self._work(plan) < seconds and not self.is_spent:
+            _, index = heapq.heappop(prices)
+            without = self.plan(plan.kept - {self.candidates[index]})
+            if (removed := plan.excess - without.excess) > SAME_EXCESS * plan.excess:
+                price = max(0, self._work(without) - self._work(plan)) / removed
+                if prices and price > prices[0][0]:
+                    heapq.heappush(prices, (price, index))
+                else:
+                    plan = without
+        return plan
+
+    def improvements(self, best: Plan) -> Iterator[Plan]:
+        """Keep, drop or move one candidate at a time while that helps."""
+        improved = True
+        while improved:
+            improved = False
+            for index in range(len(self.candidates)):
+                for kept in _moves(best.kept, self.candidates, index, best.excess > 0):
+                    if not self.is_spent and self.is_better(plan := self.plan(kept), best):
+                        best, improved = plan, True
+                        yield best
+                        break
+
+
+def _moves(
+    kept: frozenset[CNode], candidates: Sequence[CNode], index: int, stuck: bool
+) -> Iterator[frozenset[CNode]]:
+    """Toggle one tensor; move it to a neighbour; or, if `stuck` over a limit, drop both."""
+    node = candidates[index]
+    yield kept ^ {node}
+    if node in kept:
+        for other in candidates[max(0, index - 2) : index + 3]:
+            if other is not node and (stuck or other not in kept):
+                yield kept ^ {node, other}
