@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
+import functools
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
@@ -21,6 +23,9 @@ MAX_EFFORT = 300_000
 
 MAX_ESTIMATED = 40_000
 """It also stops once their distinct sweeps hold this many: recomputing makes ever longer ones."""
+
+LONG_SWEEP = 48
+"""The rows that a sweep of fewer nodes holds are seldom what keeps a plan from fitting."""
 
 LEAST_GAIN, SAME_EXCESS = 0.002, 0.001
 """Smaller differences are below what the estimates can tell, and would only prolong a search."""
@@ -137,11 +142,11 @@ class _Search:
         return effort >= MAX_EFFORT or self._estimated >= MAX_ESTIMATED
 
     def within_limits(self, start: Plan) -> Plan:
-        """The best of several ways to drop tensors until a plan fits, or else the nearest."""
+        """The best of several ways to change a plan until it fits, or else the nearest."""
         if not start.excess:
             return start
-        seeds = [start, *self._without_the_largest(start)]
-        best = seeds[-1]
+        seeds = [start, *self._with_shorter_sweeps(start), *self._without_the_largest(start)]
+        best = functools.reduce(lambda a, b: b if self.is_better(b, a) else a, seeds)
         for seed in sorted(seeds, key=self._work):
             to_beat = math.inf if best.excess else best.seconds
             plan = self._shed(seed, to_beat)
@@ -150,6 +155,18 @@ class _Search:
                 plan = better
             best = plan if self.is_better(plan, best) else best
         return best
+
+    def _with_shorter_sweeps(self, plan: Plan) -> Iterator[Plan]:
+        """Plans that cut each long sweep in two, again and again, until one fits.
+
+        A sweep holds rows of all its layers, and one cut alone may gain nothing.
+        """
+        while plan.excess and not self.is_spent:
+            long = (sweep for sweep in plan.tiles if len(sweep.nodes) > LONG_SWEEP)
+            cuts = {cut for sweep in long if (cut := _waist(sweep, {*self.candidates} - plan.kept))}
+            if not cuts:
+                return
+            yield (plan := self.plan(plan.kept | cuts))
 
     def _without_the_largest(self, plan: Plan) -> Iterator[Plan]:
         """Plans that drop all tensors of one size after another, until one fits.
@@ -198,6 +215,20 @@ class _Search:
                         best, improved = plan, True
                         yield best
                         break
+
+
+def _waist(sweep: Sweep, candidates: Set[CNode]) -> CNode | None:
+    """The candidate in the middle half of a sweep after which the fewest bytes are alive."""
+    count = len(sweep.nodes)
+    last = {arg: place for place, node in enumerate(sweep.nodes) for arg in node.args}
+    changes = [0] * (count + 1)
+    for place, node in enumerate(sweep.nodes):
+        changes[place] += node.abstract.nbytes
+        changes[last.get(node, count)] -= node.abstract.nbytes
+    alive = list(itertools.accumulate(changes))
+    places = (at for at in range(count // 4, count - count // 4) if sweep.nodes[at] in candidates)
+    best = min(places, key=lambda at: (alive[at], abs(2 * at - count)), default=None)
+    return None if best is None else sweep.nodes[best]
 
 
 def _moves(
