@@ -128,6 +128,21 @@ class OnnxLanes(OnnxOp):
 
 
 @attrs.frozen
+class OnnxCollapse(OnnxLanes):
+    """An opaque ONNX operator whose result lacks the axes `whole` of its first operand."""
+
+    def _kept(self, inputs: Inputs) -> list[int]:
+        return [axis for axis in range(as_tensor(inputs[0]).rank) if axis not in self.whole]
+
+    def infer(self, inputs: Inputs) -> Abstract:
+        x, result = as_tensor(inputs[0]), as_tensor(self.result)
+        return AbstractTensor(result.dtype, tuple(x.dims[axis] for axis in self._kept(inputs)))
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        return passed_through(self, self._kept(inputs)[axis], lo, hi, inputs)
+
+
+@attrs.frozen
 class OnnxWindow(OnnxOp):
     """An opaque ONNX operator that slides a `window` of taps over its first operand."""
 
@@ -190,6 +205,8 @@ def _local(call: OnnxCall) -> OnnxOp | None:
         return OnnxLanes(**_fields(call, ()))
     if name in _WHOLE_AXES:
         whole = tuple(sorted(_WHOLE_AXES[name](call)))
+        if whole and call.result.rank == call.x.tensor.rank - len(whole):
+            return OnnxCollapse(**_fields(call, ()), whole=whole)
         require(whole and call.x.tensor.rank == call.result.rank, "moves its axes")
         return OnnxLanes(**_fields(call, whole), whole=whole)
     return _window(call) if name in _FILTERS else None

@@ -84,6 +84,8 @@ class _Kernel:
     def __call__(self, *operands: Any) -> Any:
         if is_traced():
             raise ModelError(f"{self._subject} runs in ONNX Runtime, which torch cannot trace")
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands):
+            raise ModelError(f"{self._subject} runs in ONNX Runtime, so no gradient flows through")
         if self._run is None:
             pairs = zip(self._types, operands, strict=True)
             self._types = [_type_of(x) if known == UNKNOWN else known for known, x in pairs]

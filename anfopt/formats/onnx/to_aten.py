@@ -41,7 +41,7 @@ def for_torch(source: FuncGraph) -> FuncGraph:
 
     def loses_strips(node: CNode, made: AnfNode) -> bool:
         is_opaque = isinstance(callee_of(made), Foreign)
-        return is_opaque and localized(node) is not None and node.tensor.rank > 3
+        return is_opaque and localized(node) is not None and node.args[0].tensor.rank > 3
 
     graph = _converted(source, loses_strips)
     called = {(op.domain, op.op_type) for op in _foreign(graph)}
