@@ -19,7 +19,7 @@ from ..ir import (
     remembered,
     weight_of,
 )
-from ..ops import Crop, Load, Loop, Op, Permute, Reshape, Slice, Unfold
+from ..ops import Crop, Dequantize, Load, Loop, Op, Permute, Reshape, Slice, Unfold
 from ..ops.composite import Fusion
 from ..ops.loop import holds_loop
 from ..target import CPU, Target
@@ -29,7 +29,7 @@ from .ledger import Ledger
 from .places import halo_places, output_places
 from .reserve import SEGMENT, library_bytes, reserved
 from .scratch import scratch_bytes
-from .storage import Storage, is_contiguous, is_parked, shared
+from .storage import Storage, is_constant, is_contiguous, is_parked, shared
 
 
 def own_bytes(node: CNode) -> int:
@@ -41,6 +41,12 @@ def own_bytes(node: CNode) -> int:
         before, after = ([n for n in t.tensor.dims if n != 1] for t in (node.args[0], node))
         return 0 if before == after else node.abstract.nbytes
     return node.abstract.nbytes
+
+
+def dequantized_bytes(weight: CNode, *, is_tuned: bool) -> int:
+    """The resident memory of a quantized weight's floats. The tuned runtime makes them once, as a
+    weight. Unless ONNX Runtime does without, it has them in its arena and in its planned block."""
+    return 0 if is_tuned else 2 * weight.abstract.nbytes
 
 
 def reordered(storage: Storage, target: Target) -> list[CNode]:
@@ -260,6 +266,9 @@ class _Buffers:
         if isinstance(op, FuncGraph):
             self.hold(node, device, node.abstract.nbytes)
             return max(0, _called_bytes(op, target) - node.abstract.nbytes)
+        if isinstance(op, Dequantize) and is_constant(node) and not target.is_plain:
+            self.hold(node, device, dequantized_bytes(node, is_tuned=target.is_tuned))
+            return 0
         allocates = target.is_plain or (target.writes_to_places and node in self.writers)
         if not allocates and (index := self.storage.overwritten(node)) is not None:
             self.free(node.args[index])

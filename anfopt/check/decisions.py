@@ -23,7 +23,7 @@ from ..ir import (
     TupleGetItem,
     toposort,
 )
-from ..ops import Attention, Cast, ConvBase, Linear, MatMul, Pointwise
+from ..ops import Attention, Cast, ConvBase, Linear, MatMul, OnnxOp, Pointwise, Quantize
 from ..signature import structure
 from ..signature.model import Signature
 from .unrolling import items_of, unrolled
@@ -83,7 +83,8 @@ def _tail_of(outputs: Sequence[AnfNode]) -> tuple[dict[CNode, None], set[AnfNode
     decided: set[AnfNode] = set()
     labels: set[AnfNode] = set()
     for node in order:
-        if node not in late or not (_decides(node) or any(arg in tail for arg in node.args)):
+        starts = _decides(node) and (node in outputs or not _makes_steps(node))
+        if node not in late or not (starts or any(arg in tail for arg in node.args)):
             continue
         tail[node] = None
         scores = [arg for arg in node.args if isinstance(arg, CNode) and not _has_integers(arg)]
@@ -119,6 +120,13 @@ def _decides(node: CNode) -> bool:
     divides = isinstance(op := node.callee, Pointwise) and dict(op.options).get("rounding_mode")
     jumps = _has_integers(node) or bool(divides) or _word(node) in _ROUNDINGS
     return jumps and any(map(_is_float, node.args))
+
+
+def _makes_steps(node: CNode) -> bool:
+    """Whether its integers stand for floats. Their rounding is part of the source's spread."""
+    if isinstance(op := node.callee, OnnxOp):
+        return op.op_type.startswith("Q") or op.op_type == "DynamicQuantizeLinear"
+    return isinstance(op, Quantize)
 
 
 def _chooses(node: CNode) -> bool:

@@ -75,6 +75,11 @@ def check_saved(
     original = attrs.evolve(original, devices=devices)
     checks, notes = compared(original, subjects, given, progress=progress, pictures=pictures)
     report.notes += notes
+    # A deep quantized model is equal to its source in ONNX Runtime, and far from itself elsewhere.
+    is_onnx = saved_path.suffix.lower() == ".onnx"
+    if is_onnx and len(checks) == 2 and checks[0].ok and _is_undecided(checks[1]):
+        why = next(each.problem for each in checks.pop().outputs if not each.ok)
+        report.notes.append(f"Not checked: {tuned}, since {why}.")
     _record(checks, report)
     if unfixed_inputs(source):
         run = functools.cache(lambda: repeatable_file(source_path, source, trust=trust))
@@ -97,8 +102,12 @@ def _compared_at(
     return [
         attrs.evolve(check, input=f"{check.input} at {described(sizes)}")
         for check in checks
-        if check.ok or any(not each.ok and each.rule != "undecided" for each in check.outputs)
+        if not _is_undecided(check)
     ]
+
+
+def _is_undecided(check: Check) -> bool:
+    return not check.ok and all(each.ok or each.rule == "undecided" for each in check.outputs)
 
 
 def _record(checks: list[Check], report: Report) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from ..ir import Abstract, AbstractTensor, as_tensor
 from ..ir.abstract import dims_agree
-from .base import Inputs, Layout, Need, Piece, require, tensors
+from .base import Inputs, Layout, Need, Piece, Site, require, tensors
 from .portable import Found, Portable
 from .source import OnnxCall
 from .tracers import is_traced
@@ -50,6 +50,14 @@ class Stepped(Portable):
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         return 2 * as_tensor(output).numel
 
+    def scratch_at(self, site: Site) -> int:
+        """Torch goes through float32, and a recorded program holds two such tensors at once."""
+        if site.packs_weights and not site.is_tuned:  # ONNX Runtime has one kernel
+            return 0
+        x, y = site.node.args[0].tensor, site.node.tensor
+        copies = 1 if site.is_tuned and x.dtype != torch.float16 else 2
+        return (copies - (y.dtype == torch.float32)) * y.numel * torch.float32.itemsize
+
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
         require(not (call["block_size"] or call["precision"]), "has other steps")
@@ -85,9 +93,6 @@ class Quantize(Stepped):
         steps = _updated(steps, "clamp", low, high)
         return steps.to(dtype)
 
-    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
-        return 2 * as_tensor(output).numel * torch.float32.itemsize
-
 
 @attrs.frozen
 class Dequantize(Stepped):
@@ -108,9 +113,6 @@ class Dequantize(Stepped):
             steps = _updated(steps, "sub", self._spread(zero, x))
         steps = _updated(steps, "mul", self._spread(scale, x))
         return steps.to(scale.dtype)
-
-    def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
-        return 2 * as_tensor(output).numel * torch.float32.itemsize - output.nbytes
 
 
 def _updated(own: torch.Tensor, function: str, *args: Any) -> torch.Tensor:

@@ -11,12 +11,14 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
 import torch
 
+from anfopt.analysis.memory import dequantized_bytes
 from anfopt.ir import (
     Abstract,
     AbstractTensor,
@@ -34,6 +36,7 @@ from anfopt.ops.base import Inputs, Site
 from anfopt.ops.folding import folded
 from anfopt.ops.loop import rewritten
 from anfopt.ops.portable import Portable
+from anfopt.target.cost import ONNX_RUNTIME
 
 from .ranges import Range
 
@@ -113,13 +116,18 @@ class _Unit(Op):
 
     def scratch_at(self, site: Site) -> int:
         """The floats count, since no runtime promises to do without them."""
-        nodes, held, most = self.nodes(site.node), 0, 0
+        nodes, most = self.nodes(site.node), 0
+        held: dict[AnfNode, int] = {}
         for node in nodes:
             assert isinstance(node.callee, Op)
-            held += node.abstract.nbytes
-            most = max(most, held + node.callee.scratch_at(site._replace(node=node)))
-            held -= sum(x.abstract.nbytes for x in node.args if x in nodes)
-        return most - site.node.abstract.nbytes
+            if site.is_constant(node) and (site.is_tuned or site.packs_weights):
+                resident = dequantized_bytes(node, is_tuned=site.is_tuned)
+                held[node] = math.ceil(resident / ONNX_RUNTIME.heap_slack)  # as scratch is scaled
+                continue
+            held[node] = node.abstract.nbytes
+            most = max(most, sum(held.values()) + node.callee.scratch_at(site._replace(node=node)))
+            held = {value: size for value, size in held.items() if value not in node.args}
+        return max(most - site.node.abstract.nbytes, 0)
 
 
 def plain(graph: FuncGraph) -> FuncGraph:
@@ -155,7 +163,7 @@ class Quantization:
         if isinstance(op, Quantize):
             if weight := folded(copy, lambda _: True):
                 return weight
-            if node.tensor.dtype == torch.int8 and self._is_only_dequantized(node):
+            if node.tensor.dtype == torch.int8 and self._is_shifted(node):
                 copy = _unsigned(copy)
             return self._appended(node, copy) or copy
         if isinstance(op, Dequantize):
@@ -174,11 +182,15 @@ class Quantization:
         readers = (reader for item in self._users[node] for reader in self._users[item])
         return any(reader.type_name == "onnx.ConvInteger" for reader in readers)
 
-    def _is_only_dequantized(self, quantize: CNode) -> bool:
-        users = self._users[quantize]
-        if not all(isinstance(user.callee, Dequantize) and user in self._regions for user in users):
+    def _is_shifted(self, quantize: CNode) -> bool:
+        """Whether ONNX Runtime turns its int8 into uint8, which its kernels for x86 need. It does
+        so where one Dequantize has one reader, but cannot across the join of a halo. Shifting
+        more would pick other kernels than the source gets, and they round otherwise."""
+        user, *others = self._users[quantize]
+        if others or not isinstance(user.callee, Dequantize) or len(self._users[user]) > 1:
             return False
-        return all(len(each.args) == 3 and weight_of(each.args[2]) for each in (quantize, *users))
+        has_zeros = all(len(n.args) == 3 and weight_of(n.args[2]) for n in (quantize, user))
+        return has_zeros and user in self._regions
 
     def _appended(self, node: CNode, copy: CNode) -> CNode | None:
         """The unit that makes the first operand, with this node at its end."""
@@ -215,10 +227,7 @@ def _dequantize(node: AnfNode) -> Dequantize | None:
 
 
 def _unsigned(node: CNode) -> CNode:
-    """A Quantize or Dequantize of int8, for the same floats as uint8.
-
-    On x86, ONNX Runtime's kernels need that. It shifts them itself, but not across a halo's join.
-    """
+    """A Quantize or Dequantize of int8, for the same floats as uint8."""
     x, scale, zero = node.args
     weight = weight_of(zero)
     assert weight is not None

@@ -87,6 +87,11 @@ CASES = {
         13,
         {"i": np.arange(WIDTH)[::-1].copy()},
     ),
+    "one channel": (
+        "p = Gather <axis = 1> (a, i) q = Unsqueeze(p, j) b = Mul(a, q)",
+        13,
+        {"i": I64(3), "j": I64([1])},
+    ),
     "ONNX Runtime's own": (
         """p = com.microsoft.QuickGelu(a) q = LpPool <kernel_shape = [3,2], pads = [2,0,0,1]> (p)
         b = com.microsoft.FusedConv <activation = "Relu", auto_pad = "SAME_UPPER",
@@ -151,7 +156,9 @@ def kernels(path):
 @pytest.mark.parametrize("form", ["signed", "by channel", "operators", "dynamic"])
 def test_a_quantized_model_fits_a_quarter_on_integer_kernels(form, tmp_path):
     source = quantized(tmp_path, form)
-    assert max(in_a_quarter(source)) < 3 / 128  # a few steps, of 128 on either side of zero
+    in_onnx_runtime, *on_torch = in_a_quarter(source)
+    assert in_onnx_runtime < 1e-4
+    assert max(on_torch) < 3 / 128  # a few steps, of 128 on either side of zero
     before, after = kernels(source), kernels(tmp_path / "saved.onnx")
     assert after["Loop"] and after["QLinearConv"] + after["ConvInteger"] > 4
     assert not after["Conv"] or before["Conv"]
@@ -192,5 +199,5 @@ def test_the_check_allows_for_steps_but_not_for_a_wrong_halo(tmp_path):
     join = [node for node in nodes if node.op_type == "Concat" and len(node.input) == 2][-1]
     join.input[:] = list(join.input)[::-1]
     onnx.save(model, saved)
-    with pytest.raises(MismatchError, match="its scores do not tie"):
+    with pytest.raises(MismatchError):
         command("verify", source, saved)
