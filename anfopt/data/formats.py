@@ -33,6 +33,8 @@ class Format:
     """The most along any axis."""
     joinable: bool = False
     """Whether other processes can write their own chunks, through `join_sink`."""
+    holds_labels: bool = False
+    """Whether it also holds strings, and records with named fields."""
 
     def scale(self, dtype: DType) -> Scale | None:
         """What stored integers stand for: 0..1 in a picture, -1..1 in audio."""
@@ -45,7 +47,8 @@ class Format:
 
         The axes may come in any order, and one of size 1 that it lacks is dropped.
         """
-        if dtype is not None and dtype.name not in self.dtypes:
+        is_any = self.holds_labels and dtype is not None and dtype.kind in "UV"
+        if dtype is not None and dtype.name not in self.dtypes and not is_any:
             return f"{self.name} holds {', '.join(self.dtypes)}, not {dtype.name}"
         if self.order is None:
             return None
@@ -65,7 +68,7 @@ class Format:
 
 
 FORMATS = (
-    Format("NumPy", "npy", (".npy",), joinable=True),
+    Format("NumPy", "npy", (".npy",), joinable=True, holds_labels=True),
     Format(
         "TIFF",
         "tiff",

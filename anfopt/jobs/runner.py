@@ -139,6 +139,12 @@ def input_choices(graph: FuncGraph) -> tuple[list[str], list[str]]:
 
 
 def named_inputs(graph: FuncGraph, sources: Mapping[str, Any]) -> dict[str, Any]:
+    for parameter in graph.parameters:
+        if "{" in getattr(parameter.abstract, "name", ""):  # the text of an ONNX type
+            raise InputError(
+                f"input {parameter.name!r} is no tensor of numbers, so no file can give it: "
+                "call the model through anfopt.to_module"
+            )
     return _named(sources, *input_choices(graph))
 
 

@@ -92,9 +92,25 @@ def sink_for(target: Any, product: Product, begin: Callable[..., Sink] = create_
     return begin(target, tensor.sizes, numpy_type(tensor.dtype), product.axes, product.meta)
 
 
+def _as_array(target: Any, value: Any) -> np.ndarray[Any, Any]:
+    """An ONNX sequence is stacked, and a map becomes a record with a field for each key."""
+    if isinstance(value, torch.Tensor):
+        return value.numpy(force=True)
+    if isinstance(value, dict):
+        fields = [(str(key), np.asarray(item).dtype) for key, item in value.items()]
+        return np.array(tuple(value.values()), fields)
+    if isinstance(value, list):
+        items = [_as_array(target, item) for item in value]
+        if len({item.shape for item in items}) > 1:
+            raise InputError(f"cannot write {target}: the items of the sequence differ in shape")
+        return np.array(items)
+    array = np.asarray(value)
+    return array.astype(str) if array.dtype == object else array
+
+
 def filled(target: Any, value: Any) -> Sink:
-    """For a number, or a tensor whose shape only the run has told."""
-    array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    """For a value whose shape only the run has told, or that is no tensor."""
+    array = _as_array(target, value)
     sink = create_sink(target, array.shape, array.dtype)
     try:
         sink.write((), array)

@@ -75,6 +75,9 @@ def test_maps_and_strings_come_back_as_onnx_runtime_gives_them(tmp_path):
     )
     scores, words = anfopt.to_module(anfopt.load(source))(torch.tensor([[-1.0, 2.0]]))
     assert scores == [{"a": 0.0, "b": 2.0}] and words.tolist() == [["0", "2"]]
+    anfopt.run(source, np.float32([[-1, 2]]), tmp_path / "y.npz")
+    with np.load(tmp_path / "y.npz") as saved:
+        assert saved["y"]["b"].tolist() == [2] and saved["s"].tolist() == [["0", "2"]]
 
 
 @pytest.fixture
