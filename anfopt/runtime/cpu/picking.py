@@ -183,7 +183,7 @@ class Picker:
         if x is None or self._is_in_place(node):
             return
         axis = self.inner[x]
-        if found := self._channelwise(x, axis=axis):
+        if (found := self._library(x)) and 2 * x.tensor.sizes[axis] >= found.machine.lanes:
             make = functools.partial(layers.elementwise, node, found, self._weights)
             order = with_channels(axis, x.tensor.rank)
             self._take_epilogue([], x, self._chains.of(node), order, make)
@@ -218,9 +218,9 @@ class Picker:
         wanted = self._scope.kernels != "library" and all(map(layers.suits, values))
         return library() if wanted else None
 
-    def _channelwise(self, x: AnfNode, *others: AnfNode, axis: int = 1) -> Library | None:
+    def _channelwise(self, x: AnfNode, *others: AnfNode) -> Library | None:
         """The same for a kernel whose lanes are the channels of `x`, which must fill a vector."""
-        channels = x.tensor.sizes[axis] if layers.suits(x) else 0
+        channels = x.tensor.sizes[1] if layers.suits(x) else 0
         found = self._library(x, *others) if channels >= FEWEST_LANES else None
         return found if found and channels >= found.machine.lanes else None
 

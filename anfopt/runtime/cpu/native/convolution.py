@@ -159,12 +159,11 @@ class Convolution:
         op, axes = self.op, self.axes
         if not isinstance(op, Conv) or max(*op.stride, op.groups) > 1:
             return []
-        taps = zip(axes.along(self.kernel), axes.along(op.dilation), strict=True)
-        _, down, across = (each == (3, 1) for each in taps)
+        _, height, width = axes.along(self.kernel)
         choices = []
-        if across and axes.d < 0:  # the other axis is summed over, as D is
+        if width >= 3 and axes.d < 0:  # the other axis is summed over, as D is
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, vectors))
-        if across and down:
+        if height == width == 3:
             choices += [Choice(Kind.WINOGRAD, axes, rows, vectors) for rows in (2, 4)]
         size = self.node.args[1].abstract.nbytes
         return [
@@ -199,9 +198,9 @@ class Convolution:
         return fields
 
     def _transformed(self, choice: Choice, direct: torch.Tensor) -> dict[str, torch.Tensor]:
-        depth, by_input = choice.axes.along(self.kernel)[0], (-1, self.inputs, direct.shape[2])
+        kernel, by_input = choice.axes.along(self.kernel), (-1, self.inputs, direct.shape[2])
         return {
-            "weights": packing.for_winograd(direct, depth, choice.rows),
+            "weights": packing.for_winograd(direct, kernel, choice.rows),
             "gains": packing.gains(direct.view(by_input), self.library.machine.lanes),
             "direct_weights": direct,
         }

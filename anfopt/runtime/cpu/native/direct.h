@@ -5,33 +5,25 @@
 #include "gather.h"
 #include "product.h"
 
-// Some pixels of a task's box: those of the tiles that have their flag set, or all without flags.
-struct Selection {
-  const bool *flags; // as [D][row of tiles][tile]
-  i64 rows, columns; // of a tile
-};
-
 // The offsets of pixels in the input, in what is added and in the result.
 struct Pixels {
   i64 count, *input_at, *added_at, *result_at;
 };
 
-// The last pixel is repeated to fill a `unit` and one more.
-static Pixels list_pixels(Task &task, const Selection &only, const View &input, const View &added,
+// Those of the task's box that have their flag set, or all if there are no flags. The last is
+// repeated to fill a `unit` and one more.
+static Pixels list_pixels(Task &task, const bool *flags, const View &input, const View &added,
                           const View &result, i64 unit) {
   const i64 *size = task.box.size, *stride = task.layer.stride;
   const i64 room = round_up(size[D] * size[H] * size[W], unit) + unit;
   auto list = [&](const View &view, i64 deep, i64 down, i64 across, i64 &count) {
     i64 *table = task.take<i64>(room), i = 0;
-    const i64 run = only.flags ? only.columns : size[W], runs = (size[W] + run - 1) / run;
-    const i64 bands = (size[H] + only.rows - 1) / only.rows, step = across * view.step[W];
+    const bool *flag = flags;
     for (i64 z = 0; z < size[D]; z++)
       for (i64 y = 0; y < size[H]; y++) {
         const i64 row = z * deep * view.step[D] + y * down * view.step[H];
-        for (i64 r = 0; r < runs; r++)
-          if (!only.flags || only.flags[(z * bands + y / only.rows) * runs + r])
-            for (i64 x = r * run, end = least(x + run, size[W]); x < end; x++)
-              table[i++] = row + x * step;
+        for (i64 x = 0, end = size[W], step = across * view.step[W]; x < end; x++)
+          if (!flags || *flag++) table[i++] = row + x * step;
       }
     count = i;
     for (const i64 end = round_up(i, unit) + unit; i < end; i++) table[i] = table[i - 1];
@@ -103,28 +95,33 @@ direct_block(const Layer &layer, const float *weights, i64 index, const Windows 
   }
 }
 
-// Makes the selected pixels of the task's box, of which there is at least one.
+// Makes the flagged pixels of the task's box, of which there is at least one.
 static void convolve(Task &task, const View &input, const View &added, const float *weights,
-                     const Selection &only) {
+                     const bool *flags) {
   const Layer &layer = task.layer;
   const View result = locate_result(task);
   const i64 unit = pixels_for(layer.vectors), *step = task.tensors[0].step;
-  const Pixels pixels = list_pixels(task, only, input, added, result, unit);
+  const Pixels pixels = list_pixels(task, flags, input, added, result, unit);
   const Windows windows = list_runs(task, input);
   auto block = layer.vectors == 1   ? direct_block<1>
                : layer.vectors == 2 ? direct_block<2>
                                     : direct_block<3>;
   const i64 steps = windows.count * windows.length, panel_floats = steps * layer.vectors * LANES;
+  const i64 block_floats = unit * layer.stride[W] * input.step[W];
   for (i64 first = task.first; first < task.last; first += layer.cached_panels) {
-    // The next panels are fetched evenly over the time of these, since they may lie far away.
+    // What comes next may lie far away, and is fetched evenly over the time of what comes now:
+    // other panels if there are any, and else the newest input of later pixels.
     const i64 last = least(first + layer.cached_panels, task.last);
     const i64 next = last < task.last ? last : task.next.size[W] ? task.next_first : first;
-    const i64 coming = next == first ? 0 : least(layer.cached_panels, layer.task_panels);
+    const i64 coming =
+        least(least(layer.cached_panels, layer.task_panels), layer.panel_count - next);
     const i64 blocks = (last - first) * ((pixels.count + unit - 1) / unit);
-    const i64 bytes = least(coming, layer.panel_count - next) * layer.vectors * LANES * 4;
-    Foresight ahead = {(const char *)(weights + next * panel_floats),
-                       (bytes + blocks - 1) / blocks};
-    for (i64 p = 0; p < pixels.count; p += unit)
+    Foresight ahead = over(weights + next * panel_floats, coming * panel_floats, blocks * steps);
+    const Foresight row =
+        over(input.data + windows.runs[windows.count - 1].start + 2 * block_floats, block_floats,
+             (last - first) * steps);
+    for (i64 p = 0; p < pixels.count; p += unit) {
+      if (next == first) ahead = {row.at + pixels.input_at[p] * 4, row.pace};
       for (i64 i = first; i < last; i++, ahead.at += ahead.pace * steps) {
         const Panel &panel = layer.panels[i];
         i64 phase = panel.phase[D] * step[D] + panel.phase[H] * step[H] + panel.phase[W] * step[W];
@@ -132,10 +129,11 @@ static void convolve(Task &task, const View &input, const View &added, const flo
               added.data ? added.data + panel.channel : nullptr, pixels.added_at + p,
               result.data + phase + panel.channel, pixels.result_at + p, ahead);
       }
+    }
   }
 }
 
 static void direct(Task &task) {
   const View input = locate_input(task, task.box, 1), added = locate_residual(task);
-  convolve(task, input, added, task.layer.weights, {nullptr, 1, 1});
+  convolve(task, input, added, task.layer.weights, nullptr);
 }

@@ -28,8 +28,8 @@ INLINE void each_run(const Box &box, const View &input, const View &added, const
 
 // (input - mean) * scale + shift where the layer has those terms, then the epilogue. Constant terms
 // are its weights, as [term][channel].
-static void elementwise(Task &task) {
-  const int PIXELS = 4;
+NOINLINE void elementwise(Task &task) {
+  const int PIXELS = 8;
   const Layer &layer = task.layer;
   const View input = locate_input(task, task.box, 1), added = locate_residual(task);
   const i64 channels = layer.size[C], lanes = round_up(channels, LANES);

@@ -57,30 +57,44 @@ struct Outlet {
   void advance() { lane += LANES, count -= LANES, result += LANES, added += added ? LANES : 0; }
 };
 
-template <int PIXELS> NOINLINE void finish_any(const vec *sums, const Layer &layer, Outlet to) {
-  vec v[PIXELS];
-  UNROLLED for (int p = 0; p < PIXELS; p++) v[p] = sums[p];
-  if (layer.shifts) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.shifts + to.lane);
-  if (layer.scales) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load(layer.scales + to.lane);
-  if (to.added && !layer.adds_last)
-    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load_some(to.added + to.added_at[p], to.count);
-  activate(v, layer, to.lane);
-  if (to.added && layer.adds_last)
-    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load_some(to.added + to.added_at[p], to.count);
-  UNROLLED for (int p = PIXELS - 1; p >= 0; p--)
-    store_some(to.result + to.result_at[p], v[p], to.count);
+template <int PIXELS> INLINE void add(vec (&v)[PIXELS], const Outlet &to, i64 count) {
+  UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load_some(to.added + to.added_at[p], count);
 }
 
-// Pixels are stored from the last to the first, so one that only fills the registers may take the
-// place of an earlier one. The short epilogues stay in registers.
+// From the last pixel to the first, so one that only fills the registers may take the place of an
+// earlier one.
+template <int PIXELS> INLINE void put(const vec (&v)[PIXELS], const Outlet &to, i64 count) {
+  UNROLLED for (int p = PIXELS - 1; p >= 0; p--)
+    store_some(to.result + to.result_at[p], v[p], count);
+}
+
+// The outlet comes in parts: copied as a whole, it would wait for the stores that made it.
+template <int PIXELS>
+NOINLINE void finish_any(const vec *sums, const Layer &layer, i64 lane, i64 count,
+                         const float *added, const i64 *added_at, float *result,
+                         const i64 *result_at) {
+  const Outlet to = {lane, count, added, added_at, result, result_at};
+  vec v[PIXELS];
+  UNROLLED for (int p = 0; p < PIXELS; p++) v[p] = sums[p];
+  if (layer.shifts) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.shifts + lane);
+  if (layer.scales) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load(layer.scales + lane);
+  if (added && !layer.adds_last) add(v, to, count);
+  activate(v, layer, lane);
+  if (added && layer.adds_last) add(v, to, count);
+  put(v, to, count);
+}
+
+// Short epilogues stay in registers.
 template <int PIXELS>
 INLINE void finish(vec (&sums)[PIXELS], const Layer &layer, const Outlet &to) {
-  if (to.count < LANES || layer.is_long) {
+  if (layer.is_long || (to.count < LANES && !HAS_MASKS)) {
     vec spilled[PIXELS];
     UNROLLED for (int p = 0; p < PIXELS; p++) spilled[p] = sums[p];
-    return finish_any<PIXELS>(spilled, layer, to);
+    return finish_any<PIXELS>(spilled, layer, to.lane, to.count, to.added, to.added_at, to.result,
+                              to.result_at);
   }
-  if (to.added) UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] += load(to.added + to.added_at[p]);
+  const i64 count = HAS_MASKS ? to.count : LANES;
+  if (to.added) add(sums, to, count);
   bend(sums, layer, to.lane);
-  UNROLLED for (int p = PIXELS - 1; p >= 0; p--) store(to.result + to.result_at[p], sums[p]);
+  put(sums, to, count);
 }

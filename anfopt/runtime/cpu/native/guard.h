@@ -10,15 +10,26 @@
 // A tile may hold this many times the energy of its weakest window. An even one holds four times.
 const float MOST_CONTRAST = 1024;
 
-// The quick test, which most tiles pass. Every window holds one of the pixels at the tile's centre,
-// so it is enough that each of those is strong. Energies are kept lane by lane.
+// The input of one tile: `tall` rows of `wide` pixels.
+struct Patch {
+  const float *data;
+  i64 row, pixel, tall, wide, channels;
+
+  __attribute__((always_inline)) vec at(i64 y, i64 x, i64 c) const {
+    return load_some(data + y * row + x * pixel + c, channels - c);
+  }
+};
+
+// The quick test, which most tiles pass. Every window of three taps holds one of the pixels at the
+// tile's centre, and every chunk of a longer one starts at one of its first four. So it is enough
+// that each of those `shared` pixels is strong. Energies are kept lane by lane.
 struct Energies {
-  vec tile = {}, centre[4] = {};
+  vec tile = {}, shared[4] = {};
 
   // A NaN fails this, and so does a square that overflowed or was lost below the smallest float.
-  bool is_even() const {
+  __attribute__((always_inline)) bool is_even() const {
     vec spare[4];
-    UNROLLED for (int i = 0; i < 4; i++) spare[i] = MOST_CONTRAST * centre[i] - tile;
+    UNROLLED for (int i = 0; i < 4; i++) spare[i] = MOST_CONTRAST * shared[i] - tile;
     const ivec enough = totals(spare[0], spare[1], spare[2], spare[3]) > 1e-30f;
     i64 halves[2];
     memcpy(halves, &enough, sizeof halves);
@@ -26,12 +37,13 @@ struct Energies {
   }
 };
 
-// The largest magnitude in a tile of six columns, or a NaN if it holds one.
-static float largest_in(const float *tile, i64 row, i64 pixel, int tall, i64 channels) {
+// The largest magnitude in a tile, or a NaN if it holds one.
+static float largest_in(const Patch &tile) {
   ivec lanes = {}; // magnitudes are ordered as their bits are, with NaNs last
-  for (int y = 0; y < tall; y++)
-    for (i64 c = 0; c < channels; c += LANES) UNROLLED for (int x = 0; x < 6; x++) {
-        const ivec bits = (ivec)load(tile + y * row + x * pixel + c) & INT32_MAX;
+  for (int y = 0; y < tile.tall; y++)
+    for (i64 c = 0; c < tile.channels; c += LANES)
+      for (int x = 0; x < tile.wide; x++) {
+        const ivec bits = (ivec)tile.at(y, x, c) & INT32_MAX;
         lanes = bits > lanes ? bits : lanes;
       }
   int32_t bits = 0;
@@ -41,19 +53,20 @@ static float largest_in(const float *tile, i64 row, i64 pixel, int tall, i64 cha
   return largest;
 }
 
-// The full test, over the `rows` and `columns` of windows that lie in the result.
-static __attribute__((noinline)) bool is_safe(const float *tile, i64 row, i64 pixel, int tall,
-                                              i64 channels, const float *gains, i64 rows,
-                                              i64 columns) {
-  const float largest = largest_in(tile, row, pixel, tall, channels);
-  if (largest == 0) return true;
+// The full test, over the `rows` and `columns` of windows that lie in the result. A chunk of a long
+// filter passes only if all is zero.
+NOINLINE bool is_safe(const Patch &tile, const float *gains, i64 rows, i64 columns) {
+  const i64 tall = tile.tall;
+  const float largest = largest_in(tile);
+  if (largest == 0 || tile.wide > 6) return largest == 0;
   if (!(largest > 1e-30f && largest < 1e19f)) return false; // the transforms would leave the range
   const float unit = 1 / largest;
   vec across[6], whole = {}; // for each row, the energy under each of its four windows
   for (int y = 0; y < tall; y++) {
     vec e[6] = {};
-    for (i64 c = 0; c < channels; c += LANES) UNROLLED for (int x = 0; x < 6; x++) {
-        const vec d = load(tile + y * row + x * pixel + c) * unit;
+    for (i64 c = 0; c < tile.channels; c += LANES)
+      UNROLLED for (int x = 0; x < 6; x++) {
+        const vec d = tile.at(y, x, c) * unit;
         e[x] += d * d * load(gains + c);
       }
     const vec first = e[0] + e[1] + e[2], last = e[3] + e[4] + e[5];

@@ -61,7 +61,7 @@ static void perform(Task &task) {
   case DIRECT:
     return direct(task);
   case WINOGRAD:
-    return (layer.rows == 1 ? winograd<1> : layer.rows == 2 ? winograd<2> : winograd<4>)(task);
+    return winograd(task);
   case DEPTHWISE:
     return channelwise<DEPTHWISE>(task);
   case MAXIMUM:

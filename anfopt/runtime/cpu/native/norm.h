@@ -4,26 +4,27 @@
 
 // Sums are taken about a pixel's first channel, so they lose nothing on data that is far from zero.
 // The layer's weights and bias are those of each channel.
-static void norm(Task &task) {
+NOINLINE void norm(Task &task) {
   const int PIXELS = 4;
   const Layer &layer = task.layer;
   const View input = locate_input(task, task.box, 1), added = locate_residual(task);
   const View result = locate_result(task);
   const i64 channels = layer.size[C], whole = channels / LANES * LANES;
+  const float share = 1.0f / channels;
   const ivec rest = first_lanes(channels - whole);
   each_run<PIXELS>(task.box, input, added, result, [&](const float *const *from, Outlet to) {
     vec first[PIXELS] = {}, mean[PIXELS] = {};
-    auto centred = [&](int p, i64 c, i64 count) {
+    auto centred = [&](int p, i64 c, i64 count) __attribute__((always_inline)) {
       return load_some(from[p] + c, count) - first[p] - mean[p];
     };
-    auto averages = [&](auto term) {
+    auto averages = [&](auto term) __attribute__((always_inline)) {
       vec sums[PIXELS] = {};
       for (i64 c = 0; c < whole; c += LANES)
         UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] += term(centred(p, c, LANES));
       if (whole < channels)
         UNROLLED for (int p = 0; p < PIXELS; p++)
           sums[p] += term((vec)((ivec)centred(p, whole, channels - whole) & rest));
-      return totals(sums[0], sums[1], sums[2], sums[3]) * (1.0f / channels);
+      return totals(sums[0], sums[1], sums[2], sums[3]) * share;
     };
     if (layer.centres) {
       UNROLLED for (int p = 0; p < PIXELS; p++) first[p] = splat(*from[p]);
@@ -31,11 +32,9 @@ static void norm(Task &task) {
       UNROLLED for (int p = 0; p < PIXELS; p++) mean[p] = splat(means[p]);
     }
     const vec squares = averages([](vec v) { return v * v; }) + layer.epsilon;
+    const vec scales = 1 / at_least(square_root(squares), splat(layer.floor));
     vec scale[PIXELS];
-    UNROLLED for (int p = 0; p < PIXELS; p++) {
-      const float spread = __builtin_sqrtf(squares[p]);
-      scale[p] = splat(1 / (spread < layer.floor ? layer.floor : spread));
-    }
+    UNROLLED for (int p = 0; p < PIXELS; p++) scale[p] = splat(scales[p]);
     for (; to.count > 0; to.advance()) {
       const vec weight = load(layer.weights + to.lane), bias = load(layer.bias + to.lane);
       vec values[PIXELS];

@@ -10,9 +10,14 @@ import torch
 import torch.nn.functional as F
 
 from .abi import D, H, Panel, W
+from .tasks import CHUNK, COLUMNS
 
-_POINTS = {4: (0, 0.625, -0.625, 1.5, -1.5), 2: (0, 1, -1)}
-"""Where Winograd's tiles of each size interpolate, besides infinity. See winograd.h."""
+_POINTS = {
+    (2, 3): (0, 1, -1),
+    (4, 3): (0, 0.625, -0.625, 1.5, -1.5),
+    (4, 4): (0.375, -0.375, 0.875, -0.875, 1.625, -1.625),
+}
+"""Where Winograd's tiles of so many outputs and taps interpolate, besides infinity."""
 
 
 def panel_table(
@@ -50,15 +55,18 @@ def for_direct(weight: torch.Tensor, parts: int, width: int) -> torch.Tensor:
     return by_input.transpose(1, 2).contiguous().flatten(1, 2)
 
 
-def for_winograd(direct: torch.Tensor, depth: int, rows: int) -> torch.Tensor:
-    """From the result of `for_direct`, whose kernel has `depth` taps along D, to
-    [panel][point along W][point along H][D]... It is transformed in float64, a panel at a time."""
-    matrix = _transform_2d(rows)
-    points, taps = matrix.shape
-    packed = direct.new_empty(len(direct), direct.shape[1] // taps * points, direct.shape[2])
+def for_winograd(direct: torch.Tensor, kernel: Sequence[int], rows: int) -> torch.Tensor:
+    """From the result of `for_direct` to [panel][point along W][point along H][D][chunk]... It is
+    transformed in float64, a panel at a time."""
+    (_, down, across), (panels, count, width) = kernel, direct.shape
+    chunk, each = min(across, CHUNK), count // math.prod(kernel) * width
+    both = torch.einsum("xw,yh->xyhw", _transform(COLUMNS, chunk), _transform(rows, down))
+    matrix, missing = both.flatten(2).flatten(0, 1), -across % chunk
+    summed = kernel[0] * (across + missing) // chunk
+    packed = direct.new_empty(panels, len(matrix), summed, each)
     for panel, part in zip(packed, direct, strict=True):
-        made = matrix @ part.view(depth, taps, -1).double()
-        panel.view(points, depth, -1).copy_(made.transpose(0, 1))
+        taps = F.pad(part.view(-1, across, each).double(), (0, 0, 0, missing))
+        panel.copy_((matrix @ taps.view(summed, -1, each)).transpose(0, 1))
     return packed
 
 
@@ -72,17 +80,12 @@ def gains(weight: torch.Tensor, lanes: int) -> torch.Tensor:
     return F.pad(shares.float(), (0, -len(shares) % lanes))
 
 
-def _transform_2d(rows: int) -> torch.Tensor:
-    both = torch.einsum("xw,yh->xyhw", _transform(4), _transform(rows))
-    return both.flatten(2).flatten(0, 1)
-
-
-def _transform(outputs: int) -> torch.Tensor:
-    """From three taps to their values at the points, each over its Lagrange denominator."""
+def _transform(outputs: int, taps: int) -> torch.Tensor:
+    """From the taps to their values at the points, each over its Lagrange denominator."""
     if outputs == 1:
         return torch.ones(1, 1, dtype=torch.float64, device="cpu")
-    points = _POINTS[outputs]
+    points = _POINTS[outputs, taps]
     scales = [math.prod(p - q for q in points if q != p) for p in points]
-    scales[0] = abs(scales[0])  # winograd.h takes the first point with this sign
-    rows = [[p**k / scale for k in range(3)] for p, scale in zip(points, scales, strict=True)]
-    return torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64, device="cpu")
+    scales[0] = abs(scales[0])  # points.h takes the first point with this sign
+    rows = [[p**k / scale for k in range(taps)] for p, scale in zip(points, scales, strict=True)]
+    return torch.tensor([*rows, [0] * (taps - 1) + [1]], dtype=torch.float64, device="cpu")

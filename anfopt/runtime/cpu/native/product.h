@@ -11,6 +11,10 @@ struct Foresight {
   i64 pace;
 };
 
+INLINE Foresight over(const float *first, i64 floats, i64 steps) {
+  return {(const char *)first, least((4 * floats + steps - 1) / steps, 64)};
+}
+
 // Adds `depth` floats from each pixel, times the rows of a panel, to `sums`. Moves `weights` on.
 template <int VECTORS, int PIXELS, class... Ahead>
 INLINE void multiply(vec (&sums)[VECTORS][PIXELS], const float *const (&pixels)[PIXELS], i64 first,

@@ -18,6 +18,9 @@ Triple = tuple[int, int, int]
 COLUMNS = 4
 """Of a Winograd tile."""
 
+CHUNK = 4
+"""Winograd takes a filter of more than three taps along W in chunks of this many."""
+
 _RUN = 8
 """The adjacent pixels that channelwise.h computes together."""
 
@@ -73,12 +76,23 @@ class Geometry(NamedTuple):
 
     @property
     def points(self) -> int:
-        return (COLUMNS + 2) * (self.rows + 2 if self.rows > 1 else 1)
+        return (COLUMNS + min(self.kernel[2], CHUNK) - 1) * (self.rows + 2 if self.rows > 1 else 1)
+
+    @property
+    def chunks(self) -> int:
+        return math.ceil(self.kernel[2] / CHUNK)
+
+    @property
+    def tile(self) -> Triple:
+        """The least box that whole Winograd tiles fill. Those of a dilated filter interleave."""
+        if self.kind is not Kind.WINOGRAD:
+            return 1, 1, 1
+        return 1, self.rows * self.dilation[1] if self.rows > 1 else 1, COLUMNS * self.dilation[2]
 
     def panel_floats(self, lanes: int) -> int:
-        taps = (
-            self.points * self.kernel[0] if self.kind is Kind.WINOGRAD else math.prod(self.kernel)
-        )
+        taps = math.prod(self.kernel)
+        if self.kind is Kind.WINOGRAD:
+            taps = self.points * self.kernel[0] * self.chunks
         return taps * self.depth * self.vectors * lanes
 
 
@@ -100,9 +114,10 @@ def most_scratch(threads: int) -> int:
 def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> Tasks:
     """The fastest of those within `most_scratch`, or else those that take the least."""
     lanes, pixels, cache = machine
-    tile = (1, layer.rows, COLUMNS) if layer.kind is Kind.WINOGRAD else (1, 1, 1)
     shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
-    tried = _tried(layer.size, tile, layer.kernel[0] > 1, pixels, tuple(sorted(shares)))
+    interleaved = max(math.prod(layer.tile) // (layer.rows * COLUMNS), 1)
+    units = pixels // math.gcd(pixels, interleaved)
+    tried = _tried(layer.size, layer.tile, layer.kernel[0] > 1, units, tuple(sorted(shares)))
     *box, panels = tried
     cycles, scratch = _costed(layer, box, panels, lanes, pixels, cache, threads)
     best = int(np.lexsort((cycles, np.maximum(scratch, most_scratch(threads))))[0])
@@ -171,12 +186,15 @@ def _costed(
     cycles, reused = _TASK_CYCLES + _ROW_CYCLES * slices * rows + patch / lanes, patch
     if layer.kind is Kind.WINOGRAD:
         tiles = count // (layer.rows * COLUMNS * box[0])
-        padded = _up(tiles, pixels)
-        transformed = slices * layer.points * (padded * channels + 48)
+        padded, later = _up(tiles, pixels), (layer.chunks - 1) * layer.dilation[2]
+        transformed = slices * layer.points * ((padded + later) * channels + 48)
         products = padded * (layer.points * width + 48)
-        scratch += transformed + products + box[0] * tiles + 64
+        scratch += transformed + products + (box[0] + 8) * (tiles + later) + count + 128
+        scratch += (
+            slices * rows * (CHUNK - 1) * layer.dilation[2] * channels
+        )  # a last chunk's reach
         reused = transformed + products
-        cycles += 2.5 * slices * tiles * layer.points * channels / lanes
+        cycles += 2.5 * slices * (tiles + later) * layer.points * channels / lanes
         cycles += 2 * box[0] * tiles * layer.points * panels * layer.vectors
         cycles += box[0] * padded * weights / lanes / 2
     elif layer.kind is Kind.DIRECT:

@@ -30,7 +30,7 @@
 
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
@@ -48,11 +48,21 @@ INLINE ivec first_lanes(i64 count) {
 }
 
 // The lanes from `count` on are zeros, and their memory is not touched.
+INLINE vec load_some(const float *p, i64 count);
+INLINE void store_some(float *p, vec v, i64 count);
+
+#if defined(__AVX512F__) && LANES == 16
+const bool HAS_MASKS = true; // so part of a vector costs no more than all of it
+
+INLINE __mmask16 mask_of(i64 count) { return (1 << least(count, LANES)) - 1; }
+INLINE vec load_some(const float *p, i64 count) { return _mm512_maskz_loadu_ps(mask_of(count), p); }
+INLINE void store_some(float *p, vec v, i64 count) { _mm512_mask_storeu_ps(p, mask_of(count), v); }
+#else
+const bool HAS_MASKS = false;
+
 INLINE vec load_some(const float *p, i64 count) {
   if (count >= LANES) return load(p);
-#if defined(__AVX512F__) && LANES == 16
-  return _mm512_maskz_loadu_ps((1 << count) - 1, p);
-#elif defined(__AVX__) && LANES == 8
+#if defined(__AVX__) && LANES == 8
   return _mm256_maskload_ps(p, (__m256i)first_lanes(count));
 #else
   vec v = {};
@@ -61,19 +71,17 @@ INLINE vec load_some(const float *p, i64 count) {
 #endif
 }
 
+// AVX's masked store is slower than this on AMD's processors.
 INLINE void store_some(float *p, vec v, i64 count) {
   if (count >= LANES) return store(p, v);
-#if defined(__AVX512F__) && LANES == 16
-  _mm512_mask_storeu_ps(p, (1 << count) - 1, v);
-#else // AVX's masked store is slower than this on AMD's processors
-  const float *from = (const float *)&v;
+  const char *from = (const char *)&v;
   UNROLLED for (int part = LANES / 2; part; part /= 2)
     if (count & part) {
       memcpy(p, from, 4 * part);
-      p += part, from += part;
+      p += part, from += 4 * part;
     }
-#endif
 }
+#endif
 
 // Every second lane from FIRST on: those of `a`, then those of `b`.
 template <int FIRST> INLINE vec alternate(vec a, vec b) {
@@ -113,6 +121,17 @@ template <int LEFT = LANES> INLINE void transpose(vec (&rows)[LANES]) {
 INLINE vec at_least(vec v, vec low) { return low > v ? low : v; }
 INLINE vec at_most(vec v, vec high) { return high < v ? high : v; }
 INLINE vec clamp(vec v, vec low, vec high) { return at_most(at_least(v, low), high); }
+
+INLINE vec square_root(vec v) {
+#if defined(__AVX512F__) && LANES == 16
+  return _mm512_maskz_sqrt_ps(-1, v);
+#elif defined(__AVX__) && LANES == 8
+  return _mm256_sqrt_ps(v);
+#else
+  UNROLLED for (int i = 0; i < LANES; i++) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+#endif
+}
 
 const float LOG2_E = 1.44269504f;
 const float ROUNDER = 12582912.0f; // 1.5 * 2^23: adding it leaves a whole number in the low bits

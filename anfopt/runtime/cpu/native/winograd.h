@@ -1,162 +1,199 @@
-// Winograd's minimal filtering for three taps: F(4, 3) along W, and F(4, 3), F(2, 3) or nothing
-// along H. Taps along D are summed as in a direct convolution. Weights are transformed once, and
-// laid out as [panel][point][tap along D][input channel][channel of the panel]. The tiles that the
-// guard refuses are made by the direct kernel.
+// Winograd's minimal filtering. Along H, three taps take F(4, 3), F(2, 3) or nothing. Along W they
+// take F(4, 3), and longer filters go in chunks of four taps, each F(4, 4) on a later tile. Chunks,
+// and taps along D, are summed as in a direct convolution. A tile of a dilated filter takes pixels
+// that are as far apart as its taps. Weights are transformed once, and laid out as
+// [panel][point][tap along D][chunk][input channel][channel of the panel]. The tiles that the guard
+// refuses are made by the direct kernel.
 #pragma once
 #include "direct.h"
 #include "gather.h"
 #include "guard.h"
+#include "points.h"
 #include "prefetch.h"
 #include "product.h"
 
-// F(4, 3) interpolates at 0, +-A, +-B and infinity, which rounds less than +-1 and +-2 do.
-const float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
+const int COLUMNS = 4; // of a tile of the result
 
-constexpr int points_for(int outputs) { return outputs == 1 ? 1 : outputs + 2; }
+// Where a tile starts in a task's box, and how many of its rows and columns lie in the result.
+struct Tile {
+  i64 y, x, rows, columns;
+};
 
-INLINE void to_points(const vec (&d)[1], vec (&t)[1]) { t[0] = d[0]; }
-
-INLINE void to_points(const vec (&d)[4], vec (&t)[4]) {
-  t[0] = d[0] - d[2], t[1] = d[1] + d[2], t[2] = d[2] - d[1], t[3] = d[3] - d[1];
+// The tiles that cover a box. Those that interleave follow each other.
+static const Tile *list_tiles(Task &task, const Box &tiled, i64 rows, i64 down, i64 across) {
+  Tile *tiles = task.take<Tile>(tiled.size[H] / rows * tiled.size[W] / COLUMNS), *tile = tiles;
+  auto inside = [](i64 left, i64 apart, i64 whole) {
+    return left > (whole - 1) * apart ? whole : (most(left, 0) + apart - 1) / apart;
+  };
+  for (i64 top = 0; top < tiled.size[H]; top += rows * down)
+    for (i64 y = top; y < top + down; y++)
+      for (i64 left = 0; left < tiled.size[W]; left += COLUMNS * across)
+        for (i64 x = left; x < left + across; x++)
+          *tile++ = {y, x, inside(task.box.size[H] - y, down, rows),
+                     inside(task.box.size[W] - x, across, COLUMNS)};
+  return tiles;
 }
 
-INLINE void to_points(const vec (&d)[6], vec (&t)[6]) {
-  vec even = d[4] - BB * d[2], odd = d[3] - BB * d[1];
-  t[1] = even + A * odd, t[2] = even - A * odd;
-  even = d[4] - AA * d[2], odd = d[3] - AA * d[1];
-  t[3] = even + B * odd, t[4] = even - B * odd;
-  t[0] = d[4] - (AA + BB) * d[2] + AA * BB * d[0];
-  t[5] = d[5] - (AA + BB) * d[3] + AA * BB * d[1];
-}
-
-INLINE void from_points(const vec (&m)[1], vec (&y)[1]) { y[0] = m[0]; }
-
-INLINE void from_points(const vec (&m)[4], vec (&y)[2]) {
-  y[0] = m[0] + m[1] + m[2], y[1] = m[1] - m[2] + m[3];
-}
-
-INLINE void from_points(const vec (&m)[6], vec (&y)[4]) {
-  vec near_sum = m[1] + m[2], near = m[1] - m[2], far_sum = m[3] + m[4], far = m[3] - m[4];
-  y[0] = m[0] + near_sum + far_sum;
-  y[1] = A * near + B * far;
-  y[2] = AA * near_sum + BB * far_sum;
-  y[3] = m[5] + AA * A * near + BB * B * far;
+// A tile of one row stays in registers. A taller one does not fit, and unrolled it would only
+// spill.
+template <int TALL, int WIDE, class Step> INLINE void each_column(Step step) {
+  if constexpr (TALL == 1) {
+    UNROLLED for (int x = 0; x < WIDE; x++) step(x);
+  } else {
+    _Pragma("GCC unroll 1") for (int x = 0; x < WIDE; x++) step(x);
+  }
 }
 
 // All channels of one tile of the input, written to points that lie `apart`. Returns whether the
 // tile passes the guard's quick test.
-template <int ROWS, int TALL = points_for(ROWS)>
-static __attribute__((noinline)) bool transform_input(const float *tile, i64 row, i64 pixel,
-                                                      i64 channels, const float *gains,
-                                                      float *points, i64 apart) {
+template <int TALL, int WIDE>
+NOINLINE bool transform_input(const Patch &tile, const float *gains, float *points, i64 apart) {
+  const i64 row = tile.row, pixel = tile.pixel, channels = tile.channels;
   Energies energies;
-  for (i64 c = 0; c < channels; c += LANES) {
-    vec across[TALL][6], squares[2] = {};
-    const float *from = tile + c;
+  auto transform = [&](i64 c, i64 count) __attribute__((always_inline)) {
+    vec across[TALL][WIDE], squares[2] = {};
+    const float *first = tile.data + c, *from = first;
     _Pragma("GCC unroll 1") for (int y = 0; y < TALL; y++, from += row) {
-      vec d[6];
-      UNROLLED for (int x = 0; x < 6; x++) d[x] = load(from + x * pixel);
-      UNROLLED for (int x = 0; x < 6; x++) squares[x % 2] += d[x] * d[x];
+      vec d[WIDE];
+      UNROLLED for (int x = 0; x < WIDE; x++) d[x] = load_some(from + x * pixel, count);
+      UNROLLED for (int x = 0; x < WIDE; x++) squares[x % 2] += d[x] * d[x];
       to_points(d, across[y]);
     }
     const vec gain = load(gains + c);
     energies.tile += (squares[0] + squares[1]) * gain;
     UNROLLED for (int i = 0; i < 4; i++) {
-      const vec d = load(tile + c + (TALL - 1 + i / 2) / 2 * row + (2 + i % 2) * pixel);
-      energies.centre[i] += d * d * gain;
+      const i64 at = WIDE == 6 ? (TALL - 1 + i / 2) / 2 * row + (2 + i % 2) * pixel : i * pixel;
+      const vec d = load_some(first + at, count);
+      energies.shared[i] += d * d * gain;
     }
     float *to = points + c;
-    _Pragma("GCC unroll 1") for (int x = 0; x < 6; x++, to += TALL * apart) {
+    each_column<TALL, WIDE>([&](int x) __attribute__((always_inline)) {
       vec d[TALL], t[TALL];
       UNROLLED for (int y = 0; y < TALL; y++) d[y] = across[y][x];
       to_points(d, t);
       UNROLLED for (int y = 0; y < TALL; y++) store(to + y * apart, t[y]);
-    }
-  }
+      to += TALL * apart;
+    });
+  };
+  i64 c = 0;
+  for (; c + LANES <= channels && !HAS_MASKS; c += LANES) transform(c, LANES);
+  for (; c < channels; c += LANES) transform(c, channels - c);
   return energies.is_even();
 }
 
-// One panel's products at every point of `tiles` tiles, as [tile][point][channel of the panel].
+// A task's transformed input, as [D][point][tile][channel], and what one panel makes of a slice of
+// it, as [tile][point][channel of the panel].
+struct Points {
+  i64 count, tiles, chunks;
+  i64 lanes, apart; // floats between the input's tiles, and between its points
+  i64 tile_apart;   // floats between the tiles of the products
+  float *input, *products;
+};
+
 template <int VECTORS, int PIXELS = pixels_for(VECTORS)>
-static __attribute__((noinline)) void
-multiply_points(const Layer &layer, const float *panel, const float *input, i64 points, i64 apart,
-                i64 tiles, i64 lanes, float *products, i64 tile_apart, Prefetcher &ahead) {
+NOINLINE void multiply_points(const Layer &layer, const float *panel, const Points points, i64 z,
+                              Prefetcher &ahead) {
   const i64 width = VECTORS * LANES, taps = layer.kernel[D], depth = layer.depth;
-  const i64 tap_apart = layer.dilation[D] * points * apart;
-  for (i64 point = 0; point < points; point++, panel += taps * depth * width)
-    for (i64 first = 0; first < tiles; first += PIXELS) {
+  const i64 slice = points.count * points.apart, tap_apart = layer.dilation[D] * slice;
+  const i64 chunk_apart = layer.dilation[W] * points.lanes;
+  const float *input = points.input + z * slice;
+  for (i64 point = 0; point < points.count; point++, panel += taps * points.chunks * depth * width)
+    for (i64 first = 0; first < points.tiles; first += PIXELS) {
       ahead.advance();
       const float *weights = panel, *pixels[PIXELS];
       vec sums[VECTORS][PIXELS] = {};
-      UNROLLED for (int p = 0; p < PIXELS; p++) pixels[p] =
-          input + point * apart + (first + p) * lanes;
-      for (i64 tap = 0; tap < taps; tap++) multiply(sums, pixels, tap * tap_apart, depth, weights);
-      float *to = products + first * tile_apart + point * width;
-      UNROLLED for (int p = 0; p < PIXELS; p++, to += tile_apart)
-          UNROLLED for (int v = 0; v < VECTORS; v++) store(to + v * LANES, sums[v][p]);
+      UNROLLED for (int p = 0; p < PIXELS; p++)
+        pixels[p] = input + point * points.apart + (first + p) * points.lanes;
+      for (i64 tap = 0; tap < taps; tap++)
+        for (i64 chunk = 0; chunk < points.chunks; chunk++)
+          multiply(sums, pixels, tap * tap_apart + chunk * chunk_apart, depth, weights);
+      float *to = points.products + first * points.tile_apart + point * width;
+      UNROLLED for (int p = 0; p < PIXELS; p++, to += points.tile_apart)
+        UNROLLED for (int v = 0; v < VECTORS; v++) store(to + v * LANES, sums[v][p]);
     }
 }
 
-// One vector of channels of one tile, of which `rows` and `columns` lie in the result.
-template <int ROWS, int TALL = points_for(ROWS)>
-INLINE void transform_output(const Layer &layer, const float *products, i64 width, i64 lane,
-                             const float *added, const i64 *added_step, float *result,
-                             const i64 *result_step, i64 rows, i64 columns, i64 count) {
-  vec down[6][ROWS];
-  _Pragma("GCC unroll 1") for (int x = 0; x < 6; x++, products += TALL * width) {
+// One vector of channels of one tile. Its rows lie `added_row` and `result_row` apart.
+template <int ROWS, int WIDE, int TALL = points_for(ROWS)>
+INLINE void transform_output(const Layer &layer, const float *products, i64 width, i64 rows,
+                             Outlet to, i64 added_row, i64 result_row) {
+  vec down[WIDE][ROWS];
+  each_column<TALL, WIDE>([&](int x) __attribute__((always_inline)) {
     vec m[TALL];
     UNROLLED for (int y = 0; y < TALL; y++) m[y] = load(products + y * width);
     from_points(m, down[x]);
-  }
-  const vec bias = load(layer.bias + lane);
-  i64 added_at[4], result_at[4];
-  UNROLLED for (int x = 0; x < 4; x++) {
-    const i64 column = least(x, columns - 1);
-    added_at[x] = column * added_step[W], result_at[x] = column * result_step[W];
-  }
-  for (i64 y = 0; y < rows; y++, result += result_step[H], added += added ? added_step[H] : 0) {
-    vec m[6], sums[4];
-    UNROLLED for (int x = 0; x < 6; x++) m[x] = down[x][y];
+    products += TALL * width;
+  });
+  const vec bias = load(layer.bias + to.lane);
+  for (i64 y = 0; y < (ROWS > 1 ? rows : 1); y++, to.result += result_row, to.added += added_row) {
+    vec m[WIDE], sums[COLUMNS];
+    UNROLLED for (int x = 0; x < WIDE; x++) m[x] = down[x][y];
     from_points(m, sums);
-    UNROLLED for (int x = 0; x < 4; x++) sums[x] += bias;
-    finish(sums, layer, {lane, count, added, added_at, result, result_at});
+    UNROLLED for (int x = 0; x < COLUMNS; x++) sums[x] += bias;
+    finish(sums, layer, to);
   }
 }
 
-template <int ROWS> static void winograd(Task &task) {
-  const Layer &layer = task.layer;
-  const i64 *size = task.box.size;
-  Box tiled = task.box;
-  tiled.size[H] = round_up(size[H], ROWS), tiled.size[W] = round_up(size[W], 4);
-  View input = locate_input(task, tiled, LANES), added = locate_residual(task);
-  View result = locate_result(task);
+// Makes the pixels of the `refused` tiles, which are flagged as [D][tile].
+static void convolve_refused(Task &task, const View &input, const View &added, const Tile *tiles,
+                             i64 count, const bool *refused) {
+  const i64 *size = task.box.size, *apart = task.layer.dilation;
+  const i64 pixels = size[D] * size[H] * size[W];
+  bool *flags = (bool *)memset(task.take<bool>(pixels), 0, pixels), is_any = false;
+  for (i64 z = 0; z < size[D]; z++)
+    for (const Tile *tile = tiles; tile < tiles + count; tile++, refused++)
+      for (i64 y = 0; y < tile->rows && *refused; y++)
+        for (i64 x = 0; x < tile->columns; x++)
+          is_any =
+              flags[(z * size[H] + tile->y + y * apart[H]) * size[W] + tile->x + x * apart[W]] =
+                  true;
+  if (is_any) convolve(task, input, added, task.layer.direct_weights, flags);
+}
 
-  const i64 points = 6 * points_for(ROWS), lanes = round_up(layer.depth, LANES);
-  const i64 tiles = tiled.size[H] / ROWS * tiled.size[W] / 4, width = layer.vectors * LANES;
-  const i64 padded = round_up(tiles, pixels_for(layer.vectors));
-  // An odd number of cache lines apart, points and tiles spread over all of the cache's sets.
-  const i64 apart = round_up(padded * lanes, 32) + 16,
-            tile_apart = round_up(points * width, 32) + 16;
+template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tiles(Task &task) {
+  const Layer &layer = task.layer;
+  const i64 *size = task.box.size, down = ROWS > 1 ? layer.dilation[H] : 1;
+  const i64 across = layer.dilation[W], chunks = WIDE == 6 ? 1 : (layer.kernel[W] + 3) / 4;
+  Box tiled = task.box;
+  tiled.size[H] = round_up(size[H], ROWS * down),
+  tiled.size[W] = round_up(size[W], COLUMNS * across);
+  Box read = under_windows(layer, tiled);
+  const i64 made = tiled.size[H] / ROWS * tiled.size[W] / COLUMNS;
+  const i64 later = (chunks - 1) * across; // tiles that only later chunks read, in a single row
+  tiled.size[W] += later * COLUMNS, read.size[W] = tiled.size[W] + (WIDE - COLUMNS) * across;
+  const View input = locate(task, layer.input, read, 1, 0), added = locate_residual(task);
+  const View result = locate_result(task);
+  const Tile *tiles = list_tiles(task, tiled, ROWS, down, across);
+
+  const i64 width = layer.vectors * LANES, padded = round_up(made, pixels_for(layer.vectors));
   const i64 reach = (layer.kernel[D] - 1) * layer.dilation[D], slices = size[D] + reach;
-  float *transformed = task.take<float>(slices * points * apart);
+  const i64 count = WIDE * TALL, lanes = round_up(layer.depth, LANES);
+  // An odd number of cache lines apart, points and tiles spread over all of the cache's sets.
+  const i64 apart = round_up((padded + later) * lanes, 32) + 16;
+  const i64 tile_apart = round_up(count * width, 32) + 16;
+  float *transformed = task.take<float>(slices * count * apart);
   float *products = task.take<float>(padded * tile_apart);
-  bool *refused = task.take<bool>(size[D] * tiles), any_refused = false; // as [D][tile]
-  memset(refused, 0, size[D] * tiles);
+  const Points points = {count, made, chunks, lanes, apart, tile_apart, transformed, products};
+  bool *refused = (bool *)memset(task.take<bool>(size[D] * made), 0, size[D] * made);
+  bool any_refused = false;
   for (i64 z = 0; z < slices; z++) {
-    float *to = transformed + z * points * apart;
-    for (i64 y = 0, tile = 0; y < size[H]; y += ROWS)
-      for (i64 x = 0; x < size[W]; x += 4, to += lanes, tile++) {
-        const float *from = address(input, {0, z, y, x, 0});
-        const i64 row = input.step[H], pixel = input.step[W];
-        if (transform_input<ROWS>(from, row, pixel, lanes, layer.gains, to, apart) ||
-            is_safe(from, row, pixel, points_for(ROWS), lanes, layer.gains,
-                    least(ROWS, size[H] - y), least(4, size[W] - x)))
-          continue;
-        for (i64 reader = z; reader >= most(z - reach, 0); reader -= layer.dilation[D])
-          if (reader < size[D]) any_refused = refused[reader * tiles + tile] = true;
-      }
-    for (i64 point = 0; point < points && tiles < padded; point++)
-      fill(to + point * apart, (padded - tiles) * lanes, 0);
+    float *to = transformed + z * count * apart;
+    for (i64 t = 0; t < made + later; t++, to += lanes) {
+      const Patch patch = {address(input, {0, z, tiles[t].y, tiles[t].x, 0}),
+                           down * input.step[H],
+                           across * input.step[W],
+                           TALL,
+                           WIDE,
+                           layer.depth};
+      if (transform_input<TALL, WIDE>(patch, layer.gains, to, apart) ||
+          is_safe(patch, layer.gains, tiles[t].rows, tiles[t].columns))
+        continue;
+      for (i64 slice = z; slice >= most(z - reach, 0); slice -= layer.dilation[D])
+        for (i64 reader = t; reader >= most(t - later, 0); reader -= across)
+          if (slice < size[D] && reader < made) any_refused = refused[slice * made + reader] = true;
+    }
+    for (i64 point = 0; point < count && made < padded; point++)
+      fill(to + point * apart, (padded - made) * lanes, 0);
   }
 
   Prefetcher ahead;
@@ -166,28 +203,39 @@ template <int ROWS> static void winograd(Task &task) {
       if (added.data) ahead.add(address(added, {0, z, y, 0, 0}), size[W] * added.step[W]);
     }
   if (task.next.size[W]) ahead.add(layer.input, task.tensors, under_windows(layer, task.next));
-  ahead.spread_over((task.last - task.first) * size[D] * points * padded /
+  ahead.spread_over((task.last - task.first) * size[D] * count * padded /
                     pixels_for(layer.vectors));
   auto multiply_all = layer.vectors == 1   ? multiply_points<1>
                       : layer.vectors == 2 ? multiply_points<2>
                                            : multiply_points<3>;
+  const i64 panel_floats = width * count * layer.kernel[D] * chunks * layer.depth;
   for (i64 i = task.first; i < task.last; i++)
     for (i64 z = 0; z < size[D]; z++) {
       const Panel &panel = layer.panels[i];
-      multiply_all(layer, layer.weights + i * width * points * layer.kernel[D] * layer.depth,
-                   transformed + z * points * apart, points, apart, tiles, lanes, products,
-                   tile_apart, ahead);
-      const float *tile = products;
-      const bool *skip = refused + z * tiles;
-      for (i64 y = 0; y < size[H]; y += ROWS)
-        for (i64 x = 0; x < size[W]; x += 4, tile += tile_apart, skip++)
-          for (i64 c = 0; c < panel.count && !*skip; c += LANES) {
-            const i64 at[AXES] = {0, z, y, x, panel.channel + c};
-            transform_output<ROWS>(layer, tile + c, width, i * width + c,
-                                   added.data ? address(added, at) : nullptr, added.step,
-                                   address(result, at), result.step, least(ROWS, size[H] - y),
-                                   least(4, size[W] - x), panel.count - c);
-          }
+      multiply_all(layer, layer.weights + i * panel_floats, points, z, ahead);
+      for (i64 t = 0; t < made; t++) {
+        const Tile &tile = tiles[t];
+        if (refused[z * made + t] || !tile.rows || !tile.columns) continue;
+        i64 added_at[COLUMNS], result_at[COLUMNS];
+        UNROLLED for (int x = 0; x < COLUMNS; x++) {
+          const i64 column = least(x, tile.columns - 1) * across;
+          added_at[x] = column * added.step[W], result_at[x] = column * result.step[W];
+        }
+        const i64 at[AXES] = {0, z, tile.y, tile.x, panel.channel};
+        Outlet to = {i * width, panel.count,         added.data ? address(added, at) : nullptr,
+                     added_at,  address(result, at), result_at};
+        for (const float *from = products + t * tile_apart; to.count > 0; from += LANES) {
+          transform_output<ROWS, WIDE>(layer, from, width, tile.rows, to, down * added.step[H],
+                                       down * result.step[H]);
+          to.advance();
+        }
+      }
     }
-  if (any_refused) convolve(task, input, added, layer.direct_weights, {refused, ROWS, 4});
+  if (any_refused) convolve_refused(task, input, added, tiles, made, refused);
+}
+
+static void winograd(Task &task) {
+  const Layer &layer = task.layer;
+  if (layer.kernel[W] > 3) return by_tiles<1, 7>(task);
+  (layer.rows == 1 ? by_tiles<1, 6> : layer.rows == 2 ? by_tiles<2, 6> : by_tiles<4, 6>)(task);
 }

@@ -50,7 +50,9 @@ def test_direct(data, count, depth, each, groups):
 def test_winograd(data, count, inputs, outputs):
     case, outer = Case(data.draw), min(count - 1, data.draw(st.integers(count - 2, 1).map(abs)))
     kernel = (*case.each(outer, st.integers(1, 4)), *[3] * (count - outer))
-    dilation = (*case.each(outer, st.integers(1, 2)), *[1] * (count - outer))
+    if count < 3 and data.draw(st.booleans()):
+        kernel = (*kernel[:-1], data.draw(st.integers(4, 13)))
+    dilation = case.each(count, st.sampled_from([1, 1, 2, 3]))
     op = Conv((1,) * count, case.pads(count), dilation)
     x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
     y = case.convolution(op, x, (outputs, inputs, *kernel), outputs)
