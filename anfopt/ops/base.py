@@ -96,6 +96,9 @@ class Op(Primitive):
     is_elementwise: ClassVar[bool] = False
     """Whether each element comes from the same element of each broadcast operand."""
 
+    computes_halo: ClassVar[bool] = False
+    """Whether a piece also makes rows for the halo that it reads, and then drops them."""
+
     result_layout: ClassVar[Layout] = Layout.UNKNOWN
 
     rearranges: ClassVar[bool] = False

@@ -7,6 +7,7 @@ its operands. The rows that the excerpt's false borders have spoilt are then cro
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -70,6 +71,7 @@ class Custom(Op):
     crops: Pads = attrs.field(default=(), kw_only=True)
     scratch: int = attrs.field(default=0, kw_only=True)
 
+    computes_halo = True
     result_layout = Layout.ROW_MAJOR
 
     @property
@@ -189,6 +191,9 @@ class CustomWindow(Custom):
     over: tuple[int, ...] = (0,)
     channels: int | None = None
     parts_batch: bool = True
+
+    def flops(self, inputs: Inputs, output: Abstract) -> int:
+        return 2 * as_tensor(output).numel * math.prod(self.kernel)
 
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         return spatial_axes(output, len(self.kernel))

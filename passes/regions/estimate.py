@@ -69,6 +69,8 @@ class _Along(NamedTuple):
     """The seconds of the convolutions whose Winograd tiles are cut, by their extents."""
     repeats: bool
     """Whether steps that are in phase are equal."""
+    wasted: float
+    """The seconds that each cut adds, in nodes that compute their halo even where it is kept."""
 
 
 class _Rows(NamedTuple):
@@ -250,7 +252,9 @@ class SweepEstimate:
 
     def seconds(self, tile: Tile, cut: Cut) -> float:
         cost, arithmetic, piece = self.cost, self.arithmetic, cut.width * cut.height
-        for label, size in tile.items():  # thin strips leave Winograd's tiles part empty
+        for label, size in tile.items():
+            arithmetic += self.along(label).wasted * (self.sweep.extent(label) // size)
+            # Thin strips leave Winograd's tiles part empty.
             for extent, seconds in self.along(label).tiled.items():
                 rows = size * extent / self.sweep.extent(label)
                 arithmetic += seconds * (cost.tiled_share(rows) / cost.tiled_share() - 1)
@@ -344,8 +348,15 @@ class SweepEstimate:
         consumed = frozenset(source for source in by_rows if reach.read_from[source] >= written)
         whole = max(each.copied for each in rows.values())
         even = all(each.repeats for each in rows.values())
+        wasted = sum(
+            self.facts(node).seconds * (hi - lo) / pace / each.extent
+            for node, each in rows.items()
+            if isinstance(node.callee, Op) and node.callee.computes_halo
+            for _, pace, lo, hi in each.reads[:1]
+        )
+        unit = sweep.unit(label)
         return _Along(
-            sweep.unit(label), lag, halo / work, widest, kept, halos, consumed, whole, tiled, even
+            unit, lag, halo / work, widest, kept, halos, consumed, whole, tiled, even, wasted
         )
 
     def _live(self, in_places: bool = False) -> int:

@@ -16,6 +16,7 @@ from anfopt.ir import (
     CNode,
     Depend,
     FuncGraph,
+    FuncGraphManager,
     MakeTuple,
     Parameter,
     Shares,
@@ -28,7 +29,9 @@ from anfopt.ops import Cast, Expand, Foreign, Normalize, NormTerms, Op, Pointwis
 from anfopt.ops.foreign import SNAPSHOT, Literal
 from anfopt.ops.statistics import Moments
 from anfopt.ops.training import Alias, Draw, DropoutMask, HashedMask, Root
+from anfopt.passbase import PassContext
 
+from ..cleanup import ApplyDeclarations
 from ..regions.emit import Made
 from ..regions.respell import copied, respelt
 
@@ -53,6 +56,7 @@ class Speller:
         outputs = [made.get(output, output) for output in source.outputs]
         parameters = (*source.parameters, self._first)
         graph = FuncGraph(source.name, parameters, CNode(MakeTuple(), [*outputs, self._state]))
+        ApplyDeclarations().run(FuncGraphManager(graph), PassContext())
         return _finished(respelt(graph, dict.fromkeys(graph.cnodes()), lambda _: False)[0])
 
     def mask(self, node: CNode, op: DropoutMask) -> AnfNode:
