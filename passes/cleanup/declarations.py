@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 import attrs
 import torch
 
-from anfopt.analysis.scratch.dry_run import custom_scratch
+from anfopt.analysis.scratch.dry_run import real_peak
+from anfopt.analysis.scratch.kernel import WORKSPACE
 from anfopt.check.rules import check_pieces
 from anfopt.errors import DeclarationError, ShapeError
 from anfopt.ir import AbstractTensor, AnfNode, CNode, as_tensor, compatible, weight_of
@@ -23,6 +25,7 @@ from anfopt.ir.variables import peek
 from anfopt.ops import Foreign, Refusal
 from anfopt.ops.custom import Custom
 from anfopt.ops.declaring import declared, is_declared
+from anfopt.ops.statistics import widened
 from anfopt.ops.tracers import unwatched
 from anfopt.passbase import PassContext, register_pass
 from anfopt.pattern import Match, Rule, call
@@ -39,6 +42,9 @@ _SOME = 32
 _RANGES = (-3, 3), (0, 1), (0, 255)
 """Of the noise, in turn: an operator may take logarithms, or have a threshold for pictures."""
 
+_DENSE_COPIES = 1
+"""A strip's operands are made contiguous, and its result is cropped."""
+
 
 @register_pass
 @attrs.frozen
@@ -53,11 +59,11 @@ class ApplyDeclarations(RewritePass):
 
     def _applied(self, context: PassContext, m: Match) -> AnfNode | None:
         node = m.node
-        if not all(isinstance(arg.abstract, AbstractTensor) for arg in node.args):
-            return None  # it takes a size, which is a number once the sizes are fixed
+        shapes = [getattr(each.abstract, "shape", None) for each in (node, *node.args)]
+        if any(shape is None or 0 in shape for shape in shapes):
+            return None  # an operand that is a size becomes a number once the sizes are fixed
         try:
-            with unwatched(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            with unwatched(), torch.no_grad():
                 op = _tried(node, ["cpu", *within_reach([context.device])])
         except Refusal as refusal:
             if not any(d.node == node.name for d in context.report.refusals):
@@ -99,8 +105,16 @@ def _tried(node: CNode, devices: Sequence[str]) -> Custom | None:
             check_pieces(
                 *slab, [[(axis, lo, hi)] for lo, hi in sorted(spans) if 0 <= lo < hi <= rows]
             )
-        scratch = max(scratch, custom_scratch(slabs[0].op.call, slabs[0].args))
+        scratch = max(scratch, _scratch(node, slabs[0]))
     return attrs.evolve(op, scratch=scratch) if scratch else None
+
+
+def _scratch(node: CNode, slab: _Slab) -> int:
+    """As a multiple of what grows with a strip. Only allocations by torch's operators are seen, so
+    it is never less than what an unknown kernel is allowed."""
+    computed = [x for x, arg in zip(slab.args, node.args, strict=True) if not weight_of(arg)]
+    size = widened(map(AbstractTensor.of, (*computed, slab.whole)))
+    return max(WORKSPACE, math.ceil(real_peak(slab.op.call, slab.args) / size) + _DENSE_COPIES)
 
 
 def _cut_axes(op: Custom, operands: Sequence[AbstractTensor]) -> Iterator[int]:
@@ -168,11 +182,11 @@ def _run(
     devices: Sequence[str],
 ) -> _Slab:
     """On the first device and kind of noise that give an answer which can show a fault."""
-    reason = ""
+    reason, dice = "", torch.Generator().manual_seed(0)
     for device in dict.fromkeys(devices):
         for low, high in _RANGES:
             pairs = zip(kinds, weights, strict=True)
-            args = [(_noise(k, low, high) if w is None else w).to(device) for k, w in pairs]
+            args = [(_noise(k, low, high, dice) if w is None else w).to(device) for k, w in pairs]
             try:
                 whole = op.lower(*args)
             except Exception as error:
@@ -184,10 +198,10 @@ def _run(
     raise Refusal(f"its declaration cannot be tried on noise, so it runs whole: {reason}")
 
 
-def _noise(kind: AbstractTensor, low: int, high: int) -> torch.Tensor:
+def _noise(kind: AbstractTensor, low: int, high: int, dice: torch.Generator) -> torch.Tensor:
     if kind.dtype.is_floating_point or kind.dtype.is_complex:
-        return torch.rand(kind.sizes, dtype=kind.dtype) * (high - low) + low
-    return torch.randint(max(low, 0), high + 1, kind.sizes).to(kind.dtype)
+        return torch.rand(kind.sizes, generator=dice, dtype=kind.dtype) * (high - low) + low
+    return torch.randint(max(low, 0), high + 1, kind.sizes, generator=dice).to(kind.dtype)
 
 
 def _check_fresh(slab: _Slab) -> None:

@@ -218,6 +218,17 @@ def test_a_wrong_declaration_stops_a_compiled_module():
         anfopt.compile(module)(X)
 
 
+def test_one_with_a_derivative_trains_in_strips():
+    operator, _ = defined(lambda x: 2 * x)
+    operator.register_autograd(lambda context, gradient: 2 * gradient)
+    declare_pointwise(operator)
+    module = nn.Conv2d(3, 16, 1)
+    module.forward = lambda x: operator(nn.Conv2d.forward(module, x)).sum(1)
+    (want,) = torch.autograd.grad(module(X).square().sum(), module.weight)
+    anfopt.compile(module, max_memory=2 * BUDGET)(X).square().sum().backward()
+    assert_same(module.weight.grad, want)
+
+
 def test_an_operator_that_keeps_its_result_is_refused():
     buffers = {}
     operator, graph = defined(lambda x: buffers.setdefault(x.shape, x.clone()).copy_(x))

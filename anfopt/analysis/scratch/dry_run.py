@@ -20,10 +20,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...ir import AbstractTensor
 from ...ops import Foreign
 from ...ops.conv import convolution_scratch
-from ...ops.statistics import widened
 from ...ops.tracers import unwatched
 from ...target.cost import has_convolution_kernels
-from .kernel import WORKSPACE, KernelCall
+from .kernel import KernelCall
 
 _CHIRP = 32
 """Numbers held for each element of a Fourier transform whose length has a large prime factor."""
@@ -80,16 +79,11 @@ def call_peak(func: Any, args: Any, kwargs: Any, is_weight: Callable[[torch.Tens
     return int(follower.peak)
 
 
-def custom_scratch(op: Foreign, args: Sequence[torch.Tensor]) -> int:
-    """How many times the bytes of its operands and result a custom operator takes on real tensors.
-
-    Only what it allocates through torch's operators is seen, so this is never less than what an
-    unknown kernel is given.
-    """
+def real_peak(op: Foreign, args: Sequence[torch.Tensor]) -> int:
+    """The same for a custom operator, which is run. Its kernel is followed where it calls torch."""
     with _Follower(args, (), inside=op.function) as follower:
-        result = op.lower(*args)
-    size = widened(map(AbstractTensor.of, (*args, result)))
-    return max(WORKSPACE, math.ceil(follower.peak / size) + 1)
+        op.lower(*args)
+    return int(follower.peak)
 
 
 def _stand_in(operand: Any) -> Any:
