@@ -29,11 +29,13 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables import BuiltinVariable, SkipFunctionVariable
 from torch.fx.experimental import symbolic_shapes
 
+from ..formats.pt2.scalars import scalars_of
 from ..support.collector import uncollected
 from ..support.frames import roomy
 from ..support.progress import doing
 from .layers import whole_layers
 from .ledger import unmetered
+from .scalars import known, only_reading
 from .unsized import unsized
 
 Function: TypeAlias = Callable[..., Any]
@@ -77,8 +79,9 @@ def call(module: nn.Module, function: Function, args: Any, kwargs: Any) -> Any:
 class Entry:
     """`call` under dynamo. It has code of its own, since that is where dynamo keeps its graphs.
 
-    A call is captured as one graph for all sizes if it can be, and else in dynamo's usual way.
-    With `fullgraph`, a graph break is then an error.
+    A call is captured as one graph for all sizes if it can be, else as one with the module's
+    scalars for constants, and else in dynamo's usual way. With `fullgraph`, a graph break is then
+    an error.
     """
 
     def __init__(self, backend: Function, fullgraph: bool) -> None:
@@ -89,6 +92,7 @@ class Entry:
         """Whether a graph break has kept a call from being captured for all sizes."""
         hooks = Hooks()
         whole: Function = convert_frame.convert_frame_assert(backend)
+        with_scalars: Function = convert_frame.convert_frame_assert(only_reading(backend))
         in_parts: Function = convert_frame.convert_frame(backend, hooks)
 
         @roomy
@@ -104,6 +108,9 @@ class Entry:
                 except exc.TorchDynamoException as error:
                     _log.debug("the call is not captured for all sizes: %s", error)
                     self.has_broken |= isinstance(error, exc.Unsupported)
+                if scalars := scalars_of(frame.f_locals["module"]):
+                    with contextlib.suppress(exc.TorchDynamoException), known(scalars):
+                        return with_scalars(frame, *args, **kwargs)
                 result = (whole if fullgraph else in_parts)(frame, *args, **kwargs)
                 if result.guarded_code is None and result.apply_to_code:
                     self._verdict, result.apply_to_code = result.frame_exec_strategy, False

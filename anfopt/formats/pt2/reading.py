@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import attrs
 import torch
 from torch.utils import _pytree as pytree
 
+from ...errors import ModelError
 from ...ir import FuncGraph, verify
 from ...signature.model import Signature
 from ...signature.structure import Tree
@@ -21,6 +23,7 @@ from .exported import from_exported, functionalized, to_exported, torch_errors, 
 from .guards import read_guards
 from .inplace import needs_functionalizing
 from .origins import module_paths, name_origins
+from .scalars import as_constants, scalars_of
 from .schema import Program, read_tree
 from .simplify import simplify
 
@@ -50,9 +53,18 @@ def from_torch(
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, lambda x: x if x.is_contiguous() else x.clone(), (args, kwargs)
         )
+    if dynamic_shapes is None and isinstance(module, torch.nn.Module) and scalars_of(module):
+        with contextlib.suppress(ModelError), as_constants(module):
+            return _exported(module, args, dict(kwargs or {}), None)
+    return _exported(module, args, dict(kwargs or {}), dynamic_shapes)
+
+
+def _exported(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> FuncGraph:
     with torch_errors(f"export {type(module).__name__}"), torch.no_grad():
         exported = torch.export.export(
-            module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes, strict=False
+            module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
         program = from_exported(exported)
         call = exported.module_call_graph[0].signature
