@@ -16,6 +16,7 @@ from torch._dynamo import exc
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
+from ..ops.tracers import is_script_traced
 from ..support.internals import needing_torch
 from .captured import Job
 from .conditions import Unsuited
@@ -50,7 +51,7 @@ class Caller:
     @needing_torch()
     def __call__(self, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """`function` is the module, or one of its methods."""
-        if torch.jit.is_tracing() or torch._guards.active_fake_mode():
+        if is_script_traced() or torch._guards.active_fake_mode():
             return call(self.module, function, args, kwargs)
         if isinstance(self.module, DistributedDataParallel):
             # Dynamo cannot follow what it does around the model, which needs no plan.

@@ -79,7 +79,7 @@ def communicator(ranks: tuple[int, ...], ring: int, device: torch.device) -> Any
         weakref.finalize(default, nccl.close, _made[default].values()).atexit = False
     made, key = _made[default], f"anfopt/{device.type}/{ring}/{ranks}"
     if key not in made:
-        store = dist.PrefixStore(key, default.get_group_store())
+        store = dist.PrefixStore(key, default.get_group_store())  # type: ignore[attr-defined]
         timeout = default._get_backend(default._device_types[0]).options._timeout
         if device.type == "cuda":
             made[key] = nccl.connect(store, ranks, device, timeout)

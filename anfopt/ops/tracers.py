@@ -7,17 +7,19 @@ process, so they also show an export that another thread is running.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+
+is_script_traced: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def is_traced() -> bool:
     """Whether something watches torch's operators. It would not see those of a native kernel, and
     would take mapped memory for a constant."""
     return bool(
-        torch.jit.is_tracing()  # type: ignore[attr-defined]
+        is_script_traced()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
@@ -28,8 +30,7 @@ def unwatched() -> Iterator[None]:
     if not is_traced():
         yield
         return
-    is_scripted = torch.jit.is_tracing()  # type: ignore[attr-defined]
-    unscripted = _without_script_trace if is_scripted else contextlib.nullcontext
+    unscripted = _without_script_trace if is_script_traced() else contextlib.nullcontext
     with unscripted(), _disable_current_modes():
         yield
 
