@@ -355,5 +355,6 @@ def convolution_scratch(
         return columns
     copied = (x, weight, y, y) if transposed else (x, weight, y)
     blocked = (t.resized(1, -(-t.sizes[1] // _BLOCK) * _BLOCK) for t in copied)
-    is_small = x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= UNFOLDED_UP_TO
+    is_grouped = channels.sizes[1] != weight.sizes[1]  # torch always gives those to oneDNN
+    is_small = not is_grouped and x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= UNFOLDED_UP_TO
     return max(x.nbytes + sum(t.nbytes for t in blocked), columns * is_small)

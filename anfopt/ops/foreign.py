@@ -13,8 +13,8 @@ import attrs
 import torch
 
 from ..ir import Abstract, AbstractTensor, IRError, Record, Shares
+from .aten_local import lanes_of
 from .base import Inputs, Need, Op, Piece, Refusal, require
-from .spectral import whole_axes
 
 _FUNCTIONS: dict[str, dict[str, Callable[..., Any]]] = {
     domain: {name: getattr(module, name) for name in names.split()}
@@ -280,15 +280,14 @@ class Foreign(Op):
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         operands = [each for each in inputs if isinstance(each, AbstractTensor)]
-        whole = None
-        if self.domain == "aten" and 0 < len(operands) == len(inputs):
-            whole = whole_axes(self.base_name, self.named(inputs), operands[0].rank)
-        if whole is None:
+        is_plain = self.domain == "aten" and 0 < len(operands) == len(inputs)
+        lanes = lanes_of(self.base_name, self.named(inputs), operands) if is_plain else None
+        if lanes is None:
             return super().region(axis, lo, hi, inputs, output)
-        if axis in whole or any(x.dims != operands[0].dims for x in operands):
+        if axis not in lanes.axes:
             raise Refusal(f"{self.type_name} reads the whole of axis {axis}")
-        op = attrs.evolve(self, result=output.resized(axis, hi - lo))
-        return Piece(op, (Need(axis, lo, hi),) * len(inputs), lo, hi)
+        needs = (Need(axis, lo, hi) if i in lanes.places else None for i in range(len(inputs)))
+        return Piece(attrs.evolve(self, result=output.resized(axis, hi - lo)), tuple(needs), lo, hi)
 
     def lower(self, *args: Any) -> Any:
         layout = self.operand_layout

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-from ..ir import AnfNode, CNode, callee_of
+import torch
+
+from ..ir import AnfNode, CNode, callee_of, weight_of
 from .base import fixed, operands_of, put, require
 from .layout import Concat, Slice, aten_slice
 from .pad import Pad
-from .portable import ATEN, Found, rule
+from .portable import ATEN, ONNX, Found, rule
 from .reshape import reshaped
-from .source import AtenCall
+from .source import AtenCall, OnnxCall, SourceCall
 from .window import Pads
 
 
@@ -44,7 +47,26 @@ def _into_row(call: AtenCall) -> Found:
     return _joined(call, axis, _Write(call.x, source, row, row + 1))
 
 
-def _joined(call: AtenCall, axis: int, write: _Write) -> AnfNode:
+@rule(ONNX, "ScatterND")
+def _into_listed(call: OnnxCall) -> Found:
+    """An assignment to a slice of one axis, as it is exported: with a list of all its places."""
+    table = weight_of(call.args[1])
+    if table is None or call.get("reduction", "none") != "none" or not table.abstract.numel:
+        return None
+    places = table.load().flatten(0, -2) if table.abstract.rank > 1 else table.load()[None]
+    box = [range(a, b + 1) for a, b in zip(places[0].tolist(), places[-1].tolist(), strict=True)]
+    require(math.prod(map(len, box)) == len(places), "the places do not fill a box")
+    in_order = torch.cartesian_prod(*(torch.tensor(rows) for rows in box))
+    require(places.flatten().equal(in_order.flatten()), "the places do not fill a box")
+    partial = [axis for axis, rows in enumerate(box) if rows != range(call.extent(axis))]
+    axis = max(partial, default=0)
+    rows = box[axis]
+    require(len(partial) <= 1 and 0 <= rows.start < rows.stop <= call.extent(axis), "is no slice")
+    source = reshaped(call, call.args[2], put(call.x.tensor.dims, axis, len(rows)))
+    return _joined(call, axis, _Write(call.x, source, rows.start, rows.stop))
+
+
+def _joined(call: SourceCall[Any], axis: int, write: _Write) -> AnfNode:
     base, source, start, stop = write
     size = call.extent(axis)
     head = [call.emit(Slice(axis, 0, start), base)] if start else []

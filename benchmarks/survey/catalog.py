@@ -143,7 +143,6 @@ RESTORERS = {
     "safmn": spandrel("SAFMN", 512, dim=24, n_blocks=3, upscaling_factor=2),
     "mosr": spandrel("MoSR", 512, upscale=2, n_block=2, dim=32, upsampler="dys"),
     "nafnet": spandrel("NAFNet", 640, enc_blk_nums=[1, 1], dec_blk_nums=[1, 1]),
-    "fbcnn": spandrel("FBCNN", 320, nb=1),
     "scunet": spandrel("SCUNet", 256, config=[2, 1, 1, 1, 1, 1, 2]),
     "swinir": spandrel("SwinIR", 384, upsampler="pixelshuffledirect", **_WINDOWS),
     "hat": spandrel("HAT", 256, squeeze_factor=6, **_WINDOWS),
@@ -151,7 +150,6 @@ RESTORERS = {
     "omnisr": spandrel("OmniSR", 320, num_feat=32, up_scale=2),
     "uformer": spandrel("Uformer", 384, img_size=384, embed_dim=16, depths=[2] + [1] * 8),
     "retinexformer": spandrel("RetinexFormer", 512, n_feat=16, stage=1),
-    "mix_dehazenet": spandrel("MixDehazeNet", 384, depths=[1] * 5),
     "fftformer": spandrel("FFTformer", 256, dim=16, num_blocks=[1, 1, 1], num_refinement_blocks=1),
     "kbnet": spandrel(
         "KBNet.KBNet_s", 256, width=16, middle_blk_num=1, enc_blk_nums=[1], dec_blk_nums=[1]
@@ -177,7 +175,6 @@ MEDICAL = {
         "DynUNet", _VOLUME, 3, 1, 2, [3] * 4, [1, 2, 2, 2], [2] * 3, [8, 16, 32, 64], res_block=True
     ),
     "vnet": monai("VNet", (1, 1, 768, 384), spatial_dims=2),
-    "highresnet": monai("HighResNet", (1, 1, 384, 384), spatial_dims=2),
     "mednext": monai("MedNeXt", _VOLUME, init_filters=8, blocks_down=(1, 1), blocks_up=(1, 1)),
     "swin_unetr": monai(
         "SwinUNETR", (1, 1, 768, 768), 1, 2, feature_size=12, depths=(2, 2, 1, 1), spatial_dims=2
@@ -234,20 +231,13 @@ GENERATORS = {
     ).through("decode"),
     "ltx_decoder": diffusers(
         "AutoencoderKLLTXVideo",
-        (1, 16, 3, 20, 20),
+        (1, 16, 2, 12, 12),
         latent_channels=16,
         block_out_channels=(16, 16, 32, 32),
-        decoder_block_out_channels=(16, 16, 32, 32),
+        decoder_block_out_channels=(64, 64, 64, 64),
         layers_per_block=(1,) * 5,
         decoder_layers_per_block=(1,) * 5,
     ).through("decode"),
-    "hunyuan_decoder": diffusers(
-        "AutoencoderKLHunyuanVideo",
-        (1, 16, 2, 32, 32),
-        block_out_channels=(8, 16, 16, 32),
-        layers_per_block=1,
-        norm_num_groups=4,
-    ).through("decoder"),
 }
 
 AUDIO = {

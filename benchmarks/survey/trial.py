@@ -150,7 +150,7 @@ def _export_pt2(module: nn.Module, x: Tensor, path: Path) -> None:
 
 def _export_onnx(module: nn.Module, x: Tensor, path: Path) -> None:
     """By tracing, as most published files were made."""
-    torch._C._jit_set_onnx_log_enabled(False)  # or a failure prints the whole graph
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # a failure prints the whole graph
     torch.onnx.export(module, (x,), path, dynamo=False, opset_version=17)
 
 

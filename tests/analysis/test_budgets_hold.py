@@ -192,3 +192,11 @@ def test_onnx_runtime_has_room_for_the_columns_of_a_transposed_convolution():
     x = noise()
     graph = anfopt.from_torch(nn.ConvTranspose2d(8, 8, 8), (x,))
     assert anfopt.optimize(graph, runtime="onnxruntime").report.before.memory_plain > 64 * x.nbytes
+
+
+def test_thin_strips_of_a_grouped_convolution_are_not_unfolded():
+    """Torch unfolds small inputs, here into 343 copies, but not where there are groups."""
+    layer, x = nn.ConvTranspose3d(8, 8, 7, 2, 3, groups=8).eval(), noise(sizes=(48, 16, 16))
+    budget = 8 << 20  # the result takes 3 MiB
+    graph = anfopt.optimize(anfopt.from_torch(layer, (x,)), max_memory=budget).graph
+    assert allocated(graph, x) <= budget

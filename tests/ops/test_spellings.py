@@ -38,7 +38,14 @@ def without_autocast(x):
         return x.float().square()
 
 
+def quantized(x):
+    codebook = torch.linspace(-1, 1, 120).view(30, 4)
+    codes = torch.cdist(x.movedim(1, -1).reshape(-1, 4), codebook).argmin(1)
+    return F.embedding(codes, codebook)
+
+
 STREAMED = {
+    "vector quantizer": quantized,
     "autocast off": without_autocast,
     "channels reordered": lambda x: x[:, [2, 0, 0, 3]],
     "channel shuffle": lambda x: F.channel_shuffle(x, 2),
@@ -86,6 +93,10 @@ ONNX_NODES = {
     "one row": ("int64 i = {-1}", "Gather<axis = 1>(map, i)"),
     "a table": ("int64[2, 2] i = {3, -4, 1, 1}", "Gather<axis = 1>(map, i)"),
     "windows": (f"int64[2, 8] i = {{{WINDOWS}}}", "Gather<axis = 2>(map, i)"),
+    "assignment": (
+        "int64[1, 2, 2] i = {0, 1, 0, 2}",
+        "ScatterND(map, i, part)",
+    ),
     "L1": ("int64[1] i = {1}", "ReduceL1(map, i)"),
     "L2": ("int64[1] i = {-1}", "ReduceL2<keepdims = 0>(map, i)"),
     "einsum": ("float[4] i = {1, 2, 3, 4}", 'Einsum<equation = "bc...,c->b...">(map, i)'),
@@ -99,6 +110,7 @@ def test_it_streams_from_onnx(name, tmp_path):
         <ir_version: 9, opset_import: ["" : 18]>
         main (float[1, 4, 12, 6] x) => (float[] y) <{constant}> {{
             map = MaxPool<kernel_shape = [3, 1], pads = [1, 0, 1, 0]>(x)
+            part, rest = Split<axis = 1, num_outputs = 2>(map)
             y = {node}
         }}""")
     onnx.save(model, tmp_path / "source.onnx")
