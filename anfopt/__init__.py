@@ -27,6 +27,7 @@ __all__ = [
     "run",
     "save",
     "save_report",
+    "stream",
     "to_module",
 ]
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from .errors import AnfoptError
     from .formats import from_torch, save
     from .jobs.entry import run
+    from .live.stream import stream
     from .ops.custom import Excerpt
     from .ops.declaring import declare_pointwise, declare_region, declare_window
     from .passbase import Pass, PassContext, register_pass
@@ -51,6 +53,7 @@ else:
         "errors": ("AnfoptError",),
         "formats": ("from_torch", "save"),
         "jobs.entry": ("run",),
+        "live.stream": ("stream",),
         "ops.custom": ("Excerpt",),
         "ops.declaring": ("declare_pointwise", "declare_region", "declare_window"),
         "passbase": ("Pass", "PassContext", "register_pass"),

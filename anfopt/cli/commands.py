@@ -64,6 +64,13 @@ def optimize(
             "--pass", metavar="NAME[:KEY=VALUE,...]", help="Run just these passes. Repeatable."
         ),
     ] = None,
+    live: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]AXIS:CHUNK",
+            help="Write one step of a live stream, with its state as inputs and outputs.",
+        ),
+    ] = None,
     plugins: Plugins = None,
     trust: Trust = False,
     *,
@@ -89,6 +96,7 @@ def optimize(
         plugins=plugins or (),
         inputs=inputs or (),
         settings=data.settings(),
+        live=assignments("--live", live, unnamed=True),
         verify=not no_verify,
         trust=trust,
     )

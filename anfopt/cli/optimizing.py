@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from .. import formats
@@ -24,6 +24,7 @@ from ..report.writing import REPORT_SUFFIXES, save_report
 from ..support.sizes import format_flops, format_size
 from ..target.model import TITLES
 from .inputs import given_sample
+from .living import LiveStep
 from .options import Plan
 from .paths import require_writable, restored_on_failure
 from .terminal import progress, say, table
@@ -56,6 +57,7 @@ def optimize_file(
     plugins: Sequence[Path] = (),
     inputs: Sequence[str] = (),
     settings: Settings,
+    live: Mapping[str, str] | None = None,
     verify: bool,
     trust: bool,
 ) -> None:
@@ -79,8 +81,11 @@ def optimize_file(
             return f"Only the report {report_path} was written."
 
         step(f"Reading {model}")
-        graph = with_shapes(formats.load(model, trust=trust), keywords.pop("shape"))
+        graph, shape = formats.load(model, trust=trust), keywords.pop("shape")
+        stream = LiveStep(graph, live, shape) if live else None
+        graph = graph if stream else with_shapes(graph, shape)
         given = stack.enter_context(given_sample(graph, inputs, settings))
+        graph = stream.graph if stream else graph
         step(plan.activity)
         try:
             result = optimize(graph, passes=passes, plugins=plugins, runtime=runtime, **keywords)
@@ -90,12 +95,15 @@ def optimize_file(
             raise
         report, device = result.report, default_device(plan.device)
 
+        report.notes += stream.notes if stream else []
         if not verify:
             report.notes.append("The result was not compared with the source (--no-verify).")
 
         def finish(saved: Path) -> None:
             """All that can still fail, before the saved model takes its name."""
-            if verify:
+            if verify and stream:
+                stream.check(model, saved, report, given, trust, step)
+            elif verify:
                 _require_one_process(result.graph)
                 check_saved(
                     result.source,

@@ -37,6 +37,7 @@ from .pieces import node_type, piece_of, rows_of
 from .pointwise import Pointwise
 from .pool import AvgPool, MaxPool
 from .quantize import Dequantize, Quantize
+from .recurrent import Recurrent
 from .rescale import Rescale
 from .reshape import Permute, Regroup, Reshape
 from .resize import Upsample
@@ -100,6 +101,7 @@ __all__ = [
     "Pointwise",
     "Quantize",
     "Receive",
+    "Recurrent",
     "Reduce",
     "ReduceGradient",
     "ReduceScatter",

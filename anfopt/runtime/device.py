@@ -119,6 +119,12 @@ class Device:
             f"not {self.name}"
         )
 
+    def repeated(self, step: Any) -> Callable[[list[Any]], Sequence[Any]]:
+        """What runs the Program of a step outside a loop, again and again, from one thread. Each
+        call may overwrite the results of the one before, once it has read its arguments."""
+        run: Callable[[list[Any]], Sequence[Any]] = step.run
+        return run
+
     def step_bytes(self, loop: CNode) -> int | None:
         """The predicted memory of a Loop's steps, if the device has to be held to that."""
         return None

@@ -52,6 +52,13 @@ def mapped_as_eager(scope):
     assert np.array_equal(scope["tifffile"].imread("classes.tif"), want.argmax(0))
 
 
+def pushed_as_eager(scope):
+    want = scope["net"](scope["sound"])
+    assert_close(scope["clean"], want)
+    assert_close(torch.from_numpy(np.concatenate(scope["parts"], -1)), want)
+    assert scope["live"].delay == 6
+
+
 def shipped_as_eager(scope):
     want = torch.export.load("model.pt2").module()(torch.from_numpy(np.load("x.npy")))
     assert_close(torch.from_numpy(scope["y"]), want)
@@ -66,6 +73,7 @@ RESULTS = {
     "docs/guides/upscale.md": upscaled_as_eager,
     "docs/guides/volume.md": segmented_as_eager,
     "docs/guides/map.md": mapped_as_eager,
+    "docs/guides/live.md": pushed_as_eager,
     "docs/guides/onnx.md": shipped_as_eager,
 }
 

@@ -18,6 +18,7 @@ from .blocks import BlockRunner
 from .launches import launches
 from .picking import Picker
 from .placing import placed
+from .replay import Replay
 
 
 class Cpu(Device):
@@ -31,6 +32,9 @@ class Cpu(Device):
         picker = Picker([n for n, kernel in plain.items() if kernel.device == self], self, scope)
         picked = plain | picker.kernels | launches(picker, scope.storage)
         return placed({node: each for node, each in picked.items() if each}, self, scope)
+
+    def repeated(self, step: Any) -> Callable[[list[Any]], Sequence[Any]]:
+        return Replay(step, self.workspace(Needs(step.arena_bytes, None)))
 
     def step_bytes(self, loop: CNode) -> int:
         assert isinstance(loop.callee, Loop)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -80,6 +81,12 @@ class Batch:
         self._fixed = ctypes.addressof(self._layers), len(launches), ctypes.addressof(self._slots)
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
+        results, launch = self.bound(tensors)
+        launch()
+        return results
+
+    def bound(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Callable[[], None]]:
+        """The results, still empty, and a function that computes them from what `tensors` hold."""
         words = [arena.block().data_ptr() if self._is_placed else 0]
         for tensor, shape in zip(tensors, self._shapes, strict=True):
             if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_cpu:
@@ -88,7 +95,7 @@ class Batch:
                     f"shape {tuple(tensor.shape)} on {tensor.device}"
                 )
             if tensor.is_neg():  # its memory holds the opposite numbers
-                return self(*(each.resolve_neg() for each in tensors))
+                return self.bound([each.resolve_neg() for each in tensors])
             words.append(tensor.data_ptr())
             words += tensor.stride()
         results = []
@@ -99,8 +106,13 @@ class Batch:
                 result = arena.block().as_strided(sizes, strides, offset // 4)
             words.append(result.data_ptr())
             results.append(cropped(result, crops))
+        launch = functools.partial(self._launch, self._pack(*words), tensors)
+        return results[0] if len(results) == 1 else tuple(results), launch
+
+    def _launch(self, words: bytes, held: object) -> None:
+        """`words` point into what is `held`."""
         _, run, parallel_for = self.launches[0].library
-        status = run(*self._fixed, self._pack(*words), parallel_for, torch.get_num_threads())
+        status = run(*self._fixed, words, parallel_for, torch.get_num_threads())
         if status == abi.Status.NO_MEMORY:
             raise MemoryError("there is no memory left for a kernel's scratch")
         if status == abi.Status.SHORT_SCRATCH:
@@ -108,7 +120,6 @@ class Batch:
                 "a CPU kernel needs more scratch than was counted for it. This is a fault in "
                 "anfopt; ANFOPT_KERNELS=library avoids it"
             )
-        return results[0] if len(results) == 1 else tuple(results)
 
     def seconds(self) -> collections.Counter[abi.Kind]:
         """The time that each kind of kernel has taken so far."""
