@@ -15,7 +15,7 @@ PAGE = """\
 # Supported operators
 
 `python docs/operators.py` writes this page from the code. Any operator that is not listed stays
-opaque: it is saved as it came and runs whole, between the regions that stream. `anfopt show` prints
+opaque: it is saved as it came and, [as a rule](onnx.md#reading), runs whole. `anfopt show` prints
 it as `aten.NAME` or `onnx.NAME`. A listed one stays opaque too in a form that no primitive has,
 such as an antialiased resize. [new-operator.md](new-operator.md) shows how to add one.
 

@@ -20,6 +20,7 @@ from anfopt.support.sizes import budget_for, format_size
 from ..ranks.localize import localize
 from ..ranks.placement import Placement
 from ..ranks.shard import rank_peaks
+from .blame import whole_culprit
 from .job import Built, Job
 from .partition import results_of
 from .planner import Limits, Plan
@@ -322,7 +323,10 @@ class Fitter:
         node = smallest.node
         culprit = f"{node.type_name} {node.name!r}"
         advice = " Plans that recompute still more were not tried." if cut_short else ""
-        if isinstance(node.callee, Loop):
+        if found := whole_culprit(self.job, smallest):
+            node, reason = found
+            culprit = f"{node.type_name} {node.name!r}, which runs whole: {reason}"
+        elif isinstance(node.callee, Loop):
             culprit = f"the strips that end at {unmarked(node.name)!r}"
             earlier = (n for n in self.job.source.cnodes() if isinstance(n.callee, Loop))
             if any(loop.name == node.name for loop in earlier):

@@ -15,7 +15,7 @@ import anfopt
 from anfopt import formats
 from anfopt.check.compare import relative_error
 from anfopt.cli.commands import app
-from anfopt.errors import MismatchError
+from anfopt.errors import BudgetError, MismatchError
 from anfopt.formats.onnx.header import graphs_in
 
 SIDE, WIDTH = 64, 16
@@ -114,6 +114,19 @@ CASES = {
 def test_it_fits_a_quarter(case, tmp_path):
     middle, opset, weights = CASES[case]
     assert max(in_a_quarter(between_convolutions(tmp_path, middle, opset, **weights))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("middle", "opset", "culprit"),
+    [
+        ("b = Trilu(a)", 17, r"onnx\.Trilu 'b', which runs whole: onnx\.Trilu has no region rule"),
+        ("h = Cast <to = 11> (a) k = Clip (h) b = Cast <to = 1> (k)", 9, "since Clip 'k' keeps it"),
+    ],
+)
+def test_a_budget_that_is_refused_names_what_cannot_be_cut(middle, opset, culprit, tmp_path):
+    graph = anfopt.load(between_convolutions(tmp_path, middle, opset))
+    with pytest.raises(BudgetError, match=culprit):
+        anfopt.optimize(graph, max_memory="256KiB")
 
 
 def quantized(folder, form, side=SIDE):
