@@ -23,7 +23,7 @@ from anfopt.ir import AbstractTensor
 
 SHARES = 8
 VERSIONS = onnx.__version__, onnxruntime.__version__
-RUNNING = {("1.24.0", "1.32.0"): [0] * 8}
+RUNNING = {("1.24.0", "1.32.0"): [216, 233, 230, 234, 217, 230, 221, 230]}
 """How many of each share run, by the releases that ship the tests and that run them."""
 
 
@@ -96,7 +96,9 @@ def run(chosen, folder):
     counts, faults = collections.Counter(), []
     for case in chosen:
         given = case.data_sets[0][0]
-        for form, model in (("as shipped", case.model), ("frozen", frozen(case.model, given))):
+        # The operators that a function is expanded to are frozen in tests of their own.
+        fixed = None if "_expanded" in case.name else frozen(case.model, given)
+        for form, model in (("as shipped", case.model), ("frozen", fixed)):
             try:
                 if model is not None:
                     inputs = [as_input(x) for x in given[: len(model.graph.input)]]
