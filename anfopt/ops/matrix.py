@@ -26,6 +26,7 @@ from ..ir.abstract import dims_agree
 from ..ir.size import dims_equal, product
 from .base import Inputs, Layout, Need, Piece, Site, dense, passed_through, require, tensors
 from .foreign import Foreign
+from .foreign_onnx import OnnxOp
 from .gram import gathered_product
 from .pointwise import Pointwise, broadcast, broadcast_needs, pointwise
 from .portable import ATEN, ATEN_AS_ONNX, ONNX, ONNX_AS_ATEN, Found, Portable, rule
@@ -185,6 +186,8 @@ def _terms(call: SourceCall[Any]) -> list[str]:
 @rule(ONNX, "Einsum")
 def _einsum(call: SourceCall[Any]) -> Found:
     """An explicit equation of two operands that is a batched matrix product."""
+    if isinstance(call.op, OnnxOp) and call.result.dtype == torch.bfloat16 and not call.for_torch:
+        return None  # ONNX Runtime has no such MatMul
     terms = _terms(call)
     plain = all(term.isalpha() and len(set(term)) == len(term) for term in terms)
     if not plain or len(terms) != 3 or len(call.args) != 2:

@@ -395,11 +395,13 @@ def _aten_norm(call: AtenCall) -> Found:
 
 @rule(ONNX, "ReduceL1 ReduceL2")
 def _onnx_norm(call: OnnxCall) -> Found:
+    """Of a feature map. Any other stays one node in a file for ONNX Runtime."""
+    require(call.x.tensor.rank > 3 or call.for_torch, "is no feature map")
     require(0 not in call.x.tensor.dims, "there are no elements")
     return _norm(call, int(call.name[-1]), _onnx_axes(call))
 
 
-@rule(ONNX_AS_ATEN, *_ATEN_NAMES, "ReduceL2 ReduceSumSquare")
+@rule(ONNX_AS_ATEN, *_ATEN_NAMES, "ReduceSumSquare")
 def _reduce_for_torch(call: OnnxCall) -> Found:
     axes, kept = list(_onnx_axes(call)), bool(call.get("keepdims", 1))
     if not axes or 0 in call.x.tensor.dims or not call.result.dtype.is_floating_point:
@@ -408,8 +410,7 @@ def _reduce_for_torch(call: OnnxCall) -> Found:
         return call.foreign(_ATEN_NAMES[call.name], call.x, axes, kept)
     x = cast(call, call.x, accumulator(call.result.dtype))
     total = call.emit(Reduce(tuple(axes)), pointwise(call, "mul", x, x))
-    made = pointwise(call, "sqrt", total) if call.name == "ReduceL2" else total
-    return squeezed(call, cast(call, made, call.result.dtype))
+    return squeezed(call, cast(call, total, call.result.dtype))
 
 
 @rule(ATEN_AS_ONNX, *_ATEN_NAMES.values(), "linalg_vector_norm.default")

@@ -75,6 +75,7 @@ class Take(Portable):
         x, axis, table = call.x, call.axis("axis", 0), weight_of(call.args[1])
         if table is None or weight_of(x) or not x.tensor.dtype.is_floating_point:
             return None
+        require(x.tensor.rank > 2 or table.abstract.rank == 1, "would take two nodes, for no map")
         size, rows = call.extent(axis), table.load().long()
         require(rows.numel() and -size <= rows.min() <= rows.max() < size, "has no such rows")
         rows = rows % size
