@@ -75,7 +75,7 @@ class Layer(ctypes.Structure):
         ("residual", Operand),
         ("size", _Axes),
         *((name, _Pixels) for name in ("box", "kernel", "stride", "dilation", "pad", "spread")),
-        *((name, c_int64) for name in ("depth", "vectors", "rows")),
+        *((name, c_int64) for name in ("depth", "vectors", "fold", "rows")),
         *((name, c_int64) for name in ("panel_count", "task_panels", "cached_panels", "scratch")),
         ("terms", c_int64),
         ("panels", POINTER(Panel)),

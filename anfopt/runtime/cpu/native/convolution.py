@@ -26,6 +26,8 @@ from .tasks import Axes, Geometry, most_scratch, tasks_for
 MOST_TRANSFORMED = 16 << 20
 """Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
 
+_FOLDS = 8, 4, 2, 1
+
 _WINOGRAD_MARGIN = 1.15
 """Winograd must gain clearly, for its larger weights and rounding errors."""
 
@@ -34,12 +36,14 @@ _REPACKING_MARGIN = 1.15
 
 
 class Choice(NamedTuple):
-    """`rows` are those of a Winograd tile, and `vectors` those of a panel."""
+    """`rows` are those of a Winograd tile, and `vectors` those of a panel. A single vector with
+    few channels takes `fold` input channels at once."""
 
     kind: Kind
     axes: Axes
     rows: int = 1
     vectors: int = 1
+    fold: int = 1
 
 
 class Convolution:
@@ -114,6 +118,7 @@ class Convolution:
             vectors=choice.vectors,
             panels=1 if choice.kind is Kind.DEPTHWISE else panels,
             rows=choice.rows,
+            fold=choice.fold,
         )
 
     def launch(self, choice: Choice, after: Epilogue, operands: Sequence[Pieces]) -> Launch:
@@ -138,7 +143,7 @@ class Convolution:
     def _layout(self, choice: Choice) -> Hashable:
         """All that decides how the weights are packed."""
         lanes, phases = self.library.machine.lanes, choice.axes.along(self.phases)
-        tile = choice if choice.kind is Kind.WINOGRAD else (choice.kind, choice.vectors)
+        tile = choice if choice.kind is Kind.WINOGRAD else choice._replace(axes=Axes.of([]))
         return tile, self.op.type_name, self.op.groups, phases, lanes
 
     def _choices(self, winograd: bool) -> list[Choice]:
@@ -146,13 +151,15 @@ class Convolution:
         if op.groups > 1 and op.groups == self.inputs == self.outputs:
             return [Choice(Kind.DEPTHWISE, self.axes)]
         each = self.outputs // op.groups
-        if op.groups * math.prod(self.phases) > 1 and 2 * each < machine.lanes:
+        depth = self.inputs // op.groups
+        fold = next(n for n in _FOLDS if n == 1 or (depth % n == 0 and each * n <= machine.lanes))
+        if op.groups * math.prod(self.phases) > 1 and 2 * each * fold < machine.lanes:
             return []  # most lanes would be idle
         widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 8)
         if max(op.dilation) > 1 and self._window_bytes() > widest:
             return []  # at the borders, far more would be copied than is used
         vectors = _vectors(math.ceil(each / machine.lanes))
-        direct = Choice(Kind.DIRECT, self.axes, 1, vectors)
+        direct = Choice(Kind.DIRECT, self.axes, 1, vectors, fold)
         return [direct, *self._winograd(vectors)] if winograd else [direct]
 
     def _winograd(self, vectors: int) -> list[Choice]:
@@ -218,9 +225,8 @@ class Convolution:
         table = packing.panel_table(phases, kernel, op.groups, depth, self.outputs, width)
         fields = {"bias": lanes, "panels": (abi.Panel * len(table))(*table)}
         weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
-        return fields | {
-            "weights": packing.for_direct(weight, math.prod(phases) * op.groups, width)
-        }
+        direct = packing.for_direct(weight, math.prod(phases) * op.groups, width // choice.fold)
+        return fields | {"weights": packing.folded(direct, choice.fold)}
 
     def _by_lane(self, choice: Choice, values: torch.Tensor) -> torch.Tensor:
         """A value for each output channel, laid out as the panels are."""

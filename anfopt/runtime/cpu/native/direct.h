@@ -1,5 +1,6 @@
 // Any convolution as a product of pixels' windows, read in place, and panels of weights.
-// Weights are laid out as [panel][tap][input channel][channel of the panel].
+// Weights are laid out as [panel][tap][input channel][channel of the panel]. A panel of too few
+// channels to fill a vector is folded: see `multiply`.
 #pragma once
 #include "epilogue.h"
 #include "gather.h"
@@ -19,11 +20,16 @@ static Pixels list_pixels(Task &task, const bool *flags, const View &input, cons
   auto list = [&](const View &view, i64 deep, i64 down, i64 across, i64 &count) {
     i64 *table = task.take<i64>(room), i = 0;
     const bool *flag = flags;
+    const i64 columns = size[W], step = across * view.step[W];
     for (i64 z = 0; z < size[D]; z++)
       for (i64 y = 0; y < size[H]; y++) {
         const i64 row = z * deep * view.step[D] + y * down * view.step[H];
-        for (i64 x = 0, end = size[W], step = across * view.step[W]; x < end; x++)
-          if (!flags || *flag++) table[i++] = row + x * step;
+        if (flags) {
+          for (i64 x = 0; x < columns; x++)
+            if (*flag++) table[i++] = row + x * step;
+        } else {
+          _Pragma("GCC unroll 4") for (i64 x = 0; x < columns; x++) table[i++] = row + x * step;
+        }
       }
     count = i;
     for (const i64 end = round_up(i, unit) + unit; i < end; i++) table[i] = table[i - 1];
@@ -61,14 +67,14 @@ static Windows list_runs(Task &task, const View &view) {
   return {runs, count, joined * layer.depth};
 }
 
-template <int VECTORS, int PIXELS = pixels_for(VECTORS)>
+template <int VECTORS, int FOLD = 1, int PIXELS = pixels_for(VECTORS)>
 static __attribute__((noinline)) void
 direct_block(const Layer &layer, const float *weights, i64 index, const Windows &windows,
              const float *input, const i64 *input_at, const float *added, const i64 *added_at,
              float *result, const i64 *result_at, Foresight ahead) {
   const i64 width = VECTORS * LANES, lane = index * width, lacks = layer.panels[index].lacks;
   const float *pixels[PIXELS];
-  weights += lane * windows.count * windows.length;
+  weights += lane / FOLD * windows.count * windows.length;
   vec sums[VECTORS][PIXELS];
   UNROLLED for (int p = 0; p < PIXELS; p++) {
     pixels[p] = input + input_at[p];
@@ -77,15 +83,21 @@ direct_block(const Layer &layer, const float *weights, i64 index, const Windows 
       __builtin_prefetch(result + result_at[PIXELS + p] + c, 1);
       if (added) __builtin_prefetch(added + added_at[PIXELS + p] + c);
     }
-    UNROLLED for (int v = 0; v < VECTORS; v++) sums[v][p] = load(layer.bias + lane + v * LANES);
+    UNROLLED for (int v = 0; v < VECTORS; v++)
+      sums[v][p] = FOLD > 1 ? (vec){} : load(layer.bias + lane + v * LANES);
   }
   for (const Run *run = windows.runs; run < windows.runs + windows.count; run++) {
     // A tap that the panel lacks is left out: as a weight of zero, it would spread a NaN.
     const i64 missing = run->leads & lacks;
     const i64 skip = !missing ? 0 : missing == 1 << W ? layer.depth : windows.length;
-    weights += skip * width;
-    multiply(sums, pixels, run->start + skip, windows.length - skip, weights, ahead);
+    weights += skip * width / FOLD;
+    multiply<FOLD>(sums, pixels, run->start + skip, windows.length - skip, weights, ahead);
   }
+  if constexpr (FOLD > 1)
+    UNROLLED for (vec &sum : sums[0]) {
+      UNROLLED for (int lanes = FOLD; lanes > 1; lanes /= 2) sum = pair_sums(sum, sum);
+      sum += load(layer.bias + lane);
+    }
   UNROLLED for (int v = 0; v < VECTORS; v++) {
     i64 skip = v * LANES, count = layer.panels[index].count - skip;
     if (count > 0)
@@ -103,10 +115,14 @@ static void convolve(Task &task, const View &input, const View &added, const flo
   const i64 unit = pixels_for(layer.vectors), *step = task.tensors[0].step;
   const Pixels pixels = list_pixels(task, flags, input, added, result, unit);
   const Windows windows = list_runs(task, input);
-  auto block = layer.vectors == 1   ? direct_block<1>
+  auto block = layer.fold == 2      ? direct_block<1, 2>
+               : layer.fold == 4    ? direct_block<1, 4>
+               : layer.fold == 8    ? direct_block<1, least(8, LANES)>
+               : layer.vectors == 1 ? direct_block<1>
                : layer.vectors == 2 ? direct_block<2>
                                     : direct_block<3>;
-  const i64 steps = windows.count * windows.length, panel_floats = steps * layer.vectors * LANES;
+  const i64 steps = windows.count * windows.length / layer.fold,
+            panel_floats = steps * layer.vectors * LANES;
   const i64 block_floats = unit * layer.stride[W] * input.step[W];
   for (i64 first = task.first; first < task.last; first += layer.cached_panels) {
     // What comes next may lie far away, and is fetched evenly over the time of what comes now:

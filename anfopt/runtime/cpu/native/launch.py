@@ -104,6 +104,7 @@ class Launch:
             dilation=(1, *geometry.dilation),
             depth=geometry.depth,
             vectors=geometry.vectors,
+            fold=geometry.fold,
             rows=geometry.rows,
             panel_count=geometry.panels,
             task_panels=tasks.panels,

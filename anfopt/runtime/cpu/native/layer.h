@@ -66,6 +66,7 @@ struct Layer {
   i64 kernel[C], stride[C], dilation[C], pad[C], spread[C];
   i64 depth;   // input channels for each output channel
   i64 vectors; // in a panel
+  i64 fold;    // input channels that lie side by side in a panel's vector
   i64 rows;    // of a Winograd tile
   i64 panel_count, task_panels, cached_panels;
   i64 scratch; // floats for each thread

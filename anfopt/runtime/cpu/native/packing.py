@@ -55,6 +55,11 @@ def for_direct(weight: torch.Tensor, parts: int, width: int) -> torch.Tensor:
     return by_input.transpose(1, 2).contiguous().flatten(1, 2)
 
 
+def folded(direct: torch.Tensor, fold: int) -> torch.Tensor:
+    """From the result of `for_direct`: each channel has its weights for `fold` inputs in a row."""
+    return direct.unflatten(1, (-1, fold)).transpose(2, 3).flatten(2).contiguous()
+
+
 def for_winograd(direct: torch.Tensor, kernel: Sequence[int], rows: int) -> torch.Tensor:
     """From the result of `for_direct` to [panel][point along W][point along H][D][chunk]... It is
     transformed in float64, a panel at a time."""

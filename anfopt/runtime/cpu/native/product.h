@@ -16,17 +16,20 @@ INLINE Foresight over(const float *first, i64 floats, i64 steps) {
 }
 
 // Adds `depth` floats from each pixel, times the rows of a panel, to `sums`. Moves `weights` on.
-template <int VECTORS, int PIXELS, class... Ahead>
+// In a row that is folded, each channel has adjacent lanes for FOLD of the floats.
+template <int FOLD, int VECTORS, int PIXELS, class... Ahead>
 INLINE void multiply(vec (&sums)[VECTORS][PIXELS], const float *const (&pixels)[PIXELS], i64 first,
                      i64 depth, const float *&weights, Ahead &...ahead) {
-  _Pragma("GCC unroll 2") for (i64 k = first; k < first + depth; k++) {
+  _Pragma("GCC unroll 2") for (i64 k = first; k < first + depth; k += FOLD) {
     vec row[VECTORS];
     UNROLLED for (int v = 0; v < VECTORS; v++) row[v] = load(weights + v * LANES);
-    if (VECTORS > 1) __builtin_prefetch(weights + 256);
-    ((__builtin_prefetch(ahead.at, 0, 2), ahead.at += ahead.pace), ...);
+    if constexpr (VECTORS > 1) { // with one vector, every FMA has a load already
+      __builtin_prefetch(weights + 256);
+      ((__builtin_prefetch(ahead.at, 0, 2), ahead.at += ahead.pace), ...);
+    }
     weights += VECTORS * LANES;
     UNROLLED for (int p = 0; p < PIXELS; p++) {
-      vec x = splat(pixels[p][k]);
+      vec x = repeat<FOLD>(pixels[p] + k);
       UNROLLED for (int v = 0; v < VECTORS; v++) sums[v][p] += x * row[v];
     }
   }

@@ -28,6 +28,8 @@ _KEY_BLOCK = 128
 """The keys that attention.h takes at a time."""
 
 _TASK_CYCLES = 1500
+_TILE_CYCLES = 50
+"""To find a Winograd tile, and to guard it."""
 _ROW_CYCLES = 150
 """The wait at the start of each row of a task's input, before prefetching has caught up."""
 _CACHE_SHARE = 0.6
@@ -73,6 +75,7 @@ class Geometry(NamedTuple):
     panels: int = 1
     rows: int = 1
     """Of a Winograd tile."""
+    fold: int = 1
 
     @property
     def points(self) -> int:
@@ -93,7 +96,7 @@ class Geometry(NamedTuple):
         taps = math.prod(self.kernel)
         if self.kind is Kind.WINOGRAD:
             taps = self.points * self.kernel[0] * self.chunks
-        return taps * self.depth * self.vectors * lanes
+        return taps * self.depth * self.vectors * lanes // self.fold
 
 
 class Tasks(NamedTuple):
@@ -194,8 +197,8 @@ def _costed(
             slices * rows * (CHUNK - 1) * layer.dilation[2] * channels
         )  # a last chunk's reach
         reused = transformed + products
-        cycles += 2.5 * slices * (tiles + later) * layer.points * channels / lanes
-        cycles += 2 * box[0] * tiles * layer.points * panels * layer.vectors
+        cycles += slices * (tiles + later) * (2.5 * layer.points * channels / lanes + _TILE_CYCLES)
+        cycles += 3.5 * box[0] * tiles * layer.points * panels * layer.vectors
         cycles += box[0] * padded * weights / lanes / 2
     elif layer.kind is Kind.DIRECT:
         cycles += _up(count, pixels) * (weights / lanes / 2 + 2 * panels * layer.vectors)

@@ -33,7 +33,7 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
-INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 round_up(i64 n, i64 unit) { return (n + unit - 1) / unit * unit; }
 INLINE vec splat(float x) { return x - (vec){}; }
@@ -82,6 +82,28 @@ INLINE void store_some(float *p, vec v, i64 count) {
     }
 }
 #endif
+
+// COUNT floats, again and again.
+template <int COUNT> INLINE vec repeat(const float *p) {
+  typedef int64_t pairs __attribute__((vector_size(4 * LANES)));
+  if constexpr (COUNT == 1) return splat(*p);
+  if constexpr (COUNT >= LANES) return load(p);
+  if constexpr (COUNT == 2) {
+    int64_t pair;
+    memcpy(&pair, p, sizeof pair);
+    return (vec)(pair + (pairs){});
+  }
+#if defined(__AVX512F__) && LANES == 16
+  if constexpr (COUNT == 4) return _mm512_maskz_broadcast_f32x4(-1, _mm_loadu_ps(p));
+  return _mm512_maskz_broadcast_f32x8(-1, _mm256_loadu_ps(p));
+#elif defined(__AVX__) && LANES == 8
+  return _mm256_broadcast_ps((const __m128 *)p);
+#else
+  vec v;
+  UNROLLED for (int i = 0; i < LANES; i++) v[i] = p[i % COUNT];
+  return v;
+#endif
+}
 
 // Every second lane from FIRST on: those of `a`, then those of `b`.
 template <int FIRST> INLINE vec alternate(vec a, vec b) {

@@ -106,7 +106,7 @@ NOINLINE void multiply_points(const Layer &layer, const float *panel, const Poin
         pixels[p] = input + point * points.apart + (first + p) * points.lanes;
       for (i64 tap = 0; tap < taps; tap++)
         for (i64 chunk = 0; chunk < points.chunks; chunk++)
-          multiply(sums, pixels, tap * tap_apart + chunk * chunk_apart, depth, weights);
+          multiply<1>(sums, pixels, tap * tap_apart + chunk * chunk_apart, depth, weights);
       float *to = points.products + first * points.tile_apart + point * width;
       UNROLLED for (int p = 0; p < PIXELS; p++, to += points.tile_apart)
         UNROLLED for (int v = 0; v < VECTORS; v++) store(to + v * LANES, sums[v][p]);

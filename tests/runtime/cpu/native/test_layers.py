@@ -35,7 +35,7 @@ counts, channels = st.integers(1, 3), st.sampled_from([1, 2, 3, 8, 12, 16, 20, 2
 @MORE
 @given(st.data(), counts, channels, channels, st.sampled_from([1, 1, 2, 3]))
 def test_direct(data, count, depth, each, groups):
-    assume(groups == 1 or each >= 8)
+    assume(groups == 1 or each >= 8 or depth % 8 == 0)
     case, small = Case(data.draw), st.sampled_from([1, 1, 2, 3])
     op = Conv(case.each(count, small), case.pads(count), case.each(count, small), groups)
     x = case.operand([data.draw(st.integers(1, 2)), depth * groups, *case.spatial(count)])
@@ -79,7 +79,7 @@ def test_depthwise(data, count, groups):
 
 @given(st.data(), counts, channels, channels)
 def test_transposed(data, count, inputs, outputs):
-    assume(outputs >= 8)
+    assume(outputs >= 8 or inputs % 8 == 0)
     case = Case(data.draw)
     op = ConvTranspose(case.each(count, st.integers(1, 3)), case.pads(count), (1,) * count)
     x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
