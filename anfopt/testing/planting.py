@@ -27,6 +27,7 @@ from .layers import activation
 Made = dict[AnfNode, AnfNode]
 """For each node of an example, its copy."""
 
+_MOST_COPIES = 4
 _BINARY = ("add", "sub", "mul", "maximum", "minimum")
 
 
@@ -56,13 +57,15 @@ def varied(b: Builder, example: FuncGraph, dtypes: Sequence[torch.dtype]) -> Fun
 
 
 def plant_in(b: Builder, example: FuncGraph, args: Sequence[AnfNode]) -> list[AnfNode]:
-    """The results of a copy of the example on `args`, and at times of a second with its weights.
+    """The results of a copy of the example on `args`, and of a few more with the same weights.
 
-    Among them may be inner nodes and their readers, which a pass must then leave as they are.
+    Those are mostly near misses, since Hypothesis varies a single choice too seldom.
+    Among the results may be inner nodes and their readers, which a pass must then leave alone.
     """
     outputs: list[AnfNode] = []
-    for _ in range(1 + b.chance(5)):
-        made = _copy(b, example, args)
+    for index in range(b.integer(1, _MOST_COPIES)):
+        is_miss = not b.chance(5) if index else b.chance(4)
+        made = _near_miss(b, example, args) if is_miss else _copy_but(b, example, args, None)
         results = [made.get(node, node) for node in example.outputs]
         inner = [made[n] for n in example.cnodes() if _is_float(n) and n not in example.outputs]
         if inner and b.chance(3):
@@ -77,10 +80,10 @@ def _is_float(node: AnfNode) -> bool:
     return isinstance(node.abstract, AbstractTensor) and node.tensor.dtype.is_floating_point
 
 
-def _copy(b: Builder, example: FuncGraph, args: Sequence[AnfNode]) -> Made:
-    """One in three is a near miss, unless a node would then refuse its operands."""
+def _near_miss(b: Builder, example: FuncGraph, args: Sequence[AnfNode]) -> Made:
+    """A copy with one node changed, unless a node would then refuse its operands."""
     nodes = [node for node in example.cnodes() if _is_float(node) and node.args]
-    if nodes and b.chance(3):
+    if nodes:
         with contextlib.suppress(IRError, ValueError):
             return _copy_but(b, example, args, b.pick(nodes))
     return _copy_but(b, example, args, None)

@@ -54,7 +54,7 @@ def graphs(
     `dims` are the numbers of spatial axes, and `layers` the kinds of layer to choose from. In a
     `tall` graph the input's first spatial axis has rows for many strips; None draws both kinds.
     A `wide` one has eight times the channels, enough for the runtime's vectorized kernels.
-    Each graph holds one of the examples, patterns or rules in `plant`, or a near miss of it.
+    Each graph holds one of the examples, patterns or rules in `plant`, or near misses of it.
     An example is a graph or its text form, and keeps its rank and channels.
     Every node has its own origin. Rounding moves no output by more than a third of its
     tolerance, so a correct pass is not failed for the order of its sums.
@@ -76,7 +76,7 @@ def graphs(
         grow(b, layers, count - before if b.tensors else 0)
         result = finished(b, inputs, [y for y in outputs if y not in b.tensors or b.chance()])
         try:
-            assume(is_well_conditioned(result))
+            assume(is_well_conditioned(result) and (_is_finite(result) or not _is_finite(example)))
         except RuntimeError:  # torch has no kernel for the type, or refuses a near miss
             reject()
         return result
@@ -162,6 +162,13 @@ def is_well_conditioned(graph: FuncGraph) -> bool:
         want.abs().max() > 0.05 and relative_error(_widened(got), want) <= tolerance(got.dtype) / 3
         for got, want in zip(evaluate(graph, inputs), exact, strict=True)
     )
+
+
+def _is_finite(graph: FuncGraph) -> bool:
+    """Whether all its values are. A near miss may pool a window that is nothing but padding."""
+    every = FuncGraph("all", graph.parameters, CNode(MakeTuple(), graph.cnodes()))
+    values = leaves(evaluate(every, example_inputs(graph)))
+    return all(value.isfinite().all() for value in values if torch.is_tensor(value))
 
 
 def in_float64(graph: FuncGraph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
