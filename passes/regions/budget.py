@@ -290,17 +290,13 @@ class Fitter:
 
     def _search(self, kept: frozenset[CNode], limits: Limits) -> Plan:
         """The better of the plans with and without parking, with the fastest tiles for it."""
-        planner, host = self.job.planner, self.job.host
+        planner, host, free = self.job.planner, self.job.host, self.job.free
         within = f" within {format_size(limits.memory)}" if limits.memory < math.inf else ""
         with doing(f"Searching for a plan{within}"):
-            best = planner.search(kept, self.candidates, host, limits)
+            best = planner.search(kept, self.candidates, host, limits, free)
         if self.context.target.cost.host_bandwidth and planner.disk and limits.memory < math.inf:
-            large = {
-                node
-                for node in self.job.free
-                if node.abstract.nbytes > limits.memory * PARKED_SHARE
-            }
-            parked = planner.search(self.job.start, self.candidates, host | large, limits)
+            large = {node for node in free if node.abstract.nbytes > limits.memory * PARKED_SHARE}
+            parked = planner.search(self.job.start, self.candidates, host | large, limits, free)
             if planner.is_better(parked, best):
                 best, host = parked, host | large
         return planner.hastened(best, host, limits)

@@ -71,10 +71,12 @@ class Searcher(abc.ABC):
         candidates: Sequence[CNode],
         host: Set[AnfNode],
         limits: Limits,
+        others: Sequence[CNode] = (),
     ) -> Plan:
-        """The best plan found that keeps what `start` does, but for any of the `candidates`."""
+        """The best plan found that keeps what `start` does, but for any of the `candidates`.
+        The `others`, too many to try one by one, may be dropped along with all of their kind."""
         search = _Search(self, candidates, host, limits)
-        fitting = search.within_limits(search.plan(start))
+        fitting = search.within_limits(search.plan(start), {*candidates, *others})
         return [fitting, *search.improvements(fitting)][-1]
 
     def is_better(self, plan: Plan, best: Plan) -> bool:
@@ -118,6 +120,7 @@ class _Search:
         self._roomy: dict[frozenset[CNode], float] = {}
         self._sweeps: set[Sweep] = set()
         self._estimated = 0
+        self._allowed = 1.0
 
     def plan(self, kept: frozenset[CNode]) -> Plan:
         if kept not in self._tried:
@@ -137,23 +140,30 @@ class _Search:
         return self._roomy[plan.kept]
 
     @property
-    def is_spent(self) -> bool:
+    def _spent(self) -> float:
+        """The share of its effort that the search has used."""
         effort = len(self._tried) * len(self.searcher.partition.order)
-        return effort >= MAX_EFFORT or self._estimated >= MAX_ESTIMATED
+        return max(effort / MAX_EFFORT, self._estimated / MAX_ESTIMATED)
 
-    def within_limits(self, start: Plan) -> Plan:
+    @property
+    def is_spent(self) -> bool:
+        return self._spent >= self._allowed
+
+    def within_limits(self, start: Plan, free: Set[CNode]) -> Plan:
         """The best of several ways to change a plan until it fits, or else the nearest."""
         if not start.excess:
             return start
-        seeds = [start, *self._with_shorter_sweeps(start), *self._without_the_largest(start)]
+        seeds = [start, *self._with_shorter_sweeps(start), *self._without_the_largest(start, free)]
         best = functools.reduce(lambda a, b: b if self.is_better(b, a) else a, seeds)
         for seed in sorted(seeds, key=self._work):
             to_beat = math.inf if best.excess else best.seconds
-            plan = self._shed(seed, to_beat)
+            self._allowed = (1 + self._spent) / 2  # half of what is left, so that each has a turn
+            plan = self._shed(seed, free, to_beat)
             ahead = self.improvements(plan)
             while plan.excess and self._work(plan) < to_beat and (better := next(ahead, None)):
                 plan = better
             best = plan if self.is_better(plan, best) else best
+        self._allowed = 1
         return best
 
     def _with_shorter_sweeps(self, plan: Plan) -> Iterator[Plan]:
@@ -168,17 +178,23 @@ class _Search:
                 return
             yield (plan := self.plan(plan.kept | cuts))
 
-    def _without_the_largest(self, plan: Plan) -> Iterator[Plan]:
-        """Plans that drop all tensors of one size after another, until one fits.
+    def _without_the_largest(self, plan: Plan, free: Set[CNode]) -> Iterator[Plan]:
+        """Plans that drop all `free` tensors of one kind after another, until one fits.
 
         Dropping one of a kind may gain nothing, since the one before it is then held for longer.
         """
-        free = [node for node in self.candidates if node in plan.kept]
-        for size in sorted({node.abstract.nbytes for node in free}, reverse=True):
-            kept = plan.kept.difference(node for node in free if node.abstract.nbytes == size)
+        kinds = {node: self._kind(node) for node in free & plan.kept}
+        for kind in sorted(set(kinds.values()), reverse=True):
+            kept = plan.kept.difference(node for node in kinds if kinds[node] == kind)
             if not plan.excess or not self._can_afford(kept):
                 return
             yield (plan := self.plan(kept))
+
+    def _kind(self, node: CNode) -> tuple[int, bool]:
+        """Its size, and whether it lies within a branch. Those go before the forks of their size,
+        from which they are soon computed again."""
+        partition = self.searcher.partition
+        return node.abstract.nbytes, sum(u in partition.home for u in partition.users[node]) < 2
 
     def _can_afford(self, kept: frozenset[CNode]) -> bool:
         """Whether estimating the plan leaves half of the effort for the rest of the search."""
@@ -186,16 +202,17 @@ class _Search:
         more = sum(len(sweep.nodes) for sweep in sweeps if sweep not in self._sweeps)
         return self._estimated + more < MAX_ESTIMATED / 2
 
-    def _shed(self, plan: Plan, seconds: float) -> Plan:
+    def _shed(self, plan: Plan, free: Set[CNode], seconds: float) -> Plan:
         """Drop the tensor that costs the least time for the excess that it removes, again and
         again, until the plan fits or takes these `seconds`.
 
         A price seldom falls when another tensor is dropped, so only the lowest is worked out anew.
         """
-        prices = [(0.0, i) for i, node in enumerate(self.candidates) if node in plan.kept]
+        burdens = sorted(free & plan.kept, key=self._burden, reverse=True)[:MAX_CANDIDATES]
+        prices = [(0.0, index) for index in range(len(burdens))]
         while prices and plan.excess and self._work(plan) < seconds and not self.is_spent:
             _, index = heapq.heappop(prices)
-            without = self.plan(plan.kept - {self.candidates[index]})
+            without = self.plan(plan.kept - {burdens[index]})
             if (removed := plan.excess - without.excess) > SAME_EXCESS * plan.excess:
                 price = max(0, self._work(without) - self._work(plan)) / removed
                 if prices and price > prices[0][0]:
@@ -204,15 +221,24 @@ class _Search:
                     plan = without
         return plan
 
+    def _burden(self, node: CNode) -> tuple[int, int]:
+        """Its bytes times how long they are held, and its place to settle a tie."""
+        position, users = self.searcher.partition.position, self.searcher.partition.users[node]
+        end = max((position[user] for user in users), default=position[node])
+        return node.abstract.nbytes * (end - position[node]), position[node]
+
     def improvements(self, best: Plan) -> Iterator[Plan]:
         """Keep, drop or move one candidate at a time while that helps."""
-        improved = True
+        improved, passed = True, {best.kept}  # within the tolerances, better may go in a circle
         while improved:
             improved = False
             for index in range(len(self.candidates)):
                 for kept in _moves(best.kept, self.candidates, index, best.excess > 0):
-                    if not self.is_spent and self.is_better(plan := self.plan(kept), best):
+                    if self.is_spent:
+                        return
+                    if kept not in passed and self.is_better(plan := self.plan(kept), best):
                         best, improved = plan, True
+                        passed.add(kept)
                         yield best
                         break
 
