@@ -157,14 +157,14 @@ def check() -> None:
 
 
 def block() -> torch.Tensor:
-    """Of float32, for the strips that die within this step."""
+    """For the strips that die within this step."""
     assert _running.arena and _running.arena.block is not None
     return _running.arena.block
 
 
-def lasting(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-    """A dense float32 strip that may outlive its step."""
-    return _lasting(math.prod(sizes), torch.float32).as_strided(sizes, strides)
+def lasting(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A dense strip that may outlive its step."""
+    return _lasting(math.prod(sizes), dtype).as_strided(sizes, strides)
 
 
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:

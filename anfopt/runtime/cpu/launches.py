@@ -69,7 +69,7 @@ def _reshaping(node: CNode, views: dict[AnfNode, View], found: Library) -> Launc
     """Copies the runs of the operand, of which there are at least two, in row-major order."""
     (x,), shape = node.args, node.tensor.sizes
     extents, strides = zip(*runs_of(x.tensor.sizes, views[x].strides), strict=True)
-    if len(extents) > 5 or strides[-1] != 1:
+    if len(extents) > 5 or strides[-1] != 1 or not layers.is_single(x):
         return None
     runs = CNode(Reshape(extents), [x])
     views[runs] = views[x]._replace(strides=strides)

@@ -210,7 +210,7 @@ class Picker:
         if isinstance(norm.callee, BatchNorm):
             return all(map(self._weights.is_constant, norm.args[1:]))
         batch, channels, *size = norm.tensor.sizes
-        terms = AbstractTensor(norm.tensor.dtype, (batch, channels, *[1] * len(size), 3))
+        terms = AbstractTensor(torch.float32, (batch, channels, *[1] * len(size), 3))
         return norm.args[1].abstract == terms
 
     def _library(self, *values: AnfNode) -> Library | None:

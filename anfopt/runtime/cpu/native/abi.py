@@ -38,6 +38,12 @@ class Activation(enum.IntEnum):
     TANH_GELU = 7
 
 
+class Type(enum.IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+
+
 class Status(enum.IntEnum):
     DONE = 0
     NO_MEMORY = 1
@@ -70,7 +76,7 @@ class Sampling(ctypes.Structure):
 
 class Layer(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("kind", "tensors", "nanoseconds")),
+        *((name, c_int64) for name in ("kind", "tensors", "type", "nanoseconds")),
         ("input", Operand),
         ("residual", Operand),
         ("size", _Axes),
@@ -94,7 +100,7 @@ def assertions() -> str:
 
 def _tests() -> Iterator[tuple[str, str]]:
     values = dict(zip("NDHWC", (N, D, H, W, C), strict=True))
-    values |= {each.name: each.value for each in (*Kind, *Activation, *Status)}
+    values |= {each.name: each.value for each in (*Kind, *Activation, *Type, *Status)}
     for name, value in values.items():
         yield name, f"{name} == {value}"
     for struct in (Piece, Operand, Panel, Slot, Sampling, Layer):

@@ -17,7 +17,7 @@ from ..chains import Chains
 from ..views import View, dense_strides
 from .abi import Kind
 from .launch import Launch, Result, Source
-from .layers import is_plain
+from .layers import is_single
 from .library import Library
 from .tasks import Geometry
 
@@ -120,7 +120,7 @@ def _source(tensor: Spread, cuts: Sequence[int], rows_along: int) -> Source:
 def starting(node: CNode, chains: Chains) -> Attended | None:
     """The attention whose scores this node makes, if the kernel can compute it."""
     op = node.callee
-    if not isinstance(op, Attention | MatMul) or not all(map(is_plain, node.args)):
+    if not isinstance(op, Attention | MatMul) or not all(map(is_single, node.args)):
         return None
     if isinstance(op, MatMul):
         found = _spelled(chains.of(node))
@@ -139,12 +139,12 @@ def _spelled(chain: Sequence[CNode]) -> Attended | None:
     first = chain[0]
     found = Attended(chain, [Spread(arg, first.tensor.sizes[:-2]) for arg in first.args], -1)
     for length, (scores, node) in enumerate(itertools.pairwise(chain), 2):
-        if not is_plain(node) or node.tensor.numel != scores.tensor.numel:
+        if not is_single(node) or node.tensor.numel != scores.tensor.numel:
             return None
         if node.callee == Softmax(node.tensor.rank - 1):
             return _mixed(found, chain[: length + 1], node)
         others = [arg for arg in node.args if arg is not scores]
-        tensors = [Spread(arg, node.tensor.sizes[:-2]) for arg in others if is_plain(arg)]
+        tensors = [Spread(arg, node.tensor.sizes[:-2]) for arg in others if is_single(arg)]
         if isinstance(node.callee, Reshape):
             if node.tensor.sizes[-2:] != first.tensor.sizes[-2:]:
                 return None
@@ -164,7 +164,7 @@ def _spelled(chain: Sequence[CNode]) -> Attended | None:
 def _mixed(found: Attended, chain: Sequence[CNode], shares: CNode) -> Attended | None:
     """With the values, if the chain ends in their product with the shares."""
     last, batch = chain[-1], shares.tensor.sizes[:-2]
-    if not isinstance(last.callee, MatMul) or last.args[0] is not shares or not is_plain(last):
+    if not isinstance(last.callee, MatMul) or last.args[0] is not shares or not is_single(last):
         return None
     if math.prod(last.tensor.sizes[:-2]) != math.prod(batch):
         return None

@@ -21,15 +21,15 @@ from ..subpixel import cropped
 from . import abi
 from .launch import Launch, Source
 
-Allocator = Callable[[Sequence[int], Sequence[int]], torch.Tensor]
-"""Makes a float32 tensor of these sizes and dense strides."""
+Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
+"""Makes a tensor of these sizes and dense strides."""
 
 
-def on_heap(sizes: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+def on_heap(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Or on huge pages, from the size at which the heap would map and fault it in afresh."""
-    if (size := 4 * math.prod(sizes)) >= CPU.cost.heap_limit:
-        return mapped(size, torch.float32).as_strided(sizes, strides)
-    return torch.empty_strided(sizes, strides, dtype=torch.float32, device="cpu")
+    if (size := dtype.itemsize * math.prod(sizes)) >= CPU.cost.heap_limit:
+        return mapped(size, dtype).as_strided(sizes, strides)
+    return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
 
 
 class Batch:
@@ -50,7 +50,7 @@ class Batch:
         read = (node for launch in launches.values() for node in launch.operands)
         self.inputs = [node for node in dict.fromkeys(read) if node not in launches]
         self.launches, self._allocate = list(launches.values()), allocate
-        self._shapes = [torch.Size(node.tensor.sizes) for node in self.inputs]
+        self._types = [(torch.Size(node.tensor.sizes), node.tensor.dtype) for node in self.inputs]
         self._results = [(launches[node].result, offsets.get(node)) for node in results]
         self._is_placed = any(node in offsets for node in launches)
 
@@ -70,7 +70,8 @@ class Batch:
             if launch := launches.get(source.node):
                 strides, crops = launch.result.strides, launch.result.crops
                 skipped += sum(strides[axis] * start for axis, start, _ in crops)
-            return abi.Slot(at, offset + 4 * skipped, tuple(source.dims), tuple(source.steps))
+            offset += source.node.tensor.dtype.itemsize * skipped
+            return abi.Slot(at, offset, tuple(source.dims), tuple(source.steps))
 
         slots = []
         for node, launch in launches.items():
@@ -88,10 +89,10 @@ class Batch:
     def bound(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Callable[[], None]]:
         """The results, still empty, and a function that computes them from what `tensors` hold."""
         words = [arena.block().data_ptr() if self._is_placed else 0]
-        for tensor, shape in zip(tensors, self._shapes, strict=True):
-            if tensor.shape != shape or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        for tensor, (shape, dtype) in zip(tensors, self._types, strict=True):
+            if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
                 raise InputError(
-                    f"expected float32 of shape {tuple(shape)} on the CPU, not {tensor.dtype} of "
+                    f"expected {dtype} of shape {tuple(shape)} on the CPU, not {tensor.dtype} of "
                     f"shape {tuple(tensor.shape)} on {tensor.device}"
                 )
             if tensor.is_neg():  # its memory holds the opposite numbers
@@ -99,11 +100,13 @@ class Batch:
             words.append(tensor.data_ptr())
             words += tensor.stride()
         results = []
-        for (sizes, strides, _, crops), offset in self._results:
+        for (sizes, strides, _, crops, dtype), offset in self._results:
             if offset is None:
-                result = self._allocate(sizes, strides)
+                result = self._allocate(sizes, strides, dtype)
             else:
-                result = arena.block().as_strided(sizes, strides, offset // 4)
+                result = (
+                    arena.block().view(dtype).as_strided(sizes, strides, offset // dtype.itemsize)
+                )
             words.append(result.data_ptr())
             results.append(cropped(result, crops))
         launch = functools.partial(self._launch, self._pack(*words), tensors)

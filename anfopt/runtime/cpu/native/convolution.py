@@ -20,11 +20,15 @@ from . import abi, packing
 from .abi import Kind
 from .epilogue import Epilogue
 from .launch import Launch, Result
+from .layers import has_feature
 from .library import Library
 from .tasks import Axes, Geometry, most_scratch, tasks_for
 
 MOST_TRANSFORMED = 16 << 20
 """Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
+
+_WIDE = 128
+"""From so many channels on, multiplying takes far longer than an epilogue that is not fused."""
 
 _FOLDS = 8, 4, 2, 1
 
@@ -96,7 +100,13 @@ class Convolution:
                 if self.weights.has_made(*self._stored_as(choice)):
                     margin /= _REPACKING_MARGIN
                 cycles[choice] = tasks.cycles * margin
-        return min(cycles, key=cycles.__getitem__, default=None)
+        best = min(cycles, key=cycles.__getitem__, default=None)
+        return None if best and best.kind is Kind.DIRECT and self._gains_by_pairs() else best
+
+    def _gains_by_pairs(self) -> bool:
+        """Whether the layer is wide, and torch multiplies its type two numbers to a lane."""
+        is_wide = min(self.inputs, self.outputs) >= _WIDE * self.op.groups
+        return is_wide and self.node.tensor.dtype == torch.bfloat16 and has_feature("avx512_bf16")
 
     def geometry(self, choice: Choice) -> Geometry:
         groups = 1 if choice.kind is Kind.DEPTHWISE else self.op.groups
@@ -119,6 +129,8 @@ class Convolution:
             panels=1 if choice.kind is Kind.DEPTHWISE else panels,
             rows=choice.rows,
             fold=choice.fold,
+            phases=math.prod(self.phases),
+            is_half=self.node.tensor.dtype != torch.float32,
         )
 
     def launch(self, choice: Choice, after: Epilogue, operands: Sequence[Pieces]) -> Launch:
@@ -172,7 +184,7 @@ class Convolution:
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, vectors))
         if height == width == 3:
             choices += [Choice(Kind.WINOGRAD, axes, rows, vectors) for rows in (2, 4)]
-        size = self.node.args[1].abstract.nbytes
+        size = 4 * self.node.args[1].tensor.numel
         return [
             c for c in choices if c.rows == 1 or size * (c.rows + 2) * 2 / 3 <= MOST_TRANSFORMED
         ]
@@ -215,7 +227,7 @@ class Convolution:
     def _packed(
         self, choice: Choice, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> dict[str, Any]:
-        op, width = self.op, choice.vectors * self.library.machine.lanes
+        op, width, weight = self.op, choice.vectors * self.library.machine.lanes, weight.float()
         lanes = self._by_lane(choice, weight.new_zeros(self.outputs) if bias is None else bias)
         if choice.kind is Kind.DEPTHWISE:
             taps = F.pad(weight.flatten(1).T, (0, -self.outputs % width)).contiguous()
@@ -233,7 +245,7 @@ class Convolution:
         phases, groups = math.prod(self.phases), self.op.groups
         parts = 1 if choice.kind is Kind.DEPTHWISE else phases * groups
         width = choice.vectors * self.library.machine.lanes
-        return packing.in_panels(values.repeat(phases), parts, width)
+        return packing.in_panels(values.float().repeat(phases), parts, width)
 
 
 def as_convolution(product: CNode, sizes: Sequence[int], weights: Weights) -> CNode:

@@ -1,7 +1,7 @@
 // Finds a box of an operand where it lies, or copies it together from its pieces and its padding.
 // So no kernel meets a border, and no concatenation or padding is ever made whole.
 #pragma once
-#include "layer.h"
+#include "halves.h"
 
 INLINE float *address(const View &view, const i64 (&at)[AXES]) {
   float *p = view.data;
@@ -42,26 +42,34 @@ INLINE bool overlap(const Piece &piece, const Box &box, Box &part) {
   return true;
 }
 
-INLINE View view_of(const Piece &piece, const View *tensors, const Box &part) {
-  View view = tensors[piece.tensor];
+// How many elements into its tensor a part of a piece starts.
+INLINE i64 start_of(const Piece &piece, const View &view, const Box &part) {
+  i64 start = 0;
   for (int a = 0; a < AXES; a++)
-    view.data += (part.at[a] - piece.at[a] + piece.start[a]) * view.step[a];
-  return view;
+    start += (part.at[a] - piece.at[a] + piece.start[a]) * view.step[a];
+  return start;
 }
 
 // Copies what exists of a box of one sample into `to`, whose channels are adjacent.
-static void gather(const Operand &operand, const View *tensors, const Box &box, const View &to) {
+static void gather(const Task &task, const Operand &operand, const Box &box, const View &to) {
+  const i64 type = task.layer.type;
+  const auto widen = type == BFLOAT16 ? widen_row<BFLOAT16> : widen_row<FLOAT16>;
   Box part;
   for (i64 i = 0; i < operand.count; i++) {
     if (!overlap(operand.pieces[i], box, part)) continue;
-    View from = view_of(operand.pieces[i], tensors, part);
+    const View &from = task.tensors[operand.pieces[i].tensor];
+    const i64 start = start_of(operand.pieces[i], from, part), w = part.size[W], c = part.size[C];
     float *first = to.data;
     for (int a = D; a < AXES; a++) first += (part.at[a] - box.at[a]) * to.step[a];
     for (i64 z = 0; z < part.size[D]; z++)
-      for (i64 y = 0; y < part.size[H]; y++)
-        copy_row(first + z * to.step[D] + y * to.step[H], to.step[W],
-                 from.data + z * from.step[D] + y * from.step[H], from.step, part.size[W],
-                 part.size[C]);
+      for (i64 y = 0; y < part.size[H]; y++) {
+        float *row = first + z * to.step[D] + y * to.step[H];
+        const i64 at = start + z * from.step[D] + y * from.step[H];
+        if (type == FLOAT32)
+          copy_row(row, to.step[W], from.data + at, from.step, w, c);
+        else
+          widen(row, to.step[W], (const half *)from.data + at, from.step, w, c);
+      }
   }
 }
 
@@ -74,11 +82,15 @@ static void fill(float *to, i64 count, float value) {
 static View locate(Task &task, const Operand &operand, const Box &box, i64 unit, float padding) {
   i64 channels = round_up(box.size[C], unit);
   Box part;
-  for (i64 i = 0; i < operand.count && channels == box.size[C]; i++) {
+  const bool may_stay = channels == box.size[C] && task.layer.type == FLOAT32;
+  for (i64 i = 0; i < operand.count && may_stay; i++) {
     const Piece &piece = operand.pieces[i];
+    View view = task.tensors[piece.tensor];
     if (overlap(piece, box, part) && !memcmp(&part, &box, sizeof box) &&
-        (task.tensors[piece.tensor].step[C] == 1 || channels == 1))
-      return view_of(piece, task.tensors, part);
+        (view.step[C] == 1 || channels == 1)) {
+      view.data += start_of(piece, view, part);
+      return view;
+    }
   }
   i64 row = box.size[W] * channels, slice = box.size[H] * row;
   View view = {task.take<float>(box.size[D] * slice), {0, slice, row, channels, 1}};
@@ -96,7 +108,7 @@ static View locate(Task &task, const Operand &operand, const Box &box, i64 unit,
         fill(to + right * channels, row - right * channels, padding);
       }
     }
-  gather(operand, task.tensors, box, view);
+  gather(task, operand, box, view);
   return view;
 }
 

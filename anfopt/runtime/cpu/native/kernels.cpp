@@ -75,7 +75,7 @@ static void perform(Task &task) {
   case ATTENTION:
     return attention(task);
   case COPY:
-    return gather(layer.input, task.tensors, task.box, locate_result(task));
+    return gather(task, layer.input, task.box, locate_result(task));
   }
 }
 
@@ -111,8 +111,10 @@ static __attribute__((noinline)) void take_tasks(Job &job, i64 own, float *scrat
       }
       if (job.partials)
         partial_moments(task, job.partials + index * partial_floats(job.layer));
-      else
+      else if (job.layer.type == FLOAT32)
         perform(task);
+      else
+        perform_in_scratch(task, perform);
     }
   }
 }

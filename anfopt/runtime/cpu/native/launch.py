@@ -17,6 +17,12 @@ from . import abi
 from .library import Library
 from .tasks import Geometry, tasks_for
 
+TYPES = {
+    torch.float32: abi.Type.FLOAT32,
+    torch.bfloat16: abi.Type.BFLOAT16,
+    torch.float16: abi.Type.FLOAT16,
+}
+
 
 class Source(NamedTuple):
     """A tensor that a kernel reads, from `offset` elements on. Along each of N, D, H, W and C it
@@ -47,6 +53,7 @@ class Result(NamedTuple):
     strides: Sequence[int]
     steps: Sequence[int]
     crops: Sequence[tuple[int, int, int]] = ()
+    dtype: torch.dtype = torch.float32
 
     @classmethod
     def channels_last(cls, shape: Sequence[int], dims: Sequence[int]) -> Result:
@@ -55,7 +62,7 @@ class Result(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 4 * math.prod(self.shape)
+        return self.dtype.itemsize * math.prod(self.shape)
 
     def for_node(self, order: Order) -> Result:
         """With the axes of a node that the kernel takes in this order."""
@@ -83,7 +90,9 @@ class Launch:
         held: object = None,
         **fields: Any,
     ) -> None:
-        self.library, self.geometry, self.result = library, geometry, result
+        dtype = operands[0].pieces[0].source.tensor.dtype if operands else torch.float32
+        geometry = geometry._replace(is_half=dtype != torch.float32)
+        self.library, self.geometry, self.result = library, geometry, result._replace(dtype=dtype)
         self.sources: list[Source] = []
         described = [self._described(operand, dims) for operand in operands]
         self.sources += others
@@ -96,6 +105,7 @@ class Launch:
         }
         self.layer = abi.Layer(
             kind=geometry.kind,
+            type=TYPES[dtype],
             tensors=len(self.sources) + 1,
             size=(geometry.batch, *geometry.size, geometry.outputs),
             box=(1, *tasks.box),

@@ -21,6 +21,7 @@ enum Kind {
   ATTENTION
 };
 enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH, SIGMOID, GELU, TANH_GELU };
+enum Type { FLOAT32, BFLOAT16, FLOAT16 };
 enum Status { DONE, NO_MEMORY, SHORT_SCRATCH };
 
 template <class T> constexpr bool IS_INTEGER = false;
@@ -59,6 +60,7 @@ struct Sampling {
 
 struct Layer {
   i64 kind, tensors;
+  i64 type;        // of its operands and its result; terms and moments are float32
   i64 nanoseconds; // spent on it so far
   Operand input, residual;
   i64 size[AXES]; // of the result; in blocks of `spread` pixels for a transposed convolution
@@ -85,6 +87,7 @@ struct Layer {
   float floor;     // the least that a norm or attention divides by
 };
 
+// Steps count elements, also where `data` stands for the address of a half type.
 struct View {
   float *data;
   i64 step[AXES];

@@ -15,16 +15,34 @@ from ...weights import Weights
 from ..pieces import Pieces
 from .abi import Kind, Sampling
 from .epilogue import Epilogue
-from .launch import Launch, Result, Source
+from .launch import TYPES, Launch, Result, Source
 from .library import Library
 from .tasks import Axes, Geometry
 
+_FASTER_IN_TORCH = {
+    torch.bfloat16: ("amx_bf16", "bf16"),
+    torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
+}
+"""With any of these features, a processor multiplies the type several times as fast as float32."""
+
+
+def has_feature(*names: str) -> bool:
+    return any(map(torch.cpu.get_capabilities().get, names))
+
 
 def is_plain(node: AnfNode) -> bool:
-    """Whether the value is a float32 tensor of a fixed shape, with some elements."""
+    """Whether the value is a tensor of a fixed shape and some elements, in a type that suits."""
     like = node.abstract
-    is_float = isinstance(like, AbstractTensor) and like.dtype == torch.float32
-    return is_float and node.tensor.is_static and node.tensor.numel > 0
+    if not isinstance(like, AbstractTensor) or like.dtype not in TYPES:
+        return False
+    return (
+        like.is_static and like.numel > 0 and not has_feature(*_FASTER_IN_TORCH.get(like.dtype, ()))
+    )
+
+
+def is_single(node: AnfNode) -> bool:
+    """Whether it is plain, and float32 too."""
+    return is_plain(node) and node.tensor.dtype == torch.float32
 
 
 def suits(node: AnfNode) -> bool:

@@ -14,14 +14,17 @@ struct Prefetcher {
     lines += floats / LINE + 1;
   }
 
-  void add(const Operand &operand, const View *tensors, const Box &box) {
+  void add(const Task &task, const Operand &operand, const Box &box) {
+    const int halves = task.layer.type != FLOAT32; // a shift, from elements to floats
     Box part;
     for (i64 i = 0; i < operand.count; i++) {
       if (!overlap(operand.pieces[i], box, part)) continue;
-      View view = view_of(operand.pieces[i], tensors, part);
+      const View &view = task.tensors[operand.pieces[i].tensor];
+      const i64 start = start_of(operand.pieces[i], view, part);
       for (i64 z = 0; z < part.size[D] && view.step[C] == 1; z++)
         for (i64 y = 0; y < part.size[H]; y++)
-          add(address(view, {0, z, y, 0, 0}), part.size[W] * view.step[W]);
+          add(view.data + ((start + z * view.step[D] + y * view.step[H]) >> halves),
+              part.size[W] * view.step[W] >> halves);
     }
   }
 

@@ -76,6 +76,9 @@ class Geometry(NamedTuple):
     rows: int = 1
     """Of a Winograd tile."""
     fold: int = 1
+    phases: int = 1
+    """Of a transposed convolution: the pixels that it makes for each of `size`."""
+    is_half: bool = False
 
     @property
     def points(self) -> int:
@@ -118,6 +121,8 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
     """The fastest of those within `most_scratch`, or else those that take the least."""
     lanes, pixels, cache = machine
     shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
+    if layer.is_half and layer.phases > 1:  # a task rounds all phases of its box
+        shares = {layer.panels}
     interleaved = max(math.prod(layer.tile) // (layer.rows * COLUMNS), 1)
     units = pixels // math.gcd(pixels, interleaved)
     tried = _tried(layer.size, layer.tile, layer.kernel[0] > 1, units, tuple(sorted(shares)))
@@ -207,6 +212,10 @@ def _costed(
     else:
         cycles += box[0] * box[1] * _up(box[2], _RUN) * channels / lanes * (taps / 2 + 2)
         reused = reused if layer.kind is Kind.MOMENTS else reused // rows * layer.kernel[1]
+    if layer.is_half:
+        staged = count * layer.phases * np.minimum(panels * width, layer.outputs)
+        staged = staged if layer.kind <= Kind.WINOGRAD else count * layer.outputs
+        scratch, reused = scratch + staged, reused + staged
     room = _CACHE_SHARE * cache / 4
     cycles += (reused + weights > room) * 4 * weights / _WEIGHT_BYTES_PER_CYCLE
     cycles *= 1 + 0.08 * np.log2(np.maximum(reused / room, 1))

@@ -202,7 +202,7 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
       ahead.add(address(result, {0, z, y, 0, 0}), size[W] * result.step[W]);
       if (added.data) ahead.add(address(added, {0, z, y, 0, 0}), size[W] * added.step[W]);
     }
-  if (task.next.size[W]) ahead.add(layer.input, task.tensors, under_windows(layer, task.next));
+  if (task.next.size[W]) ahead.add(task, layer.input, under_windows(layer, task.next));
   ahead.spread_over((task.last - task.first) * size[D] * count * padded /
                     pixels_for(layer.vectors));
   auto multiply_all = layer.vectors == 1   ? multiply_points<1>
