@@ -14,7 +14,6 @@ import torch
 import typer
 
 import anfopt
-from anfopt.check.measure import matmul_rate
 from anfopt.cli import execute
 from anfopt.cli.terminal import complain, say, table
 from anfopt.errors import InputError
@@ -25,6 +24,7 @@ from anfopt.runtime.device import Workspace
 from anfopt.runtime.program import Instruction, Program
 from anfopt.support.sizes import format_flops
 
+from .peak import peak_rate
 from .workloads import WORKLOADS, build
 
 CONVOLUTIONS, OTHERS, COPIES, PYTHON = KINDS = ("convolutions", "other kernels", "copies", "Python")
@@ -142,11 +142,11 @@ def profile(
 ) -> None:
     """Split one call into convolutions, other kernels, copies and Python, and count page faults.
 
-    A convolution includes what is fused into it, and any copy that it makes of its own operands.
+    A convolution, or a Linear, includes what is fused into it and any copy of its own operands.
     """
     if unknown := [name for name in workloads if name not in WORKLOADS]:
         raise InputError(f"there is no workload {unknown[0]!r}; choose from {', '.join(WORKLOADS)}")
-    rate, rows = matmul_rate(), []
+    rate, rows = peak_rate(), []
     for name in workloads:
         complain(f"{name}: optimizing...")
         module, inputs = build(name, scale, "small" if small else "standard")
@@ -166,8 +166,8 @@ def profile(
                 f"{got.system_seconds:.3f} s",
             ]
         )
-    table(["workload", "time", "of matmul", *KINDS, "page faults", "system time"], rows)
-    say(f"{torch.get_num_threads()} threads, matmul {format_flops(rate)}FLOP/s")
+    table(["workload", "time", "of peak", *KINDS, "page faults", "system time"], rows)
+    say(f"{torch.get_num_threads()} threads, peak {format_flops(rate)}FLOP/s")
 
 
 def _print_labels(name: str, got: Profile) -> None:
