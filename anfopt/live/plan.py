@@ -116,11 +116,23 @@ class Plan:
         phase = self._phase(position)
         return self._steps.get((phase, ticks), lambda: self._made(phase, ticks))
 
+    def steps(self, start: int, goal: int, recent: Sequence[int]) -> Iterator[Step]:
+        """Those between two positions. Unless the distance is one of the `recent` ones, it is made
+        of powers of two, so that lengths which keep changing still take few and tuned steps."""
+        period, is_usual = self.timeline.period, recent.count(goal - start) > 1
+        while start < goal:
+            ticks = min(self.longest, goal - start)
+            periods, rest = divmod(ticks, period)
+            if not (is_usual or rest or ticks == self.longest) and start >= self.timeline.settled:
+                ticks = period << (periods.bit_length() - 1)
+            yield self.step(start, ticks)
+            start += ticks
+
     def prepare(self, ticks: int) -> None:
         """Tune now the step that chunks of this length will take, if they all take one."""
         if 0 < ticks <= self.longest and ticks % self.timeline.period == 0:
             step = self.step(self.due(-(-2 * self._steady // ticks) * ticks), ticks)
-            step.runs = _TUNED_AFTER
+            step.runs += _TUNED_AFTER
             self.program(step)
 
     def rest(self, position: int, length: int) -> list[Step]:

@@ -77,8 +77,9 @@ class StepWriter:
         layer = self.timeline.growing.get(node)
         if layer and layer.padding and layer.padding.mode == "constant":
             reach = next(each for each in layer.reaches if each.source is source)
-            # Rows that are all padding read the nearest real row and drop it: any will do.
-            if reach.ready(0) >= rows.stop or reach.lo(rows.start) >= need.hi:
+            # Rows that read only padding, or a gap, name a real row and drop it: any will do.
+            first = max(reach.lo(rows.start), 0)
+            if reach.ready(first) >= rows.stop or first >= need.hi:
                 like = source.tensor.resized(need.axis, need.hi - need.lo)
                 zero = Parameter.weight("zero", torch.zeros((), dtype=like.dtype, device="cpu"))
                 return node.like(Expand(like.sizes), [zero])

@@ -28,7 +28,10 @@ from ..support.sizes import Size, parse_budget
 from .models import Model
 from .plan import Plan, Step
 
-_MOST_REPEATED = 8
+_RECENT = 6
+"""How many pushes decide which lengths are usual."""
+
+_MOST_REPEATED = 16
 """How many of its steps a stream keeps the memory of."""
 
 _plans = weakref.WeakValueDictionary[bytes, Plan]()
@@ -63,9 +66,7 @@ def stream(
         timeline, is_regular = source.timeline()
         key = _digest(timeline.graph, axes, is_regular, budget, place)
         plan = _plans[key] = _plans.get(key) or Plan(source, timeline, is_regular, place, budget)
-        first, along = next(iter(source.axes.items()))
-        plan.prepare(source.types[first].sizes[along] // source.units[first])
-    return Stream(plan, inputs)
+        return Stream(plan, inputs)
 
 
 class Stream:
@@ -86,6 +87,10 @@ class Stream:
         self._outputs = [(y.tensor, timeline.growing[y].axis) for y in timeline.graph.outputs]
         self._repeated = Recent[Callable[[list[Any]], Sequence[Any]]](_MOST_REPEATED)
         self.reset()
+        first, axis = next(iter(self._axes.items()))
+        usual = example[first].shape[axis] // self._units[first]
+        self._recent: tuple[int, ...] = (usual,) * _RECENT
+        plan.prepare(usual)
 
     @property
     def delay(self) -> int:
@@ -114,11 +119,12 @@ class Stream:
             # Even while no row is due, no more than a step's worth waits.
             goal = max(plan.due(end), end - (end - start) % plan.longest)
             rows = [b - a for a, b in zip(plan.given(start), plan.given(goal), strict=True)]
-            positions = range(start, goal, plan.longest)
-            steps = (plan.step(at, min(plan.longest, goal - at)) for at in positions)
-            outputs, state = self._run(steps, inputs, rows)
+            outputs, state = self._run(plan.steps(start, goal, self._recent), inputs, rows)
             rest = self._cut(inputs, goal - start, end - goal)
             self._position, self._state, self._waiting = goal, state, [x.clone() for x in rest]
+        self._recent = (
+            (goal - start, *self._recent[: _RECENT - 1]) if goal > start else self._recent
+        )
         self._stopped = ""
         return outputs
 

@@ -16,7 +16,7 @@ def recording(chain, least):
     return torch.randn(1, CHANNELS, length, dtype=chain.dtype)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(16), 30, 52, 333])
 def test_any_chunks_give_the_offline_answer(seed):
     torch.manual_seed(seed)
     chain, dice = Chain(seed, dtype=[torch.float64, torch.float32][seed % 2]), random.Random(seed)
