@@ -184,7 +184,8 @@ def _recurrent(node: CNode) -> AnfNode | None:
 
 def _freeze(graph: FuncGraph) -> None:
     """Steps are compiled as they come, and must all see the same values."""
-    copies = {w: Settled(w.abstract, w.load().clone().detach) for w in graph.weights()}
+    values = {w: w.load().clone(memory_format=torch.contiguous_format) for w in graph.weights()}
+    copies = {w: Settled(w.abstract, value.detach) for w, value in values.items()}
     manager = FuncGraphManager(graph)
     for node in list(manager.node_users):
         if weight := weight_of(node):
