@@ -27,13 +27,13 @@ from ..ops import (
 )
 from ..ops.conv import UNFOLDED_UP_TO, convolution_scratch
 from ..ops.statistics import widened
-from ..ops.training import Alias, Draw, DropoutMask, Root, Seed
+from ..ops.training import Alias, Draw, DropoutMask, Seed
 from ..target import Target
 from ..target.cost import has_convolution_kernels
 from .scratch import scratch_bytes
 
 _KEEP_NOTHING = (Alias, Cast, Concat, Permute, Reduce, Seed, Slice, TupleGetItem, Upsample)
-"""Autograd holds neither the operands nor the results of these, but for a Root or a maximum."""
+"""Autograd holds neither the operands nor the results of these, but for a maximum."""
 
 
 class Action(NamedTuple):
@@ -127,10 +127,7 @@ def backward_bytes(nodes: Sequence[CNode], differentiable: Set[AnfNode], target:
 
 
 def _is_view(node: CNode) -> bool:
-    op = node.callee
-    return isinstance(op, Alias | Permute | Seed | Slice | TupleGetItem) and not isinstance(
-        op, Root
-    )
+    return isinstance(node.callee, Alias | Permute | Seed | Slice | TupleGetItem)
 
 
 def _size(node: CNode) -> int:

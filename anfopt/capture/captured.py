@@ -34,7 +34,7 @@ from .ledger import BREAKS, Ledger, tends_weights, unmetered
 from .plans import PLANNING, Plans
 from .recording import TrainingTrace
 from .tracing import Trace, name_of, requires_grad
-from .training import Training, leave_to_torch
+from .training import Training, is_best_whole, leave_to_torch
 from .views import View, overlap
 
 _MOST_TRACES = 64
@@ -167,7 +167,7 @@ class Captured:
             return None
         assert isinstance(trace, TrainingTrace)
         changed = {*trace.function.written, *trace.updated}
-        if overlap(tensors, changed):
+        if overlap(tensors, changed) or is_best_whole(call.job.plans.settings, call.home):
             return None
         training = self._training(call, trace, changed)
         wanted = {base - count for base in self._differentiable(trace) if base >= count}

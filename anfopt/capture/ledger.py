@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from ..analysis.scratch.dry_run import call_peak
 from ..errors import BudgetError
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
 
 _MOST_GROWTH = 8
 
@@ -71,6 +71,7 @@ class Ledger(dispatch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._budget, self._model, self._outer = budget, model, outer
         self._live, self._weights = _Storages(), _Storages()
+        self._is_training = model is not None and model.training
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -108,7 +109,7 @@ class Ledger(dispatch.TorchDispatchMode):
         read = [storage.nbytes() if storage in self._weights else None for storage in operands]
         of_weights = tends_weights(str(func), needed, read)
         if not of_weights:
-            self._require_room(func, needed)
+            self._require_room(func, needed + self._for_gradients(needed, args))
         result = func(*args, **kwargs)
         made = [x for x in pytree.tree_leaves(result) if set(_storages([x])) - set(operands)]
         if of_weights:
@@ -117,6 +118,15 @@ class Ledger(dispatch.TorchDispatchMode):
             self.add(made)
             self._require_room(func, 0)  # its size may have depended on the data
         return result
+
+    def _for_gradients(self, needed: int, args: Any) -> int:
+        """Torch's own backward pass is not watched. It makes gradients of the result and of the
+        operands, while all that is held now may still be."""
+        tensors = (x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor))
+        varying = [x for x in tensors if x.requires_grad and torch.is_grad_enabled()]
+        if not (self._is_training and varying and needed):
+            return 0
+        return needed + sum(x.numel() * x.itemsize for x in varying if not self._is_weight(x))
 
     def _is_weight(self, tensor: torch.Tensor) -> bool:
         return any(storage in self._weights for storage in _storages([tensor]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from .gradients import Gradients, Saved
 from .ledger import BREAKS, Ledger
 from .plans import Plans
 from .recording import TrainingTrace
+from .settings import Settings
 from .views import Results, extent
 
 _OPTIMIZER_COPIES = 3
@@ -99,6 +99,8 @@ class Training:
 
         @roomy
         def planned() -> Step:
+            if self._plans.settings.strategy or self._plans.settings.tune:
+                warnings.warn("strategy and tune apply to inference, not to training", stacklevel=1)
             names = [self._weights.get(place, "input") for place in range(len(values))]
             graph, budget = trace.function.differentiable(names), self._budget
             if budget == AUTO:
@@ -126,20 +128,24 @@ class Training:
         trained = self.saved.trained
         leaves = [x.detach().requires_grad_(i in trained) for i, x in enumerate(self.saved.values)]
         before = self._generator.get_state()
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._generator.set_state, before)
-            self._generator.set_state(self._state)
+        self._generator.set_state(self._state)
+        try:
             outputs = [y for y in self._plainly(leaves) if isinstance(y, torch.Tensor)]
+        finally:
+            self._generator.set_state(before)
         with torch.enable_grad():
             results = Results(leaves)
             for output in sorted(outputs, key=lambda y: -extent(y)):
                 results.find(output)
-        ends, seeds = zip(
-            *(p for p in zip(results.dense, given, strict=False) if p[1] is not None), strict=True
-        )
-        wanted = {place: leaves[place] for place in trained}
-        found = torch.autograd.grad(ends, list(wanted.values()), seeds, allow_unused=True)
-        return list(map(dict(zip(wanted, found, strict=True)).get, range(len(leaves))))
+        seeds = {place: seed for place, seed in enumerate(given) if seed is not None}
+        torch.autograd.backward([results.dense[place] for place in seeds], list(seeds.values()))
+        return [leaf.grad for leaf in leaves]
+
+
+def is_best_whole(settings: Settings, home: torch.device) -> bool:
+    """Where strips gain no speed and nothing bounds memory, torch's own step is the fastest."""
+    is_free = not settings.max_memory and settings.device in (None, str(home))
+    return is_free and not Target(str(home)).gains_from_strips
 
 
 def leave_to_torch(error: ModelError, plans: Plans) -> None:

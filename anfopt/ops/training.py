@@ -43,10 +43,14 @@ class Detach(Alias):
 
 
 @attrs.frozen
-class Root(Alias):
+class Root(Op):
     """The square root in a length or a deviation, whose gradient torch takes to be 0 at 0."""
 
-    shares = Shares.NONE
+    def infer(self, inputs: Inputs) -> Abstract:
+        return tensors(inputs, 1)[0]
+
+    def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        return passed_through(self, axis, lo, hi, inputs)
 
     def lower(self, x: torch.Tensor) -> Any:
         is_zero = x == 0

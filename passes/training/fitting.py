@@ -113,13 +113,12 @@ class StepPlanner(Planner):
     def _candidates(self) -> list[CNode]:
         """Forks, which include what a norm reads, and the results of convolutions and pooling."""
         home, users = self.partition.home, self.partition.users
-        found = [
+        return [
             node
             for node in home
             if any(user in home for user in users[node])
             if len(users[node]) > 1 or isinstance(node.callee, ConvBase | PoolBase)
         ]
-        return found
 
     def _starts(self, candidates: list[CNode]) -> Iterator[tuple[frozenset[CNode], Set[AnfNode]]]:
         """The forks up to each size, or all candidates. Larger ones are recomputed, or parked."""

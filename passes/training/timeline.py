@@ -87,6 +87,8 @@ class Timeline:
         while self._time < len(self._order) and not self._order[self._time].directed.is_backward:
             self._advance()
         self.turn = len(self.entries)
+        self._locks.subtract(returned)
+        self._held = {x: size for x, size in self._held.items() if x not in returned}  # given away
 
     def backward(self) -> None:
         if self._time < len(self._order) and not self._gradients:

@@ -1,7 +1,6 @@
 """Training through `compile`, against eager torch in float64."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -9,9 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import anfopt
+from anfopt.analysis.reserve import SEGMENT, library_bytes
 from anfopt.capture import training
 from anfopt.errors import BudgetError, InputError
 from anfopt.ops.loop import holds_loop
+from anfopt.passes.training.fitting import StepPlanner
 from anfopt.target import machine
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -24,18 +25,12 @@ def steps(monkeypatch):
 
     def recorded(model, target, budget):
         if target.has_own_memory and budget and budget < 16 << 20:
-            budget += fixed_bytes(model, target)
+            budget += SEGMENT + library_bytes(model.graph.cnodes(), target)
         made.append(plan_step(model, target, budget))
         return made[-1]
 
     monkeypatch.setattr(training, "plan_step", recorded)
     return made
-
-
-def fixed_bytes(model, target):
-    from anfopt.analysis.reserve import SEGMENT, library_bytes
-
-    return SEGMENT + library_bytes(model.graph.cnodes(), target)
 
 
 def streams(plan):
@@ -256,11 +251,22 @@ class Masked(nn.Conv1d):
         return super().forward(x)
 
 
-def test_a_step_that_cannot_be_planned_is_left_to_torch_unless_there_is_a_budget():
-    with warnings.catch_warnings(action="ignore"):
-        train(pair(Masked(1, 2, 3)), [batch(2, 1, 16)])
+@pytest.mark.parametrize("mode", [True, False])
+def test_a_step_that_cannot_be_planned_is_left_to_torch_unless_there_is_a_budget(mode):
+    with pytest.warns(UserWarning, match="leaves a graph to plain torch"):
+        train(pair(Masked(1, 2, 3).train(mode)), [batch(2, 1, 16)])
     with pytest.raises(BudgetError, match="past clamp_"):
-        pair(Masked(1, 2, 3), max_memory="1MiB")[0](batch(2, 1, 16))
+        train(pair(Masked(1, 2, 3).train(mode), max_memory="1MiB"), [batch(2, 1, 16)])
+
+
+def test_an_operator_left_to_torch_must_have_room_for_its_gradients():
+    class Skipped(nn.PReLU):
+        forward = torch.compiler.disable(nn.PReLU.forward)
+
+    fast, x = anfopt.compile(Skipped(), max_memory="128KiB"), torch.ones(8192, requires_grad=True)
+    assert torch.equal(fast.eval()(x), x)
+    with pytest.raises(BudgetError, match="outside the graphs"):
+        fast.train()(x)
 
 
 @DEVICES
@@ -316,12 +322,19 @@ def test_the_budget_holds_for_the_whole_step(device):
     assert 0 < meter.peak() <= budget
 
 
+def test_tensors_that_are_dropped_are_made_again_with_their_masks(steps):
+    layers = [nn.Conv1d(1, 2, 3)]
+    for _ in range(6):
+        layers += nn.InstanceNorm1d(2), nn.Dropout1d(0.1), nn.Tanh(), nn.Conv1d(2, 2, 3)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1))
+    train(pair(model, max_memory="7MiB"), [batch(2, 1, 1 << 15)])
+    assert any(not action.is_backward for action in steps[0].backward)
+
+
 @DEVICES
 def test_parked_tensors_and_their_gradients_are_streamed_like_any_other(
     small, steps, device, monkeypatch
 ):
-    from anfopt.passes.training.fitting import StepPlanner
-
     def parking(planner, candidates):
         return [(frozenset(candidates), set(candidates))]
 
