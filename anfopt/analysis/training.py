@@ -10,6 +10,7 @@ import torch
 
 from ..ir import AbstractTensor, AnfNode, CNode, FuncGraph, TupleGetItem, weight_of
 from ..ops import (
+    Attention,
     BatchNorm,
     Cast,
     Concat,
@@ -22,6 +23,7 @@ from ..ops import (
     Permute,
     Pointwise,
     Reduce,
+    Resize,
     Slice,
     Upsample,
 )
@@ -34,6 +36,9 @@ from .scratch import scratch_bytes
 
 _KEEP_NOTHING = (Alias, Cast, Concat, Permute, Reduce, Seed, Slice, TupleGetItem, Upsample)
 """Autograd holds neither the operands nor the results of these, but for a maximum."""
+
+_TAPS = 512
+"""The bytes that it may take to work out which rows one row of a resized tensor mixes."""
 
 
 class Action(NamedTuple):
@@ -152,14 +157,35 @@ def _saved_inside(node: CNode, members: Set[AnfNode], target: Target) -> int:
         x = node.args[0]
         is_dense = x in members and isinstance(x, CNode) and not _is_view(x)
         is_padded = any(a != b for a, b in getattr(op, "pads", ()))
-        copy = 0 if is_dense and not is_padded else x.abstract.nbytes
+        is_padded |= isinstance(op, MaxPool) and not op.is_native
+        copy = _padded(node) if is_padded else 0 if is_dense else x.abstract.nbytes
         if isinstance(op, Normalize) and node.args[1].tensor.sizes[0] > 1:
             copy = widened([x.tensor])
         if is_thin_volume(node, target):
             copy += x.abstract.nbytes + _blocked(node.tensor)
         return copy + 8 * node.tensor.numel * isinstance(op, MaxPool)
+    if isinstance(op, Attention):
+        return _scratch(node, target) + _scores(node)
     # An operator that is made of others may save all that they make.
     return _scratch(node, target) * (2 if isinstance(op, Foreign) else 1)
+
+
+def _scores(attention: CNode) -> int:
+    """Torch's fused kernels give a mask no gradient, and need values as wide as the keys. The plain
+    one holds the scores and their softmax, and then the gradients of both."""
+    query, key, value, *mask = (x.tensor for x in attention.args)
+    if not mask and key.sizes[-1] == value.sizes[-1] and query.rank <= 4:
+        return 0
+    return 4 * widened([attention.tensor.resized(attention.tensor.rank - 1, key.sizes[-2])])
+
+
+def _padded(node: CNode) -> int:
+    """The bytes of a window's operand, with its padding."""
+    x, op = node.args[0].tensor, node.callee
+    pads = op.floored().pads if isinstance(op, MaxPool) else getattr(op, "pads", ())
+    for axis, (before, after) in enumerate(pads, x.rank - len(pads)):
+        x = x.resized(axis, x.sizes[axis] + max(before, 0) + max(after, 0))
+    return x.nbytes
 
 
 def _backward_scratch(node: CNode, target: Target) -> int:
@@ -179,7 +205,13 @@ def _scratch(node: CNode, target: Target) -> int:
         case Normalize():
             return widened([node.tensor]) * (2 if node.args[1].tensor.sizes[0] > 1 else 1)
         case MaxPool():
-            return 2 * node.args[0].abstract.nbytes + 8 * node.tensor.numel
+            return node.args[0].abstract.nbytes + 2 * _padded(node) + 8 * node.tensor.numel
+        case Resize():  # and its tables of rows and weights
+            return (
+                scratch_bytes(node, target)
+                + node.args[0].abstract.nbytes
+                + _TAPS * sum(node.tensor.sizes)
+            )
         case Draw(DropoutMask(like=like)):  # a GPU drops from a real tensor, the CPU draws int32
             return 2 * like.nbytes if target.has_own_memory else 4 * like.numel
         case Draw(inner):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Set
+from typing import NamedTuple
 
 import attrs
 
@@ -32,6 +33,10 @@ _ALLOWANCES = (1 / 4, 1 / 2, 1 / 8, 1 / 32)
 _GAPS = 0.12
 """The share of a GPU's budget that is left for the gaps between whole tensors."""
 
+_MOST_RECOMPUTED = 1000
+"""A plan whose sweeps repeat more nodes than this is too slow to plan, and to run. Each norm whose
+input is not kept repeats all the nodes since the last one that is."""
+
 _RAISES = 6
 """How often a budget that was refused is raised to what its leanest plan took."""
 
@@ -45,20 +50,28 @@ def plan_step(model: Model, target: Target, budget: int | None) -> StepPlan:
         hashed = HashingSpeller().graph(model.graph)
         planners.append(StepPlanner(Division(model, hashed), target))
     for planner in planners:
-        plan, worst = planner.fit(budget or math.inf)
-        if plan.peak <= (budget or math.inf):
-            return plan
+        if (fit := planner.fit(budget or math.inf)).peak <= (budget or math.inf):
+            return planner.built(fit)
+    directed = max(fit.timeline.entries, key=lambda entry: entry.total).options.directed
     for _ in range(_RAISES):
-        if (smallest := plan.peak) >= (plan := planner.fit(smallest)[0]).peak:
+        smallest, fit = fit.peak, planner.fit(fit.peak)
+        if fit.peak <= smallest:
             break
-    culprit = worst.options.directed.sweep.lead
-    part = "gradient" if worst.options.directed.is_backward else "result"
+    part, name = "gradient" if directed.is_backward else "result", directed.sweep.lead.name
     raise BudgetError(
         f"no training step fits in {format_size(budget or 0)}. The smallest budget found is "
-        f"{budget_for(smallest)}, set by the {part} of {culprit.name!r}.",
+        f"{budget_for(smallest)}, set by the {part} of {name!r}.",
         smallest,
-        culprit.name,
+        name,
     )
+
+
+class Fit(NamedTuple):
+    """A step that takes `peak` bytes of a budget."""
+
+    timeline: Timeline
+    parked: frozenset[AnfNode]
+    peak: int
 
 
 class StepPlanner(Planner):
@@ -68,43 +81,40 @@ class StepPlanner(Planner):
         super().__init__(division.partition, target, lambda _: Pin(""), set(), set())
         self.byte_price = 0.0
         self._division, self._model = division, division.model
-        self._allowance = _ALLOWANCES[0]
+        self._most_nodes = len(division.partition.order) + _MOST_RECOMPUTED
         self._sweeps = functools.cache(division.sweeps)
         self._both = functools.cache(self._directions)
         self._tilings = functools.cache(self._new_options)
 
-    def fit(self, budget: float) -> tuple[StepPlan, Entry]:
-        """The fastest plan within the budget, or else the nearest; and its fullest moment."""
+    def fit(self, budget: float) -> Fit:
+        """The fastest step within the budget, or else the nearest."""
         usable, fixed = 1.0, self.libraries
         if self.target.has_own_memory:  # the pool of small buffers, and a segment's rounding
             usable, fixed = 1 - _GAPS, fixed + SEGMENT
         limits = Limits(math.floor((budget - fixed) * usable) if budget < math.inf else budget, 0)
-        self._allowance = _ALLOWANCES[0]
         candidates = self._candidates()
         starts = [(self.plan(*start, limits), start[1]) for start in self._starts(candidates)]
         best, host = functools.reduce(lambda a, b: b if self.is_better(b[0], a[0]) else a, starts)
         best = self.search(best.kept, candidates, host, limits)
-        if best.excess:  # a search cannot drop many at once
+        if best.excess and self.plan(frozenset(), host, limits).tiles:  # a search drops few at once
             other = self.search(frozenset(), candidates, host, limits)
             best = other if self.is_better(other, best) else best
         timelines = [self._confirmed(best, limits.memory, share) for share in _ALLOWANCES]
         timeline = min(timelines, key=lambda each: (_excess(each, limits.memory), _seconds(each)))
-        worst = max(timeline.entries, key=lambda entry: entry.total)
-        actions = list(map(_action, timeline.entries))
-        plan = StepPlan(
-            self._division.graph,
-            actions[: timeline.turn],
-            actions[timeline.turn :],
-            self._division.gradients,
-            best.parked,
-            math.ceil(math.ceil(worst.total) / usable) + fixed,
-            _seconds(timeline),
-        )
-        return plan, worst
+        most = math.ceil(max(entry.total for entry in timeline.entries))
+        return Fit(timeline, best.parked, math.ceil(most / usable) + fixed)
+
+    def built(self, fit: Fit) -> StepPlan:
+        actions, turn = list(map(_action, fit.timeline.entries)), fit.timeline.turn
+        graph, gradients = self._division.graph, self._division.gradients
+        ahead, back, seconds = actions[:turn], actions[turn:], _seconds(fit.timeline)
+        return StepPlan(graph, ahead, back, gradients, fit.parked, fit.peak, seconds)
 
     def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
         parked = frozenset(host & kept)
-        timeline = self._timeline(kept, parked, limits.memory, self._allowance)
+        if sum(len(sweep.nodes) for sweep in self._sweeps(kept)) > self._most_nodes:
+            return Plan(kept, [], {}, parked, math.inf, math.inf, math.inf)
+        timeline = self._timeline(kept, parked, limits.memory, _ALLOWANCES[0])
         entries, excess = timeline.entries, _excess(timeline, limits.memory)
         tiles = {entry.options.directed.sweep: entry.option.tile for entry in entries}
         peak = max(entry.total for entry in entries)
@@ -130,9 +140,11 @@ class StepPlanner(Planner):
                 yield frozenset(forks), {n for n in candidates if n.abstract.nbytes > size}
 
     def _confirmed(self, plan: Plan, limit: float, allowance: float) -> Timeline:
-        """With tiles whose own steps have been followed."""
+        """With tiles whose own steps have been followed, unless it does not fit anyway."""
         while True:
             timeline = self._timeline(plan.kept, plan.parked, limit, allowance)
+            if _excess(timeline, limit):
+                return timeline
             held = [entry.options.confirm(entry.option) for entry in timeline.entries]
             if all(held):
                 return timeline
