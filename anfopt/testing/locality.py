@@ -63,8 +63,8 @@ class Marked:
             for index, (got, want, reached, scale) in enumerate(outputs):
                 wrong = _wrong(got, want, reached, scale, mark)
                 if mark == 0 and (lost := ~reached & (want == 0) & (got != 0)).any():
-                    # Terms that cancel by the luck of their rounding are no window of zeros.
-                    wrong |= lost & (in_float64(self._graph, inputs)[index] == 0)
+                    # Terms that cancel only with these very weights are no window of zeros.
+                    wrong |= lost & (in_float64(self._graph, inputs, _shaken)[index] == 0)
                 if wrong.any():
                     first = tuple(wrong.nonzero()[0].tolist())
                     raise AssertionError(
@@ -84,6 +84,13 @@ def _wrong(
     if math.isinf(mark):  # the order of a sum may turn it into a NaN, but not into a number
         return torch.where(reached, want.isinf() & (got != want) & ~got.isnan(), moved)
     return moved & ~(reached & got.isnan() if math.isnan(mark) else reached)
+
+
+def _shaken(weight: torch.Tensor) -> torch.Tensor:
+    """Each value a little larger, and by another factor."""
+    if not weight.is_floating_point():
+        return weight
+    return weight * (1 + torch.rand(weight.shape, generator=torch.Generator().manual_seed(0)) / 100)
 
 
 def _places(x: torch.Tensor, dice: random.Random) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -171,11 +171,15 @@ def _is_finite(graph: FuncGraph) -> bool:
     return all(value.isfinite().all() for value in values if torch.is_tensor(value))
 
 
-def in_float64(graph: FuncGraph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def in_float64(
+    graph: FuncGraph,
+    inputs: Sequence[torch.Tensor],
+    change: Callable[[torch.Tensor], torch.Tensor] = lambda weight: weight,
+) -> list[torch.Tensor]:
     exact = evaluate(
         graph,
         list(map(_widened, inputs)),
-        load=lambda weight: _widened(weight.load()),
+        load=lambda weight: change(_widened(weight.load())),
         lower=lambda op: lowering(Cast(torch.float64) if isinstance(op, Cast) else op),
     )
     return leaves(exact)

@@ -4,9 +4,9 @@ from hypothesis import find, given, settings
 from hypothesis import strategies as st
 
 from anfopt.errors import InputError
-from anfopt.ir import parse, verify
+from anfopt.ir import Weight, parse, verify
 from anfopt.ops import node_type
-from anfopt.testing import assert_equivalent, graphs, strategies
+from anfopt.testing import assert_equivalent, assert_local, graphs, strategies
 from anfopt.testing.layers import LAYERS
 
 
@@ -65,6 +65,20 @@ def test_each_kind_of_entry_is_drawn_unless_switched_off(kind):
 
 def scaled(factor):
     return parse(f'graph $g(%x: f32[4, 4]) {{ %y = Pointwise{{"mul"}}(%x, {factor}) return %y }}')
+
+
+def test_a_zero_must_be_exact_unless_terms_cancel_to_make_it():
+    text = """
+        weight @w: f32[1]
+        graph $g(%x: f32[1, 1, 9]) {
+          %a = Pointwise{"add"}(%x, @w)
+          %c = Pointwise{"sub"}(%a, 0.5)
+          return %c
+        }"""
+    cancelling = parse(text, {"w": Weight.of(torch.tensor([0.5]))})
+    assert_local(cancelling, lambda x: x + 1e-9, [0.0])
+    with pytest.raises(AssertionError, match=r"should be 0\.0"):
+        assert_local(scaled(1.0), lambda x: x + 1e-9, [0.0])
 
 
 def test_assert_equivalent_draws_the_line_at_the_tolerance():
