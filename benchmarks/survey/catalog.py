@@ -1,6 +1,6 @@
 """The architectures: of each family a small or shallow one, chosen for its operators.
 
-An input is as large as eager torch takes about a second for, on one core.
+Inputs are of a size that takes eager torch a second or two on one core.
 """
 
 from .building import (
@@ -221,13 +221,6 @@ GENERATORS = {
     ).through("decoder"),
     "wan_decoder": diffusers(
         "AutoencoderKLWan", (1, 16, 2, 32, 32), base_dim=8, num_res_blocks=1
-    ).through("decode"),
-    "cogvideo_decoder": diffusers(
-        "AutoencoderKLCogVideoX",
-        (1, 16, 2, 32, 32),
-        block_out_channels=(8, 16, 16, 32),
-        layers_per_block=1,
-        norm_num_groups=4,
     ).through("decode"),
     "ltx_decoder": diffusers(
         "AutoencoderKLLTXVideo",
