@@ -27,8 +27,8 @@ or 3. [formats.md](formats.md#reading) has the conditions.
 {aten}
 
 At fixed sizes, so does an operator that torch composes of these alone, such as `tile` or `diff`.
-Fourier transforms, and the operators on complex numbers around them, stay opaque but stream along
-their other axes.
+Fourier transforms, the operators on complex numbers around them, `cdist` and `embedding` stay
+opaque, but stream along the axes that they leave alone.
 
 ## Read from ONNX
 

@@ -30,6 +30,7 @@ from ...ir import (
 )
 from ...ir.symbolic import value_of
 from ...ops import Foreign, Loop, Op, inline
+from ...ops.base import operands_of
 from ...ops.folding import elements_in, folded, reads_constants
 from ...ops.foreign import Operand
 from ...ops.measures import Measures
@@ -159,7 +160,7 @@ class _Builder:
             made = self._foreign(node, step, values, step.result, {None})
             if isinstance(callee_of(made), Foreign):
                 return None
-            values += made.args if isinstance(callee_of(made), MakeTuple) else [made]
+            values += operands_of(made, MakeTuple()) or [made]
         outputs = recipe.output if isinstance(recipe.output, tuple) else [recipe.output]
         results = [values[each.index] for each in outputs if isinstance(each, Operand)]
         return results if [r.abstract for r in results] == [*items_of(op.result)] else None
@@ -177,7 +178,8 @@ class _Builder:
         return [call.foreign("sym_size.int", *place, result=call.op.result)]
 
 
-def _inlined(body: ValueNode, operands: Sequence[Any]) -> AnfNode:
+def _inlined(body: Any, operands: Sequence[Any]) -> AnfNode:
+    """The graph that the ValueNode `body` holds, on nodes and plain values."""
     return inline(body.value, [a if isinstance(a, AnfNode) else ValueNode(a) for a in operands])
 
 
