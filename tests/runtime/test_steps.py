@@ -124,6 +124,12 @@ def test_a_steady_step_copies_only_the_rows_that_it_keeps():
     assert not any(i.label == "Pad" for i in step.instructions)
 
 
+def test_rows_that_wait_for_several_steps_are_kept_by_the_same_call():
+    layers = [("conv", 0, 0)] * 6 + [("residual", 0, 5)]
+    step = steady_step(streamed(Net(layers), torch.randn(1, WIDTH, 96, 48), tile={"H": 2}))
+    assert sum(isinstance(i.function, Batch) for i in step.instructions) == 1
+
+
 @pytest.mark.parametrize(
     ("kernels", "used"),
     [

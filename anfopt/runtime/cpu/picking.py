@@ -35,7 +35,7 @@ from .native.launch import Launch
 from .native.library import FEWEST_LANES, Library, library
 from .pieces import Order, Pieces, in_order, with_channels
 from .placing import is_in_turn, suits_block
-from .views import inner_axis
+from .views import inner_axis, joined_alike
 
 _FEWEST_ROWS = 8
 """A product of fewer rows only waits for its weights, and is not worth a packed copy of them."""
@@ -72,6 +72,8 @@ class Picker:
                 self._pick(node)
             if node not in self.kernels and (axis := inner_axis(node, self.inner)) is not None:
                 self.inner[node] = axis
+        if scope.role == "step":
+            self.inner |= joined_alike(nodes, self.inner)
 
     def _pick(self, node: CNode) -> None:
         if node in self._norms and self._norm(self._norms[node]):

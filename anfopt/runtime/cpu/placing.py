@@ -17,8 +17,9 @@ from .arena import Life
 from .native.batch import Batch, on_heap
 from .native.launch import Launch
 
-LONGEST_BATCH = 24
-"""Kernels. All of a batch's inputs and results are alive until it ends."""
+LONGEST_BATCH = 96
+"""Kernels. All of a batch's inputs and results are alive until it ends, but Python comes back from
+each batch to cold caches, which costs a few hundred microseconds."""
 
 Picked = Mapping[CNode, Kernel | Launch]
 
@@ -51,7 +52,7 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
         batch = Batch(launches, results, offsets, arena.lasting if lasts else on_heap)
         kernels |= _unpacked(batch, results, cpu)
     if scope.role != "root":
-        mapped = {node for node, each in picked.items() if size and isinstance(each, Launch)}
+        mapped = {node for node, each in picked.items() if has_block and isinstance(each, Launch)}
         kernels = dict(_with_checks(kernels, mapped, cpu))
     return kernels, size
 

@@ -87,3 +87,25 @@ def inner_axis(node: CNode, known: Mapping[AnfNode, int]) -> int | None:
         places = [(math.prod(op.shape[:i]), extent) for i, extent in enumerate(op.shape)]
         return places.index(before) if before in places else None
     return axis if isinstance(op, _KEEP_LAYOUT) and node.tensor.rank == x.tensor.rank else None
+
+
+def joined_alike(nodes: Sequence[CNode], known: Mapping[AnfNode, int]) -> dict[AnfNode, int]:
+    """Where the channels lie in rows that a step only joins or keeps. Nothing says how its
+    arguments lie, but mostly that is as the `known` values do whose rows have the same shape."""
+
+    def rows(node: AnfNode, axis: int) -> tuple[object, ...]:
+        return axis, node.tensor.dims[:axis], node.tensor.dims[axis + 1 :]
+
+    joins = {
+        node: rows(node, op.axis)
+        for node in nodes
+        if isinstance(op := node.callee, Concat | Border) and node not in known
+    }
+    axes = {axis for axis, *_ in joins.values()}
+    inner = {
+        rows(n, axis): at
+        for n, at in known.items()
+        for axis in range(n.tensor.rank)
+        if axis in axes and axis != at
+    }
+    return {node: inner[shape] for node, shape in joins.items() if shape in inner}

@@ -69,6 +69,7 @@ template <Kind KIND> static void channelwise_box(Task task) {
     if (width == 3 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 3, 1>;
     if (width == 3 && layer.stride[W] == 2) make_row = channelwise_row<KIND, 3, 2>;
     if (width == 5 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 5, 1>;
+    if (width == 5 && layer.stride[W] == 2) make_row = channelwise_row<KIND, 5, 2>;
     if (width == 7 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 7, 1>;
   }
   View added = locate_residual(task), result = locate_result(task);
