@@ -230,18 +230,23 @@ class Border(Portable):
             raise Refusal(f"rows wrap around the ends of axis {axis}")
         return passed_through(self, axis, lo, hi, inputs)
 
+    def expand(self, node: CNode) -> AnfNode | None:
+        """Most of an axis is not far from where it lies, and so it may stream."""
+        extent = node.args[0].tensor.dims[self.axis]
+        if self.start < 0 or not isinstance(extent, int) or 2 * (self.stop - self.start) <= extent:
+            return None
+        return node.like(Slice(self.axis, self.start, self.stop), node.args)
+
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         return out.rows(x, self.axis, self.start, self.stop or END)
 
 
 def rolled(call: SourceCall[Any], x: AnfNode, axis: int, first: int) -> AnfNode:
-    """The rows from `first` on, and then those before it. The more of them stream."""
+    """The rows from `first` on, and then those before it."""
     if not first:
         return x
     ends = (first, fixed(x.tensor.dims[axis])), (0, first)
-    kinds = (Slice, Border) if 2 * first <= ends[0][1] else (Border, Slice)
-    parts = (call.emit(kind(axis, *rows), x) for kind, rows in zip(kinds, ends, strict=True))
-    return call.emit(Concat(axis), *parts)
+    return call.emit(Concat(axis), *(call.emit(Border(axis, *rows), x) for rows in ends))
 
 
 @rule(ATEN, "roll")

@@ -94,6 +94,9 @@ class Job:
         once = {node for node in self.home if self.regions[node].barriers != "recompute"}
         self.start = self.partition.without_recomputing(named, once)
         """The kept tensors that a search starts from."""
+        while ends := self._unmet_ends() - named:
+            named |= ends
+            self.start = self.partition.without_recomputing(named, once)
         self.host = self._always_parked()
         self.free = self._left_to_the_planner(named)
 
@@ -134,6 +137,15 @@ class Job:
                 read = entries.exchanged(node, self.axes[node], self.partition.flows)
                 kept.update(arg for arg in self.partition.links[node] if arg in read)
         return kept
+
+    def _unmet_ends(self) -> set[CNode]:
+        """The nodes at which an entry has a sweep end, but that need to be kept for that.
+
+        So a stored plan stays valid when an operator that used to end a sweep comes to stream.
+        """
+        ends = {node for node in self.home if self.names[node] in self.regions[node].sweeps}
+        tasks = self.partition.tasks(self.start) if ends else ()
+        return ends - {task.lead for task in tasks if isinstance(task, Sweep)}
 
     def _always_parked(self) -> set[AnfNode]:
         named = (
@@ -218,8 +230,7 @@ class Job:
         tiles = {self.names[sweep.lead]: plan.tiles[sweep] for sweep in sweeps}
         for name in region.sweeps.keys() - tiles.keys():
             raise StrategyError(
-                f"{region.place}: no sweep ends at {name!r}; remove it from `sweeps`, "
-                "or add it to `keep`"
+                f"{region.place}: no sweep ends at {name!r}; remove it from `sweeps`"
             )
         if region.tile or region.ratio:
             tiles = dict(region.sweeps)

@@ -244,7 +244,7 @@ def test_a_strategys_entries_stand_beside_a_budget():
     ("entry", "message"),
     [
         ({"keep": ["1.cnv"]}, "no node matches '1.cnv'; did you mean '1.conv'"),
-        ({"barriers": "keep", "sweeps": {"1.norm": {"H": 4}}}, "no sweep ends at '1.norm'"),
+        ({"barriers": "keep", "sweeps": {"1.nrom": {"H": 4}}}, "no sweep ends at '1.nrom'"),
         ({"sweeps": {"3": {"D": 4}}}, "'3' cannot be cut along D"),
     ],
 )
