@@ -61,6 +61,8 @@ class Portable(Op):
 
     aten_names: ClassVar[tuple[str, ...]] = ()
     onnx_names: ClassVar[tuple[str, ...]] = ()
+    is_folded: ClassVar[bool] = True
+    """Whether an ONNX file's call of it on constants is replaced by its result."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -27,6 +27,7 @@ class Stepped(Portable):
     axis: int | None = None
 
     result_layout = Layout.KEPT
+    is_folded = False  # runtimes look for these to pick their integer kernels
 
     def _operands(self, inputs: Inputs) -> list[AbstractTensor]:
         x, *terms = tensors(inputs, 2, 3)

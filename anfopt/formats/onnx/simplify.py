@@ -34,8 +34,7 @@ from ...ops.foreign import Foreign
 from ...ops.measures import Measures
 from ...ops.open_loop import refitted
 from ...ops.patterns import fuse
-from ...ops.portable import recognized
-from ...ops.quantize import Stepped
+from ...ops.portable import Portable, recognized
 from ...ops.source import SourceCall
 from .constants import evaluate
 from .header import OLDEST_OPSET
@@ -148,7 +147,7 @@ class _Builder:
         if isinstance(result := node.abstract, AbstractTensor) and None in (result.shape or ()):
             node.abstract = self._derived(node, result)
         node.abstract = self.shapes.named(node.abstract)
-        if isinstance(op, Stepped):  # runtimes look for them to pick their integer kernels
+        if isinstance(op, Portable) and not op.is_folded:
             return node
         try:
             return folded(node, self._is_small, evaluate, source.name) or node
