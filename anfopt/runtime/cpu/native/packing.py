@@ -57,7 +57,8 @@ def for_direct(weight: torch.Tensor, parts: int, width: int) -> torch.Tensor:
 
 def folded(direct: torch.Tensor, fold: int) -> torch.Tensor:
     """From the result of `for_direct`: each channel has its weights for `fold` inputs in a row."""
-    return direct.unflatten(1, (-1, fold)).transpose(2, 3).flatten(2).contiguous()
+    by_step: torch.Tensor = direct.unflatten(1, (-1, fold))
+    return by_step.transpose(2, 3).flatten(2).contiguous()
 
 
 def for_winograd(direct: torch.Tensor, kernel: Sequence[int], rows: int) -> torch.Tensor:

@@ -187,3 +187,17 @@ def test_winograd_rounds_little_on_a_wide_layer():
     weight = Parameter.weight("w", torch.randn(64, 256, 3, 3))
     y = CNode(Conv((1, 1), ((1, 1), (1, 1)), (1, 1)), [*case.parameters, weight])
     assert relative_error(*case.check(y, Kind.WINOGRAD)) < 5e-6
+
+
+@pytest.mark.parametrize(("taps", "dilation"), [(3, 4), (5, 1), (7, 3), (10, 1), (11, 5)])
+def test_long_and_dilated_filters_keep_huge_values_and_zeros_to_themselves(taps, dilation):
+    case, x = Case(lambda _: 1), torch.randn(1, 64, 700)
+    x[..., 301], x[..., 450:603] = 1e9, 0
+    case.inputs, case.parameters = [x], [Parameter("x", AbstractTensor.of(x))]
+    weight = Parameter.weight("w", torch.randn(64, 64, taps))
+    y = CNode(Conv((1,), ((0, 0),), (dilation,)), [*case.parameters, weight])
+    with mock.patch.object(convolution, "_WINOGRAD_MARGIN", 0):
+        got, want = case.check(y, Kind.WINOGRAD)
+    is_apart = want.abs().amax(1, keepdim=True) < 1e3
+    assert relative_error(got * is_apart, want * is_apart) < 5e-6
+    assert torch.equal(got == 0, want == 0)

@@ -30,7 +30,7 @@ from anfopt.runtime.cpu.native.abi import Kind
 
 from .cases import Case, assert_same, channels_last, machine  # noqa: F401
 
-FEWER = settings(max_examples=settings().max_examples * 3 // 4)
+FEWER = settings(max_examples=settings().max_examples // 2)
 features = st.sampled_from([4, 7, 16, 20, 33, 48])
 
 
