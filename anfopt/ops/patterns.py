@@ -131,6 +131,12 @@ def _gated(match: _Match, node: CNode) -> _Found:
     return Pointwise(gates[_fn(gate)]), [x]
 
 
+def _mish(match: _Match, node: CNode) -> _Found:
+    x, gate = match.other(node, "mul", lambda n: _fn(n) == "tanh")
+    _need(match.fn(match.fn(gate, "tanh")[0], "softplus") == (x,))
+    return Pointwise("mish"), [x]
+
+
 def _gelu(match: _Match, node: CNode) -> _Found:
     _need(_fn(node) == "mul" and node.tensor.dtype.is_floating_point)
     half, factors = match.factors(node)
@@ -233,7 +239,7 @@ def _attention(match: _Match, node: CNode) -> _Found:
 
 
 _PATTERNS: dict[str, Sequence[Callable[[_Match, CNode], _Found]]] = {
-    "Mul": (_gated, _gelu, _affine),
+    "Mul": (_gated, _mish, _gelu, _affine),
     "Add": (_affine,),
     "Div": (_layer_norm,),
     "MatMul": (_attention,),

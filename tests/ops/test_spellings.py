@@ -121,3 +121,16 @@ def test_it_streams_from_onnx(name, tmp_path):
     for file in ("source.onnx", "saved.onnx"):
         run = formats.source_runner(tmp_path / file)
         assert_equivalent(graph, lambda x, run=run: run([x]))
+
+
+@pytest.mark.parametrize(("gated", "kinds"), [("x", ["Mish"]), ("z", ["Softplus", "Tanh", "Mul"])])
+def test_mish_is_joined_from_its_three_nodes(gated, kinds, tmp_path):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 17]>
+        main (float[9] x, float[9] z) => (float[9] y) {{
+            soft = Softplus(x)  gate = Tanh(soft)  y = Mul({gated}, gate)
+        }}""")
+    onnx.save(model, tmp_path / "m.onnx")
+    graph, run = anfopt.load(tmp_path / "m.onnx"), formats.source_runner(tmp_path / "m.onnx")
+    assert [node.type_name for node in graph.cnodes() if node.type_name != "MakeTuple"] == kinds
+    assert_equivalent(graph, lambda *xs: run(xs))
