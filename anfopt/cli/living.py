@@ -15,8 +15,10 @@ from ..check.engines import own_runtime
 from ..check.reference import compared
 from ..check.running import Source
 from ..check.samples import Sample
-from ..errors import InputError, MismatchError
+from ..errors import InputError, MismatchError, ModelError
 from ..ir import AbstractTensor, FuncGraph
+from ..live.layers import refused
+from ..live.lengths import Lengths
 from ..live.models import Model
 from ..live.saved import recording_through, remainders, saved_step
 from ..pipeline.arguments import Shapes, unfixed_inputs, with_shapes
@@ -35,14 +37,17 @@ class LiveStep:
         example = _example(with_shapes(source, shape), self._cuts)
         axes = [self._cuts.get(p.name, [None])[0] for p in source.parameters]
         self._model = Model(source, example, axes)
-        self._timeline, is_regular = self._model.timeline()
+        lengths = Lengths(self._model)
+        if node := lengths.odd_when_short:
+            raise ModelError(f"{refused(node)} in a saved step: it differs in short recordings")
+        self._timeline = lengths.timeline
         chunks, units = [chunk for _, chunk in self._cuts.values()], [*self._model.units.values()]
         if any(chunk * units[0] != chunks[0] * n for chunk, n in zip(chunks, units, strict=True)):
             rows = " to ".join(map(str, units))
             raise InputError(f"--live: the chunks must be as {rows}; give NAME=AXIS:CHUNK for each")
         period, self._unit = self._timeline.period, units[0]
         self._allowed = [self._timeline.length % period]
-        self._allowed = remainders(self._timeline) if is_regular else self._allowed
+        self._allowed = remainders(self._timeline) if lengths.is_regular else self._allowed
         self.graph = saved_step(self._timeline, chunks[0], self._allowed)
 
     @property

@@ -28,8 +28,9 @@ class Exports:
         self.is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
         self._module = module
         self._is_open = not self.is_recurrent and not scalars_of(module)
-        weights = (*module.parameters(), *module.buffers())
-        self._home = weights[0].device if weights else torch.device("cpu")
+        tensors = dict((*module.named_parameters(), *module.named_buffers()))
+        self.tensor_names = set(tensors)
+        self._home = next((x.device for x in tensors.values()), torch.device("cpu"))
 
     def graph(
         self, types: Sequence[Any], shapes: Sequence[Sequence[int] | None], axes: Mapping[int, int]

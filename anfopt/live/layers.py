@@ -18,6 +18,10 @@ class TooShortError(ModelError):
     """Time has shrunk to one row, so what the model does along it cannot be seen."""
 
 
+class CutError(ModelError):
+    """A slice keeps little of the recording. In a longer one it may prove to be a crop."""
+
+
 class Ends(NamedTuple):
     """How many of the first, and of the last rows of growing nodes something is made of."""
 
@@ -61,10 +65,10 @@ class Layers:
                 if node is not graph.output or not isinstance(node.callee, MakeTuple):
                     self._follow(node)
             except (Refusal, ShapeError) as error:
-                raise ModelError(f"{refused(node)}: {error}") from error
+                raise self._refusal(node, str(error)) from error
         for output in graph.outputs:
             if output not in self.growing:
-                raise ModelError(f"{refused(output)}: this output does not grow with the recording")
+                raise self._refusal(output, "this output does not grow with the recording")
 
     def stretched(self, node: CNode, axis: int, new: Mapping[AnfNode, AnfNode]) -> CNode:
         """`node`, whose time lies along `axis`, with the `new` operands for those that grow."""
@@ -76,6 +80,9 @@ class Layers:
             args[index] = Parameter("", args[index].tensor.resized(along, rows))
         inputs = [arg.abstract for arg in args]
         return node.like(stretched(node, axis, inputs, source.rate * self.length), args)
+
+    def _refusal(self, node: AnfNode, reason: str) -> ModelError:
+        return (CutError if self.cuts else ModelError)(f"{refused(node)}: {reason}")
 
     def _follow(self, node: CNode) -> None:
         sources = {i: arg for i, arg in enumerate(node.args) if arg in self.growing}
@@ -103,7 +110,8 @@ class Layers:
         rate, *others = {self.growing[x].rate / pace for x in sources.values()}
         if others:
             raise Refusal("its operands grow at different rates")
-        self._require_at_ends(node, longer(pace.numerator * sum(node.tensor.sizes)), axis)
+        if any(ends):
+            self._require_at_ends(node, longer(pace.numerator * sum(node.tensor.sizes)), axis)
         padding = padding_of(node, axis)
         probe = Probe(longer, axis, pace, padding)
         reaches = tuple(probe.reach(index, x) for index, x in sources.items())

@@ -1,14 +1,10 @@
-"""A module, a graph or a file, as timelines.
-
-A graph has one length, and the operators' rules say what it does at others. Where the model can be
-asked for other lengths too, it has the last word.
-"""
+"""A module, a graph or a file, as a timeline for each length that it takes."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -16,27 +12,32 @@ import torch
 from torch import nn
 
 from .. import formats
-from ..errors import InputError, ModelError
+from ..errors import InputError
 from ..ir import (
     AbstractTensor,
     AnfNode,
     CNode,
+    Depend,
     FuncGraph,
     FuncGraphManager,
     Parameter,
-    ShapeError,
     TupleGetItem,
+    Weight,
     weight_of,
 )
 from ..ir.variables import Settled, settled
+from ..ops import Foreign
 from ..ops.base import operands_of
+from ..ops.foreign import SNAPSHOT
 from ..ops.onnx_local import localized
 from ..ops.recurrent import as_recurrent
 from ..passbase import PassContext
+from ..pipeline.arguments import unfixed_inputs
 from ..pipeline.orders import without_orders
 from ..pipeline.running import make_pass, run_passes
+from ..signature.model import Signature
 from .exports import Exports
-from .layers import Layer, TooShortError, refused
+from .layers import CutError, Layer, TooShortError
 from .timeline import Timeline
 
 _LENGTHS = (960, 15360, 245760)
@@ -47,13 +48,21 @@ _SHORT = 48
 
 
 class Model:
-    """`axes` has the time axis of each flat input of `example`, or None for one that stays."""
+    """`axes` has the time axis of each flat input of `example`, or None for one that stays.
+
+    It keeps a copy of the weights, since steps and endings are made as they come.
+    """
 
     def __init__(
         self, source: nn.Module | FuncGraph, example: Sequence[Any], axes: Sequence[int | None]
     ) -> None:
         self._exports = Exports(source) if isinstance(source, nn.Module) else None
-        self._graph = None if isinstance(source, nn.Module) else without_orders(settled(source))
+        self._copies: dict[str, Settled] = {}
+        """Of a module's own tensors, by name, for its later exports."""
+        self._graphs: list[FuncGraph] = []
+        """The usual graph; and of a module, the last export for a length that this refused."""
+        if not isinstance(source, nn.Module):
+            self._graphs = [self._with_copies(without_orders(settled(source)).clone())]
         self.axes = {place: axis for place, axis in enumerate(axes) if axis is not None}
         self.types = [AbstractTensor.of(x) if isinstance(x, torch.Tensor) else x for x in example]
         rows = self._own_rows() or [self.types[i].sizes[a] or 1 for i, a in self.axes.items()]
@@ -61,32 +70,38 @@ class Model:
         self.units = {place: n // self.length for place, n in zip(self.axes, rows, strict=True)}
         """The rows of each streamed input in a tick."""
 
-    def timeline(self) -> tuple[Timeline, bool]:
-        """With weights of its own; and whether the model ends as it says at every length."""
-        timeline = self._first_timeline()
-        if rest := -timeline.length % timeline.period:  # where a model pads least for its strides
-            with contextlib.suppress(InputError):
-                timeline = self._timeline(timeline.length + rest)
-        period = timeline.period
-        if odd := self._odd_node(timeline, period * (timeline.length // period // 2 | 1)):
-            raise ModelError(f"{refused(odd)}: it depends on the length of the recording")
-        odd_nodes = [self._odd_node(timeline, more) for more in {1, period - 1} - {0, period}]
-        _freeze(timeline.graph)
-        if not any(odd_nodes):
-            timeline.rule_out_lengths()
-        return timeline, not any(odd_nodes)
+    @property
+    def graph(self) -> FuncGraph:
+        """The usual one, with the extents that the model leaves open."""
+        return self._graphs[0]
 
-    def ending(self, timeline: Timeline, more: int) -> Timeline:
-        """That of a recording with `more` ticks, which may end otherwise. At the model's longest,
-        a shorter one with the same remainder stands for it."""
-        try:
-            other = self._timeline(timeline.length + more)
-        except InputError:
-            periods = 2 * (more // timeline.period) or 1
-            other = self._timeline(timeline.length + more - periods * timeline.period)
-        if node := timeline.difference(other):
-            raise ModelError(f"{refused(node)}: it depends on the length of the recording")
-        return other
+    def usual_timeline(self) -> Timeline:
+        """For a long recording, of a length at which the model pads least for its strides."""
+        timeline = self._first_timeline()
+        if rest := -timeline.length % timeline.period:
+            with contextlib.suppress(InputError):
+                timeline = self.timeline(timeline.length + rest)
+        self._graphs = [g for g in self._graphs if self._admits(g, timeline.length)][-1:]
+        return timeline
+
+    def timeline(self, length: int) -> Timeline:
+        """Raises InputError if the model refuses so many ticks, and ModelError if a stream does."""
+        graph = self.at(length)
+        inputs = {
+            graph.parameters[place]: Layer(axis, Fraction(self.units[place]))
+            for place, axis in self.axes.items()
+        }
+        if length < 2:
+            raise TooShortError("the model was exported for one row: export it for a longer input")
+        return Timeline(graph, inputs, length)
+
+    def admits(self, length: int) -> bool:
+        """Whether so many ticks meet the conditions under which the usual graph was exported."""
+        return self._admits(self.graph, length)
+
+    def branches_at(self, length: int) -> bool:
+        """Whether torch saw that a module's Python goes another way for so many ticks."""
+        return bool(self._exports and unfixed_inputs(self.graph)) and not self.admits(length)
 
     def shapes(self, length: int) -> list[Sequence[int] | None]:
         """Of the inputs, for so many ticks."""
@@ -98,29 +113,60 @@ class Model:
     def fixed(self, shapes: Sequence[Sequence[int] | None]) -> FuncGraph:
         """Raises InputError if the model refuses them. An export holds only for the lengths at
         which the module's Python goes the same way, so a module is then asked again."""
-        if self._graph:
+        for graph in self._graphs:
             try:
-                return _with_shapes(self._graph, shapes)
+                return self.with_shapes(graph, shapes)
             except InputError:
                 if not self._exports:
                     raise
         assert self._exports is not None
-        self._graph = self._exports.graph(self.types, shapes, self.axes)
-        return _with_shapes(self._graph, shapes)
+        graph = self._with_copies(self._exports.graph(self.types, shapes, self.axes))
+        self._graphs[1:] = [graph]
+        return self.with_shapes(graph, shapes)
+
+    @staticmethod
+    def with_shapes(graph: FuncGraph, shapes: Sequence[Sequence[int] | None]) -> FuncGraph:
+        return formats.fix_shapes(graph, _by_name(graph, shapes))
 
     def at(self, length: int) -> FuncGraph:
         """The cleaned graph for so many ticks. Raises InputError if there is none."""
-        graph = formats.for_torch(_replaced(self.fixed(self.shapes(length)), _recurrent))
-        return _replaced(run_passes(graph, [make_pass("cleanup")], PassContext()), localized)
+        graph = _replaced(self.fixed(self.shapes(length)), _without_input_writes)
+        graph = formats.for_torch(_replaced(graph, _recurrent))
+        graph = _replaced(run_passes(graph, [make_pass("cleanup")], PassContext()), localized)
+        new = [weight for weight in graph.weights() if not isinstance(weight, Settled)]
+        return _with_weights(graph, {weight: _copy(weight) for weight in new})
+
+    def _admits(self, graph: FuncGraph, length: int) -> bool:
+        try:
+            Signature.of(graph).bind(_by_name(graph, self.shapes(length)))
+        except InputError:
+            return False
+        return True
+
+    def _with_copies(self, graph: FuncGraph) -> FuncGraph:
+        copies = {}
+        for weight, node in graph.weights().items():
+            copies[weight] = self._copies.get(node.name) or _copy(weight)
+            if self._exports and node.name in self._exports.tensor_names:
+                self._copies[node.name] = copies[weight]
+        return _with_weights(graph, copies)
 
     def _first_timeline(self) -> Timeline:
         failures: list[Exception] = []
+        least = 0
         for length in dict.fromkeys(self._lengths()):
             try:
-                return self._timeline(length)
+                if length >= least:
+                    return self.timeline(length)
             except (InputError, TooShortError) as error:
                 failures.append(error)
-        raise next((e for e in failures if isinstance(e, TooShortError)), failures[-1])
+            except CutError as error:
+                # Only an open graph is quick to ask at a much greater length.
+                if not self._graphs or not unfixed_inputs(self._graphs[-1]):
+                    raise
+                failures.append(error)
+                least = 4 * length
+        raise next((e for e in failures if not isinstance(e, InputError)), failures[-1])
 
     def _lengths(self) -> Iterator[int]:
         """A model may take only some lengths, and the example's is likely to be one."""
@@ -133,40 +179,16 @@ class Model:
 
     def _own_rows(self) -> list[int] | None:
         """The lengths of a graph's inputs, if they are fixed."""
-        parameters = self._graph.parameters if self._graph and not self._exports else ()
+        parameters = () if self._exports else self.graph.parameters
         shapes = ((parameters[i].tensor.shape, a) for i, a in self.axes.items() if parameters)
         rows = [shape[axis] for shape, axis in shapes if shape and axis < len(shape)]
         fixed = [n for n in rows if isinstance(n, int)]
         return fixed if len(fixed) == len(self.axes) else None
 
-    def _timeline(self, length: int) -> Timeline:
-        graph = self.at(length)
-        inputs = {
-            graph.parameters[place]: Layer(axis, Fraction(self.units[place]))
-            for place, axis in self.axes.items()
-        }
-        if length < 2:
-            raise TooShortError("the model was exported for one row: export it for a longer input")
-        return Timeline(graph, inputs, length)
 
-    def _odd_node(self, timeline: Timeline, more: int) -> AnfNode | None:
-        """A node whose length is not what `timeline` says, in a recording of `more` ticks."""
-        try:
-            other = self.ending(timeline, more)
-        except (InputError, TooShortError):
-            return None
-        try:
-            twin = timeline.at(other.length)
-        except ShapeError:
-            return timeline.graph.outputs[0]
-        mine, theirs = ([*each.kept, *each.graph.outputs] for each in (timeline, other))
-        pairs = zip(mine, theirs, strict=True)
-        return next((a for a, b in pairs if twin[a].abstract != b.abstract), None)
-
-
-def _with_shapes(graph: FuncGraph, shapes: Sequence[Sequence[int] | None]) -> FuncGraph:
+def _by_name(graph: FuncGraph, shapes: Sequence[Sequence[int] | None]) -> dict[str, Sequence[int]]:
     pairs = zip(graph.parameters, shapes, strict=True)
-    return formats.fix_shapes(graph, {p.name: shape for p, shape in pairs if shape is not None})
+    return {parameter.name: shape for parameter, shape in pairs if shape is not None}
 
 
 def _replaced(graph: FuncGraph, rule: Callable[[CNode], AnfNode | None]) -> FuncGraph:
@@ -182,11 +204,38 @@ def _recurrent(node: CNode) -> AnfNode | None:
     return as_recurrent(call)
 
 
-def _freeze(graph: FuncGraph) -> None:
-    """Steps are compiled as they come, and must all see the same values."""
-    values = {w: w.load().clone(memory_format=torch.contiguous_format) for w in graph.weights()}
-    copies = {w: Settled(w.abstract, value.detach) for w, value in values.items()}
+def _without_input_writes(node: CNode) -> AnfNode | None:
+    """A model may work in place on its input. A stream leaves the caller's chunks as they are."""
+    if _is_aten(node, SNAPSHOT) and _is_input(node.args[0]):
+        return node.args[0]
+    if isinstance(node.callee, Depend) and all(map(_writes_input, node.args[1:])):
+        return node.args[0]
+    return None
+
+
+def _writes_input(node: AnfNode) -> bool:
+    if not isinstance(node, CNode) or not _is_aten(node, "copy_.default"):
+        return False
+    target, *_ = operands_of(node.args[0], Depend()) or node.args
+    return _is_input(target)
+
+
+def _is_aten(node: CNode, name: str) -> bool:
+    return isinstance(node.callee, Foreign) and node.callee.name == name
+
+
+def _is_input(node: AnfNode) -> bool:
+    return isinstance(node, Parameter) and not weight_of(node)
+
+
+def _copy(weight: Weight) -> Settled:
+    value = weight.load().clone(memory_format=torch.contiguous_format)
+    return Settled(weight.abstract, value.detach)
+
+
+def _with_weights(graph: FuncGraph, new: Mapping[Weight, Weight]) -> FuncGraph:
     manager = FuncGraphManager(graph)
     for node in list(manager.node_users):
-        if weight := weight_of(node):
-            manager.replace(node, Parameter.weight(node.name, copies[weight]))
+        if (weight := weight_of(node)) and weight in new:
+            manager.replace(node, Parameter.weight(node.name, new[weight]))
+    return graph

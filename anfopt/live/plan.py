@@ -30,7 +30,7 @@ from ..support.collector import uncollected
 from ..support.recent import Recent
 from ..support.sizes import AUTO, budget_for, format_size
 from ..target import Target
-from .models import Model
+from .lengths import Lengths
 from .steps import StepWriter
 from .timeline import Frontier, Timeline, Twin
 
@@ -66,10 +66,9 @@ class Plan:
     """A position is a number of ticks. Positions a period apart have the same steps, once the
     start is out of reach. Several threads may use a plan at once."""
 
-    def __init__(
-        self, model: Model, timeline: Timeline, is_regular: bool, device: str, budget: Any
-    ) -> None:
-        self.model, self.timeline, self._is_regular = model, timeline, is_regular
+    def __init__(self, lengths: Lengths, device: str, budget: Any) -> None:
+        timeline = lengths.timeline
+        self.model, self.timeline, self._lengths = lengths.model, timeline, lengths
         self.target, self.device = Target(device), device_named(device)
         self._store, self._choices = Store(), dict[Any, Any]()
         self._steps, self._lock = Recent[Step](_MOST_STEPS), threading.RLock()
@@ -137,9 +136,10 @@ class Plan:
 
     def rest(self, position: int, length: int) -> list[Step]:
         """The steps from `position` to the end. Raises InputError if it cannot end there."""
-        phase = self._phase(position)
+        phase, stand_in = self._phase(position), self._lengths.stand_in(length)
         try:
-            return list(self._rest(phase, length - position + phase))
+            ending = self._endings.get(stand_in, lambda: self._ending(stand_in))
+            return list(self._rest(ending, phase, length - position + phase))
         except (ShapeError, InputError) as error:
             if not position:  # a model may have another way for very short recordings
                 with contextlib.suppress(InputError), self._lock:
@@ -178,12 +178,12 @@ class Plan:
         graph = StepWriter(self.timeline, self._twin, before, after).graph()
         return Step(graph, ticks, _new_rows(before, after), position >= self.timeline.settled)
 
-    def _rest(self, position: int, length: int) -> Iterator[Step]:
+    def _ending(self, stand_in: int) -> Timeline:
+        with self._lock:
+            return self._lengths.ending(stand_in)
+
+    def _rest(self, timeline: Timeline, position: int, length: int) -> Iterator[Step]:
         """Under a budget the padding comes in steps too, so that none is larger than the others."""
-        timeline = self.timeline
-        if not self._is_regular and (more := (length - timeline.length) % timeline.period):
-            with self._lock:
-                timeline = self._endings.get(more, lambda: self.model.ending(self.timeline, more))
         twin, before = timeline.at(length), self.timeline.frontier(position)
         last = timeline.frontier(_FOR_EVER, length)
         if _further(before, last) != last:
@@ -195,7 +195,7 @@ class Plan:
                 after = after._replace(held=tuple((done, done) for _, done in after.held))
             write = functools.partial(StepWriter(timeline, twin, before, after).graph)
             taken, rows = min(ticks, length) - min(ticks - stride, length), _new_rows(before, after)
-            key = ticks - stride, ticks, length, position
+            key = ticks - stride, ticks, length, position, timeline.length
             yield self._steps.get(key, lambda: Step(write(), taken, rows, False))  # noqa: B023
             if after.given == last.given:
                 return

@@ -25,6 +25,7 @@ from ..support.internals import needing_torch
 from ..support.progress import doing
 from ..support.recent import Recent
 from ..support.sizes import Size, parse_budget
+from .lengths import Lengths
 from .models import Model
 from .plan import Plan, Step
 
@@ -62,10 +63,9 @@ def stream(
     axes = _time_axes(inputs, axis)
     run_files(plugins)
     with _planning, doing("Planning the stream"), torch.inference_mode(False), torch.no_grad():
-        source = Model(_source(model, inputs, trust), inputs, axes)
-        timeline, is_regular = source.timeline()
-        key = _digest(timeline.graph, axes, is_regular, budget, place)
-        plan = _plans[key] = _plans.get(key) or Plan(source, timeline, is_regular, place, budget)
+        lengths = Lengths(Model(_source(model, inputs, trust), inputs, axes))
+        key = _digest(lengths.timeline.graph, to_text(lengths.model.graph), axes, budget, place)
+        plan = _plans[key] = _plans.get(key) or Plan(lengths, place, budget)
         return Stream(plan, inputs)
 
 

@@ -49,6 +49,8 @@ class Timeline(Layers):
         self.period = math.lcm(*(layer.rate.denominator for layer in self.growing.values()))
         self._waits = np.zeros(self.period, int)
         """By the remainder of a length: the ticks until one at which the recording can end."""
+        self.spare = 0
+        """The ticks that each layer holds at least, for an ending that reflects them."""
 
     def rule_out_lengths(self) -> None:
         """Take it that no recording ends where a skip would not fit. That frees rows sooner."""
@@ -108,6 +110,7 @@ class Timeline(Layers):
         for node, layer in reversed(self.growing.items()):
             row = done[node] if layer.is_kept else first[node]
             reads = [(x, extents[x] - count) for x, count in layer.ends.tails.items()]
+            reads += [(node, row - math.ceil(self.spare * layer.rate))] if layer.is_kept else []
             for reach in layer.reaches:
                 reads += [(reach.source, lo := reach.lo(row))]
                 reads += [(reach.source, extents[reach.source] - reach.back)]
@@ -143,7 +146,8 @@ class Timeline(Layers):
         return None if len(self.kept) == len(other.kept) else self.graph.outputs[0]
 
     def _conduct(self) -> Iterator[tuple[AnfNode, Hashable, list[torch.Tensor]]]:
-        """Each kept node and output, with what it reads far from the ends, and its weights."""
+        """Each kept node and output, with what it reads far from the ends, and its weights.
+        Last, the values other than 0 that anything pads with."""
         numbers = {node: number for number, node in enumerate(self.kept)}
 
         def reads(node: AnfNode, row: int) -> frozenset[tuple[int, int]]:
@@ -163,6 +167,8 @@ class Timeline(Layers):
                 yield node, (node.type_name, scalars, operands(node, _FAR)), weights
         for node in self.graph.outputs:
             yield node, reads(node, _FAR), []
+        paddings = (layer.padding for layer in self.growing.values())
+        yield node, frozenset(repr(each.value) for each in paddings if each and each.value), []
 
 
 def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:

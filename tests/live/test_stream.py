@@ -247,12 +247,12 @@ def test_what_needs_the_whole_recording_is_named(layer, forward, words):
         anfopt.stream(anfopt.from_torch(Model(forward, layer=layer), x), x)
 
 
-@pytest.mark.parametrize(
-    "forward", [lambda _, x: x / x.shape[2], lambda _, x: x[..., x.shape[2] // 4 :]]
-)
-def test_what_depends_on_the_length_is_named(forward):
-    with pytest.raises(ModelError, match="depends on the length"):
-        anfopt.stream(Model(forward), torch.zeros(1, 2, 6))
+def test_a_model_may_work_in_place_on_its_input():
+    net, x = Model(lambda _, x: x.mul_(2).cos()), torch.randn(1, 2, 9)
+    before = x.clone()
+    got = streamed(anfopt.stream(anfopt.from_torch(net, x), x), x, chunks(2))
+    assert x.equal(before)
+    assert_same(got, net(before))
 
 
 def test_bad_arguments_are_named(net):
