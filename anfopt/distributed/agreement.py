@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from ..errors import AnfoptError, RankError
-from ..ir import FuncGraph, to_text
 from ..ops import AllGather, Group
 from ..ops.groups import world
 
@@ -45,15 +44,6 @@ def agreeing() -> Iterator[dict[str, str]]:
         for rank, record in enumerate(records):
             if record.get(key) != records[0].get(key):
                 raise RankError(f"rank {rank} was given {key} from rank 0")
-
-
-def fingerprint(graph: FuncGraph) -> str:
-    """Changes with the graph's text and with the values of its weights."""
-    digest = hashlib.sha256(to_text(graph).encode(errors="replace"))
-    for weight in graph.weights():
-        dense = weight.load().cpu().clone(memory_format=torch.contiguous_format)
-        digest.update(dense.view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _digest(text: str) -> str:

@@ -20,6 +20,7 @@ from ..data.base import extents, failing, shifted
 from ..data.blocks import has_chunks
 from ..data.staging import Stage
 from ..ir import AbstractTensor, as_tensor
+from ..ir.fingerprint import fingerprint
 from ..ops import Receive, Send, nccl
 from ..ops.groups import world
 from ..passbase import Ranks
@@ -32,7 +33,7 @@ from ..runtime.devices import HOST
 from ..runtime.lazy import loaded
 from ..target import Target
 from ..target.files import Files
-from .agreement import agreeing, exchange, fingerprint
+from .agreement import agreeing, exchange
 from .budget import common_budget
 from .inference import box_in, plan_rank
 from .inputs import SAMPLES, same_inputs

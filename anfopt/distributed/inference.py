@@ -13,6 +13,7 @@ from .. import formats
 from ..api import StrategyLike, summarize
 from ..errors import DeviceError, InputError, StrategyError
 from ..ir import AbstractTensor, AbstractTuple, FuncGraph, as_tensor
+from ..ir.fingerprint import fingerprint
 from ..ops import Loop, Receive, Send, nccl
 from ..ops.gradients import communicating_nodes
 from ..ops.groups import world
@@ -31,7 +32,7 @@ from ..target import Target
 from ..target.devices import rank_of
 from ..target.files import Files
 from ..target.ranks import own_device
-from .agreement import agreeing, fingerprint
+from .agreement import agreeing
 from .budget import common_budget
 from .inputs import same_inputs
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -128,18 +128,24 @@ def peek(weight: Weight) -> torch.Tensor:
 
 def settled(graph: FuncGraph) -> FuncGraph:
     """`graph` with the present state of each variable in its place."""
-    variables = {w: node for w, node in graph.weights().items() if isinstance(w, Variable)}
+    variables = [weight for weight in graph.weights() if isinstance(weight, Variable)]
     if not variables:
         return graph
-    states = _upwards(list(variables), _state, _shared)
-    fixed = {
-        variable: Parameter.weight(node.name, state)
-        for (variable, node), state in zip(variables.items(), states, strict=True)
+    states = _upwards([*variables], _state, _shared)
+    return with_weights(graph.clone(), dict(zip(variables, states, strict=True)))
+
+
+def with_weights(graph: FuncGraph, new: Mapping[Weight, Weight]) -> FuncGraph:
+    """`graph`, edited to read the `new` weight in the place of each old one."""
+    nodes = {
+        old: Parameter.weight(node.name, new[old])
+        for old, node in graph.weights().items()
+        if old in new
     }
-    manager = FuncGraphManager(graph.clone())
+    manager = FuncGraphManager(graph)
     for node in list(manager.node_users):
-        if isinstance(weight := weight_of(node), Variable):
-            manager.replace(node, fixed[weight])
+        if (weight := weight_of(node)) and weight in nodes:
+            manager.replace(node, nodes[weight])
     return manager.root
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..ir import (
     Weight,
     weight_of,
 )
-from ..ir.variables import Settled, settled
+from ..ir.variables import Settled, settled, with_weights
 from ..ops import Foreign
 from ..ops.base import operands_of
 from ..ops.foreign import SNAPSHOT
@@ -134,7 +134,7 @@ class Model:
         graph = formats.for_torch(_replaced(graph, _recurrent))
         graph = _replaced(run_passes(graph, [make_pass("cleanup")], PassContext()), localized)
         new = [weight for weight in graph.weights() if not isinstance(weight, Settled)]
-        return _with_weights(graph, {weight: _copy(weight) for weight in new})
+        return with_weights(graph, {weight: _copy(weight) for weight in new})
 
     def _admits(self, graph: FuncGraph, length: int) -> bool:
         try:
@@ -149,7 +149,7 @@ class Model:
             copies[weight] = self._copies.get(node.name) or _copy(weight)
             if self._exports and node.name in self._exports.tensor_names:
                 self._copies[node.name] = copies[weight]
-        return _with_weights(graph, copies)
+        return with_weights(graph, copies)
 
     def _first_timeline(self) -> Timeline:
         failures: list[Exception] = []
@@ -231,11 +231,3 @@ def _is_input(node: AnfNode) -> bool:
 def _copy(weight: Weight) -> Settled:
     value = weight.load().clone(memory_format=torch.contiguous_format)
     return Settled(weight.abstract, value.detach)
-
-
-def _with_weights(graph: FuncGraph, new: Mapping[Weight, Weight]) -> FuncGraph:
-    manager = FuncGraphManager(graph)
-    for node in list(manager.node_users):
-        if (weight := weight_of(node)) and weight in new:
-            manager.replace(node, Parameter.weight(node.name, new[weight]))
-    return graph

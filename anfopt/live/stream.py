@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -17,11 +16,12 @@ from .. import formats
 from ..errors import InputError
 from ..ir import AbstractTensor, FuncGraph, to_text
 from ..ir.abstract import described
+from ..ir.fingerprint import fingerprint
 from ..ops.base import put
 from ..pipeline.arguments import default_device
 from ..pipeline.plugins import Files, run_files
 from ..signature.model import Signature
-from ..support.internals import needing_torch
+from ..support.internals import needing_torch, without_autocast
 from ..support.progress import doing
 from ..support.recent import Recent
 from ..support.sizes import Size, parse_budget
@@ -35,7 +35,7 @@ _RECENT = 6
 _MOST_REPEATED = 16
 """How many of its steps a stream keeps the memory of."""
 
-_plans = weakref.WeakValueDictionary[bytes, Plan]()
+_plans = weakref.WeakValueDictionary[Hashable, Plan]()
 """Those in use, by all that they depend on."""
 _planning = threading.Lock()
 
@@ -64,7 +64,8 @@ def stream(
     run_files(plugins)
     with _planning, doing("Planning the stream"), torch.inference_mode(False), torch.no_grad():
         lengths = Lengths(Model(_source(model, inputs, trust), inputs, axes))
-        key = _digest(lengths.timeline.graph, to_text(lengths.model.graph), axes, budget, place)
+        graphs = fingerprint(lengths.timeline.graph), to_text(lengths.model.graph)
+        key = *graphs, *axes, budget, place
         plan = _plans[key] = _plans.get(key) or Plan(lengths, place, budget)
         return Stream(plan, inputs)
 
@@ -109,7 +110,7 @@ class Stream:
         """Take the next rows of each streamed input, and give every output row now determined."""
         self._require_running()
         plan, ticks = self._plan, self._ticks(chunks)
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             inputs = [
                 torch.cat([old, new.to(self._device)], axis) if old.shape[axis] else new
                 for old, new, axis in zip(self._waiting, chunks, self._axes.values(), strict=True)
@@ -134,7 +135,7 @@ class Stream:
         length = self._position + self._ticks(self._waiting)
         steps = self._plan.rest(self._position, length) if length else []
         rows = [sum(step.rows[i] for step in steps) for i in range(len(self._outputs))]
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             outputs, _ = self._run(steps, self._waiting, rows)
         self.reset()
         self._stopped = "has been flushed"
@@ -239,10 +240,3 @@ def _source(model: object, inputs: Sequence[Any], trust: bool) -> nn.Module | Fu
         if dtype != getattr(x, "dtype", None):
             raise InputError(f"input {parameter.name!r} must be {described(parameter.abstract)}")
     return model
-
-
-def _digest(graph: FuncGraph, *settings: object) -> bytes:
-    digest = hashlib.blake2b(repr((to_text(graph), settings)).encode())
-    for weight in graph.weights():
-        digest.update(weight.load().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.digest()

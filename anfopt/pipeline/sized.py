@@ -17,8 +17,8 @@ import torch
 
 from .. import formats
 from ..errors import BudgetError, StrategyError
-from ..ir import AbstractTensor, FuncGraph, FuncGraphManager, Parameter, weight_of
-from ..ir.variables import Settled, Variable
+from ..ir import AbstractTensor, FuncGraph
+from ..ir.variables import Settled, Variable, with_weights
 from ..ops import Foreign
 from ..passbase import PassContext
 from ..runtime.module import MAX_SIZES
@@ -197,9 +197,4 @@ def _over_budget(error: BudgetError, sizes: Sizes, orders: Orders) -> str:
 def _sharing(graph: FuncGraph) -> FuncGraph:
     """`graph`, edited so that plans which derive a weight alike get one and the same."""
     plain = [weight for weight in graph.weights() if not isinstance(weight, Settled | Variable)]
-    states = {weight: Settled(weight.abstract, weight.load) for weight in plain}
-    manager = FuncGraphManager(graph)
-    for node in list(manager.node_users):
-        if (weight := weight_of(node)) in states:
-            manager.replace(node, Parameter.weight(node.name, states[weight]))
-    return manager.root
+    return with_weights(graph, {weight: Settled(weight.abstract, weight.load) for weight in plain})
