@@ -17,7 +17,7 @@ demo: $(BIN)/anfopt
 	$(BIN)/anfopt demo
 
 test: $(BIN)/pytest
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 coverage: $(BIN)/pytest
 	$(BIN)/coverage erase

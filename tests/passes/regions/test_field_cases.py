@@ -121,7 +121,7 @@ def test_logits_are_never_held_whole(tmp_path):
     assert max(getattr(node.abstract, "numel", 0) for node in nodes) <= 100 * 4 * 12 * 12
 
 
-@pytest.mark.parametrize("tile", [{"H": 4}, {"H": 7, "W": 8}], ids=str)
+@pytest.mark.parametrize("tile", [{"H": 4}, {"H": 13, "W": 16}], ids=str)
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_resizing_keeps_global_coordinates(mode, align_corners, tile, tmp_path):

@@ -14,6 +14,7 @@ import torch
 
 from ....errors import AnfoptError, InputError
 from ....ir import AnfNode
+from ....ir.syntax import dtype_name
 from ....target import CPU
 from .. import arena
 from ..pages import mapped
@@ -92,8 +93,8 @@ class Batch:
         for tensor, (shape, dtype) in zip(tensors, self._types, strict=True):
             if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
                 raise InputError(
-                    f"expected {dtype} of shape {tuple(shape)} on the CPU, not {tensor.dtype} of "
-                    f"shape {tuple(tensor.shape)} on {tensor.device}"
+                    f"expected {dtype_name(dtype)} of shape {tuple(shape)} on the CPU, not "
+                    f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)} on {tensor.device}"
                 )
             if tensor.is_neg():  # its memory holds the opposite numbers
                 return self.bound([each.resolve_neg() for each in tensors])
