@@ -56,6 +56,8 @@ _SELECTING = ("nonzero", "argwhere", "where.default", "masked_select", "unique",
 _CUTTING = ("slice.", "slice_copy", "narrow", "split", "tensor_split", "topk")
 _RESHAPING = ("onnx.Reshape", "onnx.Flatten", "onnx.Squeeze", "onnx.Unsqueeze")
 _BRANCHING = ("onnx.If", "higher_order.cond")
+_STORED = ("anfopt.Packed", "anfopt.Literal")
+"""An ONNX file's weights of types that torch lacks, such as int4. No input changes their size."""
 _MOST_SYMBOLS = 8
 """Each doubles the corners to try. With more, the rule of the operator gives the bound."""
 
@@ -68,7 +70,8 @@ def worst_case(
     `max_shape` bounds the inputs that are not fixed. Raises BudgetError, naming the first node
     that has no bound.
     """
-    if all(is_fixed(node.abstract) for node in (*root.parameters, *root.all_cnodes())):
+    computed = (node for node in root.all_cnodes() if node.type_name not in _STORED)
+    if all(is_fixed(node.abstract) for node in (*root.parameters, *computed)):
         return root
     shapes = max_shape or {}
     inputs = [
@@ -132,6 +135,8 @@ class _Bounder:
         return self.graph(body, inputs)
 
     def _result(self, node: CNode, twin: CNode) -> Abstract:
+        if node.type_name in _STORED:
+            return node.abstract
         result = self._limited(node.abstract)
         # The limit that torch gave a selection may be for larger inputs than these.
         is_open = not is_fixed(node.abstract if isinstance(node.callee, Foreign) else result)

@@ -79,6 +79,7 @@ _WHOLE_AXES: dict[str, Callable[[OnnxCall], Iterable[int]]] = {
     "onnx.CumSum": lambda call: map(call.axis, call.numbers(1)),
     "onnx.LpNormalization": lambda call: [call.axis("axis", -1)],
     "onnx.LRN": lambda call: [1],
+    "onnx.MeanVarianceNormalization": lambda call: map(call.axis, call["axes"] or (0, 2, 3)),
     "onnx.Tile": lambda call: [axis for axis, n in enumerate(call.numbers(1)) if n != 1],
     f"{MICROSOFT}.QLinearConcat": lambda call: [call.axis("axis")],
     f"{MICROSOFT}.QLinearSoftmax": _softmax_axes,

@@ -87,6 +87,7 @@ CASES = {
         13,
         {"i": np.arange(WIDTH)[::-1].copy()},
     ),
+    "a norm of each pixel": ("b = MeanVarianceNormalization <axes = [1]> (a)", 13, {}),
     "one channel": (
         "p = Gather <axis = 1> (a, i) q = Unsqueeze(p, j) b = Mul(a, q)",
         13,
@@ -143,6 +144,7 @@ def quantized(folder, form, side=SIDE):
     settings = {
         "signed": {},
         "by channel": {"per_channel": True, "activation_type": unsigned},
+        "nibbles": {"weight_type": q.QuantType.QInt4, "activation_type": q.QuantType.QUInt16},
         "operators": {"quant_format": q.QuantFormat.QOperator, "activation_type": unsigned},
     }
     logging.disable(logging.WARNING)
@@ -177,8 +179,13 @@ def test_a_quantized_model_fits_a_quarter_on_integer_kernels(form, tmp_path):
     assert not after["Conv"] or before["Conv"]
 
 
-def test_a_quantized_model_takes_any_size(tmp_path):
-    source, saved = quantized(tmp_path, "signed", side="rows"), tmp_path / "saved.onnx"
+def test_weights_of_a_type_that_torch_lacks_do_not_defeat_a_budget(tmp_path):
+    assert max(in_a_quarter(quantized(tmp_path, "nibbles"))) < 1e-3
+
+
+@pytest.mark.parametrize("form", ["signed", "nibbles"])
+def test_a_quantized_model_takes_any_size(form, tmp_path):
+    source, saved = quantized(tmp_path, form, side="rows"), tmp_path / "saved.onnx"
     largest = {"x": (1, 1, 512, SIDE)}
     result = anfopt.optimize(anfopt.load(source), max_memory="2MiB", max_shape=largest)
     anfopt.save(result.graph, saved)
