@@ -27,6 +27,9 @@ from ..ir.variables import Recipe, Variable, derived, peek
 from .base import Op
 from .foreign_onnx import OnnxOp
 
+_FAULTS = (ArithmeticError, LookupError, RuntimeError, ValueError)
+"""What operators raise for values that they cannot take, as an index that is out of range."""
+
 
 def reads_constants(node: CNode) -> bool:
     """Whether weights and plain values alone decide the result."""
@@ -45,7 +48,7 @@ def folded(
 
     `evaluate_onnx` gives None for what it cannot compute or bound. Weights are named after the
     largest operand, unless `name` is given. With `compact`, they keep no larger tensor alive.
-    Errors of the operator are passed on.
+    A call that fails has no value: the fault is the model's to raise, if it ever runs that node.
     """
     if not reads_constants(node):
         return None
@@ -55,7 +58,10 @@ def folded(
     if evaluate is None or not (fits(wanted) if is_fixed else isinstance(op, OnnxOp)):
         return None
     folding = Folding(Recipe(_evaluated, evaluate, op, compact), node.args)
-    value = folding.value()
+    try:
+        value = folding.value()
+    except _FAULTS:
+        return None
     weights = [arg for arg in node.args if weight_of(arg)]
     if isinstance(wanted, AbstractScalar):
         varies = any(isinstance(weight_of(weight), Variable) for weight in weights)
@@ -70,6 +76,17 @@ def folded(
         name = max(weights, key=lambda w: w.abstract.nbytes).name if weights else "constant"
     made = [Parameter.weight(name, weight) for weight in folding.weights(value)]
     return node.like(MakeTuple(), made) if isinstance(value, list) else made[0]
+
+
+def fault_of(node: CNode) -> Exception | None:
+    """What a call on constants raises in torch, where its result would be a single number."""
+    op = node.callee
+    if reads_constants(node) and not isinstance(op, OnnxOp) and elements_in(node.abstract) == 1:
+        try:
+            Folding(Recipe(_evaluated, _lowered, op, False), node.args).value()
+        except _FAULTS as error:
+            return error
+    return None
 
 
 def elements_in(abstract: Abstract) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..ir import AbstractTensor, ValueNode
+from ..ir import AbstractTensor, Parameter, ValueNode
 from .foreign import Foreign
 from .layout import Slice
 from .portable import ATEN, ATEN_AS_ONNX, ONNX_AS_ATEN, Found, rule
@@ -26,6 +26,13 @@ def _metadata_check(call: AtenCall) -> Found:
 @rule(ATEN, "_assert_scalar sym_constrain_range sym_constrain_range_for_size")
 def _size_check(call: AtenCall) -> Found:
     return None if call.args else ValueNode(None)
+
+
+@rule(ATEN, "_shape_as_tensor")
+def _fixed_shape(call: AtenCall) -> Found:
+    x = call.x.tensor
+    sizes = torch.tensor(x.sizes, dtype=torch.int64, device="cpu") if x.is_static else None
+    return None if sizes is None else Parameter.weight("shape", sizes)
 
 
 @rule(ONNX_AS_ATEN, "Shape")

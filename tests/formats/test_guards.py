@@ -19,6 +19,7 @@ import anfopt
 from anfopt import formats
 from anfopt.cli.commands import app
 from anfopt.errors import AnfoptError, InputError, ModelError
+from anfopt.formats.pt2.tracing import decomposition
 from anfopt.ir import (
     AbstractOpaque,
     AbstractScalar,
@@ -355,6 +356,23 @@ def test_onnx_runtime_decides_a_guard_as_python_does(guard, tmp_path):
             taken.append(False)
     assert taken == [bool(value_of(guard, {"x.shape[0]": n})) for n in range(1, 12)]
     assert any(taken) and not all(taken)
+
+
+def test_a_guard_from_onnx_is_named_where_torch_computes_it(tmp_path):
+    anfopt.save(guarded("x.shape[0] % 4 == 0"), path := tmp_path / "m.onnx")
+    model = onnx.load(path)
+    del model.metadata_props[:]
+    onnx.save(model, path)
+    module = anfopt.to_module(anfopt.load(path))
+    torch.testing.assert_close(module(torch.ones(8)), -torch.ones(8))
+    with pytest.raises(InputError, match=r"cannot take these sizes.*requires x.shape\[0\] % 4"):
+        module(torch.ones(7))
+
+
+def test_an_operator_that_fills_its_result_unseen_is_not_decomposed():
+    sizes = AbstractTensor(torch.int64, (2,))
+    call = Foreign("aten", "_shape_as_tensor.default", (Operand(0),), (), sizes)
+    assert decomposition(call, [AbstractTensor(torch.float32, (5, 2))]) is None
 
 
 def test_a_cropped_example_makes_no_guard_on_its_layout():

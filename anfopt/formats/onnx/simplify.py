@@ -149,10 +149,7 @@ class _Builder:
         node.abstract = self.shapes.named(node.abstract)
         if isinstance(op, Portable) and not op.is_folded:
             return node
-        try:
-            return folded(node, self._is_small, evaluate, source.name) or node
-        except RuntimeError:
-            return node  # a division by zero, say, perhaps in a branch that never runs
+        return folded(node, self._is_small, evaluate, source.name) or node
 
     def _is_small(self, abstract: Abstract) -> bool:
         return elements_in(abstract) <= self.limit

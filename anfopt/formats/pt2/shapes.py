@@ -11,6 +11,7 @@ from ...errors import InputError, IRError
 from ...ir import Abstract, AbstractTensor, FuncGraph
 from ...ir.limits import require_small_tensor
 from ...ir.symbolic import is_computable, symbols_in, value_of
+from ...ops.folding import fault_of
 from ...signature.model import Signature
 from ...support.suggest import did_you_mean
 from .expressions import replaced
@@ -39,6 +40,11 @@ def fix_shapes(graph: FuncGraph, shapes: Mapping[str, Sequence[int]]) -> FuncGra
     except (IRError, ArithmeticError, RuntimeError) as error:
         raise InputError(f"the model cannot take these sizes: {error}") from error
     name_additions(fixed, graph)
+    for node in fixed.cnodes():  # such as a guard that was read from ONNX
+        if fault := fault_of(node):
+            raise InputError(
+                f"the model cannot take these sizes: it fails at the node {node.name!r}"
+            ) from fault
     if "signature" in graph.attrs:
         ranges, declared = signature.ranges.items(), signature.declared.items()
         fixed.attrs["signature"] = attrs.evolve(

@@ -92,7 +92,9 @@ def decomposition(op: Foreign, operands: Sequence[Abstract]) -> Recipe | None:
         found = _recorded(decomposed, operands, 0)
     except Exception:  # it reads values, which meta tensors lack, or makes more than tensors
         return None
-    return None if found.output is NotImplemented else found
+    if found.output is NotImplemented or any("empty" in step.base_name for step in found.steps):
+        return None  # what fills an empty tensor need not be a call that is seen here
+    return found
 
 
 def _value(item: Any) -> Any:
