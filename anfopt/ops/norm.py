@@ -52,7 +52,10 @@ class GroupNorm(Portable):
 
     def lower(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> Any:
         # Torch's channels-last kernel loses the variance of data that is far from zero.
-        return torch.group_norm(dense(x), self.groups, weight, bias, self.eps)
+        x = dense(x)
+        if x.dim() > 3 and x.shape[1] == 1:  # it is dense in both layouts, so its strides decide
+            x = x.squeeze(1).unsqueeze(1)
+        return torch.group_norm(x, self.groups, weight, bias, self.eps)
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis:

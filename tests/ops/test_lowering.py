@@ -159,3 +159,10 @@ def test_every_pointwise_function_exists():
 def test_shape_rules_refuse_bad_operands(call, message):
     with pytest.raises(ParseError, match=message):
         parse(f"weight @w: f32[2, 4, 3] graph $g(%x: f32[1, 4, 8]) {{ %y = {call} return %y }}")
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 140, 26), (2, 1, 14, 26, 9), (2, 3, 140, 26)])
+def test_a_group_norm_is_as_exact_with_its_channels_last(shape):
+    x, ones = 0.8 + torch.randn(shape) / 1000, torch.ones(shape[1])
+    last = x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+    assert GroupNorm(1).lower(last, ones, ones).equal(torch.group_norm(x, 1, ones, ones))
