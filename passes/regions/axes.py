@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -87,9 +88,11 @@ def follow(order: Sequence[CNode], label: str, seeds: Mapping[CNode, int] | None
 
     Convolutions and the like name their axes; the region rules carry those names through
     whatever lies before, between and after them. A name also survives a node that cannot be cut
-    along it but leaves the other axes as they are, as a roll does.
+    along it but leaves the other axes as they are, as a roll does. A window that leaves a single
+    row still names the axis of what it reads, so a small input streams where a larger one does.
     """
     flows: Flows = {}
+    naming: Flows = {}
     known: dict[AnfNode, int] = {}
 
     def adopt(node: CNode, axis: int | None, joining: bool = False) -> bool:
@@ -115,7 +118,8 @@ def follow(order: Sequence[CNode], label: str, seeds: Mapping[CNode, int] | None
 
     def backward() -> None:
         for node in reversed(order):
-            for edge in flows[node].edges if node in flows else ():
+            flow = flows.get(node) or naming.get(node)
+            for edge in flow.edges if flow else ():
                 if isinstance(edge.arg, CNode) and edge.arg in open_nodes and edge.arg not in flows:
                     adopt(edge.arg, edge.axis)
 
@@ -124,7 +128,10 @@ def follow(order: Sequence[CNode], label: str, seeds: Mapping[CNode, int] | None
         op, result = node.callee, node.abstract
         if isinstance(op, Op) and isinstance(result, AbstractTensor) and result.is_static:
             if named := op.named_axes(result):
-                adopt(node, named.get(label))
+                axis = named.get(label)
+                if not adopt(node, axis) and axis is not None and label in SPATIAL:
+                    with contextlib.suppress(Refusal):
+                        naming[node] = probe(node, axis)
             elif not (seeds and adopt(node, seeds.get(node))):
                 open_nodes[node] = None
     forward()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import NamedTuple
 
 import attrs
@@ -20,7 +21,7 @@ from anfopt.strategy.model import RegionStrategy
 
 from ..selection import matching_names, unfixed_shape_hint
 from . import entries
-from .axes import Flows, all_flows, obstacle
+from .axes import SPATIAL, Flows, all_flows, obstacle
 from .direction import better_axis
 from .emit import Made, Tiling, emit
 from .partition import Partition
@@ -53,7 +54,7 @@ class Choices(NamedTuple):
 
 class Job:
     """`regions` has the nodes that may be split. `rest` is the region that the planner is free
-    to cut up and to leave whole."""
+    to cut up and to leave whole. Its `direction` is chosen here, unless it is given."""
 
     def __init__(
         self,
@@ -61,14 +62,16 @@ class Job:
         regions: Mapping[CNode, RegionStrategy],
         rest: RegionStrategy | None,
         context: PassContext,
+        direction: str | EllipsisType | None = ...,
     ) -> None:
         entries.require_few_parts(regions)
         self.source, self.rest, self.context = source, rest, context
+        self._given = regions
         self.graph, self.regions = self.spelt(regions)
         order = self.graph.cnodes()
         self.names = _unique_names(order)
         flows = self.flows()
-        self.direction = self._direction(flows)
+        self.direction = self._direction(flows) if direction is ... else direction
         """The axis that is chosen for all of `rest`, if any."""
         directed = rest and attrs.evolve(rest, axis=self.direction)
         self.axes = {
@@ -124,6 +127,17 @@ class Job:
         if larger := [scale for scale in plans if scale <= 1]:
             return next((r.axis for r in plans[max(larger)] if r.takes_the_rest), None)
         return better_axis([n for n, region in self.regions.items() if region is self.rest], flows)
+
+    def turned(self) -> Iterator[Job]:
+        """The same job along each other axis, if a larger input's plan has promised the budget.
+
+        Where a stride leaves a single row, the stream that served the larger input breaks.
+        """
+        is_promised = any(scale <= 1 for scale in self.context.precedents.plans)
+        if is_promised and self.rest and not self.rest.takes_the_rest:
+            for direction in (None, *(label for label in SPATIAL if self.partition.flows[label])):
+                if direction != self.direction:
+                    yield Job(self.source, self._given, self.rest, self.context, direction)
 
     def finished(self, built: Built) -> FuncGraph:
         """The graph that is to replace the source."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Callable
 
 import attrs
 
 from anfopt.analysis.memory import total_flops
-from anfopt.errors import InputError, StrategyError
+from anfopt.errors import BudgetError, InputError, StrategyError
 from anfopt.ir import AbstractTensor, CNode, FuncGraph, FuncGraphManager
 from anfopt.ir.origins import names_of
 from anfopt.ops import ConvBase, Loop, node_type
@@ -95,7 +97,7 @@ class SplitRegions(Pass):
         if learnt:
             job, built = fit_longest(graph, learnt, context, new_job, fit)
         else:
-            built = fit(job := new_job())
+            job, built = _fitted(new_job(), fit)
         plan, result, notes = built.plan, built.graph, built.notes
         for region in (*placed.values(), *([rest] if rest and not rest.takes_the_rest else [])):
             settled = job.settled(plan, region) if id(region) in job.entries else region
@@ -111,6 +113,16 @@ class SplitRegions(Pass):
             context.report.saved_flops += max(0, total_flops(graph) - total_flops(job.graph))
             manager.set_edge(manager.root.return_node, 1, plain(job.finished(built)).output)
         return result is not graph
+
+
+def _fitted(job: Job, fit: Callable[[Job], Built]) -> tuple[Job, Built]:
+    try:
+        return job, fit(job)
+    except BudgetError:
+        for other in job.turned() if type(job) is Job else ():
+            with contextlib.suppress(BudgetError):
+                return other, fit(other)
+        raise
 
 
 def _placed(region: RegionStrategy, strategy: Strategy) -> RegionStrategy:

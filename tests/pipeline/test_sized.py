@@ -208,6 +208,27 @@ def test_the_budget_that_the_error_names_is_enough(graph):
     anfopt.optimize(graph, max_shape=(1, 3, 200, 64), max_memory=raised.value.smallest)
 
 
+@pytest.mark.parametrize(
+    ("layers", "largest", "thin"),
+    [
+        ([nn.Softmax(1), nn.Sigmoid(), nn.Softmax(1), nn.Conv1d(16, 1, 3, 3)], (1, 16, 12), 5),
+        ([nn.Conv3d(1, 16, 1), nn.Tanh(), nn.Conv3d(16, 1, *[(1, 3, 1)] * 2)], (1, 1, 8, 12, 2), 5),
+    ],
+)
+def test_the_budget_holds_where_a_stride_leaves_one_row(layers, largest, thin):
+    axis = max(2, len(largest) - 2)
+    module, free = nn.Sequential(*layers).eval(), ({axis: torch.export.Dim.DYNAMIC},)
+    graph = anfopt.from_torch(module, (torch.randn(largest),), dynamic_shapes=free)
+    graph.attrs.pop("signature")  # torch rules out the sizes that leave one row
+    with pytest.raises(BudgetError) as raised:
+        anfopt.optimize(graph, max_shape=largest, max_memory=1)
+    recorded = anfopt.optimize(graph, max_shape=largest, max_memory=raised.value.smallest).graph
+    x = torch.randn(*largest[:axis], thin, *largest[axis + 1 :])
+    planned = Sized(recorded).planned({"input": x.shape})
+    assert peak_memory(planned, CPU) <= raised.value.smallest
+    torch.testing.assert_close(anfopt.to_module(planned).run_flat([x]), [module(x)])
+
+
 def test_optimizing_again_replaces_the_record(result):
     again = anfopt.optimize(result.graph, max_shape="1x3x300x256", max_memory="9MiB").graph
     assert (Orders.of(again).max_memory, Orders.of(again).max_shape) == (9 * MIB, at(300, 256))
