@@ -165,4 +165,4 @@ def test_shape_rules_refuse_bad_operands(call, message):
 def test_a_group_norm_is_as_exact_with_its_channels_last(shape):
     x, ones = 0.8 + torch.randn(shape) / 1000, torch.ones(shape[1])
     last = x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
-    assert GroupNorm(1).lower(last, ones, ones).equal(torch.group_norm(x, 1, ones, ones))
+    assert ops.GroupNorm(1).lower(last, ones, ones).equal(torch.group_norm(x, 1, ones, ones))
