@@ -74,6 +74,11 @@ class OnnxOp(Op):
         places = [a.value for a in self.attributes if a.kind == "graph"]
         return range(min(places), max(places) + 1) if places else range(0)
 
+    @property
+    def has_channels_last(self) -> bool:
+        """As ONNX Runtime's optimizer leaves convolutions and pools of integers."""
+        return self.op_type.startswith("Nhwc") or bool(self.get("channels_last"))
+
     def get(self, name: str, default: Any = None) -> Any:
         """The value of an attribute."""
         return next((a.value for a in self.attributes if a.name == name), default)

@@ -23,7 +23,6 @@ from .base import (
     passed_through,
     put,
     require,
-    spatial_axes,
 )
 from .foreign_onnx import MICROSOFT, Attribute, OnnxOp
 from .pointwise import broadcast, broadcast_needs
@@ -71,6 +70,17 @@ def _softmax_axes(call: OnnxCall) -> Iterable[int]:
     return range(call.axis("axis", 1), call.x.tensor.rank)
 
 
+def _normalized_axes(call: OnnxCall) -> Iterable[int]:
+    return range(call.axis("axis", -1), call.x.tensor.rank)
+
+
+def _product_axes(call: OnnxCall, place: int = 1) -> Iterable[int]:
+    """Of a map times one matrix, the operand `place`."""
+    require(call.args[place].tensor.rank == 2 < call.result.rank, "multiplies two maps")
+    require(not any(map(call.get, ("transA", "transBatchA", "transBatchB"))), "moves its axes")
+    return [call.result.rank - 1]
+
+
 _WHOLE_AXES: dict[str, Callable[[OnnxCall], Iterable[int]]] = {
     **dict.fromkeys(_names("onnx", "ArgMax ArgMin Gather"), lambda call: [call.axis("axis", 0)]),
     **dict.fromkeys(_names("onnx", "Hardmax LogSoftmax Softmax"), _softmax_axes),
@@ -81,7 +91,11 @@ _WHOLE_AXES: dict[str, Callable[[OnnxCall], Iterable[int]]] = {
     "onnx.LRN": lambda call: [1],
     "onnx.MeanVarianceNormalization": lambda call: map(call.axis, call["axes"] or (0, 2, 3)),
     "onnx.Tile": lambda call: [axis for axis, n in enumerate(call.numbers(1)) if n != 1],
-    f"{MICROSOFT}.QLinearConcat": lambda call: [call.axis("axis")],
+    "onnx.MatMulInteger": _product_axes,
+    "onnx.QLinearMatMul": lambda call: _product_axes(call, 3),
+    "onnx.SimplifiedLayerNormalization": _normalized_axes,
+    **dict.fromkeys(_names(MICROSOFT, "FusedMatMul MatMulIntegerToFloat"), _product_axes),
+    f"{MICROSOFT}.QLinearConcat": lambda call: [call["axis"] % call.result.rank],
     f"{MICROSOFT}.QLinearSoftmax": _softmax_axes,
 }
 """Operators that read these axes whole, and treat each position along the others alone."""
@@ -92,7 +106,9 @@ _FILTERS = {
     "onnx.LpPool": None,
     "onnx.QLinearConv": 3,
     f"{MICROSOFT}.FusedConv": 1,
+    f"{MICROSOFT}.NhwcMaxPool": None,
     f"{MICROSOFT}.QLinearAveragePool": None,
+    f"{MICROSOFT}.QLinearConv": 3,
 }
 """Sliding windows, and which operand is the filter."""
 
@@ -149,32 +165,41 @@ class OnnxWindow(OnnxOp):
 
     window: tuple[int, ...] = ()
 
+    @property
+    def channel_axis(self) -> int:
+        return len(self.window) + 1 if self.has_channels_last else 1
+
+    @property
+    def _spatial(self) -> list[int]:
+        return [axis for axis in range(1, len(self.window) + 2) if axis != self.channel_axis]
+
     def _along(self, axis: int) -> tuple[int, int, int, tuple[int, int]]:
         """The kernel, the stride, the dilation and the padding."""
-        ones, i = (1,) * len(self.window), axis - 2
+        ones, i = (1,) * len(self.window), self._spatial.index(axis)
         stride, dilation = (self.get(name) or ones for name in ("strides", "dilations"))
         return self.window[i], stride[i], dilation[i], paired(self.get("pads"))[i]
 
     def infer(self, inputs: Inputs) -> Abstract:
         x, result = as_tensor(inputs[0]), as_tensor(self.result)
         require(x.rank == result.rank == len(self.window) + 2, "needs a window for each axis")
-        spatial = (slid(x.dims[axis], *self._along(axis)) for axis in range(2, x.rank))
-        return AbstractTensor(result.dtype, (x.dims[0], result.dims[1], *spatial))
+        dims = [x.dims[0], *(slid(x.dims[axis], *self._along(axis)) for axis in self._spatial)]
+        dims.insert(self.channel_axis, result.dims[self.channel_axis])
+        return AbstractTensor(result.dtype, tuple(dims))
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis == 0:
             return passed_through(self, axis, lo, hi, inputs)
-        if axis == 1:
-            raise Refusal(f"{self.type_name} reads the whole of axis 1")
+        if axis == self.channel_axis:
+            raise Refusal(f"{self.type_name} reads the whole of axis {axis}")
         kernel, stride, dilation, (before, _) = self._along(axis)
         rows = under_window(lo, hi, kernel, stride, dilation, before)
         need, pads = clipped(axis, rows.start, rows.stop, extent(inputs[0], axis))
-        attributes = _padded(self, put(paired(self.get("pads")), axis - 2, pads))
+        attributes = _padded(self, put(paired(self.get("pads")), self._spatial.index(axis), pads))
         needs: tuple[Need | None, ...] = (need, *[None] * (len(inputs) - 1))
         return Piece(attrs.evolve(self, attributes=attributes), needs, lo, hi, stride)
 
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
-        return spatial_axes(output, len(self.window))
+        return {"N": 0} | dict(zip("WHD", reversed(self._spatial), strict=False))
 
     def flops(self, inputs: Inputs, output: Abstract) -> int:
         y, place = as_tensor(output), _FILTERS.get(self.type_name)
@@ -206,9 +231,10 @@ def _local(call: OnnxCall) -> OnnxOp | None:
         return OnnxLanes(**_fields(call, ()))
     if name in _WHOLE_AXES:
         whole = tuple(sorted(_WHOLE_AXES[name](call)))
-        if whole and call.result.rank == call.x.tensor.rank - len(whole):
+        rank = max(x.tensor.rank for x in call.given) if "Concat" in name else call.x.tensor.rank
+        if whole and call.result.rank == rank - len(whole):
             return OnnxCollapse(**_fields(call, ()), whole=whole)
-        require(whole and call.x.tensor.rank == call.result.rank, "moves its axes")
+        require(whole and rank == call.result.rank, "moves its axes")
         return OnnxLanes(**_fields(call, whole), whole=whole)
     return _window(call) if name in _FILTERS else None
 
@@ -216,12 +242,13 @@ def _local(call: OnnxCall) -> OnnxOp | None:
 def _window(call: OnnxCall) -> OnnxWindow:
     place = _FILTERS[call.op.type_name]
     kernel = call["kernel_shape"] if place is None else call.args[place].tensor.sizes[2:]
-    require(not call["ceil_mode"] and not call["channels_last"], "has another window")
+    require(not call["ceil_mode"], "has another window")
     require(call.name != "FusedConv" or not call.has(3), "adds a second map")
-    pads, dilation = pads_of(call, kernel), window_of(call, len(kernel))[1]
+    first, channels = (1, len(kernel) + 1) if call.op.has_channels_last else (2, 1)
+    pads, dilation = pads_of(call, kernel, first), window_of(call, len(kernel))[1]
     for pair, size, step in zip(pads, kernel, dilation, strict=True):
         require(0 <= min(pair) <= max(pair) <= step * (size - 1), "a window is all padding")
-    op = OnnxWindow(**_fields(call, (1,)), window=tuple(kernel))
+    op = OnnxWindow(**_fields(call, (channels,)), window=tuple(kernel))
     return attrs.evolve(op, attributes=_padded(op, pads))
 
 

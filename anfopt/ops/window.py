@@ -95,13 +95,14 @@ def halves(total: Amount, mode: str) -> tuple[Amount, Amount]:
     return (small, total - small) if mode == "SAME_UPPER" else (total - small, small)
 
 
-def pads_of(call: OnnxCall, kernel: Sequence[int]) -> Pads:
-    """The padding of a convolution or a pool, with `auto_pad` resolved for the whole input."""
+def pads_of(call: OnnxCall, kernel: Sequence[int], first: int = 2) -> Pads:
+    """The padding of a convolution or a pool over the axes from `first` on, with `auto_pad`
+    resolved for the whole input."""
     stride, dilation, mode = window_of(call, len(kernel))
     if not mode.startswith("SAME"):
         return stated_pads(call, len(kernel))
     pads = []
-    for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=False), 2):
+    for axis, (k, s, d) in enumerate(zip(kernel, stride, dilation, strict=False), first):
         last = 1 if s == 1 else (call.extent(axis) - 1) % s + 1
         total = d * (k - 1) + 1 - last
         if total < -1 or (total < 0 and call.name != "Conv"):

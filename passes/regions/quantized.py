@@ -31,9 +31,10 @@ from anfopt.ir import (
     as_tensor,
     weight_of,
 )
-from anfopt.ops import Dequantize, Need, Op, Piece, Pointwise, Quantize, Reduction, Refusal
+from anfopt.ops import Dequantize, Need, Op, Piece, Pointwise, Quantize, Reduce, Reduction, Refusal
 from anfopt.ops.base import Inputs, Site
 from anfopt.ops.folding import folded
+from anfopt.ops.foreign_onnx import MICROSOFT, OnnxOp
 from anfopt.ops.loop import rewritten
 from anfopt.ops.portable import Portable
 from anfopt.target.cost import ONNX_RUNTIME
@@ -160,6 +161,8 @@ class Quantization:
         op = node.callee
         if isinstance(op, TupleGetItem) and self._quantizes_for_convolution(node.args[0]):
             return self._range(copy.args[0]).result(op.index)
+        if node.type_name == f"{MICROSOFT}.QLinearGlobalAveragePool":
+            return _averaged(copy)
         if isinstance(op, Quantize):
             if weight := folded(copy, lambda _: True):
                 return weight
@@ -224,6 +227,20 @@ def _dequantize(node: AnfNode) -> Dequantize | None:
     if not (isinstance(node, CNode) and isinstance(op := node.callee, Dequantize)):
         return None
     return op if weight_of(node.args[0]) or node.args[0].tensor.dtype.itemsize == 1 else None
+
+
+def _averaged(node: CNode) -> CNode | None:
+    """A quantized global pool, with a mean that a sweep can gather from strips."""
+    op, (x, *terms) = node.callee, node.args
+    assert isinstance(op, OnnxOp)
+    is_plain = all(isinstance(t.abstract, AbstractTensor) and t.tensor.numel == 1 for t in terms)
+    if len(terms) != 4 or not is_plain or getattr(x.abstract, "shape", None) is None:
+        return None
+    rank = x.tensor.rank
+    axes = range(1, rank - 1) if op.has_channels_last else range(2, rank)
+    floats = node.like(Dequantize(), [x, *terms[:2]])
+    mean = node.like(Reduce(tuple(axes), "mean"), [floats])
+    return node.like(Quantize(), [mean, *terms[2:]])
 
 
 def _unsigned(node: CNode) -> CNode:

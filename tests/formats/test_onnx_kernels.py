@@ -59,11 +59,43 @@ def test_a_stored_graph_calls_the_functions_of_its_model(tmp_path, monkeypatch):
         <domain: "local", opset_import: ["" : 17]> Twice (p) => (q) { q = Add(p, p) }""",
     )
     with monkeypatch.context() as earlier:  # as releases did that kept the calls
-        earlier.setattr(reading, "_inlined", lambda model: model)
+        earlier.setattr(reading, "inlined", lambda model: model)
         anfopt.save(anfopt.load(source), tmp_path / "m.anf")
     graph = anfopt.load(tmp_path / "m.anf")
     assert graph.cnodes()[0].type_name == "local.Twice"
     require_same(source, graph, torch.randn(3))
+
+
+@pytest.mark.parametrize(
+    ("call", "outer", "slope"),
+    [("", "<a>", 0.5), ("", "<a: float = 0.25>", 0.25), ("<a = 0.75>", "<a: float = 0.25>", 0.75)],
+)
+def test_a_call_takes_the_defaults_of_its_function(call, outer, slope, tmp_path):
+    head = '<domain: "local", opset_import: ["" : 17, "local" : 1]>'
+    source = written(
+        tmp_path,
+        f"""g (float[1] x) => (float[1] y) {{ t = local.Outer {call} (x) y = local.Inner(t) }}
+        {head} Outer {outer} (p) => (q) {{ q = local.Inner <b: float = @a> (p) }}
+        {head} Inner <b: float = 0.5> (p) => (q) {{ q = LeakyRelu <alpha: float = @b> (p) }}""",
+    )
+    graph, x = anfopt.load(source), -torch.ones(1)
+    assert [node.type_name for node in graph.cnodes()].count("LeakyRelu") == 2
+    assert anfopt.to_module(graph)(x) == -slope / 2
+    require_same(source, graph, x)
+
+
+@pytest.mark.parametrize(("step", "shape"), [("Neg(s)", (3,)), ("Concat <axis = 0> (s, s)", None)])
+def test_a_loop_keeps_the_extents_that_its_steps_keep(step, shape, tmp_path):
+    source = written(
+        tmp_path,
+        f"""g (float[3] x, int64 n) => (float[?] y) {{ y = Loop(n, , x) <body =
+            b (int64 i, bool c, float[{3 if shape else "?"}] s) => (bool d, float[?] t) {{
+                d = Identity(c) t = {step} }}> }}""",
+    )
+    graph = anfopt.load(source)
+    y = graph.output.args[0].tensor
+    assert (y.shape if y.is_static else None) == shape
+    require_same(source, graph, torch.randn(3), torch.tensor(2))
 
 
 def test_maps_and_strings_come_back_as_onnx_runtime_gives_them(tmp_path):

@@ -85,7 +85,10 @@ def _of_onnx(node: CNode, op: OnnxOp, call: KernelCall) -> int:
     filters = [t for t in tensors[1:] if t.rank == tensors[0].rank > 2]
     if "Conv" in op.op_type and filters:
         transposed = "Transpose" in op.op_type
-        return convolution_scratch(tensors[0], filters[0], call.results[0], transposed, True)
+        x, y = tensors[0], call.results[0]
+        if op.has_channels_last:
+            x, y = (t.resized(1, t.dims[-1]).resized(t.rank - 1, t.dims[1]) for t in (x, y))
+        return convolution_scratch(x, filters[0], y, transposed, True)
     is_unknown = op.domain and not isinstance(op, OnnxLanes | OnnxWindow)
     return call.workspace() if is_unknown and call.scratch() else call.scratch()
 

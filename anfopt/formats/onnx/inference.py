@@ -77,7 +77,7 @@ def inferred(op: OnnxOp, args: Sequence[AnfNode], shapes: Shapes | None = None) 
             items[:1] = [args[0].abstract]
     else:
         items = [with_extents(item, _if_a_name) for item in declared]
-        if op.domain in ("", MICROSOFT):
+        if not op.domain or op.domain.startswith(MICROSOFT):
             pairs = zip(_by_runtime(op, args), items, strict=True)
             items = [_sharper(found, item) for found, item in pairs]
     if shapes and items and not op.domain and op.op_type in _RULES:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx.inliner
 import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
@@ -27,6 +26,7 @@ from .axes import separate_axes
 from .decode import declare_types, decode
 from .external import Store, tensors_in
 from .header import KEY, header_of, opsets_of
+from .inlining import inlined
 from .noise import seed
 from .simplify import simplify
 from .upgrade import upgrade
@@ -89,24 +89,11 @@ def read(path: Path) -> FuncGraph:
             store.inline(function)
         graph = embedded.read(model, store)
         if graph is None:
-            graph = _imported(_inlined(model), store)
+            graph = _imported(inlined(model), store)
         else:
             graph.attrs[KEY] = header_of(model)
         Signature.of(graph)
         return graph
-
-
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With the nodes of its functions in place of their calls, so that regions pass through."""
-    if not model.functions:
-        return model
-    try:
-        inlined = onnx.inliner.inline_local_functions(model)
-    except (RuntimeError, onnx.checker.ValidationError):
-        return model  # the calls stay opaque
-    del inlined.functions[:]
-    inlined.functions.extend(model.functions)
-    return inlined
 
 
 def _imported(model: onnx.ModelProto, store: Store) -> FuncGraph:
@@ -161,7 +148,7 @@ def runner(path: Path, *, rewrites: bool = True) -> Callable[[Sequence[Any]], li
         graph = embedded.read(model, store)
         fixed = Signature.of(graph).constants if graph else {}
         skipped = {i for i, p in enumerate(graph.parameters if graph else ()) if p.name in fixed}
-        model = _inlined(model)
+        model = inlined(model)
         seeded = model.SerializeToString() if seed(model) else None
     del model, graph
     options = onnxruntime.SessionOptions()

@@ -239,10 +239,14 @@ class _Builder:
             for name, fresh, lifted, output in built
         ]
         result = _unnamed(op.result)
+        items, made = list(items_of(result)), [items_of(g.output.abstract) for g in graphs]
         if is_branch:
-            branches = [items_of(graph.output.abstract) for graph in graphs]
-            items = tuple(map(_either, *branches, items_of(result)))
-            result = AbstractTuple(items) if isinstance(result, AbstractTuple) else items[0]
+            items = list(map(_either, *made, items))
+        elif op.type_name == "onnx.Loop":  # a carried value is the first one, or that of a step
+            carried = zip(inputs[2:], made[0][1:], items, strict=False)
+            for i, (first, later, declared) in enumerate(carried):
+                items[i] = _sharper(_either(first.abstract, later, declared), declared)
+        result = AbstractTuple(tuple(items)) if isinstance(result, AbstractTuple) else items[0]
         operands = [*inputs, *map(ValueNode, graphs), *(captured[i] for i in kept)]
         return node.like(attrs.evolve(op, result=self.shapes.named(result)), operands)
 
@@ -281,6 +285,12 @@ def _number(node: AnfNode) -> int | None:
 def _unnamed(abstract: Abstract) -> Abstract:
     """Without the symbols that a file declares, which need not mean what they do elsewhere."""
     return with_extents(abstract, lambda size: None)
+
+
+def _sharper(found: Abstract, declared: Abstract) -> Abstract:
+    """What the file declares, unless that leaves extents open and more was found."""
+    is_open = declared == UNKNOWN or not getattr(declared, "is_static", True)
+    return found if is_open and getattr(found, "shape", None) is not None else declared
 
 
 def _either(a: Abstract, b: Abstract, declared: Abstract) -> Abstract:

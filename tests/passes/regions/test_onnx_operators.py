@@ -100,6 +100,13 @@ CASES = {
         18,
         {"k": (WIDTH, WIDTH, 3, 3)},
     ),
+    "ONNX Runtime's own, on tokens": (
+        """t = Transpose <perm = [0,2,3,1]> (a) n = SimplifiedLayerNormalization(t, b1)
+        p = com.microsoft.FusedMatMul <transB = 1, alpha = 0.5> (n, k)
+        b = Transpose <perm = [0,3,1,2]> (p)""",
+        17,
+        {"k": (WIDTH, WIDTH)},
+    ),
     "a function": (
         "b = local.Block(a, w2)",
         17,
@@ -130,7 +137,7 @@ def test_a_budget_that_is_refused_names_what_cannot_be_cut(middle, opset, culpri
         anfopt.optimize(graph, max_memory="256KiB")
 
 
-def quantized(folder, form, side=SIDE):
+def quantized(folder, form, side=SIDE, middle="s = Sigmoid(a) b = Add(s, r)", **weights):
     from onnxruntime import quantization as q
 
     class Samples(q.CalibrationDataReader):
@@ -139,7 +146,7 @@ def quantized(folder, form, side=SIDE):
         def get_next(self):
             return next(self.left, None)
 
-    source = between_convolutions(folder, "s = Sigmoid(a) b = Add(s, r)", side=side)
+    source = between_convolutions(folder, middle, side=side, **weights)
     path, unsigned = folder / "quantized.onnx", q.QuantType.QUInt8
     settings = {
         "signed": {},
@@ -177,6 +184,19 @@ def test_a_quantized_model_fits_a_quarter_on_integer_kernels(form, tmp_path):
     before, after = kernels(source), kernels(tmp_path / "saved.onnx")
     assert after["Loop"] and after["QLinearConv"] + after["ConvInteger"] > 4
     assert not after["Conv"] or before["Conv"]
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_quantized_joins_pools_and_products_stream(is_optimized, tmp_path):
+    """ONNX Runtime's optimizer saves them with their channels last."""
+    middle = """p = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1]> (a) j = Concat <axis = 1> (p, r)
+        h = Conv <auto_pad = "SAME_UPPER", strides = [2,1]> (j, k) m = GlobalAveragePool(h)
+        s = Mul(h, m) t = Transpose <perm = [0,2,3,1]> (s) u = MatMul(t, l)
+        b = Transpose <perm = [0,3,1,2]> (u)"""
+    weights = {"k": (WIDTH, 2 * WIDTH, 3, 3), "l": (WIDTH, WIDTH)}
+    source = quantized(tmp_path, "operators", middle=middle, **weights)
+    assert {"QLinearConcat", "QLinearGlobalAveragePool", "QLinearMatMul"} < set(kernels(source))
+    assert max(in_a_quarter(tmp_path / "kernels.onnx" if is_optimized else source)) < 1e-4
 
 
 def test_weights_of_a_type_that_torch_lacks_do_not_defeat_a_budget(tmp_path):
