@@ -79,6 +79,15 @@ class OnnxOp(Op):
         """As ONNX Runtime's optimizer leaves convolutions and pools of integers."""
         return self.op_type.startswith("Nhwc") or bool(self.get("channels_last"))
 
+    @property
+    def has_disputed_extents(self) -> bool:
+        """Whether it is a window that ONNX Runtime pads otherwise than ONNX defines."""
+        if self.domain or not self.get("auto_pad", "").startswith("SAME"):
+            return False
+        if self.op_type == "ConvTranspose":
+            return any(self.get("output_padding", ()))
+        return self.op_type.endswith("Pool") and max(self.get("dilations") or (1,)) > 1
+
     def get(self, name: str, default: Any = None) -> Any:
         """The value of an attribute."""
         return next((a.value for a in self.attributes if a.name == name), default)

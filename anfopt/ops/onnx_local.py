@@ -187,16 +187,18 @@ class OnnxWindow(OnnxOp):
         return AbstractTensor(result.dtype, tuple(dims))
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
+        others: list[Need | None] = [None] * (len(inputs) - 1)
+        if self.op_type == "FusedConv" and isinstance(inputs[-1], AbstractTensor) and others[2:]:
+            others[2] = Need(axis, lo, hi)  # a map that it adds to its result
         if axis == 0:
-            return passed_through(self, axis, lo, hi, inputs)
+            return Piece(self, (Need(axis, lo, hi), *others), lo, hi)
         if axis == self.channel_axis:
             raise Refusal(f"{self.type_name} reads the whole of axis {axis}")
         kernel, stride, dilation, (before, _) = self._along(axis)
         rows = under_window(lo, hi, kernel, stride, dilation, before)
         need, pads = clipped(axis, rows.start, rows.stop, extent(inputs[0], axis))
         attributes = _padded(self, put(paired(self.get("pads")), self._spatial.index(axis), pads))
-        needs: tuple[Need | None, ...] = (need, *[None] * (len(inputs) - 1))
-        return Piece(attrs.evolve(self, attributes=attributes), needs, lo, hi, stride)
+        return Piece(attrs.evolve(self, attributes=attributes), (need, *others), lo, hi, stride)
 
     def named_axes(self, output: AbstractTensor) -> dict[str, int]:
         return {"N": 0} | dict(zip("WHD", reversed(self._spatial), strict=False))
@@ -242,8 +244,7 @@ def _local(call: OnnxCall) -> OnnxOp | None:
 def _window(call: OnnxCall) -> OnnxWindow:
     place = _FILTERS[call.op.type_name]
     kernel = call["kernel_shape"] if place is None else call.args[place].tensor.sizes[2:]
-    require(not call["ceil_mode"], "has another window")
-    require(call.name != "FusedConv" or not call.has(3), "adds a second map")
+    require(not call["ceil_mode"] and not call.op.has_disputed_extents, "has another window")
     first, channels = (1, len(kernel) + 1) if call.op.has_channels_last else (2, 1)
     pads, dilation = pads_of(call, kernel, first), window_of(call, len(kernel))[1]
     for pair, size, step in zip(pads, kernel, dilation, strict=True):

@@ -98,6 +98,33 @@ def test_a_loop_keeps_the_extents_that_its_steps_keep(step, shape, tmp_path):
     require_same(source, graph, torch.randn(3), torch.tensor(2))
 
 
+@pytest.mark.parametrize(
+    ("domain", "name"), [("", "Relu"), ("com.microsoft", "Own"), ("com.microsoft", "Gelu")]
+)
+def test_a_function_stands_in_only_for_an_operator_that_is_missing(domain, name, tmp_path):
+    source = written(
+        tmp_path,
+        f"""g (float[3] x) => (float[3] y) {{ y = {domain and f"{domain}."}{name}(x) }}
+        <domain: "{domain}", opset_import: ["" : 17]> {name} (p) => (q) {{ q = Neg(p) }}""",
+    )
+    require_same(source, anfopt.load(source), torch.randn(3))
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        'MaxPool <auto_pad = "SAME_UPPER", kernel_shape = [3], dilations = [2]> (x)',
+        'AveragePool <auto_pad = "SAME_UPPER", kernel_shape = [3], dilations = [2]> (x)',
+        "LpPool <kernel_shape = [2], strides = [2], pads = [1,1], ceil_mode = 1> (x)",
+        'ConvTranspose <auto_pad = "SAME_LOWER", strides = [2], output_padding = [1]> (x, w)',
+    ],
+)
+def test_onnx_runtime_decides_the_extent_of_a_window(window, tmp_path):
+    text = f"g (float[1,1,9] x) => (float[1,1,?] y) {{ p = {window} y = Conv(p, w) }}"
+    source = written(tmp_path, text, 19, w=np.float32([[[1, 2, 3]]]))
+    require_same(source, anfopt.load(source), torch.randn(1, 1, 9))
+
+
 def test_maps_and_strings_come_back_as_onnx_runtime_gives_them(tmp_path):
     source = written(
         tmp_path,

@@ -39,6 +39,9 @@ from .values import ABSENT, UNKNOWN, abstract_of, attribute_proto, tensor_proto,
 _SAME_TYPE = ("GroupNormalization", "MeanVarianceNormalization")
 """ONNX has no rule for these."""
 
+_CEILS_AS_RUNTIMES = 22
+"""The opset from which ONNX's rule for a pool drops a last window that starts in the padding."""
+
 
 def node_proto(op: OnnxOp, args: Sequence[AnfNode]) -> onnx.NodeProto:
     """A node without subgraphs that reads "in0", "in1"... and makes "out0", "out1"..."""
@@ -80,6 +83,8 @@ def inferred(op: OnnxOp, args: Sequence[AnfNode], shapes: Shapes | None = None) 
         if not op.domain or op.domain.startswith(MICROSOFT):
             pairs = zip(_by_runtime(op, args), items, strict=True)
             items = [_sharper(found, item) for found, item in pairs]
+    if op.has_disputed_extents:
+        items = list(map(_without_space, items))
     if shapes and items and not op.domain and op.op_type in _RULES:
         items[0] = _refined(items[0], _Operands(op, args, shapes))
     return AbstractTuple(tuple(items)) if isinstance(op.result, AbstractTuple) else items[0]
@@ -96,8 +101,9 @@ def _by_onnx(op: OnnxOp, args: Sequence[AnfNode]) -> list[Abstract]:
     }
     found: Mapping[str, onnx.TypeProto] = {}
     if all(arg.abstract != UNKNOWN for arg in args):
-        schema = onnx.defs.get_schema(op.op_type, op.version, op.domain)
-        opsets = [onnx.helper.make_opsetid(op.domain, op.version)]
+        version = max(op.version, _CEILS_AS_RUNTIMES) if op.get("ceil_mode") else op.version
+        schema = onnx.defs.get_schema(op.op_type, version, op.domain)
+        opsets = [onnx.helper.make_opsetid(op.domain, version)]
         try:
             found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
@@ -113,6 +119,12 @@ def _by_runtime(op: OnnxOp, args: Sequence[AnfNode]) -> list[Abstract]:
             model.graph.initializer.append(tensor_proto(weight.load(), info))
     found = {} if any(arg.abstract == UNKNOWN for arg in args) else output_types(model)
     return [found.get(name, UNKNOWN) for name in model.graph.node[0].output]
+
+
+def _without_space(item: Abstract) -> Abstract:
+    if not isinstance(item, AbstractTensor) or item.shape is None:
+        return item
+    return AbstractTensor(item.dtype, (*item.dims[:2], *[None] * (item.rank - 2)))
 
 
 def _sharper(found: Abstract, declared: Abstract) -> Abstract:

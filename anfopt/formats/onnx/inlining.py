@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator
 import onnx
 import onnx.inliner
 
+from ...ops.foreign_onnx import MICROSOFT
+from .header import own_domain
+
 _WAITING = "anfopt.waiting:"
 """Before a node's type, it hides a call from ONNX's inliner."""
 
@@ -21,7 +24,7 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     defaults = {(f.domain, f.name, f.overload): list(f.attribute_proto) for f in model.functions}
     originals = onnx.ModelProto(functions=model.functions).functions
-    hiding = onnx.ModelProto(functions=model.functions).functions
+    hiding = onnx.ModelProto(functions=[f for f in originals if not _is_fallback(f)]).functions
     for node in _nodes(each for function in hiding for each in function.node):
         if defaults.get((node.domain, node.op_type, node.overload)):
             node.op_type = _WAITING + node.op_type
@@ -44,6 +47,12 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     del model.functions[:]
     model.functions.extend(originals)
     return model
+
+
+def _is_fallback(function: onnx.FunctionProto) -> bool:
+    """Whether ONNX Runtime may have an operator of that name, which it would then prefer."""
+    domain = own_domain(function.domain)
+    return domain == MICROSOFT or bool(onnx.defs.has(function.name, domain))
 
 
 def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

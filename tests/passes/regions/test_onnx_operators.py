@@ -107,6 +107,16 @@ CASES = {
         17,
         {"k": (WIDTH, WIDTH)},
     ),
+    "a convolution that adds a map": (
+        'b = com.microsoft.FusedConv <activation = "Relu", pads = [1,1,1,1]> (a, w2, b1, r)',
+        17,
+        {},
+    ),
+    "a last window that would start in the padding": (
+        "b = MaxPool <kernel_shape = [1,2], strides = [2,3], ceil_mode = 1> (a)",
+        12,
+        {},
+    ),
     "a function": (
         "b = local.Block(a, w2)",
         17,
@@ -189,7 +199,8 @@ def test_a_quantized_model_fits_a_quarter_on_integer_kernels(form, tmp_path):
 @pytest.mark.parametrize("is_optimized", [False, True])
 def test_quantized_joins_pools_and_products_stream(is_optimized, tmp_path):
     """ONNX Runtime's optimizer saves them with their channels last."""
-    middle = """p = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1]> (a) j = Concat <axis = 1> (p, r)
+    middle = """p = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1]> (a)
+        j = Concat <axis = 1> (p, r)
         h = Conv <auto_pad = "SAME_UPPER", strides = [2,1]> (j, k) m = GlobalAveragePool(h)
         s = Mul(h, m) t = Transpose <perm = [0,2,3,1]> (s) u = MatMul(t, l)
         b = Transpose <perm = [0,3,1,2]> (u)"""
