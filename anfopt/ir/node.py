@@ -50,10 +50,13 @@ class _Known(NamedTuple):
 class AnfNode:
     """A value in a graph. Nodes compare by identity; `name` is a label and need not be unique."""
 
-    __slots__ = ("_seal", "abstract", "name")
+    __slots__ = ("_seal", "abstract", "counted", "name")
 
     abstract: Abstract
     name: str
+    counted: dict[int, str]
+    """Only on nodes as they were read: the axes whose extent a source operator gives as a
+    number, with its name."""
     _seal: _Seal | None
 
     def __init__(self, abstract: Abstract, name: str) -> None:

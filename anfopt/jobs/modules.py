@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
-from .. import formats
 from ..data import Source
-from ..errors import InputError, ModelError
-from ..ir import FuncGraph
+from ..errors import InputError
+from ..formats.pt2.modules import exported, fakes_for, require_eval
+from ..ir import AbstractTensor, FuncGraph
 from ..pipeline.sizes import Sizes
 from ..runtime.module import MAX_SIZES
 from ..support.progress import doing
@@ -34,15 +33,9 @@ class ModuleModel(Model):
     def __init__(
         self, module: nn.Module, sources: Mapping[str, Source], settings: Settings, device: str
     ) -> None:
-        for name, each in module.named_modules():
-            if each.training and (isinstance(each, _TRAINED) or each is module):
-                subject = repr(name) if name else "the module"
-                raise InputError(
-                    f"anfopt is for inference, but {subject} is training: call .eval()"
-                )
+        require_eval(module, with_root=True)
         self._module, self._others = module, list[Model]()
         weights = [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
-        self._home = weights[0].device if weights else torch.device("cpu")
         dtype = weights[0].dtype if weights else torch.float32
         failures: list[Exception] = []
         for layouts in _layouts(module, sources, settings):
@@ -80,21 +73,14 @@ class ModuleModel(Model):
         del self._others[:-MAX_SIZES]
         return self._others[-1].at(shapes)
 
-    def _fakes(self, shapes: Sizes) -> tuple[Any, dict[str, torch.Tensor]]:
-        """Inputs that take no memory, and the mode that they work in."""
-        from torch._subclasses import FakeTensorMode
-
-        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-            return mode, {
-                name: torch.empty(shape, dtype=self._dtypes[name], device=self._home)
-                for name, shape in shapes.items()
-            }
+    def _inputs(self, shapes: Sizes) -> dict[str, AbstractTensor]:
+        return {name: AbstractTensor(self._dtypes[name], tuple(shapes[name])) for name in shapes}
 
     def _failure(self, shapes: Sizes) -> Exception | None:
         """What the module raises for these sizes. What it asks of values is the export's affair."""
         from torch._subclasses import fake_tensor
 
-        mode, inputs = self._fakes(shapes)
+        mode, inputs = fakes_for(self._module, self._inputs(shapes))
         quiet, fake_tensor.log.disabled = fake_tensor.log.disabled, True
         try:
             with mode, torch.no_grad(), _restored(self._module):
@@ -109,23 +95,13 @@ class ModuleModel(Model):
 
     @doing("Capturing the model")
     def _exported(self, shapes: Sizes) -> FuncGraph:
-        _, inputs = self._fakes(shapes)
-        free = {
-            name: dict.fromkeys(self._layouts[name].spatial, torch.export.Dim.AUTO)
-            for name in inputs
-        }
-        args, kwargs = ([*inputs.values()], {}) if len(inputs) == 1 else ([], inputs)
-        sizes = torch.export.ShapesCollection()
-        for name, x in inputs.items():
-            sizes[x] = free[name]
-        try:
-            graph = formats.from_torch(self._module, args, kwargs, sizes)
-        except ModelError:
-            graph = formats.from_torch(self._module, args, kwargs)
+        inputs = self._inputs(shapes)
+        free = {name: self._layouts[name].spatial for name in inputs}
+        if len(inputs) == 1:
+            graph = exported(self._module, [*inputs.values()], dict(enumerate(free.values())))
+        else:
+            graph = exported(self._module, inputs, free)
         return _named(graph, list(inputs))
-
-
-_TRAINED = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
 def input_names(module: nn.Module, given: Sequence[str]) -> list[str]:

@@ -21,6 +21,8 @@ class TooShortError(ModelError):
 class CutError(ModelError):
     """A slice keeps little of the recording. In a longer one it may prove to be a crop."""
 
+    cut: CNode
+
 
 class Ends(NamedTuple):
     """How many of the first, and of the last rows of growing nodes something is made of."""
@@ -82,7 +84,11 @@ class Layers:
         return node.like(stretched(node, axis, inputs, source.rate * self.length), args)
 
     def _refusal(self, node: AnfNode, reason: str) -> ModelError:
-        return (CutError if self.cuts else ModelError)(f"{refused(node)}: {reason}")
+        if not self.cuts:
+            return ModelError(f"{refused(node)}: {reason}")
+        error = CutError(f"{refused(node)}: {reason}")
+        error.cut = max(self.cuts, key=lambda cut: cut.tensor.sizes[self.cuts[cut]])
+        return error
 
     def _follow(self, node: CNode) -> None:
         sources = {i: arg for i, arg in enumerate(node.args) if arg in self.growing}
@@ -169,7 +175,7 @@ class Layers:
             x = node.args[index]
             if need and x not in self.growing and x.tensor.sizes[need.axis] == rows:
                 if not is_uniform(x, need.axis):
-                    raise Refusal(f"it reads {x.name!r}, which has rows for one length only")
+                    raise Refusal(f"it reads {x.name!r}, which depends on the position in time")
                 spread[index] = need.axis
         return spread
 

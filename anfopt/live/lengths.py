@@ -10,16 +10,16 @@ import contextlib
 from collections.abc import Iterator
 
 from ..errors import InputError, ModelError
-from ..ir import AbstractTensor, AnfNode, ShapeError
-from .layers import TooShortError, refused
+from ..ir import AnfNode
+from .layers import CutError, TooShortError, refused
 from .models import Model
 from .timeline import Timeline
 
 _NEAR = 256
 """How many lengths in a row are searched for one at which a module's Python goes another way."""
 
-_MOST_ROWS = 1 << 23
-"""The most rows of any layer in a timeline that is asked for: a resize makes a table of them."""
+_MOST_ROWS = 1 << 22
+"""The most rows of any layer for which a module's Python is run: it may loop over them."""
 
 _ENDLESS = 1 << 24
 """So many periods are more than a model would cut its recording to."""
@@ -31,7 +31,8 @@ class Lengths:
 
     def __init__(self, model: Model) -> None:
         self.model, self.timeline = model, model.usual_timeline()
-        self._require_growth()
+        model.require_proof()
+        self._require_same_when_longest()
         endings = self._odd_endings()
         self.is_regular = not endings
         """Whether long recordings end as the timeline says, whatever they leave of a period."""
@@ -86,7 +87,7 @@ class Lengths:
                 other = self._longer(more)
             except (InputError, TooShortError):
                 continue
-            misfit = self._misfit(other)
+            misfit = usual.misfit(other)
             if node := usual.difference(other) or (None if more % period else misfit):
                 raise _depends_on_length(node)
             endings += [other] if misfit else []
@@ -94,29 +95,32 @@ class Lengths:
 
     def _branches(self) -> Iterator[int]:
         """How many more ticks send a module's Python another way: a few, and many."""
-        usual = self.timeline
-        most = _MOST_ROWS // max(layer.rate for layer in usual.growing.values())
-        doubling = (usual.period << n for n in range((most // usual.period).bit_length()))
-        for mores in (range(1, _NEAR), doubling):
-            yield next((more for more in mores if self.model.branches_at(usual.length + more)), 0)
+        usual = self.timeline.length
+        for mores in (range(1, _NEAR), filter(self._is_exportable, self._doublings())):
+            yield next((more for more in mores if self.model.branches_at(usual + more)), 0)
 
-    def _require_growth(self) -> None:
-        """A slice that keeps all of a short recording is not in its graph."""
-        usual, model = self.timeline, self.model
-        try:
-            shapes = model.shapes(usual.length + _ENDLESS * usual.period)
-            graph = model.with_shapes(model.graph, shapes)
-        except InputError:
-            return
+    def _doublings(self) -> list[int]:
+        return [self.timeline.period << n for n in range(_ENDLESS.bit_length())]
 
-        def is_short(node: AnfNode) -> bool:
-            like = node.abstract
-            is_known = isinstance(like, AbstractTensor) and like.is_static
-            return is_known and max(node.tensor.sizes, default=0) < _ENDLESS // 2
+    def _is_exportable(self, more: int) -> bool:
+        return more * max(layer.rate for layer in self.timeline.growing.values()) <= _MOST_ROWS
 
-        if any(map(is_short, graph.outputs)):
-            cuts = [x for x in graph.cnodes() if is_short(x) and not all(map(is_short, x.args[:1]))]
-            raise _depends_on_length(cuts[-1])
+    def _require_same_when_longest(self) -> None:
+        """A cap, or a mask of positions, may leave no trace in a short recording. The graphs
+        are not cleaned, since that goes by constants which are folded only while they are small."""
+        for more in reversed(self._doublings()):
+            length = self.timeline.length + more
+            if self._is_exportable(more) or self.model.admits(length):
+                try:
+                    other = self.model.timeline(length, cleaned=False)
+                except InputError:
+                    continue
+                except CutError as error:
+                    raise _depends_on_length(error.cut) from error
+                usual = self.model.timeline(self.timeline.length, cleaned=False)
+                if node := usual.difference(other) or usual.misfit(other):
+                    raise _depends_on_length(node)
+                return
 
     def _odd_when_short(self) -> AnfNode | None:
         """The shortest recording that shows what the model does is asked for."""
@@ -125,18 +129,8 @@ class Lengths:
             if self.model.admits(short := length + usual.length % usual.period):
                 with contextlib.suppress(InputError, ModelError):
                     other = self.model.timeline(short)
-                    return usual.difference(other) or self._misfit(other)
+                    return usual.difference(other) or usual.misfit(other)
         return None
-
-    def _misfit(self, other: Timeline) -> AnfNode | None:
-        """A node whose length in `other` is not what the usual timeline says."""
-        try:
-            twin = self.timeline.at(other.length)
-        except ShapeError:
-            return self.timeline.graph.outputs[0]
-        mine, theirs = ([*each.kept, *each.graph.outputs] for each in (self.timeline, other))
-        pairs = zip(mine, theirs, strict=False)
-        return next((a for a, b in pairs if twin[a].abstract != b.abstract), None)
 
 
 def _depends_on_length(node: AnfNode) -> ModelError:

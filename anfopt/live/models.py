@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .. import formats
-from ..errors import InputError
+from ..errors import InputError, ModelError
 from ..ir import (
     AbstractTensor,
     AnfNode,
@@ -28,23 +28,22 @@ from ..ir import (
 from ..ir.variables import Settled, settled, with_weights
 from ..ops import Foreign
 from ..ops.base import operands_of
+from ..ops.counted import counted_in
+from ..ops.endless import is_uniform
 from ..ops.foreign import SNAPSHOT
 from ..ops.onnx_local import localized
-from ..ops.recurrent import as_recurrent
+from ..ops.recurrent import Recurrent, as_recurrent
 from ..passbase import PassContext
 from ..pipeline.arguments import unfixed_inputs
 from ..pipeline.orders import without_orders
 from ..pipeline.running import make_pass, run_passes
 from ..signature.model import Signature
 from .exports import Exports
-from .layers import CutError, Layer, TooShortError
+from .layers import CutError, Layer, TooShortError, refused
 from .timeline import Timeline
 
 _LENGTHS = (960, 15360, 245760)
 """Lengths to look at a model at, which the usual strides divide."""
-
-_SHORT = 48
-"""Torch exports a recurrent layer a row at a time, and for one length."""
 
 
 class Model:
@@ -61,7 +60,10 @@ class Model:
         """Of a module's own tensors, by name, for its later exports."""
         self._graphs: list[FuncGraph] = []
         """The usual graph; and of a module, the last export for a length that this refused."""
+        self._counted: dict[object, dict[int, str]] = {}
+        """The marks that its nodes were read with, by their names and types."""
         if not isinstance(source, nn.Module):
+            self._counted = {(x.name, x.abstract): axes for x, axes in counted_in(source).items()}
             self._graphs = [self._with_copies(without_orders(settled(source)).clone())]
         self.axes = {place: axis for place, axis in enumerate(axes) if axis is not None}
         self.types = [AbstractTensor.of(x) if isinstance(x, torch.Tensor) else x for x in example]
@@ -84,9 +86,25 @@ class Model:
         self._graphs = [g for g in self._graphs if self._admits(g, timeline.length)][-1:]
         return timeline
 
-    def timeline(self, length: int) -> Timeline:
+    def require_proof(self) -> None:
+        """In a graph of one length, a number of rows may or may not have come from that length.
+        Raises ModelError for a layer that has one along time."""
+        if not self._own_rows():
+            return
+        for node, layer in self.timeline(self.length, cleaned=False).growing.items():
+            cause = self._counted.get((node.name, node.abstract), {}).get(layer.axis)
+            if isinstance(node, CNode) and not isinstance(node.callee, Recurrent):  # its zero state
+                spread = ((node.args[index], axis) for index, axis in layer.spread.items())
+                cause = next((x.name for x, a in spread if not is_uniform(x, a, False)), cause)
+            if cause:
+                raise ModelError(
+                    f"{refused(node)}: the graph is for one length, and does not show whether the "
+                    f"rows of {cause!r} follow it. Export it with a dynamic length"
+                )
+
+    def timeline(self, length: int, cleaned: bool = True) -> Timeline:
         """Raises InputError if the model refuses so many ticks, and ModelError if a stream does."""
-        graph = self.at(length)
+        graph = self.at(length, cleaned)
         inputs = {
             graph.parameters[place]: Layer(axis, Fraction(self.units[place]))
             for place, axis in self.axes.items()
@@ -128,11 +146,12 @@ class Model:
     def with_shapes(graph: FuncGraph, shapes: Sequence[Sequence[int] | None]) -> FuncGraph:
         return formats.fix_shapes(graph, _by_name(graph, shapes))
 
-    def at(self, length: int) -> FuncGraph:
-        """The cleaned graph for so many ticks. Raises InputError if there is none."""
+    def at(self, length: int, cleaned: bool = True) -> FuncGraph:
+        """The graph for so many ticks. Raises InputError if there is none."""
         graph = _replaced(self.fixed(self.shapes(length)), _without_input_writes)
         graph = formats.for_torch(_replaced(graph, _recurrent))
-        graph = _replaced(run_passes(graph, [make_pass("cleanup")], PassContext()), localized)
+        names = ["cleanup"] if cleaned else ["remove_dead_code", "apply_declarations"]
+        graph = _replaced(run_passes(graph, [*map(make_pass, names)], PassContext()), localized)
         new = [weight for weight in graph.weights() if not isinstance(weight, Settled)]
         return with_weights(graph, {weight: _copy(weight) for weight in new})
 
@@ -171,8 +190,6 @@ class Model:
     def _lengths(self) -> Iterator[int]:
         """A model may take only some lengths, and the example's is likely to be one."""
         if not self._own_rows():
-            if self._exports and self._exports.is_recurrent:
-                yield _SHORT
             for length in _LENGTHS:
                 yield from (length, length + self.length, -(-length // self.length) * self.length)
         yield self.length

@@ -8,7 +8,7 @@ from ..analysis.storage import allocates
 from ..errors import ModelError
 from ..ir import AnfNode, CNode, FuncGraph, MakeTuple, Parameter
 from ..ops import Concat, Expand, Need, Op, Piece, rows_of
-from ..ops.endless import STATE, is_idle, next_piece, resumed
+from ..ops.endless import STATE, first_row, is_idle, next_piece, resumed
 from .layers import refused
 from .timeline import Frontier, Timeline, Twin
 
@@ -139,17 +139,8 @@ class StepWriter:
             return self.read(node, x, need, rows)
         if need and layer and index in layer.spread:
             shape = x.tensor.resized(need.axis, need.hi - need.lo).sizes
-            return node.like(Expand(shape), [self._first_row(x, need.axis)])
+            return node.like(Expand(shape), [first_row(x, need.axis, self.whole)])
         return rows_of(self.whole(x), need)
-
-    def _first_row(self, node: AnfNode, axis: int) -> AnfNode:
-        """Of a value whose rows are all equal."""
-        if not isinstance(node, CNode):
-            return rows_of(node, Need(axis, 0, 1))
-        piece = next_piece(node, axis, 0, 1)
-        reads = zip(node.args, piece.needs, strict=True)
-        args = [self._first_row(x, need.axis) if need else self.whole(x) for x, need in reads]
-        return node.like(piece.op, args)
 
     def _joined(self, node: AnfNode, lo: int, hi: int) -> AnfNode:
         axis, parts = self._axis(node), []

@@ -16,7 +16,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from ..ir import AnfNode, CNode, FuncGraph, Parameter, ValueNode, weight_of
+from ..ir import (
+    Abstract,
+    AbstractTensor,
+    AnfNode,
+    CNode,
+    FuncGraph,
+    MakeTuple,
+    Parameter,
+    ShapeError,
+)
+from ..ops import Upsample, evaluate
+from ..ops.endless import first_row, only_moves
 from .layers import Layer, Layers
 
 Counts: TypeAlias = dict[AnfNode, Any]
@@ -140,14 +151,24 @@ class Timeline(Layers):
     def difference(self, other: Timeline) -> AnfNode | None:
         """The first node that does something else in `other`, other than at the recording's end."""
         pairs = zip(self._conduct(), other._conduct(), strict=False)
-        for (node, mine, weights), (_, theirs, others) in pairs:
-            if mine != theirs or not all(map(_are_equal, weights, others)):
+        for (node, mine, values), (_, theirs, others) in pairs:
+            if mine != theirs or not all(map(_are_equal, values, others)):
                 return node
         return None if len(self.kept) == len(other.kept) else self.graph.outputs[0]
 
-    def _conduct(self) -> Iterator[tuple[AnfNode, Hashable, list[torch.Tensor]]]:
-        """Each kept node and output, with what it reads far from the ends, and its weights.
-        Last, the values other than 0 that anything pads with."""
+    def misfit(self, other: Timeline) -> AnfNode | None:
+        """A node whose length in `other` is not what this timeline says."""
+        try:
+            twin = self.at(other.length)
+        except ShapeError:
+            return self.graph.outputs[0]
+        mine, theirs = ([*each.kept, *each.graph.outputs] for each in (self, other))
+        pairs = zip(mine, theirs, strict=False)
+        return next((a for a, b in pairs if twin[a].abstract != b.abstract), None)
+
+    def _conduct(self) -> Iterator[tuple[AnfNode, Hashable, list[Any]]]:
+        """Each node that computes and each output, with what it reads far from the ends, and its
+        `_constants`. Last, the values other than 0 that anything pads with."""
         numbers = {node: number for number, node in enumerate(self.kept)}
 
         def reads(node: AnfNode, row: int) -> frozenset[tuple[int, int]]:
@@ -159,17 +180,34 @@ class Timeline(Layers):
             reaches = self.growing[node].reaches
             return frozenset().union(*(reads(each.source, int(each.lo(row))) for each in reaches))
 
-        for node in self.kept:
-            if isinstance(node, CNode):
-                args = [x for i, x in enumerate(node.args) if i not in self.growing[node].spread]
-                scalars = tuple(repr(x.value) for x in args if isinstance(x, ValueNode))
-                weights = [weight.load() for x in args if (weight := weight_of(x))]
-                yield node, (node.type_name, scalars, operands(node, _FAR)), weights
+        for node, layer in self.growing.items():
+            if isinstance(node, CNode) and (layer.is_kept or not only_moves(node.callee)):
+                kind = "Resize" if isinstance(node.callee, Upsample) else node.type_name
+                yield node, (kind, operands(node, _FAR)), self._constants(node)
         for node in self.graph.outputs:
             yield node, reads(node, _FAR), []
         paddings = (layer.padding for layer in self.growing.values())
         yield node, frozenset(repr(each.value) for each in paddings if each and each.value), []
 
+    def _constants(self, node: CNode) -> list[Any]:
+        """The values that it reads beside the recording, where other inputs are all ones."""
+        layer, args = self.growing[node], list[AnfNode]()
+        for index, x in enumerate(node.args):
+            if x not in self.growing and x not in self._ends:
+                axis = layer.spread.get(index)
+                args.append(x if axis is None else first_row(x, axis, lambda x: x))
+        others = [x for x in self.graph.parameters if x not in self.growing]
+        ones = [_ones(x.abstract) for x in others]
+        return [*evaluate(FuncGraph("", others, CNode(MakeTuple(), args)), ones)]
 
-def _are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and (a.equal(b) or a.nan_to_num().equal(b.nan_to_num()))
+
+def _ones(like: Abstract) -> Any:
+    return torch.ones(like.sizes, dtype=like.dtype) if isinstance(like, AbstractTensor) else 1
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """But for rounding: a constant may be folded at one length and not at another."""
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
+        return repr(a) == repr(b)
+    is_alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return is_alike and (a.equal(b) or a.allclose(b, 1e-6, 0, equal_nan=True))

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
 import attrs
 import torch
 
-from ..ir import AnfNode, CNode, as_tensor, weight_of
-from .base import Inputs, Op, Piece, Refusal, passed_through, put, require
+from ..ir import AnfNode, CNode, Parameter, as_tensor, weight_of
+from .base import Inputs, Need, Op, Piece, Refusal, passed_through, put, require
 from .conv import ConvBase
 from .expand import Expand
 from .foreign import Foreign
 from .interpolate import Resize
 from .layout import Concat, Slice
 from .pad import Pad
-from .pieces import piece_of
+from .pieces import piece_of, rows_of
 from .pool import AvgPool, MaxPool
 from .recurrent import Recurrent
 from .reshape import Reshape
@@ -26,6 +27,9 @@ from .take import Take
 
 _LONGEST_RESAMPLING = 16
 """A resize whose ratio has a larger denominator is taken to be to a size, not by a factor."""
+
+_NEAR = 1 << 16
+"""How many rows around a piece of a resize are kept when its rule is asked."""
 
 STATE = 1
 """The operand in which an operator that has a `resumed` form takes its state."""
@@ -75,12 +79,17 @@ def _slice(op: Slice, old: int, new: int, duration: Fraction) -> Slice:
     return attrs.evolve(op, start=op.start + shift, stop=op.stop + shift)
 
 
-def _resize(op: Resize, index: int, size: int) -> Resize:
+def _ratio(op: Resize, index: int) -> Fraction:
     old = op.axes[index]
     exact = Fraction(old.scale) if old.scale else Fraction(old.resized, old.size)
     ratio = exact.limit_denominator(_LONGEST_RESAMPLING)
     if ratio != 1 and (op.coordinates == "align_corners" or not math.isclose(ratio, exact)):
         raise Refusal("where its rows lie depends on the length of the recording")
+    return ratio
+
+
+def _resize(op: Resize, index: int, size: int) -> Resize:
+    old, ratio = op.axes[index], _ratio(op, index)
     scale = old.scale or (None if (size * ratio).denominator == 1 else float(ratio))
     sampling = Sampling(size, math.floor(size * ratio), scale)
     return attrs.evolve(op, axes=put(op.axes, index, sampling))
@@ -97,12 +106,25 @@ def next_piece(node: CNode, axis: int, lo: int, hi: int) -> Piece:
     """The region rule, for a driver that has made all rows before `lo`."""
     if op := resumed(node, axis):
         return passed_through(op, axis, lo, hi, [arg.abstract for arg in node.args])
+    if isinstance(node.callee, Resize) and axis >= 2 and node.tensor.sizes[axis] > 2 * _NEAR:
+        return _resized_piece(node, node.callee, axis, lo, hi)
     return piece_of(node, axis, lo, hi)
 
 
-def only_moves(op: Op) -> bool:
+def _resized_piece(node: CNode, op: Resize, axis: int, lo: int, hi: int) -> Piece:
+    """The rule makes a table of all rows, so it is asked without the periods that are far off."""
+    x, (made, read) = node.args[0].tensor, _ratio(op, axis - 2).as_integer_ratio()
+    before, after = (max(rows - _NEAR, 0) // made for rows in (lo, node.tensor.sizes[axis] - hi))
+    size = x.sizes[axis] - (before + after) * read
+    short = node.like(_resize(op, axis - 2, size), [Parameter("", x.resized(axis, size))])
+    piece = piece_of(short, axis, lo - before * made, hi - before * made)
+    needs = (n and Need(axis, n.lo + before * read, n.hi + before * read) for n in piece.needs)
+    return Piece(piece.op, tuple(needs), lo, hi, piece.pace)
+
+
+def only_moves(op: object) -> bool:
     """Whether its rows are better made again from those of its operands than kept."""
-    return op.rearranges or isinstance(op, Pad | Expand)
+    return isinstance(op, Op) and (op.rearranges or isinstance(op, Pad | Expand))
 
 
 def is_idle(node: CNode) -> bool:
@@ -113,18 +135,30 @@ def is_idle(node: CNode) -> bool:
     return isinstance(op, Slice | Concat) and [x.abstract for x in node.args] == [node.abstract]
 
 
-def is_uniform(node: AnfNode, axis: int) -> bool:
-    """Whether all its rows are sure to be equal, as those of a broadcast are."""
+def is_uniform(node: AnfNode, axis: int, is_stored: bool = True) -> bool:
+    """Whether all its rows are sure to be equal, as those of a broadcast are. If not `is_stored`,
+    rows that a weight holds one by one do not count."""
     if weight := weight_of(node):
         values = weight.load()
-        return bool(values.eq(values.narrow(axis, 0, 1)).all())
+        return is_stored and bool(values.eq(values.narrow(axis, 0, 1)).all())
     if not isinstance(node, CNode) or not isinstance(op := node.callee, Op):
         return False
     if not (op.is_elementwise or op.rearranges or isinstance(op, Expand)):
         return False
     reads = zip(node.args, piece_of(node, axis, 0, 1).needs, strict=True)
     rows = node.tensor.sizes[axis]
-    return all(x.tensor.sizes[n.axis] == rows and is_uniform(x, n.axis) for x, n in reads if n)
+    return all(
+        x.tensor.sizes[n.axis] == rows and is_uniform(x, n.axis, is_stored) for x, n in reads if n
+    )
+
+
+def first_row(node: AnfNode, axis: int, whole: Callable[[AnfNode], AnfNode]) -> AnfNode:
+    """Of a value that `is_uniform`. `whole` gives the operands that have no rows along `axis`."""
+    if not isinstance(node, CNode):
+        return rows_of(node, Need(axis, 0, 1))
+    piece = piece_of(node, axis, 0, 1)
+    reads = zip(node.args, piece.needs, strict=True)
+    return node.like(piece.op, [first_row(x, n.axis, whole) if n else whole(x) for x, n in reads])
 
 
 def padding_of(node: CNode, axis: int) -> Padding | None:

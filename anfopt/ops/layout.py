@@ -94,7 +94,7 @@ class Slice(Portable):
     @classmethod
     def from_onnx(cls, call: OnnxCall) -> Found:
         x = call.x
-        for axis, start, stop, step in _onnx_bounds(call):
+        for axis, start, stop, step in onnx_bounds(call):
             if (start, step) == (0, 1) and stop >= OPEN_ENDS[0]:
                 continue
             if not isinstance(size := call.x.tensor.dims[axis], int):
@@ -253,7 +253,7 @@ def _row(call: AtenCall, axis: int, name: str) -> int:
     return fixed(call[name]) % call.extent(axis)
 
 
-def _onnx_bounds(call: OnnxCall) -> Iterator[tuple[int, int, int, int]]:
+def onnx_bounds(call: OnnxCall) -> Iterator[tuple[int, int, int, int]]:
     """The axis, start, stop and step of each cut."""
     starts, stops = call.numbers(1), call.numbers(2)
     axes, steps = call.numbers(3, range(len(starts))), call.numbers(4, [1] * len(starts))
@@ -308,7 +308,7 @@ def _stack(call: AtenCall) -> Found:
 @rule(ONNX_AS_ATEN, "Slice")
 def _slice_for_torch(call: OnnxCall) -> Found:
     x = call.x
-    for axis, start, stop, step in _onnx_bounds(call):
+    for axis, start, stop, step in onnx_bounds(call):
         rows: tuple[Any, ...] = start, stop, step
         if step < 0:  # as `onnx_rows` reads it
             x = call.emit(Flip(axis), x)

@@ -18,6 +18,8 @@ from .source import AtenCall, OnnxCall
 from .window import in_blocks, times
 from .writer import OnnxWriter, Value
 
+_BLOCK = 1 << 16
+
 
 @attrs.frozen
 class Upsample(Portable):
@@ -56,10 +58,8 @@ class Upsample(Portable):
                 return None
             if not isinstance(factor, int | float) or factor % 1 or scale not in (None, factor):
                 return None
-            # Torch finds each source row in float32, and for some factors then picks a neighbour.
-            rows = torch.arange(new if isinstance(new, int) else 1 << 16)
-            picked = (rows + 0.5 * ("exact" in call.op.name)).float() * torch.tensor(1 / factor)
-            if not torch.equal(picked.long(), rows // int(factor)):
+            rows = new if isinstance(new, int) else _BLOCK
+            if not _repeats(rows, int(factor), "exact" in call.op.name):
                 return None
             factors.append(int(factor))
         return call.emit(cls(tuple(factors)), call.x)
@@ -82,6 +82,16 @@ class Upsample(Portable):
 
     def to_onnx(self, out: OnnxWriter, result: AbstractTensor, x: Value) -> Value:
         return resized(out, x, list(self.factors), None, "nearest", "asymmetric")
+
+
+def _repeats(count: int, factor: int, is_centred: bool) -> bool:
+    """Torch finds each source row in float32, and may pick a neighbour: most of all far out."""
+    for stop in range(count, 0, -_BLOCK) if factor > 1 else ():
+        rows = torch.arange(max(stop - _BLOCK, 0), stop)
+        picked = (rows + 0.5 * is_centred).float() * torch.tensor(1 / factor)
+        if not torch.equal(picked.long(), rows // factor):
+            return False
+    return True
 
 
 def ratio(old: Dim, new: Dim) -> float:

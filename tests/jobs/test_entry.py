@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 import anfopt
-from anfopt import formats
 from anfopt.data import pictures
 from anfopt.errors import InputError
+from anfopt.formats.pt2 import modules
 
 run = functools.partial(anfopt.run, any_size=True)  # an export at one size is quick
 
@@ -71,8 +71,8 @@ def test_inputs_and_outputs_go_by_name(noise, same):
 
 
 def test_a_module_is_captured_once_for_a_folder(unet, photos, monkeypatch):
-    net, exports, export = unet(), [], formats.from_torch
-    monkeypatch.setattr(formats, "from_torch", lambda *args: exports.append(1) or export(*args))
+    net, exports, export = unet(), [], modules.from_torch
+    monkeypatch.setattr(modules, "from_torch", lambda *args: exports.append(1) or export(*args))
     given = {f"{size[0]}.png": photos(f"{size[0]}.png", *size) for size in [(16, 16), (22, 33)]}
     run(net, "photos", "out/new")
     assert len(exports) == 1

@@ -30,11 +30,63 @@ def open_graph(net):
         lambda _, x: x[..., :20_000],
         lambda _, x: x[..., -20_000:],
         lambda _, x: F.pad(x, (0, 2), value=float(x.shape[2])),
+        lambda _, x: x * (x.shape[2] // 5000 + 1),
+        lambda _, x: x + torch.ones_like(x) / x.shape[2],
+        lambda _, x: x / x.shape[2] + x,
+        lambda _, x: x * (2 if int(x.shape[2]) > 20_000 else 3),
+        lambda self, x: self.gru(x.mT)[0].mT * (2 if x.shape[2] > 20_000 else 3),
     ],
 )
 def test_what_depends_on_the_length_is_named(forward):
     with pytest.raises(ModelError, match="depends on the length"):
-        anfopt.stream(Model(forward), EXAMPLE)
+        anfopt.stream(Model(forward, gru=nn.GRU(2, 2, batch_first=True)), EXAMPLE)
+
+
+def test_a_mask_of_late_positions_is_named():
+    net = Model(lambda _, x: x * (torch.arange(x.shape[2]) < 10**7))
+    with pytest.raises(ModelError, match=r"Mul 'mul'.*depends on the position"):
+        anfopt.stream(net, EXAMPLE)
+
+
+def test_a_mask_of_ones_and_a_recurrent_module_stream():
+    def forward(self, x):
+        y = self.lstm((x * torch.ones_like(x)).mT)[0].mT.clone()
+        y[:, 0].relu_()
+        return F.interpolate(y, scale_factor=3)
+
+    net, x = Model(forward, lstm=nn.LSTM(2, 3, 2, batch_first=True)), torch.randn(1, 2, 20)
+    assert_same(streamed(anfopt.stream(net, EXAMPLE), x, chunks(7)), net(x))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, x: x[..., :4],
+        lambda _, x: x[..., -4:],
+        lambda _, x: F.adaptive_avg_pool1d(x, 3),
+        lambda _, x: F.interpolate(x, 12),
+        lambda _, x: F.interpolate(x, 6, mode="linear").cos(),
+        lambda _, x: x * (torch.arange(6) < 5000),
+    ],
+)
+def test_one_length_does_not_show_where_a_number_of_rows_came_from(forward, tmp_path):
+    torch.export.save(torch.export.export(Model(forward), (EXAMPLE,)), tmp_path / "m.pt2")
+    with pytest.raises(ModelError, match="cannot run live: the graph is for one length"):
+        anfopt.stream(tmp_path / "m.pt2", EXAMPLE)
+
+
+def test_one_length_shows_crops_and_factors():
+    net = Model(lambda _, x: F.interpolate(F.avg_pool1d(x[:, :1, 1:-1], 2), scale_factor=2))
+    graph, x = anfopt.from_torch(net, EXAMPLE), torch.randn(1, 2, 21)
+    assert_same(streamed(anfopt.stream(graph, EXAMPLE), x, chunks(4)), net(x))
+    with pytest.raises(ModelError, match="the graph is for one length"):
+        anfopt.stream(graph.clone(), EXAMPLE)
+
+
+def test_positions_of_a_resize_stay_exact_in_a_long_recording():
+    net, x = Model(lambda _, x: F.interpolate(x, None, 3, "linear")), torch.randn(1, 2, 20_000)
+    got = streamed(anfopt.stream(open_graph(net), EXAMPLE), x, chunks(200))
+    assert_same(got, net(x.double()).float())
 
 
 @pytest.mark.parametrize(
@@ -84,6 +136,6 @@ def test_a_large_resize_is_not_asked_about_huge_lengths(monkeypatch):
     monkeypatch.setattr(
         interpolate, "_table", lambda op, dtype: rows.append(op.axes[0].rows) or table(op, dtype)
     )
-    net = nn.Upsample(scale_factor=256, mode="linear")
-    anfopt.stream(anfopt.from_torch(net, EXAMPLE), EXAMPLE)
-    assert max(rows) < 256 * 300  # not 256 times the rows of the result
+    net = Model(lambda _, x: F.interpolate(x, None, 256, "linear"))
+    anfopt.stream(open_graph(net), EXAMPLE)
+    assert max(rows) < 1 << 18

@@ -13,6 +13,15 @@ from anfopt.live.saved import recording_through, saved_step
 from .chains import assert_same, streamed
 
 
+def save(path, node, x, y, weights):
+    x, y = map(helper.make_tensor_value_info, "xy", [onnx.TensorProto.FLOAT] * 2, (x, y))
+    graph, opsets = (
+        helper.make_graph([node], "layer", [x], [y], weights),
+        [helper.make_opsetid("", 17)],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
+
+
 @pytest.mark.parametrize(
     ("kind", "gates", "options"),
     [
@@ -30,13 +39,7 @@ def test_a_recurrent_layer_streams_and_saves(tmp_path, kind, gates, options):
         for name, size in sizes.items()
     ]
     node = helper.make_node(kind, ["x", "w", "r", "b", "", "h"], ["y"], hidden_size=3, **options)
-    x, y = (
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
-        for name, shape in (("x", ["time", 1, 2]), ("y", ["time", 1, 1, 3]))
-    )
-    graph = helper.make_graph([node], "layer", [x], [y], weights)
-    opsets = [helper.make_opsetid("", 17)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "m.onnx")
+    save(tmp_path / "m.onnx", node, ["time", 1, 2], ["time", 1, 1, 3], weights)
     x = torch.randn(11, 1, 2)
     want, live = (
         formats.source_runner(tmp_path / "m.onnx")([x]),
@@ -49,3 +52,21 @@ def test_a_recurrent_layer_streams_and_saves(tmp_path, kind, gates, options):
     assert_same(
         recording_through(formats.source_runner(tmp_path / "step.onnx"), step, timeline, [x]), want
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "options"),
+    [
+        ("Slice", [[0], [20], [2]], {}),
+        ("Resize", [None, None, [1, 2, 12]], {}),
+        ("AveragePool", [], {"kernel_shape": [2], "strides": [2]}),
+    ],
+)
+def test_a_file_of_one_length_is_refused_where_it_counts_rows(tmp_path, kind, operands, options):
+    names = [f"c{i}" if values else "" for i, values in enumerate(operands)]
+    pairs = zip(operands, names, strict=True)
+    weights = [numpy_helper.from_array(np.array(values), name) for values, name in pairs if name]
+    node = helper.make_node(kind, ["x", *names], ["y"], **options)
+    save(tmp_path / "m.onnx", node, [1, 2, 6], [None] * 3, weights)
+    with pytest.raises(anfopt.AnfoptError, match=f"for one length.*'{kind}'"):
+        anfopt.stream(tmp_path / "m.onnx", torch.zeros(1, 2, 6))

@@ -237,7 +237,7 @@ def test_a_two_way_layer_may_run_across_each_frame():
         (None, lambda _, x: x - x[..., :1], "taken from an end"),
         (None, lambda _, x: torch.cat([x[..., -1:], x], 2), "taken from an end"),
         (None, lambda _, x: torch.cat([x, x], 2), "Concat.*depends on the length"),
-        (None, lambda _, x: x + torch.arange(6.0), "one length only"),
+        (None, lambda _, x: x + torch.arange(6.0), "position in time"),
         (None, lambda _, x: x[..., -1], "does not grow"),
     ],
 )

@@ -29,6 +29,7 @@ from ...ir import (
 from ...ir.limits import MAX_NODES
 from ...ops import Concat, Loop, OnnxOp, Op, Pointwise, Reshape
 from ...ops.composite import COMPOSITE_TYPE
+from ...ops.counted import mark_counted
 from ...ops.folding import elements_in, folded
 from ...ops.foreign import Foreign
 from ...ops.measures import Measures
@@ -99,6 +100,7 @@ class _Builder:
             op = node.callee
             if isinstance(op, OnnxOp):
                 new[node] = self._foreign(node, op, operands, used.get(node, {0}))
+                mark_counted(node, operands, new[node])
             elif isinstance(op, TupleGetItem) and (items := _items(operands[0])):
                 new[node] = items[op.index]
             elif isinstance(op, Loop):

@@ -31,6 +31,7 @@ from ...ir import (
 from ...ir.symbolic import value_of
 from ...ops import Foreign, Loop, Op, inline
 from ...ops.base import operands_of
+from ...ops.counted import mark_counted
 from ...ops.folding import elements_in, folded, reads_constants
 from ...ops.foreign import Operand
 from ...ops.measures import Measures
@@ -86,6 +87,7 @@ class _Builder:
                 args = _kept_apart(node.args, args)
             self.new[node] = self._rebuilt(node, args, used[node])
             self.measures.note(self.new[node])
+            mark_counted(node, args, self.new[node])
         return FuncGraph(graph.name, parameters, self._mapped(graph.output), dict(graph.attrs))
 
     def _mapped(self, node: AnfNode) -> AnfNode:
