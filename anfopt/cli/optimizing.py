@@ -14,13 +14,15 @@ from ..check.saved import check_saved
 from ..errors import BudgetError, InputError, MismatchError
 from ..ir import FuncGraph
 from ..jobs.settings import Settings
-from ..ops import Collective
+from ..ops import Collective, OnnxOp
 from ..ops.gradients import communicating_nodes
 from ..passbase import registry
+from ..passes.regions.warp_rules import warped  # type: ignore[import-not-found]
 from ..pipeline.arguments import default_device, with_shapes
 from ..pipeline.plugins import source
 from ..report.model import Check, Decision, Report
 from ..report.writing import REPORT_SUFFIXES, save_report
+from ..signature.model import shape_flags
 from ..support.sizes import format_flops, format_size
 from ..target.model import TITLES
 from .inputs import given_sample
@@ -86,6 +88,7 @@ def optimize_file(
         graph = graph if stream else with_shapes(graph, shape)
         given = stack.enter_context(given_sample(graph, inputs, settings))
         graph = stream.graph if stream else graph
+        graph = _convertible(graph) if output.suffix == ".pt2" else graph
         step(plan.activity)
         try:
             result = optimize(graph, passes=passes, plugins=plugins, runtime=runtime, **keywords)
@@ -138,6 +141,15 @@ def optimize_file(
             ) from error
     print_report(report)
     say(f"Wrote {output} and {report_path}" if report_path else f"Wrote {output}")
+
+
+def _convertible(graph: FuncGraph) -> FuncGraph:
+    """With primitives for the ONNX operators that torch lacks only because their amounts follow
+    from dynamic sizes. That comes before the planning, so that the budget is proved for them."""
+    if not (formats.has_onnx_operators(graph) and shape_flags(graph)):
+        return graph
+    left = {n.name for n in formats.for_torch(graph).cnodes() if isinstance(n.callee, OnnxOp)}
+    return warped(graph, lambda node: node.name in left)[0] if left else graph
 
 
 def _runtime_for(output: Path, asked: str | None) -> str:

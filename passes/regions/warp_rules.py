@@ -31,7 +31,9 @@ _SMALL = range(1, 2048)
 """Extents at which a bound may still lie beyond the tensor."""
 
 
-def warped(source: FuncGraph) -> tuple[FuncGraph, dict[CNode, CNode]]:
+def warped(
+    source: FuncGraph, may_change: Callable[[CNode], bool] = lambda node: True
+) -> tuple[FuncGraph, dict[CNode, CNode]]:
     """A copy in which open loops can cut more, and for each of its nodes but the tables the one
     that it came from."""
     made: Made = {}
@@ -41,7 +43,7 @@ def warped(source: FuncGraph) -> tuple[FuncGraph, dict[CNode, CNode]]:
         measures.note(parameter)
     for node in source.cnodes():
         warper.source = copy = copied(node, made)
-        made[node] = result = _spelt(copy, warper) or copy
+        made[node] = result = (_spelt(copy, warper) if may_change(node) else None) or copy
         measures.note(result)
         origin |= dict.fromkeys(_made_since(copy, result), node)
     output = made.get(source.output, source.output)

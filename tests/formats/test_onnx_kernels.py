@@ -185,3 +185,16 @@ def test_old_forms_keep_their_meaning_in_opset_11(text, opset, tmp_path):
     anfopt.save(graph := anfopt.load(source), tmp_path / "saved.onnx")
     assert onnx.load(tmp_path / "saved.onnx").opset_import[0].version == 11
     require_same(source, graph, torch.randint(-50, 50, (1, 1, 4, 5)).float())
+
+
+def test_amounts_that_follow_from_dynamic_sizes_go_into_a_pt2(tmp_path):
+    text = """g (float[1,1,n] x) => (float[1,1,?] y) {
+        s = Shape(x) m = Mod(s, by) pads = Concat <axis = 0> (none, m) p = Pad(x, pads)
+        c = Conv <auto_pad = "SAME_UPPER", strides = [2]> (p, w) y = Resize(c, , , s) }"""
+    by, none, w = np.int64([1, 1, 3]), np.int64([0, 0, 0]), np.float32([[[1, 2, 3]]])
+    source, saved = written(tmp_path, text, by=by, none=none, w=w), tmp_path / "m.pt2"
+    done = CliRunner().invoke(app, ["optimize", str(source), "-o", str(saved), "--no-verify"])
+    assert done.exit_code == 0, done.exception
+    got, want = map(formats.source_runner, (saved, source))
+    for x in (torch.randn(1, 1, n) for n in (9, 10, 47)):
+        torch.testing.assert_close(got([x]), want([x]))
