@@ -104,6 +104,11 @@ def _runs(node: CNode, sweep: Sweep, tile: Tile) -> bool:
     return any(node.name == each.name for each in (*sweep.nodes, *results_of(sweep)))
 
 
+def _form(sweep: Sweep, tile: Tile) -> object:
+    """What the sweeps of a model's repeated blocks have in common."""
+    return tile, [(node.type_name, node.abstract) for node in sweep.nodes]
+
+
 class Fitter:
     def __init__(self, job: Job, context: PassContext, max_elements: int) -> None:
         self.job, self.context, self.max_elements = job, context, max_elements
@@ -160,16 +165,17 @@ class Fitter:
         return fitting
 
     def _mended(self, plan: Plan) -> tuple[Built, Peak]:
-        """The plan, built. A sweep that turns out too large gets thinner strips alone: lower
-        limits would add strips to all, and drop tensors that there is room for."""
+        """The plan, built. A sweep that turns out too large gets thinner strips, as do its like in
+        other blocks. Lower limits would add strips to all, and drop tensors there is room for."""
         for _ in range(MENDINGS):
             built, peak = self._built(plan)
             if peak.size <= self.budget:
                 break
+            full = [_form(*each) for each in plan.tiles.items() if _runs(peak.node, *each)]
             thinner = {
                 sweep: tile
                 for sweep, old in plan.tiles.items()
-                if _runs(peak.node, sweep, old) and (tile := self.job.planner.thinner(sweep, old))
+                if _form(sweep, old) in full and (tile := self.job.planner.thinner(sweep, old))
             }
             if not thinner:
                 break

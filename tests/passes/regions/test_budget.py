@@ -17,6 +17,7 @@ from anfopt.errors import BudgetError, InputError, StrategyError
 from anfopt.ir import CNode, FuncGraph, Parameter, TupleGetItem, to_text
 from anfopt.ops import Conv, Loop
 from anfopt.passes.regions import budget as fitting
+from anfopt.passes.regions.estimate import SweepEstimate
 from anfopt.runtime.cpu import arena
 from anfopt.signature.model import example_inputs
 from anfopt.target import Target
@@ -314,3 +315,16 @@ def test_attention_that_no_spatial_axis_reaches_is_cut_by_query():
     result = anfopt.optimize(anfopt.from_torch(module, (x,)), max_memory=budget).graph
     assert allocated_peak(result) < budget
     assert relative_error(anfopt.to_module(result)(x), module(x).detach()) < 1e-4
+
+
+def test_repeated_blocks_that_exceed_their_estimate_are_mended_together(monkeypatch):
+    def block():
+        return nn.Conv2d(4, 64, 1), nn.Softmax(1), nn.Conv2d(64, 4, 1), nn.GroupNorm(1, 4)
+
+    module = nn.Sequential(*(layer for _ in range(fitting.MENDINGS + 2) for layer in block()))
+    graph = anfopt.from_torch(module.eval(), (torch.randn(1, 4, 128, 64),))
+    memory, search = SweepEstimate._memory, fitting.Fitter._search
+    monkeypatch.setattr(SweepEstimate, "_memory", lambda *args: memory(*args) // 4)
+    with mock.patch.object(fitting.Fitter, "_search", autospec=True, side_effect=search) as spy:
+        assert peak_memory(anfopt.optimize(graph, max_memory="2MiB").graph) <= 2 << 20
+    assert spy.call_count == 1
