@@ -16,7 +16,7 @@ from .pool import AvgPool, MaxPool
 from .resize import Upsample
 from .source import SourceCall
 
-_WORDS = ("slice", "narrow", "split", "upsample", "resize", "pool")
+_WORDS = ("slice", "narrow", "split", "chunk", "upsample", "resize", "pool")
 """One of these is in the name of each source operator that may hold such a number."""
 
 
@@ -26,9 +26,9 @@ def mark_counted(source: CNode, args: Sequence[AnfNode], made: AnfNode) -> None:
     op, axes = source.callee, dict[int, str]()
     if not isinstance(op, Foreign | OnnxOp):
         return
-    if any(word in op.type_name.lower() for word in _WORDS):
+    if op.domain in ("aten", "") and any(word in op.type_name.lower() for word in _WORDS):
         call: SourceCall[Any] = SourceCall(op, args, source.like)
-        with contextlib.suppress(ShapeError, LookupError, TypeError):
+        with contextlib.suppress(ShapeError, LookupError, TypeError, ValueError):
             axes = dict.fromkeys(_axes(call), call.name)
     for node in operands_of(made, MakeTuple()) or [made]:
         if axes or isinstance(node, CNode):
