@@ -54,10 +54,9 @@ class Options:
     def best(self, room: float) -> Option:
         """The fastest that fits, or else the leanest. Bands are a last resort."""
         for banded in (False, True):
-            for option in self._front(banded):
-                if option.memory <= room:
-                    return option
-        return self._front(True)[-1]
+            if (front := self._front(banded)) and front[-1].memory <= room:
+                return next(option for option in front if option.memory <= room)
+        return front[-1]
 
     def graph(self, tile: Tile) -> FuncGraph:
         if repr(tile) not in self._graphs:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import math
 from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
@@ -69,6 +70,9 @@ class Timeline:
             for source in options.directed.sources:
                 self._uses[source].append(time)
         self._held: dict[AnfNode, int] = {}
+        self._large: dict[AnfNode, int] = {}
+        """Those that are held and not tiny, in the order in which they were made."""
+        self._roomy = functools.cache(lambda options: options.best(allowance))
         self._gradients: dict[AnfNode, int] = {}
         self._locks = collections.Counter[AnfNode]()
         self._debts: dict[AnfNode, float] = {}
@@ -88,7 +92,9 @@ class Timeline:
             self._advance()
         self.turn = len(self.entries)
         self._locks.subtract(returned)
-        self._held = {x: size for x, size in self._held.items() if x not in returned}  # given away
+        for output in returned:  # given away
+            self._held.pop(output, None)
+            self._large.pop(output, None)
 
     def backward(self) -> None:
         if self._time < len(self._order) and not self._gradients:
@@ -121,7 +127,7 @@ class Timeline:
         else:
             made = {result: self._sizes.of(result) for result in directed.results}
         added = sum(made.values())
-        self._make_room(added + options.best(self._allowance).memory)
+        self._make_room(added + self._roomy(options).memory)
         option = options.best(self._limit - self._live - added)
         self.entries.append(Entry(options, option, self._live + added + option.memory, []))
         self._locks.subtract(sources)
@@ -132,6 +138,7 @@ class Timeline:
         else:
             self._live += sum(size for result, size in made.items() if result not in self._held)
             self._held |= made.items()
+            self._large |= ((x, size) for x, size in made.items() if size > self._tiny)
 
     def _drop_unused(self, options: Options) -> None:
         for node in (*options.directed.sources, *options.directed.results):
@@ -141,10 +148,13 @@ class Timeline:
 
     def _make_room(self, needed: float) -> None:
         while self._live + needed > self._limit:
-            free = [x for x, size in self._held.items() if size > self._tiny and not self._locks[x]]
+            free = [x for x in self._large if not self._locks[x]]
             if not free or len(self.entries) > _MOST_REMADE * len(self._order):
                 return
-            dropped = min(free, key=self._price)
+            must_all_go = (
+                self._live + needed - sum(map(self._large.__getitem__, free)) > self._limit
+            )
+            dropped = free[-1] if must_all_go else min(free, key=self._price)
             self._drop(dropped)
             debt = self._own_seconds(dropped) + self._debts.pop(dropped, 0)
             for source in self._makers[dropped].directed.sources:
@@ -152,6 +162,7 @@ class Timeline:
 
     def _drop(self, node: AnfNode) -> None:
         self._live -= self._held.pop(node)
+        self._large.pop(node, None)
         self.entries[-1].spent.append(node)
 
     def _price(self, node: AnfNode) -> float:
@@ -166,7 +177,7 @@ class Timeline:
         return seconds / self._held[node] / (1 + self._next_use(node) - self._time)
 
     def _own_seconds(self, node: AnfNode) -> float:
-        return self._makers[node].best(self._allowance).seconds
+        return self._roomy(self._makers[node]).seconds
 
     def _next_use(self, node: AnfNode) -> float:
         uses = self._uses[node]
