@@ -21,6 +21,8 @@ from ..ops.statistics import accumulator
 
 LIBRARY = torch.library.Library("anfopt", "FRAGMENT")
 _STATE_UPDATES: dict[Any, Any] = {torch.Tensor.add_: torch.add, torch.Tensor.lerp_: torch.lerp}
+_EXTREMES = (torch.max, torch.min, torch.Tensor.max, torch.Tensor.min)
+_MAX_POOLS = {F.adaptive_max_pool1d: 1, F.adaptive_max_pool2d: 2, F.adaptive_max_pool3d: 3}
 
 
 def _marker(schema: str) -> Callable[[Callable[..., torch.Tensor]], Any]:
@@ -90,6 +92,10 @@ class Marking(TorchFunctionMode):
             self._write(args[0], _STATE_UPDATES[func](*self.current(args), **self.current(kwargs)))
             return args[0]
         result = func(*self.current(args), **self.current(kwargs))
+        if func in _EXTREMES and isinstance(result, tuple):
+            return _picked(result, *self.current(args), **self.current(kwargs))
+        if func in _MAX_POOLS and isinstance(result, torch.Tensor):
+            return _pooled(result, self.current(args[0]), _MAX_POOLS[func])
         if args and id(args[0]) in self._state and _holds_view(result, args[0]):
             self._state.remove(id(args[0]))  # a write must show in that view
         return result
@@ -130,6 +136,31 @@ class Marking(TorchFunctionMode):
         strides = torch.empty_like(x).stride()
         noise = _noise(x, p, strides, inplace) if p < 1 else 0
         return x.mul_(noise) if inplace else x * noise
+
+
+def _picked(found: Any, input: torch.Tensor, dim: int = 0, *_: Any, **named: Any) -> Any:
+    """What `max` or `min` has `found` along an axis, with all its gradient for the element at the
+    index. The IR's maximum is `amax`, where equal elements share it."""
+    if not input.is_floating_point() or not input.dim() or named.get("out") is not None:
+        return found
+    axis = named.get("axis", dim) % input.dim()
+    is_kept = found.indices.dim() == input.dim()
+    rows = torch.arange(input.shape[axis], device=input.device)
+    rows = rows.view(-1, *[1] * (input.dim() - 1 - axis))
+    is_picked = rows == (found.indices if is_kept else found.indices.unsqueeze(axis))
+    values = torch.where(is_picked, input, 0).sum(axis, is_kept, dtype=input.dtype)
+    return type(found)((values, found.indices))
+
+
+def _pooled(found: torch.Tensor, x: torch.Tensor, count: int) -> torch.Tensor:
+    """The same where max pooling takes whole axes. From the last axis on, that picks the first of
+    equal maxima, as torch does, and lets the earlier axes stream."""
+    axes = [axis for axis in range(-1, -1 - count, -1) if found.shape[axis] != x.shape[axis]]
+    if not axes or any(found.shape[axis] != 1 for axis in axes):
+        return found
+    for axis in axes:
+        x = _picked(x.max(axis, True), x, axis).values
+    return x
 
 
 def _holds_view(result: Any, x: torch.Tensor) -> bool:
