@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Sequence, Set
 from typing import NamedTuple
@@ -41,6 +42,13 @@ _TAPS = 512
 """The bytes that it may take to work out which rows one row of a resized tensor mixes."""
 
 
+class Masks(enum.Enum):
+    """How dropout draws. From one state of the generator, the two ways give different masks."""
+
+    AS_EAGER = enum.auto()
+    HASHED = enum.auto()
+
+
 class Action(NamedTuple):
     """One sweep, or one operator, in one direction.
 
@@ -71,6 +79,7 @@ class StepPlan(NamedTuple):
     parked: frozenset[AnfNode]
     peak: int
     seconds: float
+    masks: Masks
 
 
 def is_thin_volume(node: CNode, target: Target) -> bool:

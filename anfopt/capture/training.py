@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..analysis.training import Masks
 from ..errors import BudgetError, ModelError
 from ..passes.training import Model, plan_step  # type: ignore[import-not-found]
 from ..pipeline.arguments import default_device
@@ -55,6 +56,9 @@ class Training:
         self._generator = device_named(self._device).generator()
         self._state = self._generator.get_state()
         self._tape: Tape | None = None
+        # All plans of a call must draw the same masks. One that is made within a backward pass
+        # repeats an earlier call, as `checkpoint` does, whose plan had less to hold.
+        self._masks = Masks.AS_EAGER if torch._C._current_graph_task_id() >= 0 else None
 
     def results(self, trace: TrainingTrace) -> list[Any]:
         """Those of the graph, and last the new values of what it writes."""
@@ -81,6 +85,7 @@ class Training:
     def backward(self, given: Gradients) -> Gradients:
         tape, self._tape = self._tape, None
         if tape is None:
+            self._masks = self._masks or Masks.AS_EAGER  # as inference draws them
             try:
                 if isinstance(trace := self._traced(), ModelError):
                     raise trace
@@ -106,13 +111,13 @@ class Training:
             if budget == AUTO:
                 state = sum(values[place].nbytes for place in trained if place in self._weights)
                 budget = automatic_budget(graph, self._device, None) - _OPTIMIZER_COPIES * state
-            model = Model(graph, trained, frozenset(self._weights), away, are_known)
+            model = Model(graph, trained, frozenset(self._weights), away, are_known, self._masks)
             plan = plan_step(model, Target(self._device), budget and max(budget - copies, 1))
             return Step(plan, self._device)
 
-        key = trace.function.key, trained, are_known, away, self._device, self._budget
+        key = trace.function.key, trained, are_known, self._masks, away, self._device, self._budget
         try:
-            return self._plans.step(key, planned)
+            step = self._plans.step(key, planned)
         except BudgetError as error:
             beside = copies + 2 * self._held
             if not beside:
@@ -123,6 +128,8 @@ class Training:
                 error.smallest + beside,
                 error.node,
             ) from None
+        self._masks = step.plan.masks
+        return step
 
     def _in_plain_torch(self, given: Gradients) -> Gradients:
         trained = self.saved.trained

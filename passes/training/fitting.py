@@ -10,9 +10,9 @@ from typing import NamedTuple
 import attrs
 
 from anfopt.analysis.reserve import SEGMENT
-from anfopt.analysis.training import Action, StepPlan
+from anfopt.analysis.training import Action, Masks, StepPlan
 from anfopt.errors import BudgetError
-from anfopt.ir import AnfNode, CNode
+from anfopt.ir import AnfNode, CNode, FuncGraph
 from anfopt.ops import ConvBase
 from anfopt.ops.pool import PoolBase
 from anfopt.ops.training import Draw, DropoutMask
@@ -44,14 +44,10 @@ _RAISES = 6
 def plan_step(model: Model, target: Target, budget: int | None) -> StepPlan:
     """Dropout has eager torch's masks if any plan has room to draw them. Raises BudgetError."""
     target = attrs.evolve(target, cost=attrs.evolve(target.cost, winograd=False))
-    planners = [StepPlanner(Division(model, Speller().graph(model.graph)), target)]
-    ops = (node.callee for node in planners[0].partition.order)
-    if any(isinstance(op, Draw) and isinstance(op.op, DropoutMask) for op in ops):
-        hashed = HashingSpeller().graph(model.graph)
-        planners.append(StepPlanner(Division(model, hashed), target))
-    for planner in planners:
+    for masks, graph in _spellings(model):
+        planner = StepPlanner(Division(model, graph), target)
         if (fit := planner.fit(budget or math.inf)).peak <= (budget or math.inf):
-            return planner.built(fit)
+            return planner.built(fit, masks)
     directed = max(fit.timeline.entries, key=lambda entry: entry.total).options.directed
     for _ in range(_RAISES):
         smallest, fit = fit.peak, planner.fit(fit.peak)
@@ -64,6 +60,17 @@ def plan_step(model: Model, target: Target, budget: int | None) -> StepPlan:
         smallest,
         name,
     )
+
+
+def _spellings(model: Model) -> Iterator[tuple[Masks, FuncGraph]]:
+    """With each kind of masks that the step may have, the better first."""
+    graph = Speller().graph(model.graph)
+    if model.masks is not Masks.HASHED:
+        yield Masks.AS_EAGER, graph
+    ops = (node.callee for node in graph.cnodes())
+    drops = any(isinstance(op, Draw) and isinstance(op.op, DropoutMask) for op in ops)
+    if model.masks is Masks.HASHED or (drops and model.masks is None):
+        yield Masks.HASHED, HashingSpeller().graph(model.graph)
 
 
 class Fit(NamedTuple):
@@ -104,11 +111,11 @@ class StepPlanner(Planner):
         most = math.ceil(max(entry.total for entry in timeline.entries))
         return Fit(timeline, best.parked, math.ceil(most / usable) + fixed)
 
-    def built(self, fit: Fit) -> StepPlan:
+    def built(self, fit: Fit, masks: Masks) -> StepPlan:
         actions, turn = list(map(_action, fit.timeline.entries)), fit.timeline.turn
         graph, gradients = self._division.graph, self._division.gradients
         ahead, back, seconds = actions[:turn], actions[turn:], _seconds(fit.timeline)
-        return StepPlan(graph, ahead, back, gradients, fit.parked, fit.peak, seconds)
+        return StepPlan(graph, ahead, back, gradients, fit.parked, fit.peak, seconds, masks)
 
     def plan(self, kept: frozenset[CNode], host: Set[AnfNode], limits: Limits) -> Plan:
         parked = frozenset(host & kept)

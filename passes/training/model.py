@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import attrs
 
+from anfopt.analysis.training import Masks
 from anfopt.ir import AbstractTensor, AbstractTuple, AnfNode, CNode, FuncGraph, TupleGetItem
 from anfopt.ir.abstract import items_of
 from anfopt.ops import ConvBase, Reduce
@@ -26,6 +27,7 @@ class Model(NamedTuple):
 
     Gradients are wanted for those in `trained`, and do not count towards a budget for `weights`.
     Those in `away` lie on another device. If the outputs `are_known`, only gradients are computed.
+    `masks` is set if the step must repeat the dropout of another.
     """
 
     graph: FuncGraph
@@ -33,6 +35,7 @@ class Model(NamedTuple):
     weights: frozenset[int] = frozenset()
     away: frozenset[int] = frozenset()
     are_known: bool = False
+    masks: Masks | None = None
 
 
 @attrs.frozen(slots=False)

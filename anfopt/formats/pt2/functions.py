@@ -121,7 +121,8 @@ def _return_unused_draws(program: Program) -> None:
         made = tensor_names(node["outputs"])
         if needed.isdisjoint(made):
             op = Foreign(*operator_of(node["target"]), (), (), NONE)
-            if not (made and op.is_random):
+            is_dropout = op.domain == "anfopt" and op.base_name == "noise"  # of a training step
+            if not (made and (op.is_random or is_dropout)):
                 continue
             graph["outputs"].append(result := {"as_tensor": {"name": made[0]}})
             program.specs["output_specs"].append({"user_output": {"arg": result}})
