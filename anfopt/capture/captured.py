@@ -29,7 +29,7 @@ from ..support.internals import without_autocast
 from ..support.progress import doing
 from .arithmetic import evaluated, feeds_tensors, numbers_in
 from .conditions import Conditions, Unsuited
-from .gradients import Saved, attached, bar_backward
+from .gradients import Saved, attached, bar_backward, inner_outputs
 from .ledger import BREAKS, Ledger, tends_weights, unmetered
 from .plans import PLANNING, Plans
 from .recording import TrainingTrace
@@ -88,6 +88,7 @@ class Captured:
         self._conditions, self.is_unsized = conditions, conditions is not None
         self._arguments: list[fx.Node] = list(examples)
         self._outputs: Sequence[Any] = graph.graph.output_node().args[0]  # type: ignore[assignment]
+        self._inner = inner_outputs(self._outputs)
         self._numbers = numbers_in(graph.graph)
         self._deciding = [n for n in self._numbers if feeds_tensors(n, self._numbers)]
         self._tensors = [n for n in self._arguments if n not in self._numbers]
@@ -157,7 +158,10 @@ class Captured:
         for place in trace.function.written.intersection(bases):
             if not tensors[place].is_leaf or not tensors[place].requires_grad:
                 bar_backward(tensors[place])
-        return self._finished(trace, [*tensors, *results], call.numbers)
+        outputs = self._finished(trace, [*tensors, *results], call.numbers)
+        if wanted:
+            training.saved.watch(outputs[place] for place in self._inner)
+        return outputs
 
     def _trained(self, call: _Call) -> list[Any] | None:
         tensors, count = call.tensors, len(call.tensors)
@@ -187,7 +191,9 @@ class Captured:
             results = attached(results, wanted, tensors, training.saved, training.backward)
         for index, place in trace.writes:
             tensors[place].copy_(results[index])
-        return self._finished(trace, [*tensors, *results], call.numbers)
+        outputs = self._finished(trace, [*tensors, *results], call.numbers)
+        training.saved.watch(outputs[place] for place in self._inner)
+        return outputs
 
     def _training(self, call: _Call, trace: Trace, changed: Collection[int]) -> Training:
         """What a backward pass needs, with the modes of torch as they are now."""

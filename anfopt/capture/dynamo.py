@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._guards import CompileContext, Guard, Source
 
 from .captured import Captured
-from .layers import WITH_MODES
+from .layers import WITH_MODES, global_hooks
 from .tracing import module_path
 from .unsized import take_conditions
 
@@ -67,12 +68,12 @@ def _code_is_unchanged(classes: Iterable[type]) -> Callable[[], bool]:
         (vars(base), [name for name, value in vars(base).items() if hasattr(value, "__get__")])
         for base in bases
     ]
-    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    hooks = global_hooks()
 
     def present() -> tuple[list[int], list[object]]:
         found = [members.get(name) for members, names in methods for name in names]
         sizes = [len(members) for members, _ in methods]
-        return [*sizes, *hooks[0], *hooks[1]], found
+        return [*sizes, *itertools.chain(*hooks)], found
 
     numbers, functions = present()
 

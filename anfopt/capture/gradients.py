@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import torch
+from torch import fx
 
 from ..errors import InputError
+from .tracing import requires_grad
 
 Gradients: TypeAlias = Sequence[torch.Tensor | None]
 
@@ -35,6 +38,21 @@ class Saved:
         self.trained = frozenset(i for i, x in enumerate(tensors) if x.requires_grad)
         watched = ((name, self.values[place]) for place, name in names.items())
         self._versions = [(name, x, x._version) for name, x in watched if not x.is_inference()]
+        self._inner: list[tuple[weakref.ref[torch.Tensor], Any]] = []
+
+    def watch(self, inner: Iterable[torch.Tensor]) -> None:
+        """Autograd sees only the part of an inner output's gradient that comes from outside."""
+        for output in filter(lambda y: y.requires_grad, inner):
+            with output.register_hook(lambda _: None):  # this makes the table of its hooks
+                self._inner.append((weakref.ref(output), output._backward_hooks))
+
+    def require_unobserved(self) -> None:
+        if any(hooks or getattr(output(), "retains_grad", False) for output, hooks in self._inner):
+            raise GradientError(
+                "a hook or retain_grad asks for the gradient of a tensor that the compiled model "
+                "also computes on, which anfopt never has whole: compile the parts before and "
+                "after that tensor separately"
+            )
 
     def require_unchanged(self) -> None:
         for name, tensor, version in self._versions:
@@ -69,6 +87,7 @@ class _Call(torch.autograd.Function):
                 "freed: give the first backward pass retain_graph=True"
             )
         saved.require_unchanged()
+        saved.require_unobserved()
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             context.saved = context.go_back = None
         by_place = dict(zip(context.places, given, strict=True))
@@ -89,6 +108,24 @@ def attached(
         made = _Call.apply(saved, backward, chosen, *(tensors[i] for i in sorted(saved.trained)))
     chosen = dict(zip(chosen, made, strict=True))
     return [chosen.get(place, result) for place, result in enumerate(results)]
+
+
+def inner_outputs(outputs: Sequence[Any]) -> list[int]:
+    """The places of those outputs of dynamo's graph that get a gradient from another one too."""
+
+    def base(node: fx.Node) -> int:
+        x = node.meta["example_value"]
+        return id(x if x._base is None else x._base)
+
+    ends = {i: y for i, y in enumerate(outputs) if isinstance(y, fx.Node) and requires_grad(y)}
+    inner: set[fx.Node] = set()
+    for end in ends.values():
+        before, stack = {end}, [end]
+        while stack:
+            stack += (new := set(stack.pop().all_input_nodes) - before)
+            before |= new
+        inner.update(y for y in ends.values() if y in before and base(y) != base(end))
+    return [place for place, end in ends.items() if end in inner and end.op != "placeholder"]
 
 
 class _NoGradient(torch.autograd.Function):

@@ -35,7 +35,8 @@ WITH_MODES = nn.modules.batchnorm._NormBase, nn.modules.dropout._DropoutNd
 
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
 _HOLDERS = ("_parameters", "_buffers")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 _OWN = vars(nn.Module()).keys() - {"training"}
 _PADDING = "_reversed_padding_repeated_twice"
 """A list, but one that only a convolution's constructor writes."""
@@ -71,22 +72,27 @@ def _is_intact(kind: type[nn.Module]) -> bool:
             else not callable(member)
             for member in members
         )
-        and not any(_global_hooks())
+        and not any(global_hooks())
     )
 
 
-def _global_hooks() -> list[Any]:
-    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+def _hooks() -> Sequence[str]:
+    """The kinds that matter in torch's grad mode, which dynamo guards."""
+    return _HOOKS if torch.is_grad_enabled() else _FORWARD_HOOKS
+
+
+def global_hooks() -> list[Any]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in _hooks()]
 
 
 def _is_untouched(layer: Any, tx: Any) -> bool:
     """Whether it has no hooks and no odd attribute, and the call so far has not written to it."""
     module, effects = layer.value, tx.output.side_effects
     members = vars(module)
-    parts = (module, members, *(members[name] for name in (*_HOLDERS, *_HOOKS)), *_global_hooks())
+    parts = (module, members, *(members[name] for name in (*_HOLDERS, *_HOOKS)), *global_hooks())
     return bool(
         layer.source
-        and not any(members[name] for name in _HOOKS)
+        and not any(members[name] for name in _hooks())
         and not getattr(module, "return_indices", False)
         and all(_is_constant(x) or name == _PADDING for name, x in _settings(module).items())
         and all(type(x) in (torch.Tensor, nn.Parameter, type(None)) for x in _held(module).values())
@@ -140,7 +146,7 @@ def _guard(source: Source, settings: Mapping[str, Any], count: int) -> None:
         builder.get_guard_manager(guard).add_lambda_guard(holds, [reason], None)
 
     install_guard(source.make_guard(same_settings))
-    for name in _HOOKS:
+    for name in _hooks():
         install_guard(AttrSource(source, name).make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
