@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anfopt
 from anfopt.analysis.reserve import SEGMENT, library_bytes
@@ -68,6 +69,10 @@ def pair(model, device="cpu", compile=anfopt.compile, **options):
     """The compiled model, and an eager twin."""
     model = model.double().to(device)
     return compile(model, **options), copy.deepcopy(model)
+
+
+def backend(model, **options):
+    return torch.compile(model, backend="anfopt", options=options)
 
 
 def batch(*shape, device="cpu"):
@@ -166,6 +171,7 @@ class Noisy(nn.Module):
         self.norm, self.channels = nn.BatchNorm2d(4), nn.Dropout2d(0.3)
 
     def forward(self, x):
+        F.dropout(x, 0.5)  # which moves the generator, though nothing reads it
         x = F.dropout(self.first(x), 0.4)
         depth = x.new_empty(len(x), 1, 1, 1).bernoulli_(0.7).div_(0.7)
         x = x + depth * self.channels(self.norm(self.second(x)))
@@ -199,6 +205,91 @@ def test_a_mask_too_large_to_draw_whole_is_the_same_in_both_passes(steps, device
     deviation = (0.25 / 0.75 / x.numel()) ** 0.5
     assert 0.6 * deviation < (means - 1).square().mean().sqrt() < 1.4 * deviation
     assert not torch.equal(fast(x), means)
+
+
+class Spread(Dropping):
+    """Its forward pass alone has room for eager's mask, but not beside its output's gradient."""
+
+    def forward(self, x):
+        return F.dropout(F.avg_pool2d(x, 1) * self.weight, 0.25)
+
+
+class SpreadAndBroken(Spread):
+    def forward(self, x):
+        y = super().forward(x)
+        torch._dynamo.graph_break()
+        return y
+
+
+def test_all_plans_of_a_call_draw_the_same_masks():
+    x = torch.ones(1, 1, 256, 32, dtype=torch.float64, requires_grad=True)
+    fast, _ = pair(SpreadAndBroken(), max_memory="4800KiB")
+    (y := fast(x)).sum().backward()
+    torch.testing.assert_close(fast.weight.grad.flatten(), y.sum((0, 2, 3)))
+    y = checkpoint(pair(Spread(), max_memory="4800KiB")[0], x, use_reentrant=True)
+    with pytest.raises(BudgetError):
+        y.sum().backward()
+
+
+class Peaks(nn.Conv2d):
+    def forward(self, x):
+        y = super().forward(x)
+        return F.adaptive_max_pool2d(y, 1), torch.min(y, dim=-1).values, y.max(1, True)[0]
+
+
+def test_the_first_of_equal_maxima_gets_the_gradient_and_global_pooling_streams():
+    x, found = batch(1, 2, 256, 16).sign(), []
+    for model in pair(Peaks(2, 16, 1), max_memory="500KiB"):  # less than the convolution's result
+        found += torch.autograd.grad(loss_of(model(x.requires_grad_())), x)
+    torch.testing.assert_close(*found, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook"])
+def test_a_backward_hook_on_a_layer_has_its_effect(small, kind):
+    models, x = pair(small), batch(2, 1, 8, 8)
+    train(models, [x])
+    for model in models:
+        getattr(model[3], f"register_{kind}")(lambda _, gradients, *rest: (2 * gradients[0],))
+    train(models, [x])
+
+
+class WithFeatures(nn.Sequential):
+    def forward(self, x):
+        features = self[0](x)
+        return features, self[3](features)
+
+
+@pytest.mark.parametrize("observe", [torch.Tensor.retain_grad, lambda y: y.register_hook(abs)])
+def test_the_gradient_of_an_output_is_shown_whole_or_not_at_all(small, observe):
+    fast, x = pair(WithFeatures(*small))[0], batch(2, 1, 8, 8)
+    observe((outputs := fast(x))[1])
+    loss_of(outputs).backward()
+    observe((outputs := fast(x))[0])
+    with pytest.raises(InputError, match="hook or retain_grad"):
+        loss_of(outputs).backward()
+
+
+class Looping(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+def test_the_backend_streams_a_cumulative_average(small, steps):
+    small[1].momentum = None
+    fast, eager = pair(small, compile=backend, max_memory="400KiB")
+    train((fast, eager), [batch(2, 1, 64, 16) for _ in range(2)])
+    assert streams(steps[0])
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, Looping])
+def test_the_backend_refuses_a_budget_where_it_would_get_no_graph(small, kind):
+    small[3].register_full_backward_hook(lambda *_: None)
+    fast = backend(kind(*small), max_memory="1MiB")
+    for _ in range(2):
+        with pytest.raises(BudgetError, match=rf"{kind.__name__}\.forward in plain torch"):
+            fast(torch.ones(2, 1, 8, 8))
 
 
 class Reversed(torch.autograd.Function):
