@@ -12,7 +12,7 @@ from ..ir import Abstract, AbstractTensor, AbstractTuple, Shares, as_tensor
 from ..ir.abstract import items_of
 from .base import Inputs, Need, Op, Piece, passed_through, tensors
 from .pointwise import broadcast, broadcast_needs
-from .statistics import Moments, Reduce, Reduction, accumulator
+from .statistics import Moments, Reduce, Reduction, accumulator, widened
 
 _MIXERS = (0x3F58476D1CE4E5B9, 0x14D049BB133111EB)
 """Odd numbers with well-spread bits."""
@@ -84,19 +84,24 @@ class Seed(Op):
     def lower(self, y: torch.Tensor, gradient: Any, *result: torch.Tensor) -> Any:
         if not isinstance(gradient, torch.Tensor) or not y.requires_grad:
             return []
-        pairs = [(y, gradient)]
-        if isinstance(self.reduction, Moments):
-            # The deviations add up to zero, so their squares do not move with the mean.
-            deviations = y.to(accumulator(y.dtype)) - result[0][..., 1]
-            of_mean, of_squares = gradient[..., 1] / self.count, gradient[..., 2]
-            pairs = [(deviations, of_mean), (deviations * deviations.detach(), 2 * of_squares)]
-        elif isinstance(op := self.reduction, Reduce):
-            pairs = [(y, gradient / (self.count if op.kind == "mean" else op.divisor or 1))]
-        return [(term, given.to(term.dtype).expand_as(term)) for term, given in pairs]
+        match op := self.reduction:
+            case Moments():  # deviations add up to zero, so their squares do not move with the mean
+                mean, of_mean, of_squares = (
+                    each.detach().contiguous()
+                    for each in (result[0][..., 1], gradient[..., 1], gradient[..., 2])
+                )
+                gradient = (y.detach() - mean).mul_(2 * of_squares).add_(of_mean / self.count)
+            case Reduce():
+                gradient = gradient / (self.count if op.kind == "mean" else op.divisor or 1)
+            case Reduction():
+                y = op.lower(y)
+        return [(y, gradient.to(y.dtype).expand_as(y))]
 
     def scratch_bytes(self, inputs: Inputs, output: Abstract) -> int:
         y = as_tensor(output)
-        return 2 * y.numel * accumulator(y.dtype).itemsize * isinstance(self.reduction, Moments)
+        if isinstance(self.reduction, Moments):
+            return widened([y]) * (1 if accumulator(y.dtype) == y.dtype else 2)
+        return 0 if isinstance(self.reduction, Reduce | None) else 3 * widened([y])
 
 
 @attrs.frozen

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import attrs
@@ -11,12 +11,13 @@ import attrs
 from anfopt.analysis.training import Masks
 from anfopt.ir import AbstractTensor, AbstractTuple, AnfNode, CNode, FuncGraph, TupleGetItem
 from anfopt.ir.abstract import items_of
-from anfopt.ops import ConvBase, Reduce
+from anfopt.ops import ConvBase, Reduce, Reduction
+from anfopt.ops.base import Refusal
 from anfopt.ops.statistics import accumulator
 from anfopt.ops.training import Alias, Detach
 from anfopt.strategy.model import RegionStrategy
 
-from ..regions.axes import Flows, all_flows, probe
+from ..regions.axes import SPATIAL, Flows, all_flows, probe
 from ..regions.entries import required_axes
 from ..regions.partition import Partition
 from ..regions.sweep import Output, Sweep
@@ -61,7 +62,7 @@ class Division:
         for node in list(partition.gathers):
             # Which element was the largest, a strip that is rounded anew cannot tell.
             is_extreme = isinstance(op := node.callee, Reduce) and op.kind in ("max", "min")
-            if is_extreme and node in self.gradients:
+            if (is_extreme and node in self.gradients) or not _can_gather(node, flows):
                 partition.whole.add(partition.gathers.pop(node))
         return partition
 
@@ -104,6 +105,19 @@ class Division:
                 items = self.partition.users[node] if is_tuple else []
                 found[node] = Sweep((node, *items), tuple(map(Output, items or [node])), {})
         return found
+
+
+def _can_gather(reduction: CNode, flows: Mapping[str, Flows]) -> bool:
+    """Whether it reduces or passes on each axis that strips and bands of its operand may have."""
+    op, (x,) = reduction.callee, reduction.args
+    assert isinstance(op, Reduction) and isinstance(x, CNode)
+    axes = {flows[label][x].axis for label in ("N", *SPATIAL) if x in flows[label]}
+    try:
+        for axis in axes.difference(op.axes):
+            probe(reduction, axis)
+    except Refusal:
+        return False
+    return True
 
 
 def _may_vary(node: CNode) -> bool:

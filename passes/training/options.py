@@ -6,7 +6,9 @@ import functools
 from collections.abc import Iterable, Set
 
 from anfopt.analysis.training import backward_bytes, forward_bytes, unread
+from anfopt.errors import IRError
 from anfopt.ir import AnfNode, FuncGraph
+from anfopt.ops.base import Refusal
 
 from ..regions.estimate import Estimator, Option, SweepEstimate
 from ..regions.sweep import Tile
@@ -67,7 +69,12 @@ class Options:
         """Whether it holds what it was estimated to. If not, it is corrected."""
         if not option.tile or repr(option.tile) in self._confirmed:
             return True
-        graph, wanted = self.graph(option.tile), self._differentiable
+        try:
+            graph, wanted = self.graph(option.tile), self._differentiable
+        except (Refusal, IRError):  # rules may fail on a piece, though not on the whole
+            self._label = self._estimate = None
+            self._fronts.clear()
+            return False
         if wanted is not None:
             pairs = zip(graph.parameters, self.directed.sources, strict=False)
             wanted = {parameter for parameter, source in pairs if source in wanted}

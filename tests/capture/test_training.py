@@ -12,6 +12,7 @@ import anfopt
 from anfopt.analysis.reserve import SEGMENT, library_bytes
 from anfopt.capture import training
 from anfopt.errors import BudgetError, InputError
+from anfopt.ops.gram import Gram
 from anfopt.ops.loop import holds_loop
 from anfopt.passes.training.fitting import StepPlanner
 from anfopt.target import machine
@@ -433,3 +434,16 @@ def test_parked_tensors_and_their_gradients_are_streamed_like_any_other(
     monkeypatch.setattr(StepPlanner, "search", lambda self, kept, _, *rest: self.plan(kept, *rest))
     train(pair(small, device, max_memory="600KiB"), [batch(2, 1, 96, 16, device=device)])
     assert steps[0].parked
+
+
+class BetweenChannels(nn.Conv2d):
+    def forward(self, x):
+        rows = super().forward(x).flatten(2) if len(x) > 1 else super().forward(x)
+        return ((rows.tanh() @ rows.mT / 4096).softmax(-1) @ rows).mean(-2)
+
+
+@pytest.mark.parametrize(("shape", "budget"), [((2, 1, 64, 64), 2), ((1, 1, 4, 1024), 8)])
+def test_a_product_over_positions_is_gathered_unless_strips_cut_its_features(steps, shape, budget):
+    train(pair(BetweenChannels(1, 4, 3, padding=1), max_memory=budget << 20), [batch(*shape)])
+    backward = (node for each in steps[0].backward for node in each.graph.cnodes())
+    assert any(isinstance(node.callee, Gram) for node in backward) == (shape[0] == 1)
