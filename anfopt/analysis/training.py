@@ -41,6 +41,8 @@ _KEEP_NOTHING = (Alias, Cast, Concat, Permute, Reduce, Seed, Slice, TupleGetItem
 _TAPS = 512
 """The bytes that it may take to work out which rows one row of a resized tensor mixes."""
 
+_FEWEST_PIXELS, _FEWEST_FLOPS = 512, 20e6
+
 
 class Masks(enum.Enum):
     """How dropout draws. From one state of the generator, the two ways give different masks."""
@@ -54,7 +56,8 @@ class Action(NamedTuple):
 
     Forward, `graph` takes `sources` and gives `results`. Backward, it also takes the gradients of
     `results`, and its Seeds say what to add to those of `sources`. It needs `step_bytes` beside
-    whole tensors. Afterwards the values in `spent` are dropped, for good or to be made again.
+    whole tensors, and the budget leaves it `spare_bytes` more. Afterwards the values in `spent` are
+    dropped, for good or to be made again.
     """
 
     graph: FuncGraph
@@ -62,6 +65,7 @@ class Action(NamedTuple):
     results: tuple[CNode, ...]
     is_backward: bool
     step_bytes: int
+    spare_bytes: float
     spent: tuple[AnfNode, ...]
 
 
@@ -90,6 +94,18 @@ def is_thin_volume(node: CNode, target: Target) -> bool:
     x = node.args[0].tensor
     is_small = x.rank == 5 and x.sizes[0] == 1 and math.prod(x.sizes[:4]) <= UNFOLDED_UP_TO
     return is_small and x.sizes[1] >= 4 and has_convolution_kernels(x.dtype)
+
+
+def gains_by_packing(node: CNode, target: Target) -> bool:
+    """Whether it is a convolution that the CPU's own kernels should run. A smaller one would gain
+    less than it takes to pack its weights, and to describe its kernel."""
+    if not isinstance(op := node.callee, ConvBase) or target.has_own_memory:
+        return False
+    x, y = node.args[0].tensor, node.tensor
+    pixels = min(each.numel // max(each.sizes[1], 1) for each in (x, y))
+    flops = op.flops([arg.abstract for arg in node.args], y)
+    is_large = pixels >= _FEWEST_PIXELS and flops >= _FEWEST_FLOPS
+    return is_large and y.dtype == torch.float32 and y.rank > 3
 
 
 def unread(nodes: Sequence[CNode]) -> set[CNode]:

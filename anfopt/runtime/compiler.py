@@ -32,16 +32,21 @@ from .weights import Weights
 _KERNELS = ("auto", "direct", "library")
 
 
+def chosen_kernels() -> str:
+    """What "auto" stands for in this environment."""
+    chosen = os.environ.get("ANFOPT_KERNELS", "").strip().lower() or "auto"
+    if chosen not in _KERNELS:
+        raise InputError(f"ANFOPT_KERNELS must be one of {', '.join(_KERNELS)}, not {chosen!r}")
+    return chosen
+
+
 class Compiler:
     """Compiles the graphs of one module. If `traceable`, with torch's public operators alone."""
 
     def __init__(self, root: FuncGraph, weights: Weights, traceable: bool = False) -> None:
         self.root, self.weights, self.traceable = root, weights, traceable
         self._programs: dict[tuple[FuncGraph, Device, Role, str], Program] = {}
-        self._auto = os.environ.get("ANFOPT_KERNELS", "").strip().lower() or "auto"
-        if self._auto not in _KERNELS:
-            known = ", ".join(_KERNELS)
-            raise InputError(f"ANFOPT_KERNELS must be one of {known}, not {self._auto!r}")
+        self._auto = chosen_kernels()
 
     def program(
         self, graph: FuncGraph, device: Device, role: Role, kernels: str = "auto"

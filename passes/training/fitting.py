@@ -37,8 +37,16 @@ _MOST_RECOMPUTED = 1000
 """A plan whose sweeps repeat more nodes than this is too slow to plan, and to run. Each norm whose
 input is not kept repeats all the nodes since the last one that is."""
 
+_ATTEMPTS = 5
+"""How often a plan is sought, if those that are found take more than was estimated."""
+
+_HOPELESS, _FEW_CANDIDATES = 2, 16
+"""A search among more candidates is slow, and does not make up for starts that all take so many
+times the limit."""
+
 _RAISES = 6
-"""How often a budget that was refused is raised to what its leanest plan took."""
+"""How often a budget that was refused is raised to what its leanest plan took, and each time
+by a hundredth more."""
 
 
 def plan_step(model: Model, target: Target, budget: int | None) -> StepPlan:
@@ -49,9 +57,9 @@ def plan_step(model: Model, target: Target, budget: int | None) -> StepPlan:
         if (fit := planner.fit(budget or math.inf)).peak <= (budget or math.inf):
             return planner.built(fit, masks)
     directed = max(fit.timeline.entries, key=lambda entry: entry.total).options.directed
-    for _ in range(_RAISES):
-        smallest, fit = fit.peak, planner.fit(fit.peak)
-        if fit.peak <= smallest:
+    for raised in range(_RAISES):
+        smallest = math.ceil(fit.peak * (1 + raised / 100))
+        if (fit := planner.fit(smallest, in_haste=True)).peak <= smallest:
             break
     part, name = "gradient" if directed.is_backward else "result", directed.sweep.lead.name
     raise BudgetError(
@@ -88,31 +96,46 @@ class StepPlanner(Planner):
         super().__init__(division.partition, target, lambda _: Pin(""), set(), set())
         self.byte_price = 0.0
         self._division, self._model = division, division.model
+        self._has_given_up = False
+        """After a hopeless budget it only seeks one to name, and does without a search."""
         self._most_nodes = len(division.partition.order) + _MOST_RECOMPUTED
         self._sweeps = functools.cache(division.sweeps)
         self._both = functools.cache(self._directions)
         self._tilings = functools.cache(self._new_options)
 
-    def fit(self, budget: float) -> Fit:
-        """The fastest step within the budget, or else the nearest."""
+    def fit(self, budget: float, in_haste: bool = False) -> Fit:
+        """The fastest step within the budget, or else the nearest. `in_haste`, any will do."""
         usable, fixed = 1.0, self.libraries
         if self.target.has_own_memory:  # the pool of small buffers, and a segment's rounding
             usable, fixed = 1 - _GAPS, fixed + SEGMENT
         limits = Limits(math.floor((budget - fixed) * usable) if budget < math.inf else budget, 0)
+        for attempt in range(_ATTEMPTS):
+            best = self._found(limits, in_haste or attempt > 1)
+            timelines = [self._confirmed(best, limits.memory, share) for share in _ALLOWANCES]
+            timeline = min(timelines, key=lambda t: (_excess(t, limits.memory), _seconds(t)))
+            if best.excess or not _excess(timeline, limits.memory):
+                break
+        most = math.ceil(max(entry.total for entry in timeline.entries))
+        return Fit(timeline, best.parked, math.ceil(most / usable) + fixed)
+
+    def _found(self, limits: Limits, in_haste: bool) -> Plan:
         candidates = self._candidates()
         starts = [(self.plan(*start, limits), start[1]) for start in self._starts(candidates)]
         best, host = functools.reduce(lambda a, b: b if self.is_better(b[0], a[0]) else a, starts)
+        leanest = min((plan for plan, _ in starts), key=lambda plan: plan.peak)
+        if leanest.peak > _HOPELESS * limits.memory and len(candidates) > _FEW_CANDIDATES:
+            self._has_given_up = True
+        if self._has_given_up or (in_haste and not best.excess):
+            return leanest if best.excess else best
         best = self.search(best.kept, candidates, host, limits)
         if best.excess and self.plan(frozenset(), host, limits).tiles:  # a search drops few at once
             other = self.search(frozenset(), candidates, host, limits)
             best = other if self.is_better(other, best) else best
-        timelines = [self._confirmed(best, limits.memory, share) for share in _ALLOWANCES]
-        timeline = min(timelines, key=lambda each: (_excess(each, limits.memory), _seconds(each)))
-        most = math.ceil(max(entry.total for entry in timeline.entries))
-        return Fit(timeline, best.parked, math.ceil(most / usable) + fixed)
+        return best
 
     def built(self, fit: Fit, masks: Masks) -> StepPlan:
-        actions, turn = list(map(_action, fit.timeline.entries)), fit.timeline.turn
+        actions = [_action(entry, fit.timeline.limit) for entry in fit.timeline.entries]
+        turn = fit.timeline.turn
         graph, gradients = self._division.graph, self._division.gradients
         ahead, back, seconds = actions[:turn], actions[turn:], _seconds(fit.timeline)
         return StepPlan(graph, ahead, back, gradients, fit.parked, fit.peak, seconds, masks)
@@ -199,8 +222,8 @@ def _excess(timeline: Timeline, limit: float) -> float:
     return sum(max(0, entry.total - limit) for entry in timeline.entries)
 
 
-def _action(entry: Entry) -> Action:
+def _action(entry: Entry, limit: float) -> Action:
     directed, option = entry.options.directed, entry.option
     graph = entry.options.graph(option.tile)
     fields = directed.sources, directed.results, directed.is_backward
-    return Action(graph, *fields, int(option.memory), tuple(entry.spent))
+    return Action(graph, *fields, int(option.memory), limit - entry.total, tuple(entry.spent))

@@ -61,7 +61,7 @@ class Timeline:
     def __init__(
         self, order: Sequence[Options], sizes: Sizes, limit: float, allowance: float
     ) -> None:
-        self._order, self._sizes, self._limit, self._allowance = order, sizes, limit, allowance
+        self._order, self._sizes, self.limit, self._allowance = order, sizes, limit, allowance
         self._makers: dict[AnfNode, Options] = {}
         self._uses: dict[AnfNode, list[int]] = collections.defaultdict(list)
         for time, options in enumerate(order):
@@ -128,7 +128,7 @@ class Timeline:
             made = {result: self._sizes.of(result) for result in directed.results}
         added = sum(made.values())
         self._make_room(added + self._roomy(options).memory)
-        option = options.best(self._limit - self._live - added)
+        option = options.best(self.limit - self._live - added)
         self.entries.append(Entry(options, option, self._live + added + option.memory, []))
         self._locks.subtract(sources)
         if directed.is_backward:
@@ -147,13 +147,11 @@ class Timeline:
                 self._drop(node)
 
     def _make_room(self, needed: float) -> None:
-        while self._live + needed > self._limit:
+        while self._live + needed > self.limit:
             free = [x for x in self._large if not self._locks[x]]
             if not free or len(self.entries) > _MOST_REMADE * len(self._order):
                 return
-            must_all_go = (
-                self._live + needed - sum(map(self._large.__getitem__, free)) > self._limit
-            )
+            must_all_go = self._live + needed - sum(map(self._large.__getitem__, free)) > self.limit
             dropped = free[-1] if must_all_go else min(free, key=self._price)
             self._drop(dropped)
             debt = self._own_seconds(dropped) + self._debts.pop(dropped, 0)

@@ -14,7 +14,9 @@ from anfopt.capture import training
 from anfopt.errors import BudgetError, InputError
 from anfopt.ops.gram import Gram
 from anfopt.ops.loop import holds_loop
+from anfopt.passes.regions.search import Searcher
 from anfopt.passes.training.fitting import StepPlanner
+from anfopt.runtime.cpu.native.convolution import Convolution
 from anfopt.target import machine
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -391,6 +393,30 @@ def test_what_cannot_be_done_is_an_error_that_says_so(small, mode):
         loss.backward()
 
 
+def test_float32_steps_pack_each_steps_weights_for_the_native_kernels(steps, monkeypatch):
+    made, launch = [], Convolution.launch
+    monkeypatch.setattr(Convolution, "launch", lambda *args: made.append(1) or launch(*args))
+    layers = nn.Conv2d(3, 32, 1), nn.BatchNorm2d(32), nn.Tanh(), nn.Conv2d(32, 32, 3, padding=1)
+    model = nn.Sequential(*layers, nn.Tanh(), nn.AdaptiveAvgPool2d(1))
+    eager, x = copy.deepcopy(model).double(), batch(1, 3, 128, 96)
+    for run, given in ((anfopt.compile(model, max_memory="12MiB"), x.float()), (eager, x)):
+        optimizer = torch.optim.SGD(run.parameters(), 1)
+        for _ in range(2):
+            loss_of(run(given)).backward()
+            optimizer.step()
+    same((model.double(), eager), 1e-5)
+    assert made and streams(steps[0])
+
+
+def test_a_hopeless_budget_is_refused_without_a_search(monkeypatch):
+    model = nn.Sequential(*(nn.Conv2d(2, 2, 3, padding=1) for _ in range(18))).double()
+    x = batch(1, 2, 32, 8).requires_grad_()
+    with monkeypatch.context() as patch, pytest.raises(BudgetError) as refusal:
+        patch.delattr(Searcher, "search")
+        anfopt.compile(model.append(nn.Dropout(0.1)), max_memory=1024)(x)
+    anfopt.compile(model, max_memory=refusal.value.smallest)(x)
+
+
 def test_a_refusal_names_a_budget_that_will_do(small):
     x = batch(1, 1, 64, 16)
     with pytest.raises(BudgetError, match="no training step fits") as caught:
@@ -419,7 +445,7 @@ def test_tensors_that_are_dropped_are_made_again_with_their_masks(steps):
     for _ in range(6):
         layers += nn.InstanceNorm1d(2), nn.Dropout1d(0.1), nn.Tanh(), nn.Conv1d(2, 2, 3)
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1))
-    train(pair(model, max_memory="7MiB"), [batch(2, 1, 1 << 15)])
+    train(pair(model, max_memory="6MiB"), [batch(2, 1, 1 << 15)])
     assert any(not action.is_backward for action in steps[0].backward)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...analysis.training import is_thin_volume
+from ...analysis.training import gains_by_packing, is_thin_volume
 from ...ir import AbstractTuple, CNode, Primitive
 from ...ops import BatchNorm, Concat, Conv, ConvBase, Foreign, MaxPool, Moments, Normalize
 from ...ops.evaluate import lowering
@@ -18,6 +18,7 @@ from ...ops.window import padded, symmetric_part
 from ...target import Target
 from ..buffers import channels_last, concat, is_channels_last
 from ..device import Device
+from . import native
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -35,12 +36,11 @@ def forward_kernel(node: CNode, device: Device) -> Callable[..., Any]:
     return kernel(node, device)
 
 
-def kernel(node: CNode, device: Device) -> Callable[..., Any]:
+def kernel(node: CNode, device: Device, is_read: bool = True) -> Callable[..., Any]:
+    """A convolution whose result nothing reads is only recorded for autograd."""
     match op := node.callee:
-        case Conv() if is_thin_volume(node, Target(device.name)):
-            return functools.partial(_convolved_in_blocks, op)
-        case ConvBase() if node.tensor.rank in _CHANNELS_LAST and node.tensor.dtype.itemsize < 8:
-            return functools.partial(_convolved, op)
+        case ConvBase():
+            return _convolution(node, op, Target(device.name), is_read)
         case Normalize():
             return _normalized
         case BatchNorm():
@@ -55,12 +55,34 @@ def kernel(node: CNode, device: Device) -> Callable[..., Any]:
     return lowering(op)
 
 
+def _convolution(node: CNode, op: ConvBase, target: Target, is_read: bool) -> Callable[..., Any]:
+    is_thin, plain = is_thin_volume(node, target), lowering(op)
+    if node.tensor.rank in _CHANNELS_LAST and node.tensor.dtype.itemsize < 8:
+        plain = functools.partial(_convolved_in_blocks if is_thin else _convolved, op)
+    if not is_read:
+        plain = functools.partial(_uncomputed, plain)
+    if gains_by_packing(node, target) and native.is_offered():
+        return native.Layer(node, plain, functools.partial(_weight_gradient, is_thin), is_read)
+    return plain
+
+
+def _weight_gradient(
+    in_blocks: bool, op: Conv, given: torch.Tensor, x: torch.Tensor, weight: torch.Tensor
+) -> Any:
+    common, rest = symmetric_part(op.pads)
+    pair = given, padded(x, rest)
+    laid = (y.to_mkldnn() if in_blocks else channels_last(y) for y in pair)
+    settings = op.stride, common, op.dilation, False, [0] * len(common), op.groups
+    only = False, True, False
+    return torch.ops.aten.convolution_backward(*laid, weight, None, *settings, only)[1]
+
+
 def _convolved(op: ConvBase, x: torch.Tensor, *terms: torch.Tensor) -> Any:
     """Channels-last, the libraries copy neither the input nor the result."""
     return op.lower(x.to(memory_format=_CHANNELS_LAST[x.dim()]), *terms)
 
 
-def _convolved_in_blocks(op: Conv, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+def _convolved_in_blocks(op: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
     common, rest = symmetric_part(op.pads)
     blocked = padded(x, rest).to_mkldnn()
     return torch.conv3d(blocked, weight, bias, op.stride, common, op.dilation, op.groups).to_dense()
@@ -125,6 +147,6 @@ def _convolved_shape(x: torch.Size, weight: torch.Size, *settings: Hashable) -> 
     return shape
 
 
-def uncomputed(convolve: Callable[..., Any], *args: Any) -> Any:
+def _uncomputed(convolve: Callable[..., Any], *args: Any) -> Any:
     with Uncomputed():
         return convolve(*args)

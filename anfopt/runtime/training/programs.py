@@ -20,7 +20,7 @@ from ..device import Device, Needs, Workspace
 from ..execution import Body, Execution, Rows, Sink
 from ..loop import LoopRunner
 from ..program import Instruction, Program
-from .kernels import forward_kernel, kernel, uncomputed
+from .kernels import forward_kernel, kernel
 
 _INNER = Needs(0, None)
 """A loop runs within the workspace of its action."""
@@ -85,12 +85,8 @@ class Programs:
         if holds_loop(graph):
             return self._program(graph, self._around_steps)
         spared = unread(graph.cnodes()[:-1])
-
-        def pick(node: CNode) -> Callable[..., Any]:
-            found = kernel(node, self._device)
-            return functools.partial(uncomputed, found) if node in spared else found
-
-        step = functools.partial(_differentiated, self._program(graph, pick))
+        program = self._program(graph, lambda n: kernel(n, self._device, n not in spared))
+        step = functools.partial(_differentiated, program)
         count = len(graph.parameters)
         only = Instruction(step, tuple(range(count)), count + 1, (), self._device)
         return Program([None] * (count + 2), [only], count + 1)

@@ -17,6 +17,7 @@ from ..device import Needs, Workspace
 from ..devices import HOST, device_named, device_of
 from ..program import Program
 from .kernels import Drawn
+from .native import packing
 from .programs import Absent, Gradient, Paired, Programs, fetched
 
 _UNWATCHED = 2 << 20
@@ -112,7 +113,8 @@ class Tape:
             args = [fetched(arg, Workspace(self._device.place)) for arg in args]
         is_watched = action.step_bytes + result_bytes > _UNWATCHED
         needs = Needs(0, action.step_bytes if is_watched else None, result_bytes)
-        with contextlib.closing(self._device.workspace(needs)) as workspace:
+        workspace = self._device.workspace(needs)
+        with contextlib.closing(workspace), packing(action.spare_bytes):
             return workspace.run(self._step.programs[action.graph].run, args, {})
 
 
