@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -19,9 +20,11 @@ from ..ir import (
     remembered,
     weight_of,
 )
-from ..ops import Crop, Dequantize, Load, Loop, Op, Permute, Reshape, Slice, Unfold
+from ..ops import Crop, Dequantize, Foreign, Load, Loop, Op, Permute, Reshape, Slice, Unfold
 from ..ops.composite import Fusion
+from ..ops.declaring import declared, is_declared
 from ..ops.loop import holds_loop
+from ..ops.onnx_local import localized
 from ..target import CPU, Target
 from .files import is_filed, loads_whole
 from .filters import strip_scratch, takes_channels_last
@@ -318,6 +321,12 @@ def node_flops(node: CNode) -> int:
     if isinstance(op, FuncGraph):
         return total_flops(op)
     inputs = [arg.abstract for arg in node.args]
+    # An opaque operator counts as its pieces will, or their work would all seem to be recomputed.
+    if local := localized(node):
+        op = local.callee
+    elif isinstance(op, Foreign) and is_declared(op):
+        with contextlib.suppress(Exception):  # the plugin's code; `apply_declarations` reports it
+            op = declared(op, [arg.tensor for arg in node.args])
     return op.flops(inputs, node.abstract) if isinstance(op, Op) else 0
 
 

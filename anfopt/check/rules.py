@@ -39,7 +39,11 @@ def check_pieces(
                 raise AssertionError(f"{where} are not among rows {piece.lo} to {piece.hi}")
             part, given = piece.op, _needed(piece, given, where)
             want = want.narrow(axis, piece.lo, piece.hi - piece.lo)
-            _check_shape(part, given, got := part.lower(*given), where)
+            try:
+                got = part.lower(*given)
+            except RuntimeError as error:
+                raise AssertionError(f"{where} cannot be computed alone: {error}") from error
+            _check_shape(part, given, got, where)
             if (kind := AbstractTensor.of(got)) != AbstractTensor.of(want):
                 raise AssertionError(f"{where}, computed alone, are {described(kind)}")
             if not got.allclose(want, rtol=0, atol=limit, equal_nan=True):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,12 @@ def graphs(
     """
     if unknown := [name for name in layers if name not in LAYERS]:
         raise InputError(f"no layer is named {unknown[0]!r}; there are {', '.join(LAYERS)}")
-    sources = [plant] if isinstance(plant, Plant) else plant
+    sources = (
+        [plant] if isinstance(plant, Plant) or not isinstance(plant, Iterable) else list(plant)
+    )
+    if strange := [each for each in sources if not isinstance(each, Plant)]:
+        kind = type(strange[0]).__name__
+        raise InputError(f"plant takes patterns, rules, graphs and their text, not a {kind}")
     examples = [examples_of(each, tuple(dims)) for each in sources]
 
     @st.composite

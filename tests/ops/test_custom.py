@@ -95,6 +95,12 @@ def test_they_stream_within_a_budget_and_are_saved(net, model, suffix, tmp_path)
     assert_same(anfopt.to_module(loaded)(X), net(X))
 
 
+def test_their_work_counts_before_they_are_declared(model):
+    source = formats.fix_shapes(anfopt.load(model), {"x": X.shape})
+    report = anfopt.optimize(source, passes=["apply_declarations"]).report
+    assert report.after.flops == report.before.flops
+
+
 def test_windows_stream_in_a_file_of_any_size(net, model, tmp_path):
     strategy = {"version": 1, "regions": [{"tile": {"H": 4}}]}
     options = {"strategy": strategy, "max_shape": X.shape, "runtime": "plain"}

@@ -45,6 +45,11 @@ def test_an_unknown_layer_is_refused():
         graphs(layers=["cnov"])
 
 
+def test_a_module_cannot_be_planted():
+    with pytest.raises(InputError, match="not a ReLU"):
+        graphs(plant=torch.nn.ReLU())
+
+
 @pytest.mark.parametrize("kind", ["ops", "nodes", "regions"])
 def test_each_kind_of_entry_is_drawn_unless_switched_off(kind):
     graph = parse("""

@@ -210,6 +210,12 @@ def test_quantized_joins_pools_and_products_stream(is_optimized, tmp_path):
     assert max(in_a_quarter(tmp_path / "kernels.onnx" if is_optimized else source)) < 1e-4
 
 
+def test_the_work_of_integer_operators_counts_before_they_are_split(tmp_path):
+    graph = anfopt.load(quantized(tmp_path, "operators"))
+    report = anfopt.optimize(graph, max_memory="512KiB").report
+    assert report.regions and report.recomputed_flops < report.before.flops / 4
+
+
 def test_weights_of_a_type_that_torch_lacks_do_not_defeat_a_budget(tmp_path):
     assert max(in_a_quarter(quantized(tmp_path, "nibbles"))) < 1e-3
 
