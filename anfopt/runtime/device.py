@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
@@ -111,6 +112,10 @@ class Device:
     def prologue(self, root: FuncGraph, default: Device) -> Callable[..., None] | None:
         """What runs first in each call of a module. It takes the caller's output buffers."""
         return None
+
+    def calling(self) -> AbstractContextManager[None]:
+        """Around a call of a module's tuned program."""
+        return nullcontext()
 
     def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:
         """For `kernels: graph`: what runs a stage of so many steps."""

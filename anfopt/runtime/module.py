@@ -51,11 +51,13 @@ class _Programs:
             self.fastest = Compiler(graph, self.weights).program(graph, device, "root")
         HOST.warm()
 
-    def suiting(self, inputs: Sequence[Any]) -> Program:
+    def run(self, inputs: Sequence[Any], given: Mapping[int, torch.Tensor]) -> Any:
         if not is_traced() and not any(map(is_opaque, inputs)):
-            return self.fastest
+            with self._device.calling():
+                return self.fastest.run(list(inputs), given)
         with self._lock, unwatched():  # weights are placed only once
-            return self._traceable.program(self._traceable.root, self._device, "root")
+            program = self._traceable.program(self._traceable.root, self._device, "root")
+        return program.run(list(inputs), given)
 
     def unshared(self, output: torch.Tensor) -> torch.Tensor:
         """`output`, copied if a write to it would change later answers."""
@@ -157,7 +159,7 @@ class TunedModule(torch.nn.Module):
         given, programs = out or {}, self._programs.taking(inputs)
         # Kernels suit their operands' types, so autocast must not change those.
         with needing_torch(), torch.no_grad(), without_autocast():
-            result = programs.suiting(inputs).run(list(inputs), given)
+            result = programs.run(inputs, given)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):
                 if place in given:

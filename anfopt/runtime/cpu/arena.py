@@ -11,7 +11,6 @@ import bisect
 import math
 import mmap
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,8 +19,7 @@ import torch
 from ...ops.tracers import is_traced
 from ..buffers import is_channels_last, is_opaque
 from ..device import Needs, Run, Workspace
-from . import heap
-from .pages import mapped, pages
+from . import heap, pages
 
 Key = TypeVar("Key")
 
@@ -32,57 +30,31 @@ _GAP = 192
 class _Arena:
     """The memory of an outermost loop, which the loops in its steps use too."""
 
-    def __init__(self, bound: heap.Bound | None) -> None:
-        self.bound = bound
+    def __init__(self, needs: Needs) -> None:
+        self._shared = pages.pool_of_call()
+        self.pool = self._shared or pages.Pool()
+        self.pool.begin_stage()
+        self.bound = heap.bound(needs.result_bytes, needs.step_bytes, self.pool.spare_bytes())
         self.block: torch.Tensor | None = None
-        # Mappings that hold no strip, by size: those of this stage, and those of the last.
-        self._spare: dict[int, list[memoryview]] = {}
-        self._stale: dict[int, list[memoryview]] = {}
-        # Each mapping that holds a strip, and the spares that it goes back to. A strip's death is
-        # only noted in `_ended`: a callback in Python would swallow a Ctrl-C that arrived in it.
-        self._leases: dict[int, tuple[object, memoryview, list[memoryview]]] = {}
-        self._ended: list[object] = []
 
     def reserve(self, size: int) -> None:
         if size and (self.block is None or self.block.nbytes < size):
             self.block = None
-            self.block = mapped(size, torch.float32)
+            self.pool.begin_stage()
+            self.block = self.pool.lease(size, torch.float32)
 
-    def begin_stage(self) -> None:
-        """The spare mappings of the last stage are given back as soon as this one needs more."""
-        self._reclaim()
-        self._spare, self._stale = {}, self._spare
-
-    def lease(self, size: int) -> memoryview:
-        self._reclaim()
-        if size not in self._spare:
-            self._spare[size] = self._stale.pop(size, [])
-        spare = self._spare[size]
-        if not spare:
-            for unused in self._stale.values():
-                unused.clear()
-        memory = spare.pop() if spare else pages(size)
-        lease = memoryview(memory)
-        watch = weakref.ref(lease, self._ended.append)
-        self._leases[id(watch)] = watch, memory, spare
-        return lease
-
-    def trim(self) -> None:
-        """Gives back the mappings that hold no strip, and the free pages of the heap."""
-        self._reclaim()
-        for unused in (*self._spare.values(), *self._stale.values()):
-            unused.clear()
-        if self.bound:
+    def check(self) -> None:
+        """Past the bound, gives back the mappings that hold no strip, and the heap's free pages."""
+        if self.bound and self.bound.is_passed():
+            self.pool.release()
             self.bound.trim()
 
     def close(self) -> None:
-        self.block, self._leases, self._ended = None, {}, []
-        self.trim()
-
-    def _reclaim(self) -> None:
-        while self._ended:
-            _, memory, spare = self._leases.pop(id(self._ended.pop()))
-            spare.append(memory)
+        self.block = None
+        if not self._shared:
+            self.pool.close()
+        if self.bound:
+            self.bound.trim()
 
 
 class _Running(threading.local):
@@ -100,11 +72,11 @@ class ArenaWorkspace(Workspace):
     def __init__(self, needs: Needs) -> None:
         super().__init__(torch.device("cpu"))
         self._outer = _running.arena if needs.step_bytes is None else None
-        self._arena = self._outer or _Arena(heap.bound(needs.result_bytes, needs.step_bytes))
+        self._arena = self._outer or _Arena(needs)
         self._arena.reserve(needs.arena_bytes)
 
     def begin_stage(self) -> None:
-        self._arena.begin_stage()
+        self._arena.pool.begin_stage()
 
     def run(self, step: Run, args: list[Any], given: Mapping[int, torch.Tensor]) -> Sequence[Any]:
         before = _running.arena
@@ -115,8 +87,7 @@ class ArenaWorkspace(Workspace):
             _running.arena = before
 
     def end_step(self) -> None:
-        if self._arena.bound and self._arena.bound.is_passed():
-            self._arena.trim()
+        self._arena.check()
 
     def close(self) -> None:
         if not self._outer:
@@ -151,9 +122,8 @@ def lay_out(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
 
 def check() -> None:
     """Between kernels: trim, if the process has passed the loop's bound."""
-    arena = _running.arena
-    if arena and arena.bound and arena.bound.is_passed():
-        arena.trim()
+    if _running.arena:
+        _running.arena.check()
 
 
 def block() -> torch.Tensor:
@@ -165,6 +135,13 @@ def block() -> torch.Tensor:
 def lasting(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A dense strip that may outlive its step."""
     return _lasting(math.prod(sizes), dtype).as_strided(sizes, strides)
+
+
+def whole(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A dense tensor between loops, where the heap has been trimmed and would fault it in."""
+    if pool := pages.pool_of_call():
+        pool.begin_stage()
+    return pages.empty([math.prod(sizes)], dtype, pool).as_strided(sizes, strides)
 
 
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:
@@ -182,4 +159,4 @@ def _lasting(count: int, dtype: torch.dtype) -> torch.Tensor:
     if size < 4 * mmap.PAGESIZE:
         return torch.empty(count, dtype=dtype, device="cpu")
     arena = _running.arena
-    return torch.frombuffer(arena.lease(size) if arena else pages(size), dtype=dtype)
+    return arena.pool.lease(size, dtype) if arena else pages.mapped(size, dtype)

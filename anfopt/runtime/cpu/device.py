@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -43,9 +44,12 @@ class Cpu(Device):
     def workspace(self, needs: Needs) -> Workspace:
         return ArenaWorkspace(needs)
 
+    def calling(self) -> AbstractContextManager[None]:
+        return pages.pooled()
+
     def warm(self) -> None:
         """After a module has been built."""
         heap.warm()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return pages.empty(shape, dtype)
+        return pages.empty(shape, dtype, pages.pool_of_call())

@@ -45,13 +45,14 @@ def warm() -> None:
 class Bound:
     """For a loop that is predicted to add this many bytes for its results and for a step.
 
-    It starts from a heap that has given back its free pages.
+    It starts from a heap that has given back its free pages. The `spare` bytes of a pool are
+    resident already, and are the first that the loop takes.
     """
 
-    def __init__(self, results: int, step: int) -> None:
+    def __init__(self, results: int, step: int, spare: int) -> None:
         grace = min(_share.grace, max(step // 2, _LEAST_GRACE))
         self._slack = min(step // 2, _GRACE) + grace // 2
-        self.ceiling = _trimmed() + results + step + grace
+        self.ceiling = _trimmed() + max(results + step - spare, 0) + grace
 
     def is_passed(self) -> bool:
         return _resident() > self.ceiling
@@ -61,9 +62,9 @@ class Bound:
         self.ceiling = max(self.ceiling, _trimmed() + self._slack)
 
 
-def bound(results: int, step: int | None) -> Bound | None:
+def bound(results: int, step: int | None, spare: int) -> Bound | None:
     """None without a prediction, or without glibc."""
-    return None if _GLIBC is None or step is None else Bound(results, step)
+    return None if _GLIBC is None or step is None else Bound(results, step, spare)
 
 
 @contextlib.contextmanager

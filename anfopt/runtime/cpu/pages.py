@@ -1,12 +1,15 @@
-"""Large tensors, on pages of their own."""
+"""Large tensors, on pages of their own. Freeing one gives its memory back at once, unless a pool
+hands the pages on: the system takes about as long to clear fresh ones as a kernel to fill them."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,29 +18,147 @@ from ...ops.tracers import is_traced
 _PAGE = 2 << 20
 _HUGE = 2 * _PAGE
 
+_IS_LINUX = hasattr(mmap, "MADV_HUGEPAGE")
+_POPULATE_WRITE = 23
+"""Linux's advice to fault pages in, for which Python has no name."""
 
-def pages(size: int) -> memoryview:
-    """Memory outside the heap, so that freeing it gives it back at once.
 
-    It is on huge pages, which fault in several times faster, or else is faulted in with one call.
-    """
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return memoryview(mmap.mmap(-1, size))
+def _mapping(size: int) -> mmap.mmap:
+    """On huge pages, which fault in several times faster, or else faulted in with one call."""
+    if not _IS_LINUX:
+        return mmap.mmap(-1, size)
     if size < _PAGE:
-        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-    whole = mmap.mmap(-1, size + _PAGE, mmap.MAP_PRIVATE)
-    skip = -ctypes.addressof(ctypes.c_char.from_buffer(whole)) % _PAGE
-    with contextlib.suppress(OSError):  # a kernel built without huge pages
-        whole.madvise(mmap.MADV_HUGEPAGE, skip, size - size % mmap.PAGESIZE)
-    return memoryview(whole)[skip : skip + size]
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    return _resized(mmap.mmap(-1, size + -size % _PAGE, mmap.MAP_PRIVATE), size)
+
+
+def _resized(memory: mmap.mmap, size: int) -> mmap.mmap:
+    """It keeps the pages that it has. Linux aligns a mapping whose size is in whole huge pages."""
+    if size >= max(len(memory), _PAGE):
+        memory.resize(size + -size % _PAGE)
+    memory.resize(size)
+    with contextlib.suppress(OSError):  # an old kernel, or one that is built without huge pages
+        if size >= _PAGE:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        if size % _PAGE:
+            memory.madvise(_POPULATE_WRITE, size - size % _PAGE)
+    return memory
+
+
+class Pool:
+    """Leases mappings, and keeps those that come back. It takes a fresh page only when it gives
+    back a spare one, if it has any from before this stage, so it holds little more than was once
+    leased at the same time."""
+
+    def __init__(self) -> None:
+        self._stage = 0
+        # Spare mappings: those of this stage by their size, and the others in the order of that.
+        self._spare: dict[int, list[mmap.mmap]] = {}
+        self._stale: list[mmap.mmap] = []
+        # The end of a lease is only noted in `_ended`: a callback in Python would swallow a Ctrl-C
+        # that arrived in it.
+        self._leases: dict[int, tuple[object, mmap.mmap, int]] = {}
+        self._ended: list[object] = []
+
+    def begin_stage(self) -> None:
+        """Before work that takes the same sizes again and again."""
+        self._stage += 1
+        for memories in self._spare.values():
+            self._stale += memories
+        self._stale.sort(key=len)
+        self._spare = {}
+
+    def lease(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        self._reclaim()
+        spare = self._spare.get(size)
+        memory = spare.pop() if spare else self._replacing_stale(size)
+        lease = memoryview(memory)
+        watch = weakref.ref(lease, self._ended.append)
+        self._leases[id(watch)] = watch, memory, self._stage
+        return torch.frombuffer(lease, dtype=dtype)
+
+    def spare_bytes(self) -> int:
+        self._reclaim()
+        return sum(sum(map(len, each)) for each in (self._stale, *self._spare.values()))
+
+    def release(self) -> None:
+        """Gives back all that is spare."""
+        self._reclaim()
+        self._spare, self._stale = {}, []
+
+    def close(self) -> None:
+        """What is still leased is then given back when its tensor dies."""
+        self._spare, self._stale, self._leases, self._ended = {}, [], {}, []
+
+    def _reclaim(self) -> None:
+        while self._ended:
+            _, memory, stage = self._leases.pop(id(self._ended.pop()))
+            if stage == self._stage:
+                self._spare.setdefault(len(memory), []).append(memory)
+            else:
+                bisect.insort(self._stale, memory, key=len)
+
+    def _replacing_stale(self, size: int) -> mmap.mmap:
+        """The smallest that is large enough, unless most of it would be lost; or else the next."""
+        stale, place = self._stale, bisect.bisect_left(self._stale, size, key=len)
+        found = len(stale[place]) if place < len(stale) else math.inf
+        if found == size:
+            return stale.pop(place)
+        if not _IS_LINUX:
+            stale.clear()
+        elif found <= 2 * size:
+            return _resized(stale.pop(place), size)
+        elif place and 4 * len(stale[place - 1]) >= size:
+            memory = stale.pop(place - 1)
+            self._give_back(size - len(memory))
+            return _resized(memory, size)
+        self._give_back(size)
+        return _mapping(size)
+
+    def _give_back(self, size: int) -> None:
+        """Of the largest, since huge pages are the quickest to replace."""
+        while self._stale and size > 0:
+            memory = self._stale.pop()
+            if (rest := len(memory) - size) >= _PAGE:
+                memory.resize(rest - rest % _PAGE)
+                return bisect.insort(self._stale, memory, key=len)
+            size = -rest
+
+
+class _Calling(threading.local):
+    pool: Pool | None = None
+
+
+_calling = _Calling()
+
+
+@contextlib.contextmanager
+def pooled() -> Iterator[None]:
+    """Around a call, whose loops and whole tensors then share one pool."""
+    outer, _calling.pool = _calling.pool, (pool := Pool())
+    try:
+        yield
+    finally:
+        _calling.pool = outer
+        pool.close()
+
+
+def pool_of_call() -> Pool | None:
+    return _calling.pool
+
+
+def release() -> None:
+    """Before torch allocates on the heap what the pool's spare pages could not serve."""
+    if _calling.pool:
+        _calling.pool.release()
 
 
 def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(pages(size), dtype=dtype)
+    return torch.frombuffer(memoryview(_mapping(size)), dtype=dtype)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype, pool: Pool | None = None) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if size >= _HUGE and not is_traced():
-        return mapped(size, dtype).view(shape)
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    if size < (_HUGE // 16 if pool else _HUGE) or is_traced():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return (pool.lease(size, dtype) if pool else mapped(size, dtype)).view(shape)

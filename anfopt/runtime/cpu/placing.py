@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from ...analysis.memory import own_bytes
 from ...analysis.storage import Storage, allocates
 from ...ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, graph_of
-from ...ops import Collective, composite
+from ...ops import Collective, Loop, composite
 from ...target import CPU
 from ..device import Device, Kernel, Scope
-from . import arena, heap
+from . import arena, heap, pages
 from .arena import Life
 from .native.batch import Batch, on_heap
 from .native.launch import Launch
@@ -41,6 +41,8 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
     offsets, size = arena.lay_out(lives if has_block else {})
     runs = list(_runs(picked, LONGEST_BATCH if has_block else 1))
     hidden = offsets.keys() - _read_by_another_run(picked, runs)
+    has_loops = scope.role == "root" and any(isinstance(n.callee, Loop) for n in picked)
+    allocate = arena.whole if has_loops else on_heap
     kernels: dict[CNode, Kernel] = {}
     for run in runs:
         if isinstance(kernel := picked[first := run[0]], Kernel):
@@ -49,11 +51,14 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
         launches: dict[AnfNode, Launch] = {n: k for n in run if isinstance(k := picked[n], Launch)}
         results = [node for node in run if node not in hidden]
         lasts = has_block or (in_turn and first not in lives and not _is_large(first))
-        batch = Batch(launches, results, offsets, arena.lasting if lasts else on_heap)
+        batch = Batch(launches, results, offsets, arena.lasting if lasts else allocate)
         kernels |= _unpacked(batch, results, cpu)
     if scope.role != "root":
         mapped = {node for node, each in picked.items() if has_block and isinstance(each, Launch)}
         kernels = dict(_with_checks(kernels, mapped, cpu))
+    if scope.role != "step":
+        pooled = {n for n, each in picked.items() if has_loops and isinstance(each, Launch)}
+        kernels = dict(_with_releases(kernels, pooled, cpu))
     return kernels, size
 
 
@@ -103,6 +108,23 @@ def _with_checks(
         if unchecked >= heap.CHECK_EVERY and kernel.device == cpu:
             yield CNode(MakeTuple(), []), Kernel(arena.check, (), cpu)
             unchecked = 0
+
+
+def _with_releases(
+    kernels: Mapping[CNode, Kernel], pooled: Set[CNode], cpu: Device
+) -> Iterator[tuple[CNode, Kernel]]:
+    """After a loop or a `pooled` result the pool may have spare pages. They are given back before
+    other kernels take much of the heap, which may be as much as they read."""
+    may_hold, taken = False, 0
+    for node, kernel in kernels.items():
+        if node in pooled or isinstance(node.callee, Loop | FuncGraph):
+            may_hold = True
+        if node not in pooled and not isinstance(node.callee, Loop) and own_bytes(node):
+            taken += sum(each.abstract.nbytes for each in (node, *kernel.operands))
+        if may_hold and taken >= heap.CHECK_EVERY:
+            yield CNode(MakeTuple(), []), Kernel(pages.release, (), cpu)
+            taken = 0
+        yield node, kernel
 
 
 def _lives(picked: Picked, storage: Storage) -> dict[AnfNode, Life]:
