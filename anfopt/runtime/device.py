@@ -114,7 +114,7 @@ class Device:
         return None
 
     def calling(self) -> AbstractContextManager[None]:
-        """Around a call of a module's tuned program."""
+        """Around a call of a module's tuned program that has loops."""
         return nullcontext()
 
     def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
@@ -12,6 +13,7 @@ from ..analysis.storage import Storage
 from ..errors import DeviceError, ModelError
 from ..ir import FuncGraph
 from ..ops import Loop
+from ..ops.loop import holds_loop
 from ..ops.tracers import is_traced, unwatched
 from ..signature.model import Signature
 from ..support.collector import uncollected
@@ -46,6 +48,7 @@ class _Programs:
             for index, place in storage.returned(node).items()
             if index in node.callee.host
         }
+        self._calling = device.calling if holds_loop(graph) else nullcontext
         self._traceable = Compiler(graph, self.weights, traceable=True)
         with torch.no_grad():
             self.fastest = Compiler(graph, self.weights).program(graph, device, "root")
@@ -53,7 +56,7 @@ class _Programs:
 
     def run(self, inputs: Sequence[Any], given: Mapping[int, torch.Tensor]) -> Any:
         if not is_traced() and not any(map(is_opaque, inputs)):
-            with self._device.calling():
+            with self._calling():
                 return self.fastest.run(list(inputs), given)
         with self._lock, unwatched():  # weights are placed only once
             program = self._traceable.program(self._traceable.root, self._device, "root")

@@ -8,10 +8,11 @@ block would split a hole that another strip has left.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import math
 import mmap
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -27,15 +28,27 @@ _GAP = 192
 """Bytes between strips, whose sizes are often powers of two: it spreads them over cache sets."""
 
 
+class _Call(NamedTuple):
+    """What the loops of a call, and the tensors between them, hand on to each other."""
+
+    pool: pages.Pool
+    floor: heap.Floor | None
+
+
 class _Arena:
-    """The memory of an outermost loop, which the loops in its steps use too."""
+    """The memory of an outermost loop, which the loops in its steps use too. Outside a call of a
+    module, it is a call of its own."""
 
     def __init__(self, needs: Needs) -> None:
-        self._shared = pages.pool_of_call()
-        self.pool = self._shared or pages.Pool()
-        self.pool.begin_stage()
-        self.bound = heap.bound(needs.result_bytes, needs.step_bytes, self.pool.spare_bytes())
+        step, call = needs.step_bytes, _running.call
+        self._is_alone = call is None
+        self.pool, self._floor = call or (pages.Pool(), None if step is None else heap.floor())
         self.block: torch.Tensor | None = None
+        self.bound: heap.Bound | None = None
+        self.pool.begin_stage()
+        if self._floor and step is not None:
+            resident = self._floor.settled(self.pool.nbytes())
+            self.bound = heap.Bound(resident, self.pool.spare_bytes(), needs.result_bytes, step)
 
     def reserve(self, size: int) -> None:
         if size and (self.block is None or self.block.nbytes < size):
@@ -51,19 +64,30 @@ class _Arena:
 
     def close(self) -> None:
         self.block = None
-        if not self._shared:
+        if self._floor:
+            self._floor.settled(self.pool.nbytes())
+        if self._is_alone:
             self.pool.close()
-        if self.bound:
-            self.bound.trim()
 
 
 class _Running(threading.local):
-    """The arena of the step that this thread is in."""
+    """The call and the step that this thread is in."""
 
+    call: _Call | None = None
     arena: _Arena | None = None
 
 
 _running = _Running()
+
+
+@contextlib.contextmanager
+def calling() -> Iterator[None]:
+    outer, _running.call = _running.call, (call := _Call(pages.Pool(), heap.floor()))
+    try:
+        yield
+    finally:
+        _running.call = outer
+        call.pool.close()
 
 
 class ArenaWorkspace(Workspace):
@@ -137,11 +161,22 @@ def lasting(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) ->
     return _lasting(math.prod(sizes), dtype).as_strided(sizes, strides)
 
 
+def release() -> None:
+    """Between loops, before torch takes from the heap what spare pages cannot serve."""
+    if _running.call:
+        _running.call.pool.release()
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that outlives the loop that fills it."""
+    return pages.empty(shape, dtype, _running.call and _running.call.pool)
+
+
 def whole(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A dense tensor between loops, where the heap has been trimmed and would fault it in."""
-    if pool := pages.pool_of_call():
-        pool.begin_stage()
-    return pages.empty([math.prod(sizes)], dtype, pool).as_strided(sizes, strides)
+    if _running.call:
+        _running.call.pool.begin_stage()
+    return empty([math.prod(sizes)], dtype).as_strided(sizes, strides)
 
 
 def lasting_copy(x: torch.Tensor) -> torch.Tensor:

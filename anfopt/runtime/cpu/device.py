@@ -13,8 +13,7 @@ from ...ir import CNode
 from ...ops import Loop, composite
 from ...target import CPU
 from ..device import Device, Kernel, Needs, Scope, Workspace
-from . import heap, kernels, pages
-from .arena import ArenaWorkspace
+from . import arena, heap, kernels
 from .blocks import BlockRunner
 from .launches import launches
 from .picking import Picker
@@ -42,14 +41,14 @@ class Cpu(Device):
         return step_bytes(loop, loop.callee, CPU)
 
     def workspace(self, needs: Needs) -> Workspace:
-        return ArenaWorkspace(needs)
+        return arena.ArenaWorkspace(needs)
 
     def calling(self) -> AbstractContextManager[None]:
-        return pages.pooled()
+        return arena.calling()
 
     def warm(self) -> None:
         """After a module has been built."""
         heap.warm()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return pages.empty(shape, dtype, pages.pool_of_call())
+        return arena.empty(shape, dtype)

@@ -42,17 +42,32 @@ def warm() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
+class Floor:
+    """What the process holds beside a pool, with no free page in its heap. Trimming asks the system
+    once for each gap, which takes milliseconds, so it is skipped while the heap has not grown."""
+
+    def __init__(self) -> None:
+        self._bytes = _trimmed()
+
+    def settled(self, pooled: int) -> int:
+        """The resident bytes, with the heap's free pages given back."""
+        resident = _resident()
+        return resident if resident - pooled <= self._bytes + CHECK_EVERY else _trimmed()
+
+
+def floor() -> Floor | None:
+    """None without glibc."""
+    return None if _GLIBC is None else Floor()
+
+
 class Bound:
-    """For a loop that is predicted to add this many bytes for its results and for a step.
+    """For a loop that is predicted to add this many bytes for its results and for a step, to what
+    is `resident`. That includes the `spare` pages of a pool, which the loop takes first."""
 
-    It starts from a heap that has given back its free pages. The `spare` bytes of a pool are
-    resident already, and are the first that the loop takes.
-    """
-
-    def __init__(self, results: int, step: int, spare: int) -> None:
+    def __init__(self, resident: int, spare: int, results: int, step: int) -> None:
         grace = min(_share.grace, max(step // 2, _LEAST_GRACE))
         self._slack = min(step // 2, _GRACE) + grace // 2
-        self.ceiling = _trimmed() + max(results + step - spare, 0) + grace
+        self.ceiling = resident + max(results + step - spare, 0) + grace
 
     def is_passed(self) -> bool:
         return _resident() > self.ceiling
@@ -60,11 +75,6 @@ class Bound:
     def trim(self) -> None:
         # What stays is live, in other threads or the libraries' caches: do not trim for it again.
         self.ceiling = max(self.ceiling, _trimmed() + self._slack)
-
-
-def bound(results: int, step: int | None, spare: int) -> Bound | None:
-    """None without a prediction, or without glibc."""
-    return None if _GLIBC is None or step is None else Bound(results, step, spare)
 
 
 @contextlib.contextmanager

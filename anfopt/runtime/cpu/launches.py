@@ -11,7 +11,7 @@ from .native import layers
 from .native.launch import Launch
 from .native.library import Library, library
 from .picking import Picker
-from .pieces import dissolved, is_move, pieces_of, with_channels
+from .pieces import dissolved, in_order, is_move, pieces_of, with_channels
 from .views import View, dense_strides, runs_of, view_of
 
 Made = dict[CNode, Launch | None]
@@ -29,7 +29,10 @@ def launches(picker: Picker, storage: Storage) -> Made:
     through = dissolved(storage, moves, readers, joins)
     made: Made = dict.fromkeys(through)
     for node, (_, operands, make, order) in picker.native.items():
-        made[node] = launch = make([pieces_of(*operand, through) for operand in operands])
+        given = [pieces_of(*operand, through) for operand in operands]
+        if len(given) > 1:  # the second is an epilogue's
+            given[1] = given[1].broadcast(in_order(node.tensor.sizes, order))
+        made[node] = launch = make(given)
         launch.result = launch.result.for_node(order)
     for node in moves - through:
         if node in joins or not through.isdisjoint(node.args):

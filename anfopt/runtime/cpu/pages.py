@@ -7,9 +7,8 @@ import bisect
 import contextlib
 import math
 import mmap
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -81,6 +80,9 @@ class Pool:
         self._reclaim()
         return sum(sum(map(len, each)) for each in (self._stale, *self._spare.values()))
 
+    def nbytes(self) -> int:
+        return self.spare_bytes() + sum(len(memory) for _, memory, _ in self._leases.values())
+
     def release(self) -> None:
         """Gives back all that is spare."""
         self._reclaim()
@@ -123,34 +125,6 @@ class Pool:
                 memory.resize(rest - rest % _PAGE)
                 return bisect.insort(self._stale, memory, key=len)
             size = -rest
-
-
-class _Calling(threading.local):
-    pool: Pool | None = None
-
-
-_calling = _Calling()
-
-
-@contextlib.contextmanager
-def pooled() -> Iterator[None]:
-    """Around a call, whose loops and whole tensors then share one pool."""
-    outer, _calling.pool = _calling.pool, (pool := Pool())
-    try:
-        yield
-    finally:
-        _calling.pool = outer
-        pool.close()
-
-
-def pool_of_call() -> Pool | None:
-    return _calling.pool
-
-
-def release() -> None:
-    """Before torch allocates on the heap what the pool's spare pages could not serve."""
-    if _calling.pool:
-        _calling.pool.release()
 
 
 def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:

@@ -34,8 +34,8 @@ from .native.epilogue import epilogue
 from .native.launch import Launch
 from .native.library import FEWEST_LANES, Library, library
 from .pieces import Order, Pieces, in_order, with_channels
-from .placing import is_in_turn, suits_block
-from .views import inner_axis, joined_alike
+from .placing import has_pool, is_in_turn, suits_block
+from .views import inner_axis, joined_alike, wanted_inner
 
 _FEWEST_ROWS = 8
 """A product of fewer rows only waits for its weights, and is not worth a packed copy of them."""
@@ -61,6 +61,7 @@ class Picker:
         self.native: dict[CNode, Native] = {}
         self.inner: dict[AnfNode, int] = {}
         """For the values that come of native kernels, the axis of channels, which is innermost."""
+        self._wanted = wanted_inner(nodes)
         self._chains = Chains(nodes, scope)
         for node in nodes:  # first, since it takes in nodes that stand before its own
             self._attention(node)
@@ -93,9 +94,11 @@ class Picker:
                 self._moments(node, op)
             case Resize() | Upsample() if is_step or is_channels_last:
                 self._layer(node, layers.resampling)
-            case Pointwise() if is_step:
+            case Pointwise():
                 self._pointwise(node)
-            case Normalize() | BatchNorm() if is_step and layers.suits(node):
+            case Normalize() | BatchNorm() if layers.suits(node) and (
+                is_step or self._may_copy(node)
+            ):
                 if node.abstract == node.args[0].abstract and self._has_channel_terms(node):
                     self._layer(node, layers.elementwise)
 
@@ -155,7 +158,7 @@ class Picker:
 
     def _norm(self, norm: norms.Norm) -> bool:
         x, rank = norm.operand, norm.operand.tensor.rank
-        is_inner = norm.axis in (rank - 1, self.inner.get(x))
+        is_inner = norm.axis in (rank - 1, self._channels(x))
         if not is_inner or not self._chains.free.issuperset(norm.chain):
             return False
         norm = norm.with_terms(self._chains.of(norm.chain[-1], norm.chain[:-1])[1:], self._weights)
@@ -181,25 +184,37 @@ class Picker:
 
     def _pointwise(self, node: CNode) -> None:
         """It is itself the start of an epilogue, if it can be one."""
-        x = next((a for a in node.args if a in self.inner and a.abstract == node.abstract), None)
-        if x is None or self._is_in_place(node):
+        alike = (arg for arg in node.args if arg.abstract == node.abstract)
+        x = max(alike, key=lambda arg: (arg in self.inner, arg in self._wanted), default=None)
+        if x is None or (axis := self._channels(x)) is None or self._is_in_place(node):
             return
-        axis = self.inner[x]
         if (found := self._library(x)) and 2 * x.tensor.sizes[axis] >= found.machine.lanes:
             make = functools.partial(layers.elementwise, node, found, self._weights)
             order = with_channels(axis, x.tensor.rank)
             self._take_epilogue([], x, self._chains.of(node), order, make)
 
+    def _channels(self, x: AnfNode) -> int | None:
+        """The axis that is innermost, or that will have to be."""
+        return self.inner.get(x, self._wanted.get(x))
+
+    def _may_copy(self, norm: CNode) -> bool:
+        return self._channels(norm.args[0]) == 1 and not self._is_in_place(norm)
+
     def _is_in_place(self, node: CNode) -> bool:
         """Whether torch should overwrite an operand that has to be made in any case.
 
-        Two strips in a block are counted twice, which leaves room for their sum.
+        A buffer that is not large is counted twice, for the gaps of the heap. Where it lies in a
+        block or a pool instead, that leaves room for the result.
         """
         index = self._scope.storage.overwritten(node)
         if index is None or isinstance(callee_of(node.args[index]), Concat):
             return False
-        is_sum = len(node.args) == 2 and all(arg in self.inner for arg in node.args)
-        return not (is_sum and self._has_block and node.args[index] in self.native)
+        is_off_heap = self._has_block or (self._has_pool and suits_block(node))
+        return not (is_off_heap and node.args[index] in self.native)
+
+    @functools.cached_property
+    def _has_pool(self) -> bool:
+        return has_pool(self.nodes, self._scope)
 
     @functools.cached_property
     def _has_block(self) -> bool:

@@ -39,11 +39,23 @@ def in_order(values: Sequence[int], order: Sequence[int], missing: int = 1) -> t
 
 
 class Pieces(NamedTuple):
-    """`sizes` are in the kernel's `order`, and `pieces` in that of their sources."""
+    """`sizes` are in the kernel's `order`, and `pieces` in that of their sources. Along the
+    axes that are `repeated`, those have a single row."""
 
     sizes: tuple[int, ...]
     pieces: list[Piece]
     order: Order
+    repeated: Set[int] = frozenset()
+
+    def broadcast(self, sizes: Sequence[int]) -> Pieces:
+        """To these, in the kernel's order."""
+        pairs = zip(self.order, self.sizes, sizes, strict=True)
+        repeated = {axis: n for axis, own, n in pairs if own != n}
+        pieces = [
+            piece._replace(size=tuple(repeated.get(i, n) for i, n in enumerate(piece.size)))
+            for piece in self.pieces
+        ]
+        return Pieces(tuple(sizes), pieces, self.order, repeated.keys())
 
 
 def is_move(node: CNode) -> bool:

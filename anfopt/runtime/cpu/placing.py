@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from ...analysis.memory import own_bytes
 from ...analysis.storage import Storage, allocates
@@ -12,7 +12,7 @@ from ...ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, graph_of
 from ...ops import Collective, Loop, composite
 from ...target import CPU
 from ..device import Device, Kernel, Scope
-from . import arena, heap, pages
+from . import arena, heap
 from .arena import Life
 from .native.batch import Batch, on_heap
 from .native.launch import Launch
@@ -29,6 +29,11 @@ def is_in_turn(devices: Set[Device], cpu: Device, scope: Scope) -> bool:
     return scope.role == "step" and {scope.device, *devices} == {cpu}
 
 
+def has_pool(nodes: Iterable[CNode], scope: Scope) -> bool:
+    """Whether the results of native kernels take the pages that a graph's loops leave."""
+    return scope.role == "root" and any(isinstance(node.callee, Loop) for node in nodes)
+
+
 def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kernel], int]:
     """The kernels with their launches in batches, and the bytes that those need of a block.
 
@@ -41,8 +46,8 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
     offsets, size = arena.lay_out(lives if has_block else {})
     runs = list(_runs(picked, LONGEST_BATCH if has_block else 1))
     hidden = offsets.keys() - _read_by_another_run(picked, runs)
-    has_loops = scope.role == "root" and any(isinstance(n.callee, Loop) for n in picked)
-    allocate = arena.whole if has_loops else on_heap
+    is_pooled = has_pool(picked, scope)
+    allocate = arena.whole if is_pooled else on_heap
     kernels: dict[CNode, Kernel] = {}
     for run in runs:
         if isinstance(kernel := picked[first := run[0]], Kernel):
@@ -57,7 +62,7 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
         mapped = {node for node, each in picked.items() if has_block and isinstance(each, Launch)}
         kernels = dict(_with_checks(kernels, mapped, cpu))
     if scope.role != "step":
-        pooled = {n for n, each in picked.items() if has_loops and isinstance(each, Launch)}
+        pooled = {n for n, each in picked.items() if is_pooled and isinstance(each, Launch)}
         kernels = dict(_with_releases(kernels, pooled, cpu))
     return kernels, size
 
@@ -122,7 +127,7 @@ def _with_releases(
         if node not in pooled and not isinstance(node.callee, Loop) and own_bytes(node):
             taken += sum(each.abstract.nbytes for each in (node, *kernel.operands))
         if may_hold and taken >= heap.CHECK_EVERY:
-            yield CNode(MakeTuple(), []), Kernel(pages.release, (), cpu)
+            yield CNode(MakeTuple(), []), Kernel(arena.release, (), cpu)
             taken = 0
         yield node, kernel
 

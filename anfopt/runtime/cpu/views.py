@@ -6,8 +6,19 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir import AnfNode, CNode
-from ...ops import Border, Concat, Normalize, Pad, Permute, Pointwise, Reshape, Slice, Upsample
+from ...ir import AbstractTensor, AnfNode, CNode
+from ...ops import (
+    Border,
+    Concat,
+    ConvBase,
+    Normalize,
+    Pad,
+    Permute,
+    Pointwise,
+    Reshape,
+    Slice,
+    Upsample,
+)
 from ...ops.base import put
 from ...ops.pool import PoolBase
 
@@ -87,6 +98,20 @@ def inner_axis(node: CNode, known: Mapping[AnfNode, int]) -> int | None:
         places = [(math.prod(op.shape[:i]), extent) for i, extent in enumerate(op.shape)]
         return places.index(before) if before in places else None
     return axis if isinstance(op, _KEEP_LAYOUT) and node.tensor.rank == x.tensor.rank else None
+
+
+def wanted_inner(nodes: Sequence[CNode]) -> dict[AnfNode, int]:
+    """Where the channels lie in the values that flow into a convolution. Such a value either
+    has them innermost already, or would be copied so for the convolution."""
+    wanted: dict[AnfNode, int] = {}
+    for node in reversed(nodes):
+        if isinstance(node.callee, ConvBase):
+            wanted[node.args[0]] = 1
+        elif node in wanted and isinstance(node.callee, _KEEP_LAYOUT):
+            rank = node.tensor.rank
+            tensors = (a for a in node.args if isinstance(a.abstract, AbstractTensor))
+            wanted |= {arg: wanted[node] for arg in tensors if arg.tensor.rank == rank}
+    return wanted
 
 
 def joined_alike(nodes: Sequence[CNode], known: Mapping[AnfNode, int]) -> dict[AnfNode, int]:

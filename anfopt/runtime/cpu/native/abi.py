@@ -88,7 +88,10 @@ class Layer(ctypes.Structure):
         ("samplings", POINTER(Sampling)),
         *((name, c_void_p) for name in ("weights", "bias", "gains", "direct_weights")),
         *((name, c_void_p) for name in ("shifts", "scales", "slopes")),
-        *((name, c_int64) for name in ("activation", "adds_last", "is_long", "centres")),
+        *(
+            (name, c_int64)
+            for name in ("activation", "adds_last", "multiplies", "is_long", "centres")
+        ),
         *((name, c_float) for name in ("low", "high", "scale", "epsilon", "floor")),
     )
 

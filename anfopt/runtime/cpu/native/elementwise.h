@@ -3,6 +3,14 @@
 #include "epilogue.h"
 #include "gather.h"
 
+// A run reads its pixels side by side, which the processor does not take for one stream. So this
+// asks for the `count` pixels that lie a page further on.
+INLINE void foresee(const float *first, i64 step, i64 channels, i64 count) {
+  const float *from = first + most(count * step, 1024);
+  if (step == channels)
+    for (i64 i = 0; i < count * step; i += 16) __builtin_prefetch(from + i);
+}
+
 // Calls `make` for each run of PIXELS along W in a box, with where each of its pixels is read and
 // the outlet of its first channels. The last pixel of a row is repeated to fill a run.
 template <int PIXELS, class Make>
@@ -21,6 +29,8 @@ INLINE void each_run(const Box &box, const View &input, const View &added, const
           from[p] = row + column * input.step[W];
           added_at[p] = column * added.step[W], result_at[p] = column * result.step[W];
         }
+        foresee(from[0], input.step[W], box.size[C], PIXELS);
+        if (more) foresee(more + added_at[0], added.step[W], box.size[C], PIXELS);
         make(from, Outlet{0, box.size[C], more, added_at, to, result_at});
       }
     }

@@ -1,4 +1,4 @@
-// What a kernel does to its sums before it stores them: shift, scale, add and activate.
+// What a kernel does to its sums before it stores them: shift, scale, add or multiply, activate.
 #pragma once
 #include "layer.h"
 
@@ -61,6 +61,11 @@ template <int PIXELS> INLINE void add(vec (&v)[PIXELS], const Outlet &to, i64 co
   UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load_some(to.added + to.added_at[p], count);
 }
 
+template <int PIXELS> INLINE void combine(vec (&v)[PIXELS], const Layer &layer, const Outlet &to) {
+  if (!layer.multiplies) return add(v, to, to.count);
+  UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load_some(to.added + to.added_at[p], to.count);
+}
+
 // From the last pixel to the first, so one that only fills the registers may take the place of an
 // earlier one.
 template <int PIXELS> INLINE void put(const vec (&v)[PIXELS], const Outlet &to, i64 count) {
@@ -78,9 +83,9 @@ NOINLINE void finish_any(const vec *sums, const Layer &layer, i64 lane, i64 coun
   UNROLLED for (int p = 0; p < PIXELS; p++) v[p] = sums[p];
   if (layer.shifts) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.shifts + lane);
   if (layer.scales) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load(layer.scales + lane);
-  if (added && !layer.adds_last) add(v, to, count);
+  if (added && !layer.adds_last) combine(v, layer, to);
   activate(v, layer, lane);
-  if (added && layer.adds_last) add(v, to, count);
+  if (added && layer.adds_last) combine(v, layer, to);
   put(v, to, count);
 }
 

@@ -8,25 +8,27 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....ir import AnfNode, CNode, ValueNode, callee_of
+from ....ir import AbstractTensor, AnfNode, CNode, ValueNode, callee_of
 from ....ops import ConvTranspose, Permute, Pointwise
 from ...weights import Weights
-from ..chains import added_to, scalars_of
-from ..pieces import Order
+from ..chains import scalars_of
+from ..pieces import Order, is_move
 from .abi import Activation
 from .packing import in_panels
 
 PerChannel = AnfNode | float
 """A constant with a value for each channel, or one for all."""
 
+_COMBINING = Pointwise("add"), Pointwise("mul")
 _PLAIN = {"silu": Activation.SILU, "hardswish": Activation.HARDSWISH, "sigmoid": Activation.SIGMOID}
 
 
 class Epilogue(NamedTuple):
     """The `length` nodes after a kernel's own, of which the last has this `order`.
 
-    They add `shifts`, multiply by `scales`, add a tensor and apply an activation; the last two in
-    either order. Permutations between them only change how the result is looked at.
+    They add `shifts`, multiply by `scales`, add a tensor (or, if it `multiplies`, multiply by it)
+    and apply an activation; the last two in either order. Permutations between them only change
+    how the result is looked at.
     """
 
     order: Order
@@ -35,6 +37,7 @@ class Epilogue(NamedTuple):
     scales: PerChannel | None = None
     added: tuple[tuple[AnfNode, Order], ...] = ()
     adds_last: bool = False
+    multiplies: bool = False
     activation: Activation = Activation.NONE
     low: float = -math.inf
     high: float = math.inf
@@ -59,12 +62,13 @@ class Epilogue(NamedTuple):
             return weights.made((layout, channels, values.hex()), [], spread)
 
         vectors = {"shifts": self.shifts, "scales": self.scales, "slopes": self.slopes}
-        is_affine = self.shifts is not None or self.scales is not None
+        is_affine = self.shifts is not None or self.scales is not None or self.multiplies
         return {name: packed(values) for name, values in vectors.items() if values is not None} | {
             "activation": self.activation,
             "low": self.low,
             "high": self.high,
             "adds_last": self.adds_last,
+            "multiplies": self.multiplies,
             "is_long": is_affine or self.adds_last or self.activation > Activation.LEAKY,
         }
 
@@ -78,7 +82,7 @@ def epilogue(last: AnfNode, order: Order, rest: Sequence[CNode], weights: Weight
     found, is_spread = Epilogue(order), isinstance(callee_of(last), ConvTranspose)
     for length, node in enumerate(rest, 1):
         op = node.callee
-        if is_spread and (isinstance(op, Permute) or added_to(last, node)):
+        if is_spread and (isinstance(op, Permute) or _other(node, last, order[1], weights)):
             break
         if isinstance(op, Permute):
             order = tuple(axis if axis < 0 else op.order.index(axis) for axis in order)
@@ -106,6 +110,24 @@ def channel_term(
     return other if math.prod(sizes) == sizes[axis] else None
 
 
+def _other(node: CNode, operand: AnfNode, axis: int, weights: Weights) -> AnfNode | None:
+    """The tensor that `node` adds to `operand` or multiplies it by. It has all of the channels, but
+    one that is computed may be broadcast along other axes, as a gate of each channel is."""
+    others = [arg for arg in node.args if arg is not operand]
+    if node.callee not in _COMBINING or len(others) != 1 or node.abstract != operand.abstract:
+        return None
+    (other,), like = others, operand.tensor
+    if other.abstract == like:
+        return other
+    given = other.abstract
+    if not isinstance(given, AbstractTensor) or weights.is_constant(other) or not given.is_static:
+        return None
+    is_alike = (given.dtype, given.rank) == (like.dtype, like.rank)
+    if not is_alike or (isinstance(other, CNode) and is_move(other)):  # a piece's row would be lost
+        return None
+    return other if given.sizes[axis] == like.sizes[axis] else None
+
+
 def _extended(so_far: Epilogue, node: CNode, last: AnfNode, weights: Weights) -> Epilogue | None:
     axis, is_active = so_far.order[1], so_far.activation is not Activation.NONE
     if not (is_active or so_far.added or so_far.scales is not None):
@@ -114,8 +136,9 @@ def _extended(so_far: Epilogue, node: CNode, last: AnfNode, weights: Weights) ->
         shifts = channel_term("add", node, last, axis, weights)
         if shifts is not None and so_far.shifts is None:
             return so_far._replace(shifts=shifts)
-    if not so_far.added and (others := added_to(last, node)):
-        return so_far._replace(added=((others[0], so_far.order),), adds_last=is_active)
+    if not so_far.added and (other := _other(node, last, axis, weights)):
+        added, multiplies = ((other, so_far.order),), node.callee == Pointwise("mul")
+        return so_far._replace(added=added, adds_last=is_active, multiplies=multiplies)
     if is_active or not isinstance(node.callee, Pointwise) or node.args[0] is not last:
         return None
     if (slopes := channel_term("_prelu_kernel", node, last, axis, weights)) is not None:

@@ -140,7 +140,8 @@ class Launch:
         own = in_order(operand.order, dims, -1)
         nodes = dict.fromkeys(piece.source for piece in operand.pieces)
         number = {node: i for i, node in enumerate(nodes, len(self.sources) + 1)}
-        self.sources += [Source.along(node, own) for node in nodes]
+        moving = [-1 if dim in operand.repeated else dim for dim in own]
+        self.sources += [Source.along(node, moving) for node in nodes]
         along = operator.itemgetter(*own)  # -1 takes the value that is put last
         words: list[int] = []
         for source, at, start, size in operand.pieces:

@@ -79,6 +79,7 @@ struct Layer {
   const float *gains, *direct_weights;   // for Winograd's guard, and for the tiles that it refuses
   const float *shifts, *scales, *slopes; // of the epilogue, for each channel
   i64 activation, adds_last;
+  i64 multiplies;  // by the residual, instead of adding it
   i64 is_long;     // whether the epilogue is more than an addition and then CLAMP or LEAKY
   i64 centres;     // whether a norm subtracts the mean
   float low, high; // of CLAMP
