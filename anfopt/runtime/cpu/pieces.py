@@ -1,13 +1,15 @@
-"""Slices and concatenations that are never run, because their readers take the pieces."""
+"""Slices, concatenations and paddings that are never run, because their readers take the pieces."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ...analysis.storage import Storage
 from ...ir import AnfNode, CNode
-from ...ops import Border, Collective, Concat, Loop, Permute, Reshape, Slice
+from ...ops import Border, Collective, Concat, Loop, Pad, Permute, Reshape, Slice
 from ...ops.base import put
 
 MOST_PIECES = 64
@@ -62,6 +64,8 @@ def is_move(node: CNode) -> bool:
     op = node.callee
     if isinstance(op, Border):
         return op.start >= 0
+    if isinstance(op, Pad):
+        return op.mode != "constant" and min(map(min, op.pads)) >= 0
     return isinstance(op, Concat) or (isinstance(op, Slice) and op.step == 1)
 
 
@@ -103,7 +107,10 @@ def _in_few_pieces(moves: Sequence[CNode]) -> set[CNode]:
     """A move that would have too many pieces runs after all, and is then one piece to its users."""
     counts: dict[AnfNode, int] = {}
     for node in moves:
-        if (count := sum(counts.get(arg, 1) for arg in node.args)) <= MOST_PIECES:
+        count = sum(counts.get(arg, 1) for arg in node.args)
+        if isinstance(node.callee, Pad):
+            count *= math.prod(1 + sum(pair) for pair in node.callee.pads)
+        if count <= MOST_PIECES:
             counts[node] = count
     return {node for node in moves if node in counts}
 
@@ -121,6 +128,8 @@ def pieces_of(node: AnfNode, order: Order, through: Set[AnfNode], opened: bool =
         elif isinstance(op := source.callee, Slice | Border):
             moved = put(start, op.axis, start[op.axis] + op.start)
             pending.append(Piece(source.args[0], at, moved, size))
+        elif isinstance(op, Pad):
+            pending += _padded(piece, op, source.args[0])
         else:
             assert isinstance(op, Concat)
             axis, first = op.axis, 0
@@ -133,6 +142,30 @@ def pieces_of(node: AnfNode, order: Order, through: Set[AnfNode], opened: bool =
                     pending.append(Piece(part, place, inside, put(size, axis, hi - lo)))
                 first = end
     return Pieces(in_order(sizes, order), pieces, order)
+
+
+def _padded(piece: Piece, op: Pad, x: AnfNode) -> Iterator[Piece]:
+    """The pieces of `x` that make up this piece of its padding: each added row is one of its own."""
+
+    def runs(
+        at: int, start: int, size: int, extent: int, before: int
+    ) -> list[tuple[int, int, int]]:
+        lo, hi, shift = start - before, start - before + size, at - start + before
+        first, end = max(lo, 0), min(hi, extent)
+        added = *range(lo, min(hi, 0)), *range(max(lo, extent), hi)
+        inner = [(first + shift, first, end - first)] * (first < end)
+        return inner + [(row + shift, _copied_row(op.mode, row, extent), 1) for row in added]
+
+    befores = [0] * (x.tensor.rank - len(op.pads)) + [before for before, _ in op.pads]
+    axes = map(runs, piece.at, piece.start, piece.size, x.tensor.sizes, befores)
+    return (Piece(x, *zip(*box, strict=True)) for box in itertools.product(*axes))
+
+
+def _copied_row(mode: str, row: int, extent: int) -> int:
+    if mode == "circular":
+        return row % extent
+    edge = 0 if row < 0 else extent - 1
+    return 2 * edge - row if mode == "reflect" else edge
 
 
 def overwrites(storage: Storage, node: CNode) -> list[AnfNode]:
