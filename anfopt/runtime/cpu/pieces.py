@@ -65,8 +65,13 @@ def is_move(node: CNode) -> bool:
     if isinstance(op, Border):
         return op.start >= 0
     if isinstance(op, Pad):
-        return op.mode != "constant" and min(map(min, op.pads)) >= 0
+        is_growth = all(min(pair) >= 0 for pair in op.pads)
+        return op.mode != "constant" and is_growth and _most_pieces(op) <= MOST_PIECES
     return isinstance(op, Concat) or (isinstance(op, Slice) and op.step == 1)
+
+
+def _most_pieces(op: Pad) -> int:
+    return math.prod(1 + sum(pair) for pair in op.pads)
 
 
 def dissolved(
@@ -109,7 +114,7 @@ def _in_few_pieces(moves: Sequence[CNode]) -> set[CNode]:
     for node in moves:
         count = sum(counts.get(arg, 1) for arg in node.args)
         if isinstance(node.callee, Pad):
-            count *= math.prod(1 + sum(pair) for pair in node.callee.pads)
+            count *= _most_pieces(node.callee)
         if count <= MOST_PIECES:
             counts[node] = count
     return {node for node in moves if node in counts}

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -20,6 +22,19 @@ def test_freed_holes_are_given_back_once_they_pass_the_prediction():
         assert heap._resident() - start < (len(pins) + 8) << 20
 
     arena.ArenaWorkspace(Needs(0, 0)).run(step, [], {})
+
+
+def test_loops_trim_only_a_heap_that_has_grown():
+    heap.warm()
+    with arena.calling(), mock.patch.object(heap, "_trimmed", wraps=heap._trimmed) as trimmed:
+        result = arena.empty([8 << 20], torch.float32).fill_(1)
+        arena.ArenaWorkspace(Needs(0, 0)).close()
+        assert not trimmed.called
+        start, blocks = heap._resident(), [torch.ones(1 << 18) for _ in range(64)]
+        pins = blocks[15::16]
+        del blocks
+        arena.ArenaWorkspace(Needs(0, 0))
+        assert heap._resident() - start < (len(pins) + 8) << 20 and result.all()
 
 
 def test_a_trim_below_the_prediction_leaves_the_bound_where_it_was():

@@ -123,7 +123,7 @@ def _other(node: CNode, operand: AnfNode, axis: int, weights: Weights) -> AnfNod
     if not isinstance(given, AbstractTensor) or weights.is_constant(other) or not given.is_static:
         return None
     is_alike = (given.dtype, given.rank) == (like.dtype, like.rank)
-    if not is_alike or (isinstance(other, CNode) and is_move(other)):  # a piece's row would be lost
+    if not is_alike or (isinstance(other, CNode) and is_move(other)):  # no piece can be broadcast
         return None
     return other if given.sizes[axis] == like.sizes[axis] else None
 

@@ -109,7 +109,7 @@ class Case:
         return self.epilogue(applied(op, args), 1, adds=isinstance(op, Conv))
 
     def epilogue(self, y, axis, adds=True):
-        """Any of a shift, a scale, an addition and an activation. The channels are on `axis`."""
+        """Any of a shift, a scale, a sum or product, and an activation. The channels are on `axis`."""
 
         def per_channel():
             sizes = y.tensor.sizes[axis], *[1] * (y.tensor.rank - 1 - axis)
@@ -120,11 +120,22 @@ class Case:
             y = CNode(Pointwise(fn), [y, term])
         steps = [self.draw(st.sampled_from(ACTIVATIONS))]
         if adds and self.draw(st.booleans()):
-            steps.insert(self.draw(st.integers(0, 1)), ("add",))
+            steps.insert(
+                self.draw(st.integers(0, 1)), (self.draw(st.sampled_from(["add", "mul"])),)
+            )
         for name, *rest in filter(None, steps):
             args = [y, per_channel()] if name == "_prelu_kernel" else [y, *map(ValueNode, rest)]
-            y = CNode(Pointwise(name), [self.operand(y.tensor.sizes), y] if name == "add" else args)
+            y = CNode(Pointwise(name), [self.other(y, axis), y] if name in ("add", "mul") else args)
         return y
+
+    def other(self, y, axis):
+        """An operand of the same shape, or one that is broadcast along any axes but `axis`."""
+        if self.draw(st.booleans()):
+            return self.operand(y.tensor.sizes)
+        sizes = enumerate(y.tensor.sizes)
+        return self.operand(
+            [1 if i != axis and self.draw(st.booleans()) else n for i, n in sizes], 0
+        )
 
     def spoil(self):
         """At times, puts NaNs among the inputs, or leaves them little but zeros."""

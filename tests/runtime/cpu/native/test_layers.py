@@ -16,6 +16,7 @@ from anfopt.ops import (
     ConvTranspose,
     MaxPool,
     Moments,
+    Pad,
     Pointwise,
     Resize,
     Slice,
@@ -153,6 +154,29 @@ def test_an_axis_of_one_row_that_is_cut_from_a_longer_one(size, groups):
     weight = Parameter.weight("w", torch.randn(16, 16 // groups, *[1] * count))
     y = CNode(Pointwise("add"), [cut(), CNode(op, [cut(), weight])])
     assert_same(*case.check(y, Kind.DIRECT if groups == 1 else Kind.DEPTHWISE))
+
+
+@MORE
+@given(st.data(), counts, st.sampled_from(["reflect", "replicate", "circular"]))
+def test_padding_that_copies_rows_is_read_in_place(data, count, mode):
+    case, amount = Case(data.draw), st.integers(0, (3, 2, 1)[count - 1])
+    x = case.operand([data.draw(st.integers(1, 2)), 16, *(n + 3 for n in case.spatial(count))], 1)
+    padded = CNode(Pad(case.each(count, st.tuples(amount, amount)), mode=mode), [x])
+    if data.draw(st.booleans()):
+        padded = CNode(Slice(2, 1, padded.tensor.sizes[2]), [padded])
+    op = Conv((1,) * count, ((0, 0),) * count, (1,) * count, 16)
+    y = CNode(op, [padded, Parameter.weight("w", torch.randn(16, 1, *[3] * count))])
+    assert_same(*case.check(y, Kind.DEPTHWISE))
+    assert "Pad" not in case.labels
+
+
+def test_a_gate_that_is_cut_from_a_larger_tensor():
+    case = Case(lambda _: 1)
+    case.inputs = [torch.randn(1, 16, 5, 9), torch.randn(1, 16, 5, 1)]
+    case.parameters = [Parameter(f"x{i}", AbstractTensor.of(x)) for i, x in enumerate(case.inputs)]
+    x, gates = case.parameters
+    y = CNode(Pointwise("mul"), [channels_last(x), CNode(Slice(2, 3, 4), [gates])])
+    assert_same(*case.check(channels_last(y), Kind.MAXIMUM))
 
 
 def activated(op):

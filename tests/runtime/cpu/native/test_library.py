@@ -126,7 +126,7 @@ def test_a_kernel_never_reads_past_a_wrong_input():
     module, x = model()
     fast = anfopt.to_module(anfopt.from_torch(module, (x,)))
     for wrong in (x[:, :, :9], x.half()):
-        with pytest.raises(InputError, match="expected float32 of shape"):
+        with pytest.raises(InputError, match="expected f32 of shape"):
             fast.run_flat([wrong])
 
 

@@ -1,0 +1,62 @@
+import weakref
+from unittest import mock
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import anfopt
+from anfopt.runtime.cpu import arena, pages
+
+SIZES = st.sampled_from([20_000, 50_000, 1 << 20, 2 << 20, 3_000_000, 5 << 20, 9_000_000])
+
+
+@given(st.lists(st.tuples(SIZES, st.integers(0, 3)), max_size=12))
+def test_a_pool_keeps_leases_apart_and_holds_no_more_than_was_leased_at_once(requests):
+    pool, held, most = pages.Pool(), {}, 0
+    for mark, (size, slot) in enumerate(requests):
+        held.pop(slot, None)
+        pool.begin_stage()
+        held[slot] = mark, pool.lease(size, torch.uint8).fill_(mark)
+        most = max(most, sum(x.nbytes for _, x in held.values()))
+        assert held[slot][1].nbytes == size and pool.nbytes() <= most
+    pool.close()
+    assert all(x.min() == x.max() == mark for mark, x in held.values())
+
+
+def blocks_with_gates():
+    class Block(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x)
+            return y * y.mean((2, 3), keepdim=True).sigmoid()
+
+    model = nn.Sequential(*(Block(16, 16, 3, padding=1) for _ in range(4)), nn.Conv2d(16, 1, 1))
+    return model.eval(), torch.randn(1, 16, 256, 256)
+
+
+def test_a_call_leaves_no_mapping_behind_but_those_of_its_outputs():
+    model, x = blocks_with_gates()
+    graph = anfopt.optimize(anfopt.from_torch(model, (x,)), max_memory="12MiB").graph
+    module, made, mapping = anfopt.to_module(graph), [], pages._mapping
+
+    def watched(size):
+        made.append(weakref.ref(memory := mapping(size)))
+        return memory
+
+    with mock.patch.object(pages, "_mapping", watched), torch.no_grad():
+        torch.testing.assert_close(module(x), model(x))
+    assert made and not any(each() for each in made)
+
+
+def test_spare_pages_are_given_back_before_torch_takes_the_heap():
+    class Sorted(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).flatten().sort().values
+
+    model, x = Sorted(nn.Conv2d(1, 64, 3), nn.Conv2d(64, 4, 3)).eval(), torch.randn(1, 1, 400, 400)
+    graph = anfopt.optimize(anfopt.from_torch(model, (x,)), max_memory="72MiB").graph
+    calls = anfopt.to_module(graph).program.instructions
+    (loop,) = (i for i, each in enumerate(calls) if each.label == "Loop")
+    sort = next(i for i, each in enumerate(calls) if each.label == "Foreign")
+    assert any(each.function is arena.release for each in calls[loop:sort])
