@@ -20,7 +20,7 @@ from anfopt.errors import InputError
 from anfopt.runtime.cpu import arena, heap
 from anfopt.runtime.cpu.native.abi import Kind
 from anfopt.runtime.cpu.native.batch import Batch
-from anfopt.runtime.device import Workspace
+from anfopt.runtime.cpu.storing import NativeWorkspace
 from anfopt.runtime.program import Instruction, Program
 from anfopt.support.sizes import format_flops
 
@@ -115,7 +115,9 @@ class Timers:
 
         with (
             mock.patch.object(Program, "__init__", timed),
-            mock.patch.object(Workspace, "store", self.wrapped(_STORE, Workspace.store)),
+            mock.patch.object(
+                NativeWorkspace, "store", self.wrapped(_STORE, NativeWorkspace.store)
+            ),
             mock.patch.object(heap, "_trimmed", self.wrapped(_TRIM, heap._trimmed)),
         ):
             yield

@@ -52,16 +52,18 @@ class Compiler:
         self, graph: FuncGraph, device: Device, role: Role, kernels: str = "auto"
     ) -> Program:
         """`device` takes the nodes that have none of their own. `kernels` are as a Loop's."""
-        if kernels not in _KERNELS:  # the steps that a compiled or replayed one leaves
-            kernels = "library"
-        elif kernels == "auto":
-            kernels = self._auto
+        kernels = self._kernels(kernels)
         key = graph, device, role, kernels
         if key not in self._programs:
             scope = Scope(storage_of(graph), self.weights, device, role, kernels)
             with doing("Choosing kernels and packing weights"), uncollected():
                 self._programs[key] = self._compiled(graph, scope)
         return self._programs[key]
+
+    def _kernels(self, asked: str) -> str:
+        if asked not in _KERNELS:  # the steps that a compiled or replayed one leaves
+            return "library"
+        return self._auto if asked == "auto" else asked
 
     def _compiled(self, graph: FuncGraph, scope: Scope) -> Program:
         self.weights.add(scope.storage.order)
@@ -116,7 +118,9 @@ class Compiler:
     ) -> LoopRunner:
         bodies = self._bodies(node, loop, device)
         arena_bytes = max(body.program.arena_bytes for body in bodies.values())
-        needs = Needs(arena_bytes, device.step_bytes(node) if is_outermost else None)
+        step_bytes = device.step_bytes(node) if is_outermost else None
+        is_tuned = not self.traceable and self._kernels(loop.kernels) != "library"
+        needs = Needs(arena_bytes, step_bytes, is_tuned=is_tuned)
         sources = node.args[loop.body_count :]
         recycled = {
             result: source

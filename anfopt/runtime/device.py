@@ -50,6 +50,8 @@ class Needs(NamedTuple):
     step_bytes: int | None
     """As `Device.step_bytes` gave it for an outermost loop."""
     result_bytes: int = 0
+    is_tuned: bool = False
+    """Whether it may use anfopt's own kernels."""
 
 
 class Workspace:

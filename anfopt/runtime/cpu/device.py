@@ -19,6 +19,7 @@ from .launches import launches
 from .picking import Picker
 from .placing import placed
 from .replay import Replay
+from .storing import NativeWorkspace
 
 
 class Cpu(Device):
@@ -41,7 +42,7 @@ class Cpu(Device):
         return step_bytes(loop, loop.callee, CPU)
 
     def workspace(self, needs: Needs) -> Workspace:
-        return arena.ArenaWorkspace(needs)
+        return (NativeWorkspace if needs.is_tuned else arena.ArenaWorkspace)(needs)
 
     def calling(self) -> AbstractContextManager[None]:
         return arena.calling()

@@ -150,11 +150,9 @@ def pieces_of(node: AnfNode, order: Order, through: Set[AnfNode], opened: bool =
 
 
 def _padded(piece: Piece, op: Pad, x: AnfNode) -> Iterator[Piece]:
-    """The pieces of `x` that make up this piece of its padding: each added row is one of its own."""
+    """The pieces of `x` that make up a piece of its padding. Each added row is one of its own."""
 
-    def runs(
-        at: int, start: int, size: int, extent: int, before: int
-    ) -> list[tuple[int, int, int]]:
+    def runs(at: int, start: int, size: int, extent: int, before: int) -> list[tuple[int, ...]]:
         lo, hi, shift = start - before, start - before + size, at - start + before
         first, end = max(lo, 0), min(hi, extent)
         added = *range(lo, min(hi, 0)), *range(max(lo, extent), hi)

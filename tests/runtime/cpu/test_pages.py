@@ -58,5 +58,5 @@ def test_spare_pages_are_given_back_before_torch_takes_the_heap():
     graph = anfopt.optimize(anfopt.from_torch(model, (x,)), max_memory="72MiB").graph
     calls = anfopt.to_module(graph).program.instructions
     (loop,) = (i for i, each in enumerate(calls) if each.label == "Loop")
-    sort = next(i for i, each in enumerate(calls) if each.label == "Foreign")
+    sort = next(i for i, each in enumerate(calls) if "sort" in each.label)
     assert any(each.function is arena.release for each in calls[loop:sort])

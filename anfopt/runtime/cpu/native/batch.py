@@ -89,17 +89,7 @@ class Batch:
 
     def bound(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Callable[[], None]]:
         """The results, still empty, and a function that computes them from what `tensors` hold."""
-        words = [arena.block().data_ptr() if self._is_placed else 0]
-        for tensor, (shape, dtype) in zip(tensors, self._types, strict=True):
-            if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
-                raise InputError(
-                    f"expected {dtype_name(dtype)} of shape {tuple(shape)} on the CPU, not "
-                    f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)} on {tensor.device}"
-                )
-            if tensor.is_neg():  # its memory holds the opposite numbers
-                return self.bound([each.resolve_neg() for each in tensors])
-            words.append(tensor.data_ptr())
-            words += tensor.stride()
+        words, tensors = self._words(tensors)
         results = []
         for (sizes, strides, _, crops, dtype), offset in self._results:
             if offset is None:
@@ -112,6 +102,26 @@ class Batch:
             results.append(cropped(result, crops))
         launch = functools.partial(self._launch, self._pack(*words), tensors)
         return results[0] if len(results) == 1 else tuple(results), launch
+
+    def fill(self, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+        """Computes `results`, which have the strides that their launches write."""
+        words, tensors = self._words(tensors)
+        self._launch(self._pack(*words, *(each.data_ptr() for each in results)), tensors)
+
+    def _words(self, tensors: Sequence[torch.Tensor]) -> tuple[list[int], Sequence[torch.Tensor]]:
+        """Those before the results', and the tensors that they point into."""
+        words = [arena.block().data_ptr() if self._is_placed else 0]
+        for tensor, (shape, dtype) in zip(tensors, self._types, strict=True):
+            if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
+                raise InputError(
+                    f"expected {dtype_name(dtype)} of shape {tuple(shape)} on the CPU, not "
+                    f"{dtype_name(tensor.dtype)} of shape {tuple(tensor.shape)} on {tensor.device}"
+                )
+            if tensor.is_neg():  # its memory holds the opposite numbers
+                return self._words([each.resolve_neg() for each in tensors])
+            words.append(tensor.data_ptr())
+            words += tensor.stride()
+        return words, tensors
 
     def _launch(self, words: bytes, held: object) -> None:
         """`words` point into what is `held`."""

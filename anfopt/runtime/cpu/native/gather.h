@@ -9,7 +9,21 @@ INLINE float *address(const View &view, const i64 (&at)[AXES]) {
   return p;
 }
 
+// From channels that lie `apart`, each with adjacent pixels. The last squares overlap the others.
+static void transpose_row(float *to, i64 pixel, const float *from, i64 apart, i64 w, i64 c) {
+  for (i64 left = 0; left < w; left += LANES)
+    for (i64 first = 0; first < c; first += LANES) {
+      const i64 x = least(left, w - LANES), k = least(first, c - LANES);
+      vec square[LANES];
+      UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(from + (k + i) * apart + x);
+      transpose(square);
+      UNROLLED for (int i = 0; i < LANES; i++) store(to + (x + i) * pixel + k, square[i]);
+    }
+}
+
 static void copy_row(float *to, i64 pixel, const float *from, const i64 *step, i64 w, i64 c) {
+  if (step[C] != 1 && step[W] == 1 && least(w, c) >= LANES)
+    return transpose_row(to, pixel, from, step[C], w, c);
   if (step[C] != 1 && c > 1) {
     for (i64 first = 0; first < w; first += 64)
       for (i64 k = 0; k < c; k++)

@@ -93,7 +93,7 @@ class Launch:
         dtype = operands[0].pieces[0].source.tensor.dtype if operands else torch.float32
         geometry = geometry._replace(is_half=dtype != torch.float32)
         self.library, self.geometry, self.result = library, geometry, result._replace(dtype=dtype)
-        self.sources: list[Source] = []
+        self.dims, self.sources = dims, list[Source]()
         described = [self._described(operand, dims) for operand in operands]
         self.sources += others
         self._held = fields, held  # the layer points into them

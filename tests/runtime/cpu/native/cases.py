@@ -109,7 +109,7 @@ class Case:
         return self.epilogue(applied(op, args), 1, adds=isinstance(op, Conv))
 
     def epilogue(self, y, axis, adds=True):
-        """Any of a shift, a scale, a sum or product, and an activation. The channels are on `axis`."""
+        """Any of a shift, a scale, a sum or product, and an activation, with channels on `axis`."""
 
         def per_channel():
             sizes = y.tensor.sizes[axis], *[1] * (y.tensor.rank - 1 - axis)

@@ -26,6 +26,8 @@ from anfopt.ops import (
 from anfopt.ops.interpolate import Sampling
 from anfopt.runtime.cpu.native import convolution
 from anfopt.runtime.cpu.native.abi import Kind
+from anfopt.runtime.cpu.storing import NativeWorkspace
+from anfopt.runtime.device import Needs
 
 from .cases import Case, applied, assert_same, channels_last, machine  # noqa: F401
 
@@ -177,6 +179,17 @@ def test_a_gate_that_is_cut_from_a_larger_tensor():
     x, gates = case.parameters
     y = CNode(Pointwise("mul"), [channels_last(x), CNode(Slice(2, 3, 4), [gates])])
     assert_same(*case.check(channels_last(y), Kind.MAXIMUM))
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 19, 900), (1, 48, 9, 77), (2, 16, 5, 7, 33), (3, 37, 1, 300)]
+)
+def test_a_strip_is_turned_into_the_rows_of_an_output(shape):
+    strip = torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
+    whole = torch.zeros(*shape[:2], shape[2] + 2, *shape[3:])
+    with mock.patch.object(torch.Tensor, "copy_", side_effect=AssertionError):
+        NativeWorkspace(Needs(0, None)).store(strip, whole[:, :, 1:-1])
+    assert torch.equal(whole[:, :, 1:-1], strip) and not whole[:, :, [0, -1]].any()
 
 
 def activated(op):
