@@ -69,7 +69,7 @@ class CostModel:
         if not self.winograd or not isinstance(op, Conv) or node.tensor.dtype != torch.float32:
             return False
         _, inputs, *kernel = node.args[1].tensor.sizes
-        return kernel[-2:] == [3, 3] and max(*op.stride, *op.dilation, op.groups) == 1 < inputs // 8
+        return kernel[-2:] == [3, 3] and max(*op.stride, *op.dilation) == 1 < inputs // 8
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)

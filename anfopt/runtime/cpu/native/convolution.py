@@ -172,11 +172,12 @@ class Convolution:
             return []  # at the borders, far more would be copied than is used
         vectors = _vectors(math.ceil(each / machine.lanes))
         direct = Choice(Kind.DIRECT, self.axes, 1, vectors, fold)
-        return [direct, *self._winograd(vectors)] if winograd else [direct]
+        is_tileable = winograd and (op.groups == 1 or depth >= machine.lanes)
+        return [direct, *self._winograd(vectors)] if is_tileable else [direct]
 
     def _winograd(self, vectors: int) -> list[Choice]:
         op, axes = self.op, self.axes
-        if not isinstance(op, Conv) or max(*op.stride, op.groups) > 1:
+        if not isinstance(op, Conv) or max(op.stride) > 1:
             return []
         _, height, width = axes.along(self.kernel)
         choices = []
@@ -217,10 +218,12 @@ class Convolution:
         return fields
 
     def _transformed(self, choice: Choice, direct: torch.Tensor) -> dict[str, torch.Tensor]:
-        kernel, by_input = choice.axes.along(self.kernel), (-1, self.inputs, direct.shape[2])
+        kernel, groups = choice.axes.along(self.kernel), self.op.groups
+        by_input = direct.view(groups, -1, self.inputs // groups, direct.shape[2])
+        gains = [packing.gains(group, self.library.machine.lanes) for group in by_input]
         return {
             "weights": packing.for_winograd(direct, kernel, choice.rows),
-            "gains": packing.gains(direct.view(by_input), self.library.machine.lanes),
+            "gains": torch.cat(gains),
             "direct_weights": direct,
         }
 

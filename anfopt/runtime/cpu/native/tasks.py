@@ -195,6 +195,8 @@ def _costed(
     if layer.kind is Kind.WINOGRAD:
         tiles = count // (layer.rows * COLUMNS * box[0])
         padded, later = _up(tiles, pixels), (layer.chunks - 1) * layer.dilation[2]
+        groups = layer.inputs // layer.depth
+        channels = groups * _up(layer.depth, lanes)
         transformed = slices * layer.points * ((padded + later) * channels + 48)
         products = padded * (layer.points * width + 48)
         scratch += transformed + products + (box[0] + 8) * (tiles + later) + count + 128
@@ -202,7 +204,8 @@ def _costed(
             slices * rows * (CHUNK - 1) * layer.dilation[2] * channels
         )  # a last chunk's reach
         reused = transformed + products
-        cycles += slices * (tiles + later) * (2.5 * layer.points * channels / lanes + _TILE_CYCLES)
+        each = 2.5 * layer.points * channels / lanes + groups * _TILE_CYCLES
+        cycles += slices * (tiles + later) * each
         cycles += 3.5 * box[0] * tiles * layer.points * panels * layer.vectors
         cycles += box[0] * padded * weights / lanes / 2
     elif layer.kind is Kind.DIRECT:

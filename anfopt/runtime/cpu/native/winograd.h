@@ -81,8 +81,8 @@ NOINLINE bool transform_input(const Patch &tile, const float *gains, float *poin
   return energies.is_even();
 }
 
-// A task's transformed input, as [D][point][tile][channel], and what one panel makes of a slice of
-// it, as [tile][point][channel of the panel].
+// A task's transformed input, as [D][point][tile][group][channel], and what one panel makes of a
+// slice of its group, as [tile][point][channel of the panel].
 struct Points {
   i64 count, tiles, chunks;
   i64 lanes, apart; // floats between the input's tiles, and between its points
@@ -92,11 +92,11 @@ struct Points {
 
 template <int VECTORS, int PIXELS = pixels_for(VECTORS)>
 NOINLINE void multiply_points(const Layer &layer, const float *panel, const Points points, i64 z,
-                              Prefetcher &ahead) {
+                              i64 lane, Prefetcher &ahead) {
   const i64 width = VECTORS * LANES, taps = layer.kernel[D], depth = layer.depth;
   const i64 slice = points.count * points.apart, tap_apart = layer.dilation[D] * slice;
   const i64 chunk_apart = layer.dilation[W] * points.lanes;
-  const float *input = points.input + z * slice;
+  const float *input = points.input + z * slice + lane;
   for (i64 point = 0; point < points.count; point++, panel += taps * points.chunks * depth * width)
     for (i64 first = 0; first < points.tiles; first += PIXELS) {
       ahead.advance();
@@ -167,7 +167,8 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
 
   const i64 width = layer.vectors * LANES, padded = round_up(made, pixels_for(layer.vectors));
   const i64 reach = (layer.kernel[D] - 1) * layer.dilation[D], slices = size[D] + reach;
-  const i64 count = WIDE * TALL, lanes = round_up(layer.depth, LANES);
+  const i64 count = WIDE * TALL, groups = layer.input.size[C] / layer.depth;
+  const i64 group_lanes = round_up(layer.depth, LANES), lanes = groups * group_lanes;
   // An odd number of cache lines apart, points and tiles spread over all of the cache's sets.
   const i64 apart = round_up((padded + later) * lanes, 32) + 16;
   const i64 tile_apart = round_up(count * width, 32) + 16;
@@ -179,15 +180,19 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
   for (i64 z = 0; z < slices; z++) {
     float *to = transformed + z * count * apart;
     for (i64 t = 0; t < made + later; t++, to += lanes) {
-      const Patch patch = {address(input, {0, z, tiles[t].y, tiles[t].x, 0}),
-                           down * input.step[H],
-                           across * input.step[W],
-                           TALL,
-                           WIDE,
-                           layer.depth};
-      if (transform_input<TALL, WIDE>(patch, layer.gains, to, apart) ||
-          is_safe(patch, layer.gains, tiles[t].rows, tiles[t].columns))
-        continue;
+      bool passes = true; // each group for itself, since the outputs of one read no other
+      for (i64 g = 0; g < groups; g++) {
+        const Patch patch = {address(input, {0, z, tiles[t].y, tiles[t].x, g * layer.depth}),
+                             down * input.step[H],
+                             across * input.step[W],
+                             TALL,
+                             WIDE,
+                             layer.depth};
+        const float *gains = layer.gains + g * group_lanes;
+        passes &= transform_input<TALL, WIDE>(patch, gains, to + g * group_lanes, apart) ||
+                  is_safe(patch, gains, tiles[t].rows, tiles[t].columns);
+      }
+      if (passes) continue;
       for (i64 slice = z; slice >= most(z - reach, 0); slice -= layer.dilation[D])
         for (i64 reader = t; reader >= most(t - later, 0); reader -= across)
           if (slice < size[D] && reader < made) any_refused = refused[slice * made + reader] = true;
@@ -212,7 +217,8 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
   for (i64 i = task.first; i < task.last; i++)
     for (i64 z = 0; z < size[D]; z++) {
       const Panel &panel = layer.panels[i];
-      multiply_all(layer, layer.weights + i * panel_floats, points, z, ahead);
+      const i64 lane = panel.input / layer.depth * group_lanes;
+      multiply_all(layer, layer.weights + i * panel_floats, points, z, lane, ahead);
       for (i64 t = 0; t < made; t++) {
         const Tile &tile = tiles[t];
         if (refused[z * made + t] || !tile.rows || !tile.columns) continue;

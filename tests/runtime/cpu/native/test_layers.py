@@ -49,16 +49,18 @@ def test_direct(data, count, depth, each, groups):
 
 
 @MORE
-@given(st.data(), counts, channels, channels)
-def test_winograd(data, count, inputs, outputs):
+@given(st.data(), counts, channels, channels, st.sampled_from([1, 1, 2, 3]))
+def test_winograd(data, count, depth, each, groups):
+    assume(groups == 1 or depth > 1)
+    inputs, outputs = depth * groups, each * groups
     case, outer = Case(data.draw), min(count - 1, data.draw(st.integers(count - 2, 1).map(abs)))
     kernel = (*case.each(outer, st.integers(1, 4)), *[3] * (count - outer))
     if count < 3 and data.draw(st.booleans()):
         kernel = (*kernel[:-1], data.draw(st.integers(4, 13)))
     dilation = case.each(count, st.sampled_from([1, 1, 2, 3]))
-    op = Conv((1,) * count, case.pads(count), dilation)
+    op = Conv((1,) * count, case.pads(count), dilation, groups)
     x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
-    y = case.convolution(op, x, (outputs, inputs, *kernel), outputs)
+    y = case.convolution(op, x, (outputs, depth, *kernel), outputs)
     case.spoil()
 
     def choose(self, winograd):
@@ -216,6 +218,17 @@ def test_gelu_over_the_whole_range_of_floats(form):
     x, got = x[x.isfinite()].double(), got[x.isfinite()]
     assert ((got - F.gelu(x, approximate=form)).abs() <= 3e-7 * x.abs()).all()
     assert not got[x < -11].any()
+
+
+def test_a_loud_group_hides_nothing_from_the_guard_of_a_quiet_one():
+    x, case = torch.randn(1, 128, 24, 24), Case(lambda _: 1)
+    x[:, :64] *= 1e9
+    x[:, 64:, 9, 9] = 1e8
+    case.inputs, case.parameters = [x], [Parameter("x", AbstractTensor.of(x))]
+    weight = Parameter.weight("w", torch.randn(128, 64, 3, 3))
+    y = CNode(Conv((1, 1), ((1, 1), (1, 1)), (1, 1), 2), [*case.parameters, weight])
+    got, want = case.check(y, Kind.WINOGRAD)
+    assert relative_error(got[:, 64:, 11:], want[:, 64:, 11:]) < 5e-6
 
 
 def test_winograd_rounds_little_on_a_wide_layer():
