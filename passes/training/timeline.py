@@ -10,7 +10,7 @@ import bisect
 import collections
 import functools
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from anfopt.ir import AbstractTensor, AnfNode, CNode
@@ -72,7 +72,7 @@ class Timeline:
         self._held: dict[AnfNode, int] = {}
         self._large: dict[AnfNode, int] = {}
         """Those that are held and not tiny, in the order in which they were made."""
-        self._roomy = functools.cache(lambda options: options.best(allowance))
+        self._roomy: Callable[[Options], Option] = functools.cache(lambda o: o.best(allowance))
         self._gradients: dict[AnfNode, int] = {}
         self._locks = collections.Counter[AnfNode]()
         self._debts: dict[AnfNode, float] = {}

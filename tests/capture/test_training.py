@@ -295,6 +295,18 @@ def test_the_backend_refuses_a_budget_where_it_would_get_no_graph(small, kind):
             fast(torch.ones(2, 1, 8, 8))
 
 
+def test_another_backend_gets_the_graph_that_dynamo_makes():
+    calls = []
+
+    def other(graph, _):
+        calls.extend(node.target for node in graph.graph.nodes if node.op == "call_function")
+        return graph
+
+    backend(nn.Tanh())  # which imports it
+    torch.compile(Looping(nn.Conv2d(1, 1, 1)), backend=other)(torch.ones(1, 1, 2, 2))
+    assert calls == [torch.conv2d]
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x):

@@ -1,6 +1,7 @@
 """The CPU's own convolutions in a training step, against torch's in float64."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import torch
 from anfopt.analysis import training
 from anfopt.ir import AbstractTensor, CNode, Parameter
 from anfopt.ops import Conv, ConvTranspose
+from anfopt.runtime.cpu.native import packing
 from anfopt.runtime.devices import HOST
 from anfopt.runtime.training import kernels, native
+from anfopt.support.collector import uncollected
 
 CASES = {
     "tiles": (Conv((1, 1), ((1, 1), (1, 1)), (1, 1)), (2, 32, 9, 24), (24, 32, 3, 3)),
@@ -71,6 +74,21 @@ def test_weights_are_packed_only_if_there_is_room_and_they_are_finite():
     args[1].data[0, 0, 0, 0] = math.inf
     with native.packing(math.inf):
         assert not is_native(convolve(*args))
+
+
+def test_packed_weights_go_with_their_action(monkeypatch):
+    packed, pack = [], packing.for_direct
+
+    def watched(*args):
+        packed.append(weakref.ref((made := pack(*args)).untyped_storage()))
+        return made
+
+    monkeypatch.setattr(packing, "for_direct", watched)
+    _, convolve, args = layer("tiles")
+    with uncollected():
+        with native.packing(math.inf):
+            with_gradients(convolve, args)
+        assert [each() for each in packed] == [None, None]
 
 
 def test_the_library_can_be_asked_for(monkeypatch):

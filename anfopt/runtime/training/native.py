@@ -39,9 +39,10 @@ class _Packs:
     def kernel(self, layer: Layer, is_back: bool, *terms: torch.Tensor) -> Batch | None:
         """The steps of a loop have layers of their own, but share their packed weights."""
         op, x = layer.backward if is_back else layer.forward
-        is_flat = tuple(n == 1 for n in x.tensor.sizes)  # a kernel may leave out such an axis
+        axes = zip(x.tensor.sizes[2:], op.pads, strict=True)
+        is_flat = tuple(axis == (1, (0, 0)) for axis in axes)  # a kernel may leave such an axis out
         places = tuple((each.data_ptr(), each.shape, each.stride()) for each in terms)
-        key = type(op), op.stride, op.dilation, op.groups, is_back, is_flat, places
+        key: Hashable = op.type_name, op.stride, op.dilation, op.groups, is_back, is_flat, places
         if key not in self._packed:
             is_turned = is_back and type(op) is type(layer.op)
             self._packed[key] = self._chosen(op, x, terms, is_turned)
@@ -164,7 +165,7 @@ class _Convolved(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, given: torch.Tensor) -> Any:
         back, of_weight = context.kernels
-        parts = (
+        parts: tuple[Kernel, ...] = (
             lambda: back(given),
             lambda: of_weight(given, *context.saved_tensors),
             lambda: given.sum((0, *range(2, given.dim()))),
