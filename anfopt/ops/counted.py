@@ -47,7 +47,15 @@ def counted_in(graph: FuncGraph) -> dict[AnfNode, dict[int, str]]:
     }
 
 
+def _few_windows(kernel: Sequence[int], dims: Sequence[object]) -> list[int]:
+    """The axes with fewer windows than a window has rows, as an adaptive pool makes them."""
+    axes = enumerate(zip(kernel, dims[-len(kernel) :], strict=True), len(dims) - len(kernel))
+    return [axis for axis, (k, n) in axes if isinstance(n, int) and n // k < k]
+
+
 def _changed_axes(node: CNode) -> list[int]:
+    if isinstance(node.callee, AvgPool | MaxPool):
+        return _few_windows(node.callee.kernel, node.args[0].tensor.dims)
     pairs = zip(node.tensor.dims, node.args[0].tensor.dims, strict=True)
     return [axis for axis, (new, old) in enumerate(pairs) if new != old]
 
@@ -67,12 +75,10 @@ def _axes(call: SourceCall[Any]) -> Iterable[int]:
         return range(rank - len(call.ints("output_size", int(name[-2]))), rank)
     if "pool" in name.lower():  # ONNX has no adaptive pool: it is written as windows side by side
         kernel = tuple(call["kernel_shape"] or ())
-        is_tiled = kernel == tuple(call["strides"] or [1] * len(kernel)) and not any(
-            call["pads"] or ()
-        )
-        return [
-            axis for axis, n in enumerate(kernel, 2) if is_tiled and (n > 1 or max(kernel) == 1)
-        ]
+        is_tiled = kernel == tuple(call["strides"] or [1] * len(kernel))
+        if not kernel or not is_tiled or any(call["pads"] or ()):
+            return ()
+        return range(2, rank) if max(kernel) == 1 else _few_windows(kernel, call.x.tensor.dims)
     return [call.axis("axis" if name == "Split" else "dim", 0)]
 
 

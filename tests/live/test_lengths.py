@@ -83,6 +83,20 @@ def test_one_length_shows_crops_and_factors():
         anfopt.stream(graph.clone(), EXAMPLE)
 
 
+def test_onnx_of_one_length_pools_by_a_factor_but_not_to_a_few_rows(tmp_path):
+    example, x, path = torch.randn(1, 2, 64), torch.randn(1, 2, 101), tmp_path / "m.onnx"
+    net = Model(lambda _, x: F.max_pool1d(x, 4))
+    anfopt.save(anfopt.from_torch(net, example), path)
+    assert_same(streamed(anfopt.stream(path, example), x, chunks(7)), net(x))
+    torch.onnx.export(net, (example,), path, dynamo=False)
+    assert_same(streamed(anfopt.stream(path, example), x, chunks(7)), net(x))
+    torch.onnx.export(
+        Model(lambda _, x: F.adaptive_avg_pool1d(x, 4)), (example,), path, dynamo=False
+    )
+    with pytest.raises(ModelError, match="the graph is for one length"):
+        anfopt.stream(path, example)
+
+
 def test_positions_of_a_resize_stay_exact_in_a_long_recording():
     net, x = Model(lambda _, x: F.interpolate(x, None, 3, "linear")), torch.randn(1, 2, 20_000)
     got = streamed(anfopt.stream(open_graph(net), EXAMPLE), x, chunks(200))
