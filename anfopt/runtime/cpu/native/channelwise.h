@@ -6,6 +6,9 @@
 
 const int RUN = 8; // adjacent pixels that are computed together
 
+// Without masks, an input whose channels end within a vector is copied, with whole ones.
+const int UNIT = HAS_MASKS ? 1 : LANES;
+
 template <Kind KIND> INLINE vec combine(vec sum, vec x, vec weight) {
   if (KIND == DEPTHWISE) return sum + x * weight;
   return (vec)((ivec)(x > sum ? x : sum) | (x != x)); // all ones is a NaN
@@ -14,13 +17,13 @@ template <Kind KIND> INLINE vec combine(vec sum, vec x, vec weight) {
 // One row of a window, for a run of pixels. With a WIDTH known, each input is loaded only once.
 template <Kind KIND, int WIDTH, int STRIDE>
 INLINE void slide(vec (&sums)[RUN], const Layer &layer, const float *row, i64 pixel,
-                  const float *weights, i64 lanes) {
+                  const float *weights, i64 lanes, i64 count) {
   if (WIDTH) {
     vec weight[WIDTH + !WIDTH] = {};
     if (KIND == DEPTHWISE)
       UNROLLED for (int k = 0; k < WIDTH; k++) weight[k] = load(weights + k * lanes);
     _Pragma("GCC unroll 32") for (int x = 0; x < (RUN - 1) * STRIDE + WIDTH; x++, row += pixel) {
-      vec value = load(row);
+      vec value = count < LANES ? load_some(row, count) : load(row);
       asm("" : "+r"(row)); // or the compiler keeps an address for each pixel, in memory
       UNROLLED for (int p = 0; p < RUN; p++) if (int k = x - p * STRIDE; k >= 0 && k < WIDTH)
           sums[p] = combine<KIND>(sums[p], value, weight[k]);
@@ -30,7 +33,7 @@ INLINE void slide(vec (&sums)[RUN], const Layer &layer, const float *row, i64 pi
   for (i64 k = 0; k < layer.kernel[W]; k++, row += layer.dilation[W] * pixel) {
     vec weight = KIND == DEPTHWISE ? load(weights + k * lanes) : (vec){};
     UNROLLED for (int p = 0; p < RUN; p++) sums[p] =
-        combine<KIND>(sums[p], load(row + p * layer.stride[W] * pixel), weight);
+        combine<KIND>(sums[p], load_some(row + p * layer.stride[W] * pixel, count), weight);
   }
 }
 
@@ -50,11 +53,18 @@ static void channelwise_row(const Layer &layer, const View *const *rows, i64 col
     for (i64 c = 0; c < channels; c += LANES) {
       vec sums[RUN], start = KIND == MAXIMUM ? splat(-__builtin_inff()) : load(layer.bias + c);
       UNROLLED for (int p = 0; p < RUN; p++) sums[p] = start;
-      for (i64 r = 0; r < count; r++) {
-        const i64 pixel = rows[r]->step[W];
-        slide<KIND, WIDTH, STRIDE>(sums, layer, rows[r]->data + x * layer.stride[W] * pixel + c,
-                                   pixel, layer.weights + r * layer.kernel[W] * lanes + c, lanes);
-      }
+      auto add_rows = [&](i64 left) __attribute__((always_inline)) {
+        for (i64 r = 0; r < count; r++) {
+          const i64 pixel = rows[r]->step[W];
+          const float *row = rows[r]->data + x * layer.stride[W] * pixel + c;
+          if (STRIDE && r >= count - STRIDE) // the rows that the last one did not read
+            UNROLLED for (int p = RUN * STRIDE; p < 2 * RUN * STRIDE; p++)
+              __builtin_prefetch(row + (p + WIDTH - 1) * pixel);
+          slide<KIND, WIDTH, STRIDE>(sums, layer, row, pixel,
+                                     layer.weights + r * layer.kernel[W] * lanes + c, lanes, left);
+        }
+      };
+      HAS_MASKS && channels - c < LANES ? add_rows(channels - c) : add_rows(LANES);
       finish(sums, layer,
              {c, channels - c, added ? added + c : added, added_at, result + c, result_at});
     }
@@ -82,7 +92,7 @@ template <Kind KIND> static void channelwise_box(Task task) {
       Box row = patch;
       row.at[D] += z, row.at[H] += y, row.size[D] = row.size[H] = 1;
       views[z * patch.size[H] + y] =
-          locate(task, layer.input, row, LANES, KIND == MAXIMUM ? -__builtin_inff() : 0);
+          locate(task, layer.input, row, UNIT, KIND == MAXIMUM ? -__builtin_inff() : 0);
     }
   const View **rows = task.take<const View *>(layer.kernel[D] * layer.kernel[H]);
   for (i64 z = 0; z < size[D]; z++)
