@@ -68,7 +68,8 @@ def _label(instruction: Instruction) -> str:
         return _BATCH
     if isinstance(instruction.function, operator.itemgetter):  # of a batch's results
         return "TupleGetItem"
-    if instruction.function is arena.check:
+    function = getattr(instruction.function, "func", instruction.function)
+    if function is arena.check or function is arena.make_room:
         return ""
     home = getattr(instruction.function, "__module__", "")
     return "Conv, onednn" if home.endswith("onednn") else instruction.label

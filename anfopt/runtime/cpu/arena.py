@@ -58,7 +58,7 @@ class _Arena:
 
     def check(self) -> None:
         """Past the bound, gives back the mappings that hold no strip, and the heap's free pages."""
-        if self.bound and self.bound.is_passed():
+        if self.bound and self.bound.room() < 0:
             self.pool.release()
             self.bound.trim()
 
@@ -148,6 +148,12 @@ def check() -> None:
     """Between kernels: trim, if the process has passed the loop's bound."""
     if _running.arena:
         _running.arena.check()
+
+
+def make_room(size: int) -> None:
+    """Before a kernel takes this much of the heap: spare pages go, as far as the bound needs it."""
+    if (arena := _running.arena) and arena.bound:
+        arena.pool.give_back(size - arena.bound.room())
 
 
 def block() -> torch.Tensor:

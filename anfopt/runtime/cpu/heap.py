@@ -69,8 +69,9 @@ class Bound:
         self._slack = min(step // 2, _GRACE) + grace // 2
         self.ceiling = resident + max(results + step - spare, 0) + grace
 
-    def is_passed(self) -> bool:
-        return _resident() > self.ceiling
+    def room(self) -> int:
+        """Negative once it is passed."""
+        return self.ceiling - _resident()
 
     def trim(self) -> None:
         # What stays is live, in other threads or the libraries' caches: do not trim for it again.

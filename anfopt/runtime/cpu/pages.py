@@ -112,13 +112,15 @@ class Pool:
             return _resized(stale.pop(place), size)
         elif place and 4 * len(stale[place - 1]) >= size:
             memory = stale.pop(place - 1)
-            self._give_back(size - len(memory))
+            self.give_back(size - len(memory))
             return _resized(memory, size)
-        self._give_back(size)
+        self.give_back(size)
         return _mapping(size)
 
-    def _give_back(self, size: int) -> None:
-        """Of the largest, since huge pages are the quickest to replace."""
+    def give_back(self, size: int) -> None:
+        """So many spare bytes from before this stage: of the largest mappings, since huge pages
+        are the quickest to replace."""
+        self._reclaim()
         while self._stale and size > 0:
             memory = self._stale.pop()
             if (rest := len(memory) - size) >= _PAGE:

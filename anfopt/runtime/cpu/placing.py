@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from ...analysis.memory import own_bytes
+from ...analysis.scratch import scratch_bytes
 from ...analysis.storage import Storage, allocates
 from ...ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, graph_of
 from ...ops import Collective, Loop, composite
@@ -20,6 +22,9 @@ from .native.launch import Launch
 LONGEST_BATCH = 96
 """Kernels. All of a batch's inputs and results are alive until it ends, but Python comes back from
 each batch to cold caches, which costs a few hundred microseconds."""
+
+_MUCH = 8 << 20
+"""The bytes that a step's kernel may take of the heap without a look at the loop's bound."""
 
 Picked = Mapping[CNode, Kernel | Launch]
 
@@ -105,9 +110,13 @@ def _unpacked(batch: Batch, results: Sequence[CNode], cpu: Device) -> dict[CNode
 def _with_checks(
     kernels: Mapping[CNode, Kernel], mapped: Set[CNode], cpu: Device
 ) -> Iterator[tuple[CNode, Kernel]]:
-    """Look at the heap whenever the results that are not `mapped` may have grown it enough."""
+    """Look at the heap whenever the results that are not `mapped` may have grown it enough, and
+    before a kernel that takes much of it: the pages that earlier loops left may be in its way."""
     unchecked = 0
     for node, kernel in kernels.items():
+        taken = 0 if node in mapped else _heap_bytes(node, kernel)
+        if taken >= _MUCH and kernel.device == cpu:
+            yield CNode(MakeTuple(), []), Kernel(functools.partial(arena.make_room, taken), (), cpu)
         yield node, kernel
         unchecked += 0 if node in mapped else own_bytes(node)
         if unchecked >= heap.CHECK_EVERY and kernel.device == cpu:
@@ -119,17 +128,24 @@ def _with_releases(
     kernels: Mapping[CNode, Kernel], pooled: Set[CNode], cpu: Device
 ) -> Iterator[tuple[CNode, Kernel]]:
     """After a loop or a `pooled` result the pool may have spare pages. They are given back before
-    other kernels take much of the heap, which may be as much as they read."""
+    other kernels take much of the heap."""
     may_hold, taken = False, 0
     for node, kernel in kernels.items():
         if node in pooled or isinstance(node.callee, Loop | FuncGraph):
             may_hold = True
-        if node not in pooled and not isinstance(node.callee, Loop) and own_bytes(node):
-            taken += sum(each.abstract.nbytes for each in (node, *kernel.operands))
+        taken += 0 if node in pooled else _heap_bytes(node, kernel)
         if may_hold and taken >= heap.CHECK_EVERY:
             yield CNode(MakeTuple(), []), Kernel(arena.release, (), cpu)
             taken = 0
         yield node, kernel
+
+
+def _heap_bytes(node: CNode, kernel: Kernel) -> int:
+    """What a kernel may take for its result and its scratch, or for copies of what it reads."""
+    if isinstance(node.callee, Loop) or not own_bytes(node):
+        return 0
+    read = sum(each.abstract.nbytes for each in kernel.operands)
+    return own_bytes(node) + max(read, scratch_bytes(node))
 
 
 def _lives(picked: Picked, storage: Storage) -> dict[AnfNode, Life]:

@@ -1,13 +1,15 @@
 import weakref
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import anfopt
-from anfopt.runtime.cpu import arena, pages
+from anfopt.runtime.cpu import arena, heap, pages
+from anfopt.support.host import ResidentMeter
 
 SIZES = st.sampled_from([20_000, 50_000, 1 << 20, 2 << 20, 3_000_000, 5 << 20, 9_000_000])
 
@@ -60,3 +62,16 @@ def test_spare_pages_are_given_back_before_torch_takes_the_heap():
     (loop,) = (i for i, each in enumerate(calls) if each.label == "Loop")
     sort = next(i for i, each in enumerate(calls) if "sort" in each.label)
     assert any(each.function is arena.release for each in calls[loop:sort])
+
+
+@pytest.mark.skipif(heap.floor() is None, reason="only glibc's heap is bound")
+def test_spare_pages_are_given_back_before_a_step_takes_the_heap():
+    x, strategy = torch.ones(1, 1, 4096, 6144), {"regions": [{"axis": "H", "parts": 2}]}
+    graph = anfopt.from_torch(nn.Sequential(nn.Tanh(), nn.AvgPool2d(8)), (x,))
+    program = anfopt.to_module(anfopt.optimize(graph, strategy=strategy).graph).program
+    spare, meter = 128 << 20, ResidentMeter()
+    with arena.calling():
+        arena.empty([spare], torch.uint8).fill_(1)
+        meter.start()
+        program.run([x], {})
+    assert meter.peak() < spare + (32 << 20)
