@@ -29,6 +29,7 @@ class NativeWorkspace(ArenaWorkspace):
         is_turned = _suits(strip) and _suits(place) and is_channels_last(strip)
         if is_turned and (copy := _transposer(place.shape, place.stride())):
             copy.fill([strip], [place])
+            torch.autograd.graph.increment_version(place)  # a backward pass may have saved it
         else:
             super().store(strip, place)
 
@@ -41,9 +42,12 @@ def _suits(x: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _transposer(shape: Sequence[int], strides: Sequence[int]) -> Batch | None:
-    """The kernel takes the last axis for its channels, and the channels for its columns."""
+    """The kernel takes the last axis for its channels, and the channels for its columns. A place
+    that is expanded is left to torch, which refuses it."""
     found, last = library(), len(shape) - 1
-    if not found or strides[last] != 1 or min(shape[1], shape[last]) < found.machine.lanes:
+    if not found or strides[last] != 1 or 0 in strides:
+        return None
+    if min(shape[1], shape[last]) < found.machine.lanes:
         return None
     like, order = AbstractTensor(torch.float32, tuple(shape)), (0, last, *range(2, last), 1)
     strip, place = Parameter("strip", like), Parameter("place", like)

@@ -194,6 +194,20 @@ def test_a_strip_is_turned_into_the_rows_of_an_output(shape):
     assert torch.equal(whole[:, :, 1:-1], strip) and not whole[:, :, [0, -1]].any()
 
 
+def test_a_turned_strip_is_a_write_like_any_of_torchs():
+    strip = torch.randn(2, 9, 77, 48).movedim(-1, 1)
+    store, place = NativeWorkspace(Needs(0, None)).store, torch.zeros(strip.shape)
+    loss = (place * torch.ones((), requires_grad=True)).sum()
+    store(strip, place)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="single memory location"):
+        store(strip, place[:1].expand(strip.shape))
+    with torch.inference_mode():
+        store(strip, place := torch.zeros(strip.shape))
+    assert torch.equal(place, strip)
+
+
 def activated(op):
     """Numbers of all sizes, and what a kernel makes of them."""
     values = torch.cat([torch.linspace(-110, 110, 4001), torch.logspace(-30, 38, 200)])
