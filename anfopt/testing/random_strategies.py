@@ -9,7 +9,7 @@ import attrs
 from hypothesis import strategies as st
 
 from ..ir import AbstractTensor, CNode, FuncGraph
-from ..ops import ConvBase, Op, node_type
+from ..ops import ConvBase, Op, Slice, node_type
 from ..strategy.model import RegionStrategy, SplitStrategy, Strategy
 from .builder import Builder
 
@@ -81,6 +81,8 @@ def _extents(node: CNode, like: CNode | None = None) -> dict[str, int]:
     op, output = node.callee, node.abstract
     if not isinstance(op, Op) or not isinstance(output, AbstractTensor):
         return {}
+    if like and isinstance(op, Slice) and op.step > 1:  # of tokens, into which any axis has gone
+        return dict.fromkeys(_extents(like), output.sizes[op.axis])
     if like and not op.named_axes(output) and like.tensor.rank == output.rank:
         assert isinstance(like.callee, Op)
         op = like.callee

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import attrs
+import onnxruntime
 import torch
 from torch import Tensor, nn
 
@@ -152,6 +153,11 @@ def _export_onnx(module: nn.Module, x: Tensor, path: Path) -> None:
     """By tracing, as most published files were made."""
     torch._C._jit_set_onnx_log_output_stream("stderr")  # a failure prints the whole graph
     torch.onnx.export(module, (x,), path, dynamo=False, opset_version=17)
+    try:
+        onnxruntime.InferenceSession(path)
+    except Exception:  # tracing can write a file that is not valid
+        path.unlink()
+        raise
 
 
 _EXPORTERS = {Source.PT2: _export_pt2, Source.ONNX: _export_onnx}

@@ -33,10 +33,13 @@ def select(node: CNode, overwritten: int | None) -> Callable[..., Any]:
 
 
 def _moments(axes: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
-    """In two vectorized passes, ten times as fast as torch's one-pass `var_mean`."""
-    mean = x.mean(axes, True, dtype=accumulator(x.dtype))
-    squares = (x - mean).square_().sum(axes, True)
-    return torch.stack([torch.full_like(mean, x.numel() // mean.numel()), mean, squares], -1)
+    """In vectorized passes, several times as fast as torch's one-pass `var_mean`. The first mean is
+    rough, and a norm of flat data magnifies its error, so the deviations from it correct it."""
+    rough = x.mean(axes, True, dtype=accumulator(x.dtype))
+    count, away = x.numel() // rough.numel(), x - rough
+    error = away.mean(axes, True).nan_to_num_(0, 0, 0)
+    squares = (away.square_().sum(axes, True) - count * error * error).clamp_min_(0)
+    return torch.stack([torch.full_like(rough, count), rough + error, squares], -1)
 
 
 def _max_pool(op: MaxPool, shape: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
