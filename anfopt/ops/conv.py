@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -187,6 +188,7 @@ class Conv(ConvBase):
         op = self.for_width(x.shape[-1], weight.shape[-1], x.dtype)
         common, rest = symmetric_part(op.pads)
         convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(op.stride) - 1]
+        x = x.contiguous() if is_single_slice(x.shape, weight.shape, x.dtype) else x
         return convolve(padded(x, rest), weight, bias, op.stride, common, op.dilation, op.groups)
 
     def for_width(self, width: Dim, kernel: int, dtype: torch.dtype) -> Conv:
@@ -319,6 +321,13 @@ class ConvTranspose(ConvBase):
 def is_depthwise(op: ConvBase, weight: AbstractTensor) -> bool:
     """Whether an ordinary convolution has several groups of one input channel each."""
     return isinstance(op, Conv) and op.groups > 1 and weight.sizes[1] == 1
+
+
+def is_single_slice(x: Sequence[Dim], weight: Sequence[Dim], dtype: torch.dtype) -> bool:
+    """Whether a volume of a half type has one slice, and each filter one channel. Channels-last,
+    oneDNN then reads memory that is not the input's."""
+    extents = (x[2], weight[1]) if len(x) == 5 and dtype.itemsize == 2 else (None,)
+    return all(type(n) is int and n == 1 for n in extents)
 
 
 def is_exact(weight: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ import torch
 
 from ...ir import AnfNode, CNode
 from ...ops import Conv, ConvBase, Pointwise
+from ...ops.conv import is_single_slice
 from ...ops.window import padded
 from ...support.internals import private
 from ...target.cost import has_convolution_kernels
@@ -49,6 +50,8 @@ class Epilogue(NamedTuple):
 def supports(node: CNode) -> bool:
     if not all(private(f"torch:ops.mkldnn.{name}") for name in _NEEDED):
         return False  # torch's public convolution runs instead
+    if is_single_slice(node.args[0].tensor.dims, node.args[1].tensor.dims, node.tensor.dtype):
+        return False
     fixed = node.args[0].tensor.numel and node.tensor.numel
     return bool(fixed) and subpixel.suits(node) and has_convolution_kernels(node.tensor.dtype)
 
