@@ -59,7 +59,7 @@ def test_a_recurrent_layer_streams_and_saves(tmp_path, kind, gates, options):
     [
         ("Slice", [[0], [20], [2]], {}),
         ("Resize", [None, None, [1, 2, 12]], {}),
-        ("AveragePool", [], {"kernel_shape": [2], "strides": [2]}),
+        ("AveragePool", [], {"kernel_shape": [3], "strides": [3]}),
     ],
 )
 def test_a_file_of_one_length_is_refused_where_it_counts_rows(tmp_path, kind, operands, options):

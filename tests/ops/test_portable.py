@@ -26,6 +26,7 @@ KINDS = {
 FORMATS = Path(formats.__file__).parent
 OTHER_USES = {
     "onnx/simplify.py": {"Concat", "Reshape", "Pointwise"},  # unrolls loops, and names sizes
+    "onnx/to_aten.py": {"Pointwise"},  # alone needs no new type when a step changes size
     "pt2/decode.py": {"Permute"},  # lays a tensor out as a strided view expects it
     "pt2/origins.py": {"ConvBase", "Pad", "Pointwise"},  # names nodes after their modules
 }

@@ -152,7 +152,7 @@ def test_patterns_are_planted_in_varied_graphs(pattern, kinds):
     [
         (call("onnx.Gather"), "give an example graph"),
         (EXAMPLE.replace("2, 9]", "2, n]"), "fixed shape"),
-        ([ops.MaxPool], "expected a graph"),
+        ([ops.MaxPool], "plant takes patterns, rules, graphs"),
     ],
 )
 def test_what_cannot_be_planted_is_refused(plant, message):

@@ -18,7 +18,7 @@ from anfopt.ir import CNode, FuncGraph, Parameter, TupleGetItem, to_text
 from anfopt.ops import Conv, Loop
 from anfopt.passes.regions import budget as fitting
 from anfopt.passes.regions.estimate import SweepEstimate
-from anfopt.runtime.cpu import arena
+from anfopt.runtime.cpu import pages
 from anfopt.signature.model import example_inputs
 from anfopt.target import Target
 from anfopt.testing import assert_equivalent, graphs
@@ -49,14 +49,17 @@ def loops(graph):
     return [node for node in graph.cnodes() if isinstance(node.callee, Loop)]
 
 
+def on_heap(size, dtype):
+    return torch.empty(size // dtype.itemsize, dtype=dtype)
+
+
 def allocated_peak(graph):
     """The most bytes that torch's allocator holds during a call on the tuned runtime, with the
     memory of its loops taken from there too."""
     module, inputs = anfopt.to_module(graph), example_inputs(graph)
     activities = [torch.profiler.ProfilerActivity.CPU]
     with (
-        mock.patch.object(arena, "mapped", lambda size, dtype: torch.empty(size // 4, dtype=dtype)),
-        mock.patch.object(arena, "_lasting", lambda count, dtype: torch.empty(count, dtype=dtype)),
+        mock.patch.object(pages.Pool, "lease", lambda _, size, dtype: on_heap(size, dtype)),
         torch.profiler.profile(activities=activities, profile_memory=True) as profile,
     ):
         module.run_flat(inputs)

@@ -5,6 +5,7 @@ import collections
 import functools
 import threading
 import types
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -60,11 +61,11 @@ def bands_on_two_gpus(gpus):
         return same(anfopt.to_module(graph, "cuda:0")(x.to("cuda:0") + 0), want)
 
 
-def crossing(then):
+def crossing(then, double=lambda x: 2 * x):
     """The second GPU takes `2 * x` from the first, which goes on with `then` once it has."""
     first, second = device_named("cuda:0"), device_named("cuda:1")
     instructions = [
-        Instruction(lambda x: 2 * x, (0,), 2, (), first),
+        Instruction(double, (0,), 2, (), first),
         Instruction(second.received, (2,), 3, (2,), second),
         Instruction(lambda x, _: then(x), (0, 3), 4, (), first),
         Instruction(lambda y, _: y, (3, 4), 5, (3, 4), second),
@@ -73,9 +74,18 @@ def crossing(then):
 
 
 def a_source_that_is_freed_on_its_way(gpus):
-    x = torch.arange(8.0)
+    x, freed = torch.arange(8.0), threading.Event()
+
+    def double(x):
+        weakref.finalize((y := 2 * x).untyped_storage(), freed.set)
+        return y
+
+    def overwrite(x):
+        freed.wait(5)  # the other GPU's thread may be the last to let go
+        return [x + n for n in range(3)]
+
     with gpus.entered():
-        program, given = crossing(lambda x: [x + n for n in range(3)]), x.to("cuda:0")
+        program, given = crossing(overwrite, double), x.to("cuda:0")
         torch.cuda.current_stream("cuda:1").add(lambda: None)  # it is still busy
         return same(program(given), 2 * x)
 
