@@ -1,5 +1,7 @@
 """Writes operators.md from the code: `python docs/operators.py`."""
 
+import importlib
+import pkgutil
 import re
 import textwrap
 from collections.abc import Collection
@@ -7,6 +9,7 @@ from pathlib import Path
 
 import attrs
 
+from anfopt import ops
 from anfopt.ir import Record
 from anfopt.ops import Custom, Loop, Op, Reduction, Reshape
 from anfopt.ops.portable import ATEN, ONNX, RULES
@@ -87,6 +90,8 @@ def row(kind: type[Op]) -> str:
 
 
 def page() -> str:
+    for module in pkgutil.walk_packages(ops.__path__, "anfopt.ops."):  # some load on first use
+        importlib.import_module(module.name)
     ours = (kind for kind in Record.registry.values() if kind.__module__.startswith("anfopt.ops."))
     kinds = [kind for kind in ours if issubclass(kind, Op)]
     bases = {base for kind in kinds for base in kind.__mro__[1:]} - {Custom, Loop, Reshape}
