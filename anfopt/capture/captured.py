@@ -150,8 +150,9 @@ class Captured:
         inputs = [x for place, x in enumerate(tensors) if place not in fixed]
         with without_autocast():
             module = self._module(job, trace, tensors, fixed, call.home)
+            made = module.run_flat(inputs, keeps=not (self.ends_at_break or job.ledger.held))
             # Autograd must not take a result for a view of the runtime's buffer.
-            results = tree_map_only(torch.Tensor, torch.Tensor.detach, module.run_flat(inputs))
+            results = tree_map_only(torch.Tensor, torch.Tensor.detach, made)
         job.ledger.add(results)
         if wanted:
             results = attached(results, wanted, tensors, training.saved, training.backward)

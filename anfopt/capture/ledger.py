@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from ..analysis.scratch.dry_run import call_peak
 from ..errors import BudgetError
+from ..runtime.cpu.calls import drop_kept
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
 
@@ -105,6 +106,7 @@ class Ledger(dispatch.TorchDispatchMode):
         if self._model is not None:
             self._weights.update(_storages((*self._model.parameters(), *self._model.buffers())))
             self._model = None
+        drop_kept()
         needed = call_peak(func, args, kwargs, self._is_weight)
         read = [storage.nbytes() if storage in self._weights else None for storage in operands]
         of_weights = tends_weights(str(func), needed, read)

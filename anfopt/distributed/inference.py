@@ -201,7 +201,7 @@ class ShardedModule(torch.nn.Module):
                     targets.append(box_in(wholes[place], start, sizes) if place in wholes else None)
         buffers = {slot: target for slot, target in enumerate(targets) if target is not None}
         with heap.shared(self._ranks.count):
-            values = iter(self._local.run_flat(inputs, buffers))
+            values = iter(self._local.run_flat(inputs, buffers, keeps=False))
         outputs: list[Any] = []
         for place, pieces in enumerate(self._pieces):
             shards = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
@@ -23,6 +22,9 @@ A step is the body of a loop that holds no other loop."""
 
 Run = Callable[[list[Any], Mapping[int, torch.Tensor]], Sequence[Any]]
 """As `Program.run`."""
+
+Call = Callable[[list[Any], Mapping[int, torch.Tensor], bool], Any]
+"""The same, and whether it may keep its working memory for the next call."""
 
 
 class Kernel(NamedTuple):
@@ -115,9 +117,9 @@ class Device:
         """What runs first in each call of a module. It takes the caller's output buffers."""
         return None
 
-    def calling(self) -> AbstractContextManager[None]:
-        """Around a call of a module's tuned program that has loops."""
-        return nullcontext()
+    def caller(self, program: Any, has_loops: bool) -> Call:
+        """What runs a module's tuned Program."""
+        return lambda args, given, _: program.run(args, given)
 
     def replayed(self, name: str, step: Run, strips: int) -> Callable[[int], Run]:
         """For `kernels: graph`: what runs a stage of so many steps."""

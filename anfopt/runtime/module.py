@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
@@ -48,16 +47,15 @@ class _Programs:
             for index, place in storage.returned(node).items()
             if index in node.callee.host
         }
-        self._calling = device.calling if holds_loop(graph) else nullcontext
         self._traceable = Compiler(graph, self.weights, traceable=True)
         with torch.no_grad():
             self.fastest = Compiler(graph, self.weights).program(graph, device, "root")
+        self._call = device.caller(self.fastest, holds_loop(graph))
         HOST.warm()
 
-    def run(self, inputs: Sequence[Any], given: Mapping[int, torch.Tensor]) -> Any:
+    def run(self, inputs: Sequence[Any], given: Mapping[int, torch.Tensor], keeps: bool) -> Any:
         if not is_traced() and not any(map(is_opaque, inputs)):
-            with self._calling():
-                return self.fastest.run(list(inputs), given)
+            return self._call(list(inputs), given, keeps)
         with self._lock, unwatched():  # weights are placed only once
             program = self._traceable.program(self._traceable.root, self._device, "root")
         return program.run(list(inputs), given)
@@ -151,18 +149,22 @@ class TunedModule(torch.nn.Module):
         return self._signature.unflatten_outputs(outputs)
 
     def run_flat(
-        self, inputs: Sequence[Any], out: Mapping[int, torch.Tensor] | None = None
+        self,
+        inputs: Sequence[Any],
+        out: Mapping[int, torch.Tensor] | None = None,
+        keeps: bool = True,
     ) -> list[Any]:
         """The flattened outputs for flattened inputs, which may lie on any device.
 
         Output `i` is written into `out[i]` if there is one: strip by strip, where it is streamed.
+        A caller whose budget covers what follows must say that the call `keeps` no spare pages.
         """
         if torch.compiler.is_dynamo_compiling():
-            return list(torch.compiler.disable(self.run_flat)(inputs, out))
+            return list(torch.compiler.disable(self.run_flat)(inputs, out, keeps))
         given, programs = out or {}, self._programs.taking(inputs)
         # Kernels suit their operands' types, so autocast must not change those.
         with needing_torch(), torch.no_grad(), without_autocast():
-            result = programs.run(inputs, given)
+            result = programs.run(inputs, given, keeps)
             outputs = list(result) if isinstance(result, tuple) else [result]
             for place, value in enumerate(outputs):
                 if place in given:

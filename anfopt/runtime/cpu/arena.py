@@ -81,13 +81,12 @@ _running = _Running()
 
 
 @contextlib.contextmanager
-def calling() -> Iterator[None]:
-    outer, _running.call = _running.call, (call := _Call(pages.Pool(), heap.floor()))
+def calling(pool: pages.Pool) -> Iterator[None]:
+    outer, _running.call = _running.call, _Call(pool, heap.floor(pool.nbytes()))
     try:
         yield
     finally:
         _running.call = outer
-        call.pool.close()
 
 
 class ArenaWorkspace(Workspace):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from ...analysis.memory import step_bytes
 from ...ir import CNode
 from ...ops import Loop, composite
 from ...target import CPU
-from ..device import Device, Kernel, Needs, Scope, Workspace
-from . import arena, heap, kernels
+from ..device import Call, Device, Kernel, Needs, Scope, Workspace
+from . import arena, calls, heap, kernels
 from .blocks import BlockRunner
 from .launches import launches
 from .picking import Picker
@@ -42,10 +41,14 @@ class Cpu(Device):
         return step_bytes(loop, loop.callee, CPU)
 
     def workspace(self, needs: Needs) -> Workspace:
+        calls.drop_kept()
         return (NativeWorkspace if needs.is_tuned else arena.ArenaWorkspace)(needs)
 
-    def calling(self) -> AbstractContextManager[None]:
-        return arena.calling()
+    def caller(self, program: Any, has_loops: bool) -> Call:
+        return calls.Caller(program, has_loops)
+
+    def reserve(self, nbytes: int) -> None:
+        calls.drop_kept()
 
     def warm(self) -> None:
         """After a module has been built."""

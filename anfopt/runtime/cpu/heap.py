@@ -46,8 +46,8 @@ class Floor:
     """What the process holds beside a pool, with no free page in its heap. Trimming asks the system
     once for each gap, which takes milliseconds, so it is skipped while the heap has not grown."""
 
-    def __init__(self) -> None:
-        self._bytes = _trimmed()
+    def __init__(self, pooled: int) -> None:
+        self._bytes = _trimmed() - pooled
 
     def settled(self, pooled: int) -> int:
         """The resident bytes, with the heap's free pages given back."""
@@ -55,9 +55,9 @@ class Floor:
         return resident if resident - pooled <= self._bytes + CHECK_EVERY else _trimmed()
 
 
-def floor() -> Floor | None:
+def floor(pooled: int = 0) -> Floor | None:
     """None without glibc."""
-    return None if _GLIBC is None else Floor()
+    return None if _GLIBC is None else Floor(pooled)
 
 
 class Bound:

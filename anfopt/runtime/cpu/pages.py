@@ -92,6 +92,20 @@ class Pool:
         """What is still leased is then given back when its tensor dies."""
         self._spare, self._stale, self._leases, self._ended = {}, [], {}, []
 
+    def rest(self, needed: int) -> None:
+        """As `close`, but the spare pages stay, less so many bytes that are `needed` elsewhere.
+        Linux takes them back whenever memory is short; other systems get them all now."""
+        if not _IS_LINUX:
+            return self.close()
+        self.begin_stage()
+        self.give_back(needed)
+        self._leases, self._ended = {}, []
+        try:
+            for memory in self._stale:
+                memory.madvise(mmap.MADV_FREE)
+        except OSError:
+            self.close()
+
     def _reclaim(self) -> None:
         while self._ended:
             _, memory, stage = self._leases.pop(id(self._ended.pop()))

@@ -66,7 +66,7 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
     if scope.role != "root":
         mapped = {node for node, each in picked.items() if has_block and isinstance(each, Launch)}
         kernels = dict(_with_checks(kernels, mapped, cpu))
-    if scope.role != "step":
+    if any(isinstance(node.callee, Loop | FuncGraph) for node in picked) and scope.role != "step":
         pooled = {n for n, each in picked.items() if is_pooled and isinstance(each, Launch)}
         kernels = dict(_with_releases(kernels, pooled, cpu))
     return kernels, size
@@ -127,14 +127,12 @@ def _with_checks(
 def _with_releases(
     kernels: Mapping[CNode, Kernel], pooled: Set[CNode], cpu: Device
 ) -> Iterator[tuple[CNode, Kernel]]:
-    """After a loop or a `pooled` result the pool may have spare pages. They are given back before
-    other kernels take much of the heap."""
-    may_hold, taken = False, 0
+    """The pool's spare pages are given back before kernels that are not `pooled` take much of the
+    heap."""
+    taken = 0
     for node, kernel in kernels.items():
-        if node in pooled or isinstance(node.callee, Loop | FuncGraph):
-            may_hold = True
         taken += 0 if node in pooled else _heap_bytes(node, kernel)
-        if may_hold and taken >= heap.CHECK_EVERY:
+        if taken >= heap.CHECK_EVERY:
             yield CNode(MakeTuple(), []), Kernel(arena.release, (), cpu)
             taken = 0
         yield node, kernel

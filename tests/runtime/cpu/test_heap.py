@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from anfopt.runtime.cpu import arena, heap
+from anfopt.runtime.cpu import arena, heap, pages
 from anfopt.runtime.device import Needs
 
 pytestmark = pytest.mark.skipif(heap._GLIBC is None, reason="needs glibc")
@@ -26,7 +26,10 @@ def test_freed_holes_are_given_back_once_they_pass_the_prediction():
 
 def test_loops_trim_only_a_heap_that_has_grown():
     heap.warm()
-    with arena.calling(), mock.patch.object(heap, "_trimmed", wraps=heap._trimmed) as trimmed:
+    with (
+        arena.calling(pages.Pool()),
+        mock.patch.object(heap, "_trimmed", wraps=heap._trimmed) as trimmed,
+    ):
         result = arena.empty([8 << 20], torch.float32).fill_(1)
         arena.ArenaWorkspace(Needs(0, 0)).close()
         assert not trimmed.called

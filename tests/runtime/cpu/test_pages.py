@@ -1,3 +1,4 @@
+import gc
 import weakref
 from unittest import mock
 
@@ -37,7 +38,8 @@ def blocks_with_gates():
     return model.eval(), torch.randn(1, 16, 256, 256)
 
 
-def test_a_call_leaves_no_mapping_behind_but_those_of_its_outputs():
+@pytest.mark.parametrize("end", ["dropped", "another module", "not kept"])
+def test_a_module_keeps_its_pages_only_for_its_own_next_call(end):
     model, x = blocks_with_gates()
     graph = anfopt.optimize(anfopt.from_torch(model, (x,)), max_memory="12MiB").graph
     module, made, mapping = anfopt.to_module(graph), [], pages._mapping
@@ -48,6 +50,18 @@ def test_a_call_leaves_no_mapping_behind_but_those_of_its_outputs():
 
     with mock.patch.object(pages, "_mapping", watched), torch.no_grad():
         torch.testing.assert_close(module(x), model(x))
+    assert any(each() for each in made) or not pages._IS_LINUX
+    with torch.no_grad():
+        first, second = module(x), module(-x)
+        torch.testing.assert_close((first, second), (model(x), model(-x)))
+        del first, second
+        if end == "dropped":
+            del module
+            gc.collect()
+        elif end == "another module":
+            anfopt.to_module(anfopt.from_torch(nn.ReLU(), (x,)))(x)
+        else:
+            module.run_flat([x], keeps=False)
     assert made and not any(each() for each in made)
 
 
@@ -70,7 +84,7 @@ def test_spare_pages_are_given_back_before_a_step_takes_the_heap():
     graph = anfopt.from_torch(nn.Sequential(nn.Tanh(), nn.AvgPool2d(8)), (x,))
     program = anfopt.to_module(anfopt.optimize(graph, strategy=strategy).graph).program
     spare, meter = 128 << 20, ResidentMeter()
-    with arena.calling():
+    with arena.calling(pages.Pool()):
         arena.empty([spare], torch.uint8).fill_(1)
         meter.start()
         program.run([x], {})
