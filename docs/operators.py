@@ -11,7 +11,7 @@ import attrs
 
 from anfopt import ops
 from anfopt.ir import Record
-from anfopt.ops import Custom, Loop, Op, Reduction, Reshape
+from anfopt.ops import Custom, Loop, OnnxOp, Op, Reduction, Reshape
 from anfopt.ops.portable import ATEN, ONNX, RULES
 
 PAGE = """\
@@ -94,7 +94,7 @@ def page() -> str:
         importlib.import_module(module.name)
     ours = (kind for kind in Record.registry.values() if kind.__module__.startswith("anfopt.ops."))
     kinds = [kind for kind in ours if issubclass(kind, Op)]
-    bases = {base for kind in kinds for base in kind.__mro__[1:]} - {Custom, Loop, Reshape}
+    bases = {base for kind in kinds for base in kind.__mro__[1:]} - {Custom, Loop, OnnxOp, Reshape}
     rows = (row(kind) for kind in sorted(set(kinds) - bases, key=lambda kind: kind.__name__))
     aten, onnx = listed(RULES[ATEN]), listed(RULES[ONNX])
     return PAGE.format(aten=aten, onnx=onnx, primitives="\n".join(rows))
