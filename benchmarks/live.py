@@ -18,6 +18,7 @@ import anfopt
 from anfopt import formats
 from anfopt.cli import execute
 from anfopt.cli.terminal import complain, table
+from anfopt.live.lengths import Lengths
 from anfopt.live.models import Model
 from anfopt.live.saved import saved_step
 
@@ -65,7 +66,7 @@ def overlapped(path: Path, frames: int, delay: int) -> Push:
 
 def saved(path: Path, frames: int, delay: int) -> Push:
     """What `--live` writes, in ONNX Runtime."""
-    timeline, _ = Model(anfopt.load(path), [torch.zeros(1, frames, 80)], [1]).timeline()
+    timeline = Lengths(Model(anfopt.load(path), [torch.zeros(1, frames, 80)], [1])).timeline
     step, file = saved_step(timeline, frames, [0]), path.with_name("step.onnx")
     formats.save(anfopt.optimize(step, runtime="onnxruntime").graph, file)
     run = onnx_runtime(file, "cpu")

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import anfopt
 from anfopt import cli
@@ -175,3 +176,11 @@ def test_the_fusion_benchmark_runs_and_judges(monkeypatch, measure_in_process):
     targets = fusion.run_case("rows", "cpu", compiled=False, bandwidth=1e9)
     assert [target.met for target in targets if target.name.endswith("error")] == [True] * 3
     assert "rows: speed-up" in [target.name for target in targets]
+
+
+def test_the_live_benchmark_gets_the_offline_answer(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT)
+    live = importlib.import_module("benchmarks.live")
+    with torch.no_grad():
+        live.export(tmp_path, 13 * (live.WARM + 2))
+        assert live.timed("saved step in ONNX Runtime", tmp_path, 13, 2, "cpu").error < 1e-4
