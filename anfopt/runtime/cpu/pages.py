@@ -16,6 +16,8 @@ from ...ops.tracers import is_traced
 
 _PAGE = 2 << 20
 _HUGE = 2 * _PAGE
+_POOLED = 256 << 10
+"""The least size of a whole tensor that a pool serves. Without one, it is `_HUGE`."""
 
 _IS_LINUX = hasattr(mmap, "MADV_HUGEPAGE")
 _POPULATE_WRITE = 23
@@ -149,6 +151,6 @@ def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:
 
 def empty(shape: Sequence[int], dtype: torch.dtype, pool: Pool | None = None) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
-    if size < (_HUGE // 16 if pool else _HUGE) or is_traced():
+    if size < (_POOLED if pool else _HUGE) or is_traced():
         return torch.empty(shape, dtype=dtype, device="cpu")
     return (pool.lease(size, dtype) if pool else mapped(size, dtype)).view(shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
 from ...analysis.memory import own_bytes
 from ...analysis.scratch import scratch_bytes
@@ -116,11 +116,11 @@ def _with_checks(
     for node, kernel in kernels.items():
         taken = 0 if node in mapped else _heap_bytes(node, kernel)
         if taken >= _MUCH and kernel.device == cpu:
-            yield CNode(MakeTuple(), []), Kernel(functools.partial(arena.make_room, taken), (), cpu)
+            yield _chore(functools.partial(arena.make_room, taken), cpu)
         yield node, kernel
         unchecked += 0 if node in mapped else own_bytes(node)
         if unchecked >= heap.CHECK_EVERY and kernel.device == cpu:
-            yield CNode(MakeTuple(), []), Kernel(arena.check, (), cpu)
+            yield _chore(arena.check, cpu)
             unchecked = 0
 
 
@@ -133,9 +133,14 @@ def _with_releases(
     for node, kernel in kernels.items():
         taken += 0 if node in pooled else _heap_bytes(node, kernel)
         if taken >= heap.CHECK_EVERY:
-            yield CNode(MakeTuple(), []), Kernel(arena.release, (), cpu)
+            yield _chore(arena.release, cpu)
             taken = 0
         yield node, kernel
+
+
+def _chore(run: Callable[[], None], cpu: Device) -> tuple[CNode, Kernel]:
+    """A kernel that reads and makes no value, with a node of its own."""
+    return CNode(MakeTuple(), []), Kernel(run, (), cpu)
 
 
 def _heap_bytes(node: CNode, kernel: Kernel) -> int:
