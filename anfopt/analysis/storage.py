@@ -93,8 +93,11 @@ class Storage:
     """The sharing and the lifetimes of the values in one graph."""
 
     def __init__(self, graph: FuncGraph) -> None:
-        self.order = graph.cnodes()
-        self.outputs = {node: place for place, node in enumerate(graph.outputs)}
+        self.parameters, self.order = graph.parameters, graph.cnodes()
+        self.outputs: dict[AnfNode, int] = {}
+        """The first place of each."""
+        for place, output in enumerate(graph.outputs):
+            self.outputs.setdefault(output, place)
         self.users: dict[AnfNode, list[CNode]] = {}
         self._items: dict[tuple[AnfNode, int], int] = {}
         calls = (*self.order, graph.return_node)

@@ -82,7 +82,7 @@ class Assembler:
         if node in self._running:
             started = (self._slot[node],)
             self._slot[node] = self._emit(collectives.finished, started, self._running.pop(node))
-        if node in self._slot and (not move or self._homes.get(node) == device):
+        if node in self._slot and (not move or node is GIVEN or self._homes.get(node) == device):
             return self._slot[node]
         if (node, device) not in self._copies:
             self._copies[node, device] = self._copy(node, device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from ..analysis.bounds import is_fixed
@@ -12,7 +12,7 @@ from ..analysis.memory import storage_of
 from ..analysis.storage import Storage, strip_rows
 from ..errors import InputError
 from ..ir import AnfNode, CNode, FuncGraph, MakeTuple, ValueNode, graph_of
-from ..ops import Foreign, Loop, OnnxOp, Slice, composite
+from ..ops import Foreign, Loop, OnnxOp, Slice, Stage, composite
 from ..ops.collectives import Collective
 from ..ops.loop import holds_loop
 from ..ops.state import UpdateState
@@ -20,9 +20,9 @@ from ..support.collector import uncollected
 from ..support.progress import doing
 from . import collectives
 from .assembler import GIVEN, Assembler
-from .device import Device, Kernel, Needs, Role, Scope
+from .device import Device, Kernel, Needs, Outlet, Role, Scope
 from .devices import device_named, housed
-from .execution import Body
+from .execution import Body, placed_by_loops
 from .inductor import CompiledStep
 from .lazy import sliced
 from .loop import LoopRunner
@@ -116,17 +116,25 @@ class Compiler:
     def _loop(
         self, node: CNode, loop: Loop, device: Device, storage: Storage, is_outermost: bool
     ) -> LoopRunner:
-        bodies = self._bodies(node, loop, device)
-        arena_bytes = max(body.program.arena_bytes for body in bodies.values())
-        step_bytes = device.step_bytes(node) if is_outermost else None
-        is_tuned = not self.traceable and self._kernels(loop.kernels) != "library"
-        needs = Needs(arena_bytes, step_bytes, is_tuned=is_tuned)
         sources = node.args[loop.body_count :]
         recycled = {
             result: source
             for result, source in storage.recycled(node).items()
             if not self.weights.is_constant(sources[source])
         }
+        bodies = self._bodies(node, loop, device)
+        for number, body in bodies.items():
+            stages = [stage for stage in loop.stages if stage.body == number]
+            if body.nested:
+                bodies[number] = body._replace(placed=placed_by_loops(loop, stages[0]))
+            elif not body.steady:
+                spared = storage.returned(node).keys() | loop.host
+                placed = _placed(device.outlets(body.program), node, stages, recycled, spared)
+                bodies[number] = body._replace(placed=placed)
+        arena_bytes = max(body.program.arena_bytes for body in bodies.values())
+        step_bytes = device.step_bytes(node) if is_outermost else None
+        is_tuned = not self.traceable and self._kernels(loop.kernels) != "library"
+        needs = Needs(arena_bytes, step_bytes, is_tuned=is_tuned)
         return LoopRunner(loop, bodies, device, needs, recycled, storage.returned(node))
 
     def _bodies(self, node: CNode, loop: Loop, device: Device) -> dict[int, Body]:
@@ -152,6 +160,32 @@ class Compiler:
             return self.weights.placed(node, device.place)
         graph = graph_of(node)
         return node.value if graph is None else self.program(graph, device, "call", scope.kernels)
+
+
+def _placed(
+    outlets: Mapping[int, Outlet],
+    node: CNode,
+    stages: Sequence[Stage],
+    recycled: Mapping[int, int],
+    spared: Set[int],
+) -> dict[int, bool]:
+    """`Body.placed`, for the step of these `stages`. A result that is `spared` may lie in memory of
+    any kind. One that is `recycled` must not replace rows that the step has yet to read."""
+
+    def may_write(stage: Stage, number: int) -> bool:
+        if number >= len(stage.writes) or (result := stage.writes[number]) in spared:
+            return False
+        body = graph_of(node.args[stage.body])
+        assert body is not None
+        windows = enumerate(stage.windows, len(body.parameters) - len(stage.windows))
+        replaced = {index for index, window in windows if window.source == recycled.get(result)}
+        return replaced.isdisjoint(outlets[number].rereads)
+
+    return {
+        number: outlet.inner_channels
+        for number, outlet in outlets.items()
+        if all(may_write(stage, number) for stage in stages)
+    }
 
 
 def _places(scope: Scope) -> dict[CNode, Device]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import attrs
@@ -33,6 +33,15 @@ class Kernel(NamedTuple):
     run: Callable[..., Any]
     operands: Sequence[AnfNode]
     device: Device
+
+
+class Outlet(NamedTuple):
+    """A step's kernel can make one of its outputs in memory that it is given."""
+
+    inner_channels: bool
+    """Whether that has to be channels-last, and not contiguous."""
+    rereads: Set[int]
+    """The step's arguments that are still read once the kernel has begun."""
 
 
 class Scope(NamedTuple):
@@ -106,6 +115,10 @@ class Device:
         """A graph's kernels, with any that tracers cannot follow in place of this device's plain
         ones, and the bytes of the loop's arena that they need."""
         return plain, 0
+
+    def outlets(self, step: Any) -> Mapping[int, Outlet]:
+        """For outputs of a step's Program."""
+        return {}
 
     def arranged(
         self, kernels: dict[CNode, Kernel], graph: FuncGraph, scope: Scope

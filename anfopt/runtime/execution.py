@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -33,21 +34,28 @@ class Sink(Protocol):
     def write(self, rows: Rows, strip: torch.Tensor) -> None:
         """Takes the next strip of a result. It may be kept, but not changed."""
 
-    def place(self, rows: Rows) -> torch.Tensor | None:
-        """Memory for these rows, if the sink has it. The loops within a step may make the strip
-        right there, and then it is not written."""
+    def place(self, rows: Rows, inner_channels: bool) -> torch.Tensor | None:
+        """Memory for these rows, if the sink has it, and in this layout if it may choose. A step
+        may make the strip right there, and then it is not written."""
         return None
 
 
 class Body(NamedTuple):
     """A step. If it is `nested`, it holds loops that fetch and store for themselves; `rows` are
     the extents of its strips. `steady` gives, for a stage of so many steps, what runs them in
-    place of the program."""
+    place of the program. `placed` has the strips that it can make in a sink's memory, and whether
+    it would have them channels-last."""
 
     program: Program
     nested: bool
     rows: tuple[int, ...]
     steady: Callable[[int], Run] | None = None
+    placed: Mapping[int, bool] = MappingProxyType({})
+
+
+def placed_by_loops(loop: Loop, stage: Stage) -> dict[int, bool]:
+    """`Body.placed`, for a step that is nested."""
+    return {i: loop.results[result].rank > 2 for i, result in enumerate(stage.writes)}
 
 
 class Execution:
@@ -94,7 +102,7 @@ class Execution:
         self._kept = []  # the step frees each argument after its last use
         if not self._steps:
             self._begin(stage, body)
-        self._kept = self._advance(args, self._strips(stage, body), body.nested)
+        self._kept = self._advance(args, self._strips(stage, body), body.placed)
         self._workspace.end_step()
         self._steps += 1
         if self._steps == stage.count:
@@ -117,9 +125,9 @@ class Execution:
             self._written[result] += size
         return strips
 
-    def _advance(self, args: list[Any], strips: list[Rows], nested: bool) -> list[Any]:
+    def _advance(self, args: list[Any], strips: list[Rows], placed: Mapping[int, bool]) -> list[Any]:
         """Run a step, hand its strips to the sink, and return the rows that it keeps."""
-        offered = enumerate(map(self._sink.place, strips)) if nested else ()
+        offered = ((i, self._sink.place(strips[i], layout)) for i, layout in placed.items())
         places = {number: place for number, place in offered if place is not None}
         made = list(self._workspace.run(self._run, args, places))
         for number, rows in enumerate(strips):

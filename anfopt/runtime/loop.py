@@ -78,9 +78,9 @@ class _Results:
             self._allocate(rows.tensor, is_channels_last(strip))
         self.workspace.store(strip, rows.of(self.tensors[rows.tensor]))
 
-    def place(self, rows: Rows) -> Any:
+    def place(self, rows: Rows, inner_channels: bool) -> Any:
         if rows.tensor not in self.tensors:
-            self._allocate(rows.tensor, self.runner.loop.results[rows.tensor].rank > 2)
+            self._allocate(rows.tensor, inner_channels)
         return rows.of(self.tensors[rows.tensor])
 
     def _allocate(self, index: int, inner_channels: bool) -> None:

@@ -58,7 +58,7 @@ class _Arena:
 
     def check(self) -> None:
         """Past the bound, gives back the mappings that hold no strip, and the heap's free pages."""
-        if self.bound and self.bound.room() < 0:
+        if self.bound and self.bound.is_passed():
             self.pool.release()
             self.bound.trim()
 
@@ -166,10 +166,11 @@ def lasting(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) ->
     return _lasting(math.prod(sizes), dtype).as_strided(sizes, strides)
 
 
-def release() -> None:
-    """Between loops, before torch takes from the heap what spare pages cannot serve."""
-    if _running.call:
-        _running.call.pool.release()
+def release(size: int) -> None:
+    """Between loops, before torch takes this much of the heap, which spare pages cannot serve."""
+    if call := _running.call:
+        grown = call.floor.grown(call.pool.nbytes()) if call.floor else call.pool.nbytes()
+        call.pool.make_room(grown + size)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

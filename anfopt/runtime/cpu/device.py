@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from ...analysis.memory import step_bytes
 from ...ir import CNode
 from ...ops import Loop, composite
 from ...target import CPU
-from ..device import Call, Device, Kernel, Needs, Scope, Workspace
+from ..device import Call, Device, Kernel, Needs, Outlet, Scope, Workspace
 from . import arena, calls, heap, kernels
 from .blocks import BlockRunner
 from .launches import launches
+from .native.batch import Batch
 from .picking import Picker
 from .placing import placed
 from .replay import Replay
@@ -32,6 +33,10 @@ class Cpu(Device):
         picker = Picker([n for n, kernel in plain.items() if kernel.device == self], self, scope)
         picked = plain | picker.kernels | launches(picker, scope.storage)
         return placed({node: each for node, each in picked.items() if each}, self, scope)
+
+    def outlets(self, step: Any) -> Mapping[int, Outlet]:
+        batches = (each.function for each in step.instructions if isinstance(each.function, Batch))
+        return dict(pair for batch in batches for pair in batch.outlets.values())
 
     def repeated(self, step: Any) -> Callable[[list[Any]], Sequence[Any]]:
         return Replay(step, self.workspace(Needs(step.arena_bytes, None)))

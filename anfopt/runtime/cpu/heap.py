@@ -25,6 +25,8 @@ Each trim costs the page faults that follow it.
 """
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+if _GLIBC:
+    import resource
 
 
 class _Share(threading.local):
@@ -49,6 +51,9 @@ class Floor:
     def __init__(self, pooled: int) -> None:
         self._bytes = _trimmed() - pooled
 
+    def grown(self, pooled: int) -> int:
+        return max(_resident() - pooled - self._bytes, 0)
+
     def settled(self, pooled: int) -> int:
         """The resident bytes, with the heap's free pages given back."""
         resident = _resident()
@@ -68,10 +73,16 @@ class Bound:
         grace = min(_share.grace, max(step // 2, _LEAST_GRACE))
         self._slack = min(step // 2, _GRACE) + grace // 2
         self.ceiling = resident + max(results + step - spare, 0) + grace
+        self._faults = -1
 
     def room(self) -> int:
         """Negative once it is passed."""
         return self.ceiling - _resident()
+
+    def is_passed(self) -> bool:
+        """The resident size takes long to ask for, and cannot grow without a page fault."""
+        before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        return before != self._faults and self.room() < 0
 
     def trim(self) -> None:
         # What stays is live, in other threads or the libraries' caches: do not trim for it again.

@@ -4,46 +4,30 @@ hands the pages on: the system takes about as long to clear fresh ones as a kern
 from __future__ import annotations
 
 import bisect
-import contextlib
 import math
-import mmap
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from ...ops.tracers import is_traced
+from .mappings import HUGE_PAGE, IS_LINUX, Mapping
 
-_PAGE = 2 << 20
-_HUGE = 2 * _PAGE
+_HUGE = 2 * HUGE_PAGE
 _POOLED = 256 << 10
 """The least size of a whole tensor that a pool serves. Without one, it is `_HUGE`."""
 
-_IS_LINUX = hasattr(mmap, "MADV_HUGEPAGE")
-_POPULATE_WRITE = 23
-"""Linux's advice to fault pages in, for which Python has no name."""
 
+class _Lease(NamedTuple):
+    """It ends with what `watch` refers to. Once it has outlived `calls`, a second watch `offers`
+    its pages to the system then."""
 
-def _mapping(size: int) -> mmap.mmap:
-    """On huge pages, which fault in several times faster, or else faulted in with one call."""
-    if not _IS_LINUX:
-        return mmap.mmap(-1, size)
-    if size < _PAGE:
-        return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    return _resized(mmap.mmap(-1, size + -size % _PAGE, mmap.MAP_PRIVATE), size)
-
-
-def _resized(memory: mmap.mmap, size: int) -> mmap.mmap:
-    """It keeps the pages that it has. Linux aligns a mapping whose size is in whole huge pages."""
-    if size >= max(len(memory), _PAGE):
-        memory.resize(size + -size % _PAGE)
-    memory.resize(size)
-    with contextlib.suppress(OSError):  # an old kernel, or one that is built without huge pages
-        if size >= _PAGE:
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        if size % _PAGE:
-            memory.madvise(_POPULATE_WRITE, size - size % _PAGE)
-    return memory
+    watch: weakref.ref[memoryview]
+    memory: Mapping
+    stage: int
+    calls: int = 0
+    offers: object = None
 
 
 class Pool:
@@ -53,12 +37,14 @@ class Pool:
 
     def __init__(self) -> None:
         self._stage = 0
+        self._most = 0
+        """The bytes that were leased at once."""
         # Spare mappings: those of this stage by their size, and the others in the order of that.
-        self._spare: dict[int, list[mmap.mmap]] = {}
-        self._stale: list[mmap.mmap] = []
+        self._spare: dict[int, list[Mapping]] = {}
+        self._stale: list[Mapping] = []
         # The end of a lease is only noted in `_ended`: a callback in Python would swallow a Ctrl-C
         # that arrived in it.
-        self._leases: dict[int, tuple[object, mmap.mmap, int]] = {}
+        self._leases: dict[int, _Lease] = {}
         self._ended: list[object] = []
 
     def begin_stage(self) -> None:
@@ -71,11 +57,14 @@ class Pool:
 
     def lease(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         self._reclaim()
-        spare = self._spare.get(size)
-        memory = spare.pop() if spare else self._replacing_stale(size)
-        lease = memoryview(memory)
+        room = _rounded(size)
+        spare = self._spare.get(room)
+        memory = spare.pop() if spare else self._replacing_stale(room)
+        lease = memory.view(size)
         watch = weakref.ref(lease, self._ended.append)
-        self._leases[id(watch)] = watch, memory, self._stage
+        self._leases[id(watch)] = _Lease(watch, memory, self._stage)
+        if not spare:
+            self._most = max(self._most, self._leased_bytes())
         return torch.frombuffer(lease, dtype=dtype)
 
     def spare_bytes(self) -> int:
@@ -83,7 +72,12 @@ class Pool:
         return sum(sum(map(len, each)) for each in (self._stale, *self._spare.values()))
 
     def nbytes(self) -> int:
-        return self.spare_bytes() + sum(len(memory) for _, memory, _ in self._leases.values())
+        return self.spare_bytes() + self._leased_bytes()
+
+    def make_room(self, size: int) -> None:
+        """For so many bytes elsewhere, within the most that the pool has had to hold."""
+        self.begin_stage()
+        self.give_back(self.nbytes() + size - self._most)
 
     def release(self) -> None:
         """Gives back all that is spare."""
@@ -96,42 +90,70 @@ class Pool:
 
     def rest(self, needed: int) -> None:
         """As `close`, but the spare pages stay, less so many bytes that are `needed` elsewhere.
-        Linux takes them back whenever memory is short; other systems get them all now."""
-        if not _IS_LINUX:
+        Linux takes them back whenever memory is short; other systems get them all now.
+
+        The same goes for those of this call's results, if they die before the next call ends, or
+        just after it: as they do when each call's result replaces the one before.
+        """
+        if not IS_LINUX:
             return self.close()
-        self.begin_stage()
-        self.give_back(needed)
-        self._leases, self._ended = {}, []
+        self.make_room(needed)
         try:
             for memory in self._stale:
-                memory.madvise(mmap.MADV_FREE)
+                memory.offer()
         except OSError:
-            self.close()
+            return self.close()
+        self._leases = {
+            key: lease._replace(calls=lease.calls + 1, offers=lease.offers or _offering(lease))
+            for key, lease in self._leases.items()
+            if lease.calls < 2
+        }
+
+    def _leased_bytes(self) -> int:
+        return sum(lease.memory.size for lease in self._leases.values() if not lease.calls)
 
     def _reclaim(self) -> None:
         while self._ended:
-            _, memory, stage = self._leases.pop(id(self._ended.pop()))
-            if stage == self._stage:
-                self._spare.setdefault(len(memory), []).append(memory)
-            else:
-                bisect.insort(self._stale, memory, key=len)
+            if lease := self._leases.pop(id(self._ended.pop()), None):
+                if lease.stage == self._stage:
+                    self._spare.setdefault(lease.memory.size, []).append(lease.memory)
+                else:
+                    bisect.insort(self._stale, lease.memory, key=len)
 
-    def _replacing_stale(self, size: int) -> mmap.mmap:
-        """The smallest that is large enough, unless most of it would be lost; or else the next."""
+    def _replacing_stale(self, size: int) -> Mapping:
         stale, place = self._stale, bisect.bisect_left(self._stale, size, key=len)
-        found = len(stale[place]) if place < len(stale) else math.inf
-        if found == size:
+        if place < len(stale) and len(stale[place]) == size:
             return stale.pop(place)
-        if not _IS_LINUX:
+        if not IS_LINUX:
             stale.clear()
-        elif found <= 2 * size:
-            return _resized(stale.pop(place), size)
-        elif place and 4 * len(stale[place - 1]) >= size:
-            memory = stale.pop(place - 1)
-            self.give_back(size - len(memory))
-            return _resized(memory, size)
-        self.give_back(size)
-        return _mapping(size)
+            return Mapping(size)
+        return self._of_huge_pages(size) if size >= HUGE_PAGE else self._of_small_pages(size, place)
+
+    def _of_huge_pages(self, size: int) -> Mapping:
+        """As many as the stale mappings have are moved into a new one."""
+        memory, filled, before = Mapping(size), 0, self.nbytes()
+        while self._stale and (count := min(len(self._stale[-1]), size - filled) // HUGE_PAGE):
+            donor, moved = self._stale.pop(), count * HUGE_PAGE
+            if not memory.take(donor, filled, moved):
+                memory = Mapping(size)
+                break
+            filled += moved
+            self._keep(donor, donor.size - donor.tail - moved)
+        self.give_back(self.nbytes() + size - max(before, self._most))
+        return memory
+
+    def _of_small_pages(self, size: int, place: int) -> Mapping:
+        """The small mapping that is nearest in size, at `place` or before it."""
+        near = [each for each in self._stale[max(place - 1, 0) : place + 1] if each.size < HUGE_PAGE]
+        memory = min(near, key=lambda each: abs(each.size - size), default=None)
+        before = self.nbytes()
+        if memory:
+            self._stale.remove(memory)
+        self.give_back(self.nbytes() + size - max(before, self._most))
+        if not memory:
+            return Mapping(size)
+        memory.resize(size)
+        return memory
 
     def give_back(self, size: int) -> None:
         """So many spare bytes from before this stage: of the largest mappings, since huge pages
@@ -139,14 +161,29 @@ class Pool:
         self._reclaim()
         while self._stale and size > 0:
             memory = self._stale.pop()
-            if (rest := len(memory) - size) >= _PAGE:
-                memory.resize(rest - rest % _PAGE)
-                return bisect.insort(self._stale, memory, key=len)
-            size = -rest
+            rest = max(memory.size - size, 0) // HUGE_PAGE * HUGE_PAGE * IS_LINUX
+            size -= memory.size - rest
+            self._keep(memory, rest)
+
+    def _keep(self, memory: Mapping, size: int) -> None:
+        if size:
+            memory.resize(size)
+            bisect.insort(self._stale, memory, key=len)
+
+
+def _rounded(size: int) -> int:
+    """To whole huge pages, if that adds little."""
+    rest = -size % HUGE_PAGE
+    return size + rest if 4 * rest <= size else size
+
+
+def _offering(lease: _Lease) -> object:
+    viewed = lease.watch()
+    return viewed and weakref.ref(viewed, lease.memory.offering())
 
 
 def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(memoryview(_mapping(size)), dtype=dtype)
+    return torch.frombuffer(Mapping(size).view(size), dtype=dtype)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, pool: Pool | None = None) -> torch.Tensor:

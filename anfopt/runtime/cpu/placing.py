@@ -13,7 +13,8 @@ from ...analysis.storage import Storage, allocates
 from ...ir import AnfNode, CNode, FuncGraph, MakeTuple, TupleGetItem, graph_of
 from ...ops import Collective, Loop, composite
 from ...target import CPU
-from ..device import Device, Kernel, Scope
+from ..assembler import GIVEN
+from ..device import Device, Kernel, Outlet, Scope
 from . import arena, heap
 from .arena import Life
 from .native.batch import Batch, on_heap
@@ -46,7 +47,8 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
     rows that it keeps still take the mappings that other steps have left.
     """
     in_turn = is_in_turn({k.device for k in picked.values() if isinstance(k, Kernel)}, cpu, scope)
-    lives = _lives(picked, scope.storage) if in_turn else {}
+    lives, ends = _lives(picked, scope.storage) if in_turn else ({}, {})
+    outlets = _outlets(picked, ends, scope.storage) if in_turn else {}
     has_block = in_turn and all(map(suits_block, picked))
     offsets, size = arena.lay_out(lives if has_block else {})
     runs = list(_runs(picked, LONGEST_BATCH if has_block else 1))
@@ -61,7 +63,8 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
         launches: dict[AnfNode, Launch] = {n: k for n in run if isinstance(k := picked[n], Launch)}
         results = [node for node in run if node not in hidden]
         lasts = has_block or (in_turn and first not in lives and not _is_large(first))
-        batch = Batch(launches, results, offsets, arena.lasting if lasts else allocate)
+        own = {node: outlets[node] for node in results if node in outlets}
+        batch = Batch(launches, results, offsets, arena.lasting if lasts else allocate, own)
         kernels |= _unpacked(batch, results, cpu)
     if scope.role != "root":
         mapped = {node for node, each in picked.items() if has_block and isinstance(each, Launch)}
@@ -104,7 +107,8 @@ def _unpacked(batch: Batch, results: Sequence[CNode], cpu: Device) -> dict[CNode
     """A kernel for each result. Several are taken from a tuple, which gets a node of its own."""
     whole = results[0] if len(results) == 1 else CNode(MakeTuple(), results)
     items = {node: Kernel(operator.itemgetter(i), [whole], cpu) for i, node in enumerate(results)}
-    return {whole: Kernel(batch, batch.inputs, cpu)} | (items if len(results) > 1 else {})
+    operands = [GIVEN, *batch.inputs] if batch.outlets else batch.inputs
+    return {whole: Kernel(batch, operands, cpu)} | (items if len(results) > 1 else {})
 
 
 def _with_checks(
@@ -133,7 +137,7 @@ def _with_releases(
     for node, kernel in kernels.items():
         taken += 0 if node in pooled else _heap_bytes(node, kernel)
         if taken >= heap.CHECK_EVERY:
-            yield _chore(arena.release, cpu)
+            yield _chore(functools.partial(arena.release, taken), cpu)
             taken = 0
         yield node, kernel
 
@@ -151,8 +155,24 @@ def _heap_bytes(node: CNode, kernel: Kernel) -> int:
     return own_bytes(node) + max(read, scratch_bytes(node))
 
 
-def _lives(picked: Picked, storage: Storage) -> dict[AnfNode, Life]:
-    """For each launch whose result dies within the step. A view keeps what it points into alive."""
+def _outlets(
+    picked: Picked, ends: Mapping[AnfNode, int], storage: Storage
+) -> dict[AnfNode, tuple[int, Outlet]]:
+    """For each launch that makes just an output of the step, the number of that."""
+    outlets = {}
+    for position, (node, launch) in enumerate(picked.items()):
+        if isinstance(launch, Launch) and node in storage.outputs and not launch.result.crops:
+            sizes, strides = node.tensor.sizes, launch.result.strides
+            inner_channels = len(sizes) > 2 and strides[1] == 1 < min(sizes[1], strides[-1])
+            arguments = enumerate(storage.parameters)
+            rereads = {index for index, x in arguments if ends.get(x, -1) >= position}
+            outlets[node] = storage.outputs[node], Outlet(inner_channels, rereads)
+    return outlets
+
+
+def _lives(picked: Picked, storage: Storage) -> tuple[dict[AnfNode, Life], dict[AnfNode, int]]:
+    """For each launch whose result dies within the step; and for any value, the last kernel that
+    reads it. A view keeps what it points into alive."""
     beyond = len(picked)
     ends: dict[AnfNode, int] = dict.fromkeys(storage.outputs, beyond)
     lives: dict[AnfNode, Life] = {}
@@ -163,7 +183,7 @@ def _lives(picked: Picked, storage: Storage) -> dict[AnfNode, Life]:
         viewed = () if isinstance(kernel, Launch) else _viewed(node, kernel, storage)
         for arg in (*kernel.operands, *viewed):
             ends[arg] = max(ends.get(arg, 0), end if arg in viewed else position)
-    return lives
+    return lives, ends
 
 
 def _viewed(node: CNode, kernel: Kernel, storage: Storage) -> Sequence[AnfNode]:

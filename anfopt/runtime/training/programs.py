@@ -17,7 +17,7 @@ from ...ops import Loop
 from ...ops.evaluate import last_uses
 from ...ops.loop import holds_loop
 from ..device import Device, Needs, Workspace
-from ..execution import Body, Execution, Rows, Sink
+from ..execution import Body, Execution, Rows, Sink, placed_by_loops
 from ..loop import LoopRunner
 from ..program import Instruction, Program
 from .kernels import forward_kernel, kernel
@@ -106,7 +106,9 @@ class Programs:
             assert graph is not None
             strips = zip(stage.writes, graph.outputs, strict=True)
             rows = tuple(strip.tensor.sizes[loop.axes[result]] for result, strip in strips)
-            bodies[stage.body] = Body(compiled(graph), holds_loop(graph), rows)
+            nested = holds_loop(graph)
+            placed = placed_by_loops(loop, stage) if nested else {}
+            bodies[stage.body] = Body(compiled(graph), nested, rows, placed=placed)
         return bodies
 
     def _program(self, graph: FuncGraph, pick: Callable[[CNode], Callable[..., Any]]) -> Program:

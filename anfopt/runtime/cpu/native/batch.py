@@ -8,6 +8,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ....errors import AnfoptError, InputError
 from ....ir import AnfNode
 from ....ir.syntax import dtype_name
 from ....target import CPU
+from ...device import Outlet
 from .. import arena
 from ..pages import mapped
 from ..subpixel import cropped
@@ -33,12 +35,21 @@ def on_heap(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) ->
     return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
 
 
+def _has_strides(place: Any, strides: Sequence[int]) -> bool:
+    if type(place) is not torch.Tensor or not place.is_cpu:
+        return False
+    return all(n == 1 or a == b for n, a, b in zip(place.shape, place.stride(), strides, strict=True))
+
+
 class Batch:
     """Takes the values of `inputs`, runs `launches` in order, and returns the values of `results`:
     a tuple, unless there is just one.
 
     A node in `offsets` lies there in the loop's block. The others are results, and come from
     `allocate`. A launch reads the result of another through a view, so by steps of its own.
+
+    `outlets` has the results that are outputs of a step, with their numbers. If there are any, the
+    first argument is the step's given memory, which takes the place of `allocate` where it suits.
     """
 
     def __init__(
@@ -47,12 +58,17 @@ class Batch:
         results: Sequence[AnfNode],
         offsets: Mapping[AnfNode, int],
         allocate: Allocator,
+        outlets: Mapping[AnfNode, tuple[int, Outlet]] = MappingProxyType({}),
     ) -> None:
         read = (node for launch in launches.values() for node in launch.operands)
         self.inputs = [node for node in dict.fromkeys(read) if node not in launches]
         self.launches, self._allocate = list(launches.values()), allocate
         self._types = [(torch.Size(node.tensor.sizes), node.tensor.dtype) for node in self.inputs]
-        self._results = [(launches[node].result, offsets.get(node)) for node in results]
+        self.outlets = outlets
+        self._results = [
+            (launches[node].result, offsets.get(node), outlets[node][0] if node in outlets else None)
+            for node in results
+        ]
         self._is_placed = any(node in offsets for node in launches)
 
         # The words of a call: the block's address, each input's and its strides, each result's.
@@ -87,12 +103,15 @@ class Batch:
         launch()
         return results
 
-    def bound(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, Callable[[], None]]:
+    def bound(self, tensors: Sequence[Any]) -> tuple[Any, Callable[[], None]]:
         """The results, still empty, and a function that computes them from what `tensors` hold."""
+        given, *tensors = tensors if self.outlets else ({}, *tensors)
         words, tensors = self._words(tensors)
         results = []
-        for (sizes, strides, _, crops, dtype), offset in self._results:
-            if offset is None:
+        for (sizes, strides, _, crops, dtype), offset, number in self._results:
+            if number in given and _has_strides(given[number], strides):
+                result = given[number]
+            elif offset is None:
                 result = self._allocate(sizes, strides, dtype)
             else:
                 result = (

@@ -2,7 +2,7 @@
 // max pooling. They do little work for each byte, so they read each row of the input where it lies.
 #pragma once
 #include "epilogue.h"
-#include "gather.h"
+#include "patches.h"
 
 const int RUN = 8; // adjacent pixels that are computed together
 
@@ -37,84 +37,101 @@ INLINE void slide(vec (&sums)[RUN], const Layer &layer, const float *row, i64 pi
   }
 }
 
-// One row of the result, from a view of each row of its windows.
-template <Kind KIND, int WIDTH, int STRIDE>
-static void channelwise_row(const Layer &layer, const View *const *rows, i64 columns,
-                            const float *added, i64 added_step, float *result, i64 result_step) {
-  const i64 channels = layer.size[C], lanes = round_up(channels, LANES);
-  const i64 count = layer.kernel[D] * layer.kernel[H];
-  for (i64 first = 0; first < columns; first += RUN) {
-    const i64 x = most(least(first, columns - RUN), 0);
-    i64 added_at[RUN], result_at[RUN];
-    UNROLLED for (int p = 0; p < RUN; p++) {
-      i64 column = least(x + p, columns - 1);
-      added_at[p] = column * added_step, result_at[p] = column * result_step;
-    }
-    for (i64 c = 0; c < channels; c += LANES) {
-      vec sums[RUN], start = KIND == MAXIMUM ? splat(-__builtin_inff()) : load(layer.bias + c);
-      UNROLLED for (int p = 0; p < RUN; p++) sums[p] = start;
-      auto add_rows = [&](i64 left) __attribute__((always_inline)) {
-        for (i64 r = 0; r < count; r++) {
-          const i64 pixel = rows[r]->step[W];
-          const float *row = rows[r]->data + x * layer.stride[W] * pixel + c;
-          if (STRIDE && r >= count - STRIDE) // the rows that the last one did not read
-            UNROLLED for (int p = RUN * STRIDE; p < 2 * RUN * STRIDE; p++)
-              __builtin_prefetch(row + (p + WIDTH - 1) * pixel);
-          slide<KIND, WIDTH, STRIDE>(sums, layer, row, pixel,
-                                     layer.weights + r * layer.kernel[W] * lanes + c, lanes, left);
-        }
-      };
-      HAS_MASKS && channels - c < LANES ? add_rows(channels - c) : add_rows(LANES);
-      finish(sums, layer,
-             {c, channels - c, added ? added + c : added, added_at, result + c, result_at});
-    }
+template <int STRIDE> INLINE void foresee_run(const float *first, i64 pixel) {
+  UNROLLED for (int p = 0; p < RUN * STRIDE; p++, first += pixel) {
+    __builtin_prefetch(first);
+    asm("" : "+r"(first)); // as above
   }
+}
+
+// What a thread asks for lies this many vectors of channels ahead, in this run or a later one.
+const int LEAD = 2;
+
+// A box of the result, from the lines of its input, as [D][H]. It goes down the rows with one
+// vector of a run, so that those which windows share stay in the nearest cache.
+template <Kind KIND, int WIDTH, int STRIDE>
+static void channelwise_lines(const Layer &layer, const i64 *size, const Line *lines, i64 height,
+                              const View &added, const View &result) {
+  const i64 channels = layer.size[C], lanes = round_up(channels, LANES), columns = size[W];
+  const i64 stride = STRIDE ? STRIDE : layer.stride[W], tall = layer.kernel[H], deep = layer.kernel[D];
+  const i64 fresh = layer.dilation[H] > 1 ? tall - 1 : most(tall - layer.stride[H], 0);
+  i64 added_at[RUN], result_at[RUN];
+  UNROLLED for (int p = 0; p < RUN; p++) {
+    added_at[p] = least(p, columns - 1) * added.step[W];
+    result_at[p] = least(p, columns - 1) * result.step[W];
+  }
+  i64 later_x = LEAD * LANES / lanes * RUN, later_c = LEAD * LANES % lanes;
+  for (i64 first = 0; first < columns; first += RUN)
+    for (i64 c = 0; c < channels; c += LANES) {
+      const i64 x = most(least(first, columns - RUN), 0);
+      const vec start = KIND == MAXIMUM ? splat(-__builtin_inff()) : load(layer.bias + c);
+      for (i64 z = 0; z < size[D]; z++) {
+        Outlet to = {c,        channels - c, added.data ? address(added, {0, z, 0, x, c}) : nullptr,
+                     added_at, address(result, {0, z, 0, x, c}), result_at};
+        const i64 added_lead = (later_x - x) * added.step[W] + later_c - c;
+        const i64 result_lead = (later_x - x) * result.step[W] + later_c - c;
+        for (i64 y = 0; y < size[H]; y++, to.added += added.step[H], to.result += result.step[H]) {
+          foresee_outlet<RUN, 1, 1>(to, added_lead, result_lead);
+          vec sums[RUN];
+          UNROLLED for (vec &sum : sums) sum = start;
+          auto add_rows = [&](i64 left) __attribute__((always_inline)) {
+            const float *weights = layer.weights + c;
+            for (i64 i = 0; i < deep; i++) {
+              const Line *line =
+                  lines + (z * layer.stride[D] + i * layer.dilation[D]) * height + y * layer.stride[H];
+              for (i64 j = 0; j < tall; j++, line += layer.dilation[H]) {
+                const i64 pixel = line->pixel;
+                if (j >= fresh || !y)
+                  foresee_run<STRIDE ? STRIDE : 1>(line->data + (later_x * stride + (WIDTH > 2)) * pixel + later_c,
+                              STRIDE ? pixel : stride * pixel);
+                slide<KIND, WIDTH, STRIDE>(sums, layer, line->data + x * stride * pixel + c, pixel,
+                                           weights, lanes, left);
+                weights += layer.kernel[W] * lanes;
+              }
+            }
+          };
+          HAS_MASKS && channels - c < LANES ? add_rows(channels - c) : add_rows(LANES);
+          finish(sums, layer, to);
+        }
+      }
+      if ((later_c += LANES) == lanes) later_c = 0, later_x += RUN;
+    }
 }
 
 template <Kind KIND> static void channelwise_box(Task task) {
   const Layer &layer = task.layer;
   const i64 *size = task.box.size, width = layer.dilation[W] == 1 ? layer.kernel[W] : 0;
-  auto make_row = channelwise_row<KIND, 0, 0>;
+  const i64 stride = layer.stride[W];
+  auto make = channelwise_lines<KIND, 0, 0>;
+  if (width == 2 && stride == 2) make = channelwise_lines<KIND, 2, 2>;
+  if (width == 3 && stride == 1) make = channelwise_lines<KIND, 3, 1>;
+  if (width == 3 && stride == 2) make = channelwise_lines<KIND, 3, 2>;
   if constexpr (KIND == DEPTHWISE) {
-    if (width == 3 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 3, 1>;
-    if (width == 3 && layer.stride[W] == 2) make_row = channelwise_row<KIND, 3, 2>;
-    if (width == 5 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 5, 1>;
-    if (width == 5 && layer.stride[W] == 2) make_row = channelwise_row<KIND, 5, 2>;
-    if (width == 7 && layer.stride[W] == 1) make_row = channelwise_row<KIND, 7, 1>;
+    if (width == 5 && stride == 1) make = channelwise_lines<KIND, 5, 1>;
+    if (width == 5 && stride == 2) make = channelwise_lines<KIND, 5, 2>;
+    if (width == 7 && stride == 1) make = channelwise_lines<KIND, 7, 1>;
   }
-  View added = locate_residual(task), result = locate_result(task);
+  const View added = locate_residual(task), result = locate_result(task);
   Box runs = task.box;
   runs.size[W] = most(size[W], RUN);
   const Box patch = under_windows(layer, runs);
-  View *views = task.take<View>(patch.size[D] * patch.size[H]);
-  for (i64 z = 0; z < patch.size[D]; z++)
-    for (i64 y = 0; y < patch.size[H]; y++) {
-      Box row = patch;
-      row.at[D] += z, row.at[H] += y, row.size[D] = row.size[H] = 1;
-      views[z * patch.size[H] + y] =
-          locate(task, layer.input, row, UNIT, KIND == MAXIMUM ? -__builtin_inff() : 0);
-    }
-  const View **rows = task.take<const View *>(layer.kernel[D] * layer.kernel[H]);
-  for (i64 z = 0; z < size[D]; z++)
-    for (i64 y = 0; y < size[H]; y++) {
-      for (i64 i = 0; i < layer.kernel[D]; i++)
-        for (i64 j = 0; j < layer.kernel[H]; j++)
-          rows[i * layer.kernel[H] + j] =
-              views + y * layer.stride[H] + j * layer.dilation[H] +
-              (z * layer.stride[D] + i * layer.dilation[D]) * patch.size[H];
-      make_row(layer, rows, size[W], added.data ? address(added, {0, z, y, 0, 0}) : nullptr,
-               added.step[W], address(result, {0, z, y, 0, 0}), result.step[W]);
-    }
+  const float padding = KIND == MAXIMUM ? -__builtin_inff() : 0;
+  const Line *lines = locate_lines(task, layer.input, patch, UNIT, padding);
+  make(layer, size, lines, patch.size[H], added, result);
 }
 
-// The runs that meet the padding along W are made apart, so that only their input is copied.
+// The runs that meet the padding along W, or another piece, are made apart, so that only their
+// input is copied.
 template <Kind KIND> static void channelwise(Task &task) {
   const Layer &layer = task.layer;
   const Box patch = under_windows(layer, task.box);
-  const i64 first = task.box.at[W], last = first + task.box.size[W];
-  const i64 left = patch.at[W] < 0 && last - first >= 2 * RUN ? first + RUN : first;
-  const bool padded = patch.at[W] + patch.size[W] > layer.input.size[W];
-  const i64 right = padded && last - left >= 2 * RUN ? last - RUN : last;
+  i64 inner, end;
+  widest_piece(layer.input, patch, inner, end);
+  const i64 first = task.box.at[W], last = first + task.box.size[W], span = RUN * layer.stride[W];
+  const i64 before = round_up(inner, span) / layer.stride[W];
+  const i64 after = round_up(patch.size[W] - end, span) / layer.stride[W];
+  const i64 left = before + RUN <= last - first ? first + before : first;
+  const i64 right = after + RUN <= last - left ? last - after : last;
   const i64 cuts[] = {first, left, right, last};
   for (int i = 0; i < 3; i++) {
     task.box.at[W] = cuts[i], task.box.size[W] = cuts[i + 1] - cuts[i];

@@ -30,7 +30,8 @@ MOST_TRANSFORMED = 16 << 20
 _WIDE = 128
 """From so many channels on, multiplying takes far longer than an epilogue that is not fused."""
 
-_FOLDS = 8, 4, 2, 1
+_PANELS = (2, 1), (3, 1), (1, 1), (2, 2), (3, 2), (2, 4), (1, 4), (1, 8)
+"""The vectors and folds that product.h has kernels for."""
 
 _WINOGRAD_MARGIN = 1.15
 """Winograd must gain clearly, for its larger weights and rounding errors."""
@@ -40,8 +41,8 @@ _REPACKING_MARGIN = 1.15
 
 
 class Choice(NamedTuple):
-    """`rows` are those of a Winograd tile, and `vectors` those of a panel. A single vector with
-    few channels takes `fold` input channels at once."""
+    """`rows` are those of a Winograd tile, and `vectors` those of a panel. A panel with few
+    channels for its vectors takes `fold` input channels at once."""
 
     kind: Kind
     axes: Axes
@@ -110,7 +111,7 @@ class Convolution:
 
     def geometry(self, choice: Choice) -> Geometry:
         groups = 1 if choice.kind is Kind.DEPTHWISE else self.op.groups
-        width = choice.vectors * self.library.machine.lanes
+        width = self._width(choice)
         panels = math.prod(self.phases) * groups * math.ceil(self.outputs / groups / width)
         batch, size = self.node.tensor.sizes[0], choice.axes.along(self.size)
         if self._stacks_samples(choice):
@@ -152,6 +153,10 @@ class Convolution:
             **fields,
         )
 
+    def _width(self, choice: Choice) -> int:
+        """The channels of a panel."""
+        return choice.vectors * self.library.machine.lanes // choice.fold
+
     def _layout(self, choice: Choice) -> Hashable:
         """All that decides how the weights are packed."""
         lanes, phases = self.library.machine.lanes, choice.axes.along(self.phases)
@@ -164,27 +169,27 @@ class Convolution:
             return [Choice(Kind.DEPTHWISE, self.axes)]
         each = self.outputs // op.groups
         depth = self.inputs // op.groups
-        fold = next(n for n in _FOLDS if n == 1 or (depth % n == 0 and each * n <= machine.lanes))
-        if op.groups * math.prod(self.phases) > 1 and 2 * each * fold < machine.lanes:
+        vectors, fold = _panel(each, depth, math.prod(self.kernel), machine.lanes)
+        if op.groups * math.prod(self.phases) > 1 and 2 * each * fold < vectors * machine.lanes:
             return []  # most lanes would be idle
         widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 8)
         if max(op.dilation) > 1 and self._window_bytes() > widest:
             return []  # at the borders, far more would be copied than is used
-        vectors = _vectors(math.ceil(each / machine.lanes))
         direct = Choice(Kind.DIRECT, self.axes, 1, vectors, fold)
         is_tileable = winograd and (op.groups == 1 or depth >= machine.lanes)
-        return [direct, *self._winograd(vectors)] if is_tileable else [direct]
+        return [direct, *self._winograd()] if is_tileable else [direct]
 
-    def _winograd(self, vectors: int) -> list[Choice]:
+    def _winograd(self) -> list[Choice]:
         op, axes = self.op, self.axes
         if not isinstance(op, Conv) or max(op.stride) > 1:
             return []
         _, height, width = axes.along(self.kernel)
-        choices = []
+        each, depth = self.outputs // op.groups, self.inputs // op.groups
+        choices, panel = [], _panel(each, depth, self.kernel[0] if axes.d >= 0 else 1, self.library.machine.lanes)
         if width >= 3 and axes.d < 0:  # the other axis is summed over, as D is
-            choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, vectors))
+            choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, *panel))
         if height == width == 3:
-            choices += [Choice(Kind.WINOGRAD, axes, rows, vectors) for rows in (2, 4)]
+            choices += [Choice(Kind.WINOGRAD, axes, rows, *panel) for rows in (2, 4)]
         size = 4 * self.node.args[1].tensor.numel
         return [
             c for c in choices if c.rows == 1 or size * (c.rows + 2) * 2 / 3 <= MOST_TRANSFORMED
@@ -209,7 +214,7 @@ class Convolution:
     def _weights_for(self, choice: Choice) -> dict[str, Any]:
         """Winograd's weights are made of the direct kernel's, on which it also falls back."""
         is_tiled = choice.kind is Kind.WINOGRAD
-        plain = Choice(Kind.DIRECT, self.axes, 1, choice.vectors) if is_tiled else choice
+        plain = Choice(Kind.DIRECT, self.axes, 1, choice.vectors, choice.fold) if is_tiled else choice
         pack = functools.partial(self._packed, plain)
         fields: dict[str, Any] = self.weights.made(*self._stored_as(plain), pack)
         if is_tiled:
@@ -219,7 +224,8 @@ class Convolution:
 
     def _transformed(self, choice: Choice, direct: torch.Tensor) -> dict[str, torch.Tensor]:
         kernel, groups = choice.axes.along(self.kernel), self.op.groups
-        by_input = direct.view(groups, -1, self.inputs // groups, direct.shape[2])
+        plain = packing.unfolded(direct, choice.fold)
+        by_input = plain.reshape(groups, -1, self.inputs // groups, plain.shape[2])
         gains = [packing.gains(group, self.library.machine.lanes) for group in by_input]
         return {
             "weights": packing.for_winograd(direct, kernel, choice.rows),
@@ -230,7 +236,7 @@ class Convolution:
     def _packed(
         self, choice: Choice, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> dict[str, Any]:
-        op, width, weight = self.op, choice.vectors * self.library.machine.lanes, weight.float()
+        op, width, weight = self.op, self._width(choice), weight.float()
         lanes = self._by_lane(choice, weight.new_zeros(self.outputs) if bias is None else bias)
         if choice.kind is Kind.DEPTHWISE:
             taps = F.pad(weight.flatten(1).T, (0, -self.outputs % width)).contiguous()
@@ -240,15 +246,15 @@ class Convolution:
         table = packing.panel_table(phases, kernel, op.groups, depth, self.outputs, width)
         fields = {"bias": lanes, "panels": (abi.Panel * len(table))(*table)}
         weight = subpixel.weights(op, weight)[0] if isinstance(op, ConvTranspose) else weight
-        direct = packing.for_direct(weight, math.prod(phases) * op.groups, width // choice.fold)
+        direct = packing.for_direct(weight, math.prod(phases) * op.groups, width)
         return fields | {"weights": packing.folded(direct, choice.fold)}
 
     def _by_lane(self, choice: Choice, values: torch.Tensor) -> torch.Tensor:
         """A value for each output channel, laid out as the panels are."""
         phases, groups = math.prod(self.phases), self.op.groups
         parts = 1 if choice.kind is Kind.DEPTHWISE else phases * groups
-        width = choice.vectors * self.library.machine.lanes
-        return packing.in_panels(values.float().repeat(phases), parts, width)
+        panels = packing.in_panels(values.float().repeat(phases), parts, self._width(choice))
+        return F.pad(panels.flatten(), (0, self.library.machine.lanes))  # a whole vector is read
 
 
 def as_convolution(product: CNode, sizes: Sequence[int], weights: Weights) -> CNode:
@@ -274,6 +280,13 @@ def _is_sparse(weight: torch.Tensor) -> bool:
     return bool(used.count_nonzero() < 0.75 * filters * channels * used.shape[2])
 
 
-def _vectors(needed: int) -> int:
-    """The vectors in a panel that waste the least. A single one leaves the multipliers waiting."""
-    return min((2, 3, 1), key=lambda n: math.ceil(needed / n) * (n if n > 1 else 1.2))
+def _panel(outputs: int, depth: int, taps: int, lanes: int) -> tuple[int, int]:
+    """The vectors and the fold that take the fewest instructions for a pixel."""
+
+    def instructions(shape: tuple[int, int]) -> float:
+        vectors, fold = shape
+        unfolding = sum(2 * math.ceil(vectors / n) for n in (2, 4, 8) if n <= fold)
+        step = vectors if vectors > 1 else 1.25  # a single one leaves the multipliers waiting
+        return math.ceil(outputs * fold / (vectors * lanes)) * (taps * depth / fold * step + unfolding)
+
+    return min((p for p in _PANELS if depth % p[1] == 0 and p[1] <= lanes), key=instructions)

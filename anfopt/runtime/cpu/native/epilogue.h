@@ -14,7 +14,7 @@ INLINE vec gelu(vec x) {
 
 // 1 + tanh(u) is 2 / (1 + e^(-2u)).
 INLINE vec tanh_gelu(vec x) {
-  return x / (1 + exponential(x * (x * x * -7.13548163e-2f - 1.59576912f)));
+  return x / (1 + decay(x * (x * x * 7.13548163e-2f + 1.59576912f)));
 }
 
 // The activations that are straight between a few points. The vectors all hold the same channels.
@@ -30,9 +30,9 @@ template <int COUNT> INLINE void bend(vec (&v)[COUNT], const Layer &layer, i64 l
 
 template <int COUNT> INLINE void activate(vec (&v)[COUNT], const Layer &layer, i64 lane) {
   if (layer.activation == SILU) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = v[i] / (1 + exponential(-v[i]));
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = v[i] / (1 + decay(v[i]));
   } else if (layer.activation == SIGMOID) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = 1 / (1 + exponential(-v[i]));
+    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = 1 / (1 + decay(v[i]));
   } else if (layer.activation == GELU) {
     UNROLLED for (int i = 0; i < COUNT; i++) v[i] = gelu(v[i]);
   } else if (layer.activation == TANH_GELU) {
@@ -56,6 +56,18 @@ struct Outlet {
 
   void advance() { lane += LANES, count -= LANES, result += LANES, added += added ? LANES : 0; }
 };
+
+// Asks for so many channels of every few pixels of an outlet that lies further on.
+template <int PIXELS, int APART, int CHANNELS>
+INLINE void foresee_outlet(const Outlet &to, i64 added, i64 result) {
+  UNROLLED for (int p = 0; p < PIXELS; p += APART)
+    UNROLLED for (int c = 0; c < CHANNELS; c += 16)
+      __builtin_prefetch(to.result + result + to.result_at[p] + c, 1);
+  if (to.added)
+    UNROLLED for (int p = 0; p < PIXELS; p += APART)
+      UNROLLED for (int c = 0; c < CHANNELS; c += 16)
+        __builtin_prefetch(to.added + added + to.added_at[p] + c);
+}
 
 template <int PIXELS> INLINE void add(vec (&v)[PIXELS], const Outlet &to, i64 count) {
   UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load_some(to.added + to.added_at[p], count);

@@ -88,7 +88,28 @@ static void gather(const Task &task, const Operand &operand, const Box &box, con
 }
 
 static void fill(float *to, i64 count, float value) {
-  for (i64 i = 0; i < count; i++) to[i] = value;
+  for (i64 i = 0; i < count; i += LANES) store_some(to + i, splat(value), count - i);
+}
+
+// As `gather`, into whole rows of which all the rest holds `padding`.
+static void copy_padded(const Task &task, const Operand &operand, const Box &box, const View &view,
+                        float padding) {
+  const i64 channels = view.step[W], row = view.step[H];
+  const i64 left = least(most(-box.at[W], 0), box.size[W]);
+  const i64 right = most(least(operand.size[W] - box.at[W], box.size[W]), left);
+  const bool ragged = box.at[C] + channels > operand.size[C];
+  for (i64 z = 0; z < box.size[D]; z++)
+    for (i64 y = 0; y < box.size[H]; y++) {
+      float *to = view.data + z * view.step[D] + y * row;
+      const i64 d = box.at[D] + z, h = box.at[H] + y;
+      if (ragged || d < 0 || d >= operand.size[D] || h < 0 || h >= operand.size[H]) {
+        fill(to, row, padding);
+      } else {
+        fill(to, left * channels, padding);
+        fill(to + right * channels, row - right * channels, padding);
+      }
+    }
+  gather(task, operand, box, view);
 }
 
 // A box of one sample, with its channels adjacent and readable in whole `unit`s.
@@ -108,21 +129,18 @@ static View locate(Task &task, const Operand &operand, const Box &box, i64 unit,
   }
   i64 row = box.size[W] * channels, slice = box.size[H] * row;
   View view = {task.take<float>(box.size[D] * slice), {0, slice, row, channels, 1}};
-  i64 left = least(most(-box.at[W], 0), box.size[W]);
-  i64 right = most(least(operand.size[W] - box.at[W], box.size[W]), left);
-  bool ragged = box.at[C] + channels > operand.size[C];
-  for (i64 z = 0; z < box.size[D]; z++)
-    for (i64 y = 0; y < box.size[H]; y++) {
-      float *to = view.data + z * slice + y * row;
-      i64 d = box.at[D] + z, h = box.at[H] + y;
-      if (ragged || d < 0 || d >= operand.size[D] || h < 0 || h >= operand.size[H]) {
-        fill(to, row, padding);
-      } else {
-        fill(to, left * channels, padding);
-        fill(to + right * channels, row - right * channels, padding);
-      }
-    }
-  gather(task, operand, box, view);
+  copy_padded(task, operand, box, view, padding);
+  return view;
+}
+
+// The same as a copy in which each channel has a plane of its own, with zeros for padding.
+static View locate_planes(Task &task, const Operand &operand, Box box) {
+  const i64 channels = box.size[C], slice = box.size[H] * box.size[W];
+  const i64 plane = round_up(box.size[D] * slice, 32) + 16; // planes spread over the cache's sets
+  const View view = {task.take<float>(channels * plane), {0, slice, box.size[W], 1, plane}};
+  box.size[C] = 1;
+  for (View each = view; box.at[C] < channels; box.at[C]++, each.data += plane)
+    copy_padded(task, operand, box, each, 0);
   return view;
 }
 

@@ -5,20 +5,10 @@
 // Strength is measured as energy: the sum of squares, each channel's times its gain, which is how
 // much the weights make of that channel.
 #pragma once
-#include "layer.h"
+#include "patches.h"
 
 // A tile may hold this many times the energy of its weakest window. An even one holds four times.
 const float MOST_CONTRAST = 1024;
-
-// The input of one tile: `tall` rows of `wide` pixels.
-struct Patch {
-  const float *data;
-  i64 row, pixel, tall, wide, channels;
-
-  __attribute__((always_inline)) vec at(i64 y, i64 x, i64 c) const {
-    return load_some(data + y * row + x * pixel + c, channels - c);
-  }
-};
 
 // The quick test, which most tiles pass. Every window of three taps holds one of the pixels at the
 // tile's centre, and every chunk of a longer one starts at one of its first four. So it is enough
@@ -40,12 +30,15 @@ struct Energies {
 // The largest magnitude in a tile, or a NaN if it holds one.
 static float largest_in(const Patch &tile) {
   ivec lanes = {}; // magnitudes are ordered as their bits are, with NaNs last
-  for (int y = 0; y < tile.tall; y++)
-    for (i64 c = 0; c < tile.channels; c += LANES)
-      for (int x = 0; x < tile.wide; x++) {
-        const ivec bits = (ivec)tile.at(y, x, c) & INT32_MAX;
-        lanes = bits > lanes ? bits : lanes;
-      }
+  for (const Band &band : tile.bands)
+    for (int y = 0; y < tile.tall; y++) {
+      const Line row = tile.line(band, y);
+      for (i64 c = 0; c < band.count; c += LANES)
+        for (int x = 0; x < tile.wide; x++) {
+          const ivec bits = (ivec)load_some(row.data + x * row.pixel + c, band.count - c) & INT32_MAX;
+          lanes = bits > lanes ? bits : lanes;
+        }
+    }
   int32_t bits = 0;
   for (int i = 0; i < LANES; i++) bits = lanes[i] > bits ? lanes[i] : bits;
   float largest;
@@ -64,11 +57,14 @@ NOINLINE bool is_safe(const Patch &tile, const float *gains, i64 rows, i64 colum
   vec across[6], whole = {}; // for each row, the energy under each of its four windows
   for (int y = 0; y < tall; y++) {
     vec e[6] = {};
-    for (i64 c = 0; c < tile.channels; c += LANES)
-      UNROLLED for (int x = 0; x < 6; x++) {
-        const vec d = tile.at(y, x, c) * unit;
-        e[x] += d * d * load(gains + c);
-      }
+    for (const Band &band : tile.bands) {
+      const Line row = tile.line(band, y);
+      for (i64 c = 0; c < band.count; c += LANES)
+        UNROLLED for (int x = 0; x < 6; x++) {
+          const vec d = load_some(row.data + x * row.pixel + c, band.count - c) * unit;
+          e[x] += d * d * load(gains + band.channel + c);
+        }
+    }
     const vec first = e[0] + e[1] + e[2], last = e[3] + e[4] + e[5];
     across[y] = totals(first, e[1] + e[2] + e[3], e[2] + e[3] + e[4], last);
     whole += across[y];

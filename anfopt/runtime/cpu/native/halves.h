@@ -5,7 +5,6 @@
 
 typedef uint16_t half;
 typedef half hvec __attribute__((vector_size(2 * LANES)));
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
 const int FRACTION = 23, HALF_FRACTION = 10; // bits, of float32 and of float16
 const int REBIAS = (127 - 15) << FRACTION;   // from float16's exponent to float32's

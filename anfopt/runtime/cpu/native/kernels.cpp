@@ -81,9 +81,10 @@ static void perform(Task &task) {
 
 static Task task_at(const Job &job, i64 index, float *scratch, jmp_buf *escape) {
   const Layer &layer = job.layer;
-  Task task = {layer, job.tensors, {}, {}, 0, 0, 0, scratch, scratch + layer.scratch, escape};
-  const Axis fastest_first[] = {H, D, C, W, N};
-  for (Axis a : fastest_first) {
+  Task task = {layer, job.tensors, {}, {}, 0, 0, 0, false, scratch, scratch + layer.scratch, escape};
+  // Tasks that follow each other share their weights, or for Winograd their transformed input.
+  const Axis fastest_first[2][AXES] = {{H, D, C, W, N}, {C, H, D, W, N}};
+  for (Axis a : fastest_first[layer.kind == WINOGRAD]) {
     i64 place = index % job.counts[a];
     index /= job.counts[a];
     if (a == C) {
@@ -99,12 +100,15 @@ static Task task_at(const Job &job, i64 index, float *scratch, jmp_buf *escape) 
 // Never inlined: compilers optimize little in a function that sets a jump.
 static __attribute__((noinline)) void take_tasks(Job &job, i64 own, float *scratch,
                                                  jmp_buf *escape) {
+  Box last = {};
   for (int turn = 0; turn < job.threads; turn++) {
     Share &share = job.shares[(own + turn) % job.threads];
     while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
       i64 index = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
       if (index >= share.end) break;
       Task task = task_at(job, index, scratch, escape);
+      task.repeats = job.layer.type == FLOAT32 && !memcmp(&task.box, &last, sizeof last);
+      last = task.box;
       if (job.layer.kind <= WINOGRAD && index + 1 < share.end) {
         const Task next = task_at(job, index + 1, scratch, escape);
         task.next = next.box, task.next_first = next.first;

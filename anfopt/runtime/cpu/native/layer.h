@@ -7,6 +7,7 @@
 
 #include "vectors.h"
 
+extern "C" { __attribute__((visibility("default"))) int knob; }
 enum Axis { N, D, H, W, C, AXES };
 enum Kind {
   DIRECT,
@@ -104,6 +105,7 @@ struct Task {
   const View *tensors; // the result, then those that pieces lie in
   Box box, next;       // `next` is likely to be this thread's next, and may be empty
   i64 first, last, next_first;
+  bool repeats; // the box of this thread's last task, whose scratch it finds as that left it
   float *scratch, *end;
   jmp_buf *escape; // kernels own nothing, so they can be left at any point
 

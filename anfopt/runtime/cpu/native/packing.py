@@ -61,8 +61,13 @@ def folded(direct: torch.Tensor, fold: int) -> torch.Tensor:
     return by_step.transpose(2, 3).flatten(2).contiguous()
 
 
+def unfolded(direct: torch.Tensor, fold: int) -> torch.Tensor:
+    by_channel: torch.Tensor = direct.unflatten(2, (-1, fold))
+    return by_channel.transpose(2, 3).flatten(1, 2)
+
+
 def for_winograd(direct: torch.Tensor, kernel: Sequence[int], rows: int) -> torch.Tensor:
-    """From the result of `for_direct` to [panel][point along W][point along H][D][chunk]... It is
+    """From the result of `folded` to [panel][point along W][point along H][D][chunk]... It is
     transformed in float64, a panel at a time."""
     (_, down, across), (panels, count, width) = kernel, direct.shape
     chunk, each = min(across, CHUNK), count // math.prod(kernel) * width

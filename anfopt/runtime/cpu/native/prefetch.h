@@ -2,6 +2,7 @@
 // only move data find it in the cache.
 #pragma once
 #include "gather.h"
+#include "product.h"
 
 struct Prefetcher {
   static const int MOST_ROWS = 160, LINE = 16;
@@ -28,13 +29,14 @@ struct Prefetcher {
     }
   }
 
-  void spread_over(i64 calls) { pace = least(lines / calls + 1, 16); }
+  // Over so many products, of so many steps each. Rows end within a product, so it hurries a little.
+  void spread_over(i64 products, i64 steps) { pace = least(80 * lines / (products * steps) + 8, 64); }
 
-  __attribute__((always_inline)) void advance() {
-    if (row == rows) return;
-    const float *p = starts[row], *end = p + pace * LINE < ends[row] ? p + pace * LINE : ends[row];
-    for (; p < end; p += LINE) __builtin_prefetch(p, 0, 2);
-    starts[row] = p;
-    row += p >= ends[row];
+  __attribute__((always_inline)) Foresight next(i64 steps) {
+    if (row == rows) return {(const char *)this, 0};
+    const Foresight coming = {(const char *)starts[row], pace};
+    starts[row] += steps * pace / 4;
+    row += starts[row] >= ends[row];
+    return coming;
   }
 };

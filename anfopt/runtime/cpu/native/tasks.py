@@ -27,6 +27,9 @@ _RUN = 8
 _KEY_BLOCK = 128
 """The keys that attention.h takes at a time."""
 
+_BLOCK_FLOATS = 80
+"""What spans.h may list for a block of pixels."""
+
 _TASK_CYCLES = 1500
 _TILE_CYCLES = 50
 """To find a Winograd tile, and to guard it."""
@@ -120,7 +123,7 @@ def most_scratch(threads: int) -> int:
 def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> Tasks:
     """The fastest of those within `most_scratch`, or else those that take the least."""
     lanes, pixels, cache = machine
-    shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads)}
+    shares = {_ceil(layer.panels, n) for n in (1, threads, 4 * threads, 16 * threads)}
     if layer.is_half and layer.phases > 1:  # a task rounds all phases of its box
         shares = {layer.panels}
     interleaved = max(math.prod(layer.tile) // (layer.rows * COLUMNS), 1)
@@ -182,16 +185,22 @@ def _costed(
     )
     slices, rows, columns = ((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes)
     patch = slices * rows * columns * channels
-    taps, width = math.prod(layer.kernel), layer.vectors * lanes
+    taps, width = math.prod(layer.kernel), _ceil(layer.vectors, layer.fold) * lanes
     weights = panels * layer.panel_floats(lanes)
     scratch = (
         patch
         + count * (_up(layer.outputs, lanes) + lanes)
-        + 6 * _up(count + pixels, pixels)
-        + 4 * taps
+        + _BLOCK_FLOATS * (_ceil(count, pixels) + 2)
+        + 4 * taps * min(layer.depth, 8)
+        + 512
     )
     scratch += (columns * (layer.kind is Kind.RESAMPLE) + 3) * channels + 32 * slices * rows
-    cycles, reused = _TASK_CYCLES + _ROW_CYCLES * slices * rows + patch / lanes, patch
+    # The last tasks along an axis may be short, but they are seldom cheap.
+    boxes = layer.batch * math.prod(
+        (_ceil(n, m) + np.maximum(n / m, 1)) / 2 for n, m in zip(layer.size, box, strict=True)
+    )
+    total = boxes * _ceil(layer.panels, panels)
+    cycles, reused = _ROW_CYCLES * slices * rows + patch / lanes, patch
     if layer.kind is Kind.WINOGRAD:
         tiles = count // (layer.rows * COLUMNS * box[0])
         padded, later = _up(tiles, pixels), (layer.chunks - 1) * layer.dilation[2]
@@ -206,7 +215,10 @@ def _costed(
         reused = transformed + products
         each = 2.5 * layer.points * channels / lanes + groups * _TILE_CYCLES
         cycles += slices * (tiles + later) * each
-        cycles += 3.5 * box[0] * tiles * layer.points * panels * layer.vectors
+        if not layer.is_half:  # a thread transforms a box once, for all its tasks there
+            cycles *= np.minimum((boxes + threads - 1) / total, 1)
+        scratch += (24 + 4 * slices * rows) * (channels // lanes + 1) + 16 * slices * rows * (channels // lanes + 1)
+        cycles += 3.5 * box[0] * tiles * layer.points * panels * width / lanes
         cycles += box[0] * padded * weights / lanes / 2
     elif layer.kind is Kind.DIRECT:
         cycles += _up(count, pixels) * (weights / lanes / 2 + 2 * panels * layer.vectors)
@@ -222,13 +234,8 @@ def _costed(
     room = _CACHE_SHARE * cache / 4
     cycles += (reused + weights > room) * 4 * weights / _WEIGHT_BYTES_PER_CYCLE
     cycles *= 1 + 0.08 * np.log2(np.maximum(reused / room, 1))
-    # The last tasks along an axis may be short, but they are seldom cheap.
-    boxes = math.prod(
-        (_ceil(n, m) + np.maximum(n / m, 1)) / 2 for n, m in zip(layer.size, box, strict=True)
-    )
-    total = layer.batch * boxes * _ceil(layer.panels, panels)
     rounds = total if threads == 1 else np.maximum(total / threads, 1) + 0.5
-    return rounds * cycles, scratch + 128
+    return rounds * (cycles + _TASK_CYCLES), scratch + 128
 
 
 def _ceil(n: Any, unit: Any) -> Any:

@@ -32,6 +32,7 @@ typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
 INLINE constexpr i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
@@ -156,14 +157,15 @@ INLINE vec square_root(vec v) {
 }
 
 const float LOG2_E = 1.44269504f;
-const float ROUNDER = 12582912.0f; // 1.5 * 2^23: adding it leaves a whole number in the low bits
+// 1.5 * 2^23 + 127: adding it leaves the exponent of a whole number in the low bits.
+const float ROUNDER = 12583039.0f;
 
 // 2^(n + r), where `rounded` is ROUNDER + n, |r| <= 1/2, and n is from -127, which gives 0, to 128,
 // which gives infinity. The polynomial is the best of its degree, and within 1e-7.
 INLINE vec power_of_two(vec rounded, vec r) {
   vec sum = (r * 1.32647498e-3f + 9.6715206e-3f) * r + 5.55073376e-2f;
   sum = ((sum * r + 0.24022242f) * r + 0.693146978f) * r + 1;
-  return sum * (vec)((((ivec)rounded + 127) & 255) << 23);
+  return sum * (vec)((uvec)rounded << 23);
 }
 
 INLINE vec power_of_two(vec x) {
@@ -171,9 +173,9 @@ INLINE vec power_of_two(vec x) {
   return power_of_two(rounded, x - (rounded - ROUNDER));
 }
 
-// It overflows to infinity. ln(2) comes in two parts, since a large x magnifies its rounding.
-INLINE vec exponential(vec x) {
-  x = clamp(x, splat(-87.0f), splat(89.0f));
-  const vec rounded = x * LOG2_E + ROUNDER, n = rounded - ROUNDER;
-  return power_of_two(rounded, (x - n * 0.693359375f + n * 2.12194440e-4f) * LOG2_E);
+// e^-x, within 1e-7 and 1.4e-8 more for each unit of x. It overflows to infinity.
+INLINE vec decay(vec x) {
+  x = clamp(x, splat(-89.0f), splat(87.0f));
+  const vec rounded = x * -LOG2_E + ROUNDER;
+  return power_of_two(rounded, x * -LOG2_E + (ROUNDER - rounded));
 }
