@@ -122,20 +122,21 @@ class Compiler:
             for result, source in storage.recycled(node).items()
             if not self.weights.is_constant(sources[source])
         }
-        bodies = self._bodies(node, loop, device)
+        bodies, returned = self._bodies(node, loop, device), storage.returned(node)
         for number, body in bodies.items():
             stages = [stage for stage in loop.stages if stage.body == number]
             if body.nested:
                 bodies[number] = body._replace(placed=placed_by_loops(loop, stages[0]))
             elif not body.steady:
-                spared = storage.returned(node).keys() | loop.host
+                spared = returned.keys() | loop.host
                 placed = _placed(device.outlets(body.program), node, stages, recycled, spared)
                 bodies[number] = body._replace(placed=placed)
         arena_bytes = max(body.program.arena_bytes for body in bodies.values())
         step_bytes = device.step_bytes(node) if is_outermost else None
         is_tuned = not self.traceable and self._kernels(loop.kernels) != "library"
         needs = Needs(arena_bytes, step_bytes, is_tuned=is_tuned)
-        return LoopRunner(loop, bodies, device, needs, recycled, storage.returned(node))
+        shortcut = device.shortcut(node, bodies, returned.keys()) if is_tuned else None
+        return LoopRunner(loop, bodies, device, needs, recycled, returned, shortcut)
 
     def _bodies(self, node: CNode, loop: Loop, device: Device) -> dict[int, Body]:
         bodies: dict[int, Body] = {}

@@ -90,6 +90,13 @@ class Workspace:
         """Wait until every strip is in its place, and give back what was held."""
 
 
+Shortcut = Callable[
+    [Sequence[Any], Sequence[Any], Callable[[int, bool], torch.Tensor], Workspace], bool
+]
+"""Runs a whole loop and says so, or does nothing. It takes the sources; the results, with None for
+those that do not exist yet; and what allocates one of those, channels-last or not."""
+
+
 @attrs.frozen
 class Device:
     """The kernel table. As it stands here, it needs nothing but torch's public operators."""
@@ -119,6 +126,10 @@ class Device:
     def outlets(self, step: Any) -> Mapping[int, Outlet]:
         """For outputs of a step's Program."""
         return {}
+
+    def shortcut(self, loop: CNode, bodies: Any, contiguous: Set[int]) -> Shortcut | None:
+        """For a Loop with these tuned bodies. Some of its results must be `contiguous`."""
+        return None
 
     def arranged(
         self, kernels: dict[CNode, Kernel], graph: FuncGraph, scope: Scope

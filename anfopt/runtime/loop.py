@@ -11,7 +11,7 @@ import torch
 
 from ..ops import Loop
 from .buffers import is_channels_last
-from .device import Device, Needs, Workspace
+from .device import Device, Needs, Shortcut, Workspace
 from .devices import HOST
 from .execution import Body, Execution, Rows, Sink, Source
 from .lazy import Given
@@ -28,6 +28,7 @@ class LoopRunner:
     needs: Needs
     recycled: Mapping[int, int]
     returned: Mapping[int, int]
+    shortcut: Shortcut | None = None
 
     def start(self, source: Source, sink: Sink) -> Execution:
         """An execution for the caller to step."""
@@ -56,8 +57,10 @@ class LoopRunner:
             self.loop, self.bodies, lambda rows: rows.of(sources[rows.tensor]), sink, workspace
         )
         with contextlib.closing(execution):
-            while not execution.done:
-                execution.step()
+            present = [results.get(index) for index in range(len(self.loop.results))]
+            if not (self.shortcut and self.shortcut(sources, present, sink.allocate, workspace)):
+                while not execution.done:
+                    execution.step()
         return tuple(results[index] for index in range(len(self.loop.results)))
 
 
@@ -75,15 +78,15 @@ class _Results:
 
     def write(self, rows: Rows, strip: torch.Tensor) -> None:
         if rows.tensor not in self.tensors:
-            self._allocate(rows.tensor, is_channels_last(strip))
+            self.allocate(rows.tensor, is_channels_last(strip))
         self.workspace.store(strip, rows.of(self.tensors[rows.tensor]))
 
     def place(self, rows: Rows, inner_channels: bool) -> Any:
         if rows.tensor not in self.tensors:
-            self._allocate(rows.tensor, inner_channels)
+            self.allocate(rows.tensor, inner_channels)
         return rows.of(self.tensors[rows.tensor])
 
-    def _allocate(self, index: int, inner_channels: bool) -> None:
+    def allocate(self, index: int, inner_channels: bool) -> torch.Tensor:
         loop, returned = self.runner.loop, index in self.runner.returned
         home = HOST if index in loop.host else self.runner.device
         like, inner_channels = loop.results[index], inner_channels and not returned
@@ -93,3 +96,4 @@ class _Results:
             batch, channels, *size = like.sizes
             tensor = tensor.view(batch, *size, channels).movedim(-1, 1)
         self.tensors[index] = tensor
+        return tensor

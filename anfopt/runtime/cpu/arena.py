@@ -96,12 +96,19 @@ class ArenaWorkspace(Workspace):
         super().__init__(torch.device("cpu"))
         self._outer = _running.arena if needs.step_bytes is None else None
         self._arena = self._outer or _Arena(needs)
-        self._arena.reserve(needs.arena_bytes)
+        self._arena_bytes = needs.arena_bytes
+
+    def block(self, size: int) -> torch.Tensor:
+        """Of at least so many bytes, for a loop that needs nothing else."""
+        self._arena.reserve(max(size, 4))
+        assert self._arena.block is not None
+        return self._arena.block
 
     def begin_stage(self) -> None:
         self._arena.pool.begin_stage()
 
     def run(self, step: Run, args: list[Any], given: Mapping[int, torch.Tensor]) -> Sequence[Any]:
+        self._arena.reserve(self._arena_bytes)
         before = _running.arena
         try:
             _running.arena = self._arena
@@ -125,6 +132,11 @@ class Life(NamedTuple):
     size: int
 
 
+def spaced(size: int) -> int:
+    """The room that a strip of so many bytes takes in a block."""
+    return -(-size // 64) * 64 + _GAP
+
+
 def lay_out(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
     """An offset for each buffer, and the bytes of them all.
 
@@ -132,7 +144,7 @@ def lay_out(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
     """
     offsets, taken, total = {}, list[tuple[int, int, int]](), 0
     for key, (first, last, size) in sorted(lives.items(), key=lambda item: item[1][0]):
-        taken, size = [span for span in taken if span[2] >= first], -(-size // 64) * 64 + _GAP
+        taken, size = [span for span in taken if span[2] >= first], spaced(size)
         offset = 0
         for start, end, _ in taken:
             if start - offset >= size:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ...analysis.memory import step_bytes
 from ...ir import CNode
 from ...ops import Loop, composite
 from ...target import CPU
-from ..device import Call, Device, Kernel, Needs, Outlet, Scope, Workspace
+from ..device import Call, Device, Kernel, Needs, Outlet, Scope, Shortcut, Workspace
 from . import arena, calls, heap, kernels
 from .blocks import BlockRunner
 from .launches import launches
@@ -20,6 +20,7 @@ from .picking import Picker
 from .placing import placed
 from .replay import Replay
 from .storing import NativeWorkspace
+from .taping import taped
 
 
 class Cpu(Device):
@@ -37,6 +38,9 @@ class Cpu(Device):
     def outlets(self, step: Any) -> Mapping[int, Outlet]:
         batches = (each.function for each in step.instructions if isinstance(each.function, Batch))
         return dict(pair for batch in batches for pair in batch.outlets.values())
+
+    def shortcut(self, loop: CNode, bodies: Any, contiguous: Set[int]) -> Shortcut | None:
+        return taped(loop, bodies, contiguous)
 
     def repeated(self, step: Any) -> Callable[[list[Any]], Sequence[Any]]:
         return Replay(step, self.workspace(Needs(step.arena_bytes, None)))

@@ -18,7 +18,10 @@ from ...ops import (
     MatMul,
     Moments,
     Normalize,
+    PixelShuffle,
+    PixelUnshuffle,
     Pointwise,
+    Reduce,
     Resize,
     Upsample,
 )
@@ -28,7 +31,7 @@ from ..device import Device, Kernel, Scope
 from . import onednn, subpixel
 from .chains import Chains
 from .mending import mended, mended_attention, reads_past_channels
-from .native import attention, layers, norms
+from .native import attention, copies, layers, norms
 from .native.convolution import Convolution, as_convolution
 from .native.epilogue import epilogue
 from .native.launch import Launch
@@ -36,6 +39,9 @@ from .native.library import FEWEST_LANES, Library, library
 from .pieces import Order, Pieces, in_order, with_channels
 from .placing import has_pool, is_in_turn, suits_block
 from .views import inner_axis, joined_alike, wanted_inner
+
+_WIDE = 16
+"""Channels."""
 
 _FEWEST_ROWS = 8
 """A product of fewer rows only waits for its weights, and is not worth a packed copy of them."""
@@ -88,10 +94,15 @@ class Picker:
                 self._product(node)
             case Attention() if op.causal:
                 self._take([node], functools.partial(mended_attention, op), node.args)
-            case PoolBase() if layers.can_pool(node):
+            case PoolBase() if layers.suits(node.args[0]) and layers.can_pool(node):
                 self._pooling(node)
             case Moments() if is_channels_last:
-                self._moments(node, op)
+                self._reduction(node, op, layers.moments)
+            case Reduce("sum" | "mean") if is_channels_last and layers.is_single(node):
+                if layers.is_single(node.args[0]):
+                    self._reduction(node, op, functools.partial(layers.sums, node))
+            case PixelShuffle() | PixelUnshuffle() if self._convolves and node.tensor.rank == 4:
+                self._shuffle(node)
             case Resize() | Upsample() if is_step or is_channels_last:
                 self._layer(node, layers.resampling)
             case Pointwise():
@@ -169,13 +180,18 @@ class Picker:
 
     def _pooling(self, node: CNode) -> None:
         if found := self._channelwise(*node.args, node):
-            self._take_alone(node, lambda given: layers.pooling(node, found, *given))
+            self._take_alone(node, lambda given: layers.pooling(node, found, self._weights, *given))
             self.inner[node] = 1
 
-    def _moments(self, node: CNode, op: Moments) -> None:
+    def _reduction(self, node: CNode, op: Moments | Reduce, make: Callable[..., Launch]) -> None:
         (x,) = node.args
         if sorted(op.axes) == list(range(2, x.tensor.rank)) and (found := self._channelwise(x)):
-            self._take_alone(node, lambda given: layers.moments(found, *given))
+            self._take_alone(node, lambda given: make(found, *given))
+
+    def _shuffle(self, node: CNode) -> None:
+        if (found := self._library(*node.args)) and (launch := copies.shuffling(found, node)):
+            self._take_native(Native([node], [], lambda _: launch, _as_it_is(node)))
+            self.inner[node] = 1
 
     def _layer(self, node: CNode, make: Callable[..., Launch]) -> None:
         if found := self._channelwise(node.args[0], node):
@@ -188,7 +204,7 @@ class Picker:
         x = max(alike, key=lambda arg: (arg in self.inner, arg in self._wanted), default=None)
         if x is None or (axis := self._channels(x)) is None or self._is_in_place(node):
             return
-        if (found := self._library(x)) and 2 * x.tensor.sizes[axis] >= found.machine.lanes:
+        if (found := self._library(x)) and (self._convolves or 2 * x.tensor.sizes[axis] >= found.machine.lanes):
             make = functools.partial(layers.elementwise, node, found, self._weights)
             order = with_channels(axis, x.tensor.rank)
             self._take_epilogue([], x, self._chains.of(node), order, make)
@@ -211,6 +227,14 @@ class Picker:
             return False
         is_off_heap = self._has_block or (self._has_pool and suits_block(node))
         return not (is_off_heap and node.args[index] in self.native)
+
+    @functools.cached_property
+    def _convolves(self) -> bool:
+        """Whether this is a step with a wide convolution. Beside that, a kernel that wastes most of
+        its lanes costs less than leaving the library does."""
+        convolutions = (node for node in self.nodes if isinstance(node.callee, ConvBase))
+        widths = (node.callee.channels(node.args[1].tensor) for node in convolutions)
+        return self._scope.role == "step" and any(max(each) >= _WIDE for each in widths)
 
     @functools.cached_property
     def _has_pool(self) -> bool:
@@ -236,7 +260,9 @@ class Picker:
         return library() if wanted else None
 
     def _channelwise(self, x: AnfNode, *others: AnfNode) -> Library | None:
-        """The same for a kernel whose lanes are the channels of `x`, which must fill a vector."""
+        """The same for a kernel whose lanes are the channels of `x`, which should fill a vector."""
+        if self._convolves:
+            return self._library(x, *others)
         channels = x.tensor.sizes[1] if layers.suits(x) else 0
         found = self._library(x, *others) if channels >= FEWEST_LANES else None
         return found if found and channels >= found.machine.lanes else None

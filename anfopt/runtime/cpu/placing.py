@@ -19,6 +19,7 @@ from . import arena, heap
 from .arena import Life
 from .native.batch import Batch, on_heap
 from .native.launch import Launch
+from .views import has_inner_channels
 
 LONGEST_BATCH = 96
 """Kernels. All of a batch's inputs and results are alive until it ends, but Python comes back from
@@ -162,8 +163,7 @@ def _outlets(
     outlets = {}
     for position, (node, launch) in enumerate(picked.items()):
         if isinstance(launch, Launch) and node in storage.outputs and not launch.result.crops:
-            sizes, strides = node.tensor.sizes, launch.result.strides
-            inner_channels = len(sizes) > 2 and strides[1] == 1 < min(sizes[1], strides[-1])
+            inner_channels = has_inner_channels(node.tensor.sizes, launch.result.strides)
             arguments = enumerate(storage.parameters)
             rereads = {index for index, x in arguments if ends.get(x, -1) >= position}
             outlets[node] = storage.outputs[node], Outlet(inner_channels, rereads)

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from ...ir import AbstractTensor, Parameter
-from ..buffers import is_channels_last, is_opaque
+from ..buffers import is_addressable, is_channels_last
 from .arena import ArenaWorkspace
-from .native import layers
+from .native import copies
 from .native.batch import Batch, on_heap
-from .native.launch import Result
 from .native.library import library
-from .pieces import in_order, pieces_of
 
 _FEWEST = 1 << 15
 """The elements that are worth a kernel."""
@@ -35,22 +33,15 @@ class NativeWorkspace(ArenaWorkspace):
 
 
 def _suits(x: Any) -> bool:
-    if type(x) is not torch.Tensor or is_opaque(x) or not x.is_cpu or x.is_neg():
-        return False
-    return x.dtype is torch.float32 and x.numel() >= _FEWEST and x.dim() <= 5
+    return is_addressable(x) and x.dtype is torch.float32 and x.numel() >= _FEWEST
 
 
 @functools.lru_cache(maxsize=64)
 def _transposer(shape: Sequence[int], strides: Sequence[int]) -> Batch | None:
-    """The kernel takes the last axis for its channels, and the channels for its columns. A place
-    that is expanded is left to torch, which refuses it."""
-    found, last = library(), len(shape) - 1
-    if not found or strides[last] != 1 or 0 in strides:
+    """A place that is expanded is left to torch, which refuses it."""
+    like, found = AbstractTensor(torch.float32, tuple(shape)), library()
+    if not found or strides[-1] != 1 or 0 in strides:
         return None
-    if min(shape[1], shape[last]) < found.machine.lanes:
-        return None
-    like, order = AbstractTensor(torch.float32, tuple(shape)), (0, last, *range(2, last), 1)
-    strip, place = Parameter("strip", like), Parameter("place", like)
-    launch = layers.joining(found, pieces_of(strip, order, set()))
-    launch.result = Result(shape, strides, in_order(in_order(strides, order), launch.dims, 0))
-    return Batch({place: launch}, [place], {}, on_heap)
+    launch = copies.restriding(found, Parameter("strip", like), 1, strides)
+    place = Parameter("place", like)
+    return launch and Batch({place: launch}, [place], {}, on_heap)

@@ -47,6 +47,15 @@ def dense_strides(shape: Sequence[int], outermost_first: Sequence[int]) -> tuple
     return tuple(strides)
 
 
+def has_strides(shape: Sequence[int], strides: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Those of an axis with one row do not count."""
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, wanted, strict=True))
+
+
+def has_inner_channels(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return len(shape) > 2 and strides[1] == 1 < min(shape[1], strides[-1])
+
+
 def runs_of(shape: Sequence[int], strides: Sequence[int]) -> list[Run]:
     runs: list[Run] = []
     for extent, stride in zip(shape, strides, strict=True):

@@ -25,6 +25,7 @@ class Kind(enum.IntEnum):
     RESAMPLE = 7
     NORM = 8
     ATTENTION = 9
+    SUMS = 10
 
 
 class Activation(enum.IntEnum):
@@ -36,6 +37,10 @@ class Activation(enum.IntEnum):
     SIGMOID = 5
     GELU = 6
     TANH_GELU = 7
+    TANH = 8
+    ELU = 9
+    MISH = 10
+    HARDSIGMOID = 11
 
 
 class Type(enum.IntEnum):
@@ -90,10 +95,14 @@ class Layer(ctypes.Structure):
         *((name, c_void_p) for name in ("shifts", "scales", "slopes")),
         *(
             (name, c_int64)
-            for name in ("activation", "adds_last", "multiplies", "is_long", "centres")
+            for name in ("activation", "adds_last", "multiplies", "divides", "is_long", "centres")
         ),
         *((name, c_float) for name in ("low", "high", "scale", "epsilon", "floor")),
     )
+
+
+class Call(ctypes.Structure):
+    _fields_ = (("layers", c_void_p), ("count", c_int64), ("slots", c_void_p), ("word", c_int64))
 
 
 def assertions() -> str:
@@ -106,7 +115,7 @@ def _tests() -> Iterator[tuple[str, str]]:
     values |= {each.name: each.value for each in (*Kind, *Activation, *Type, *Status)}
     for name, value in values.items():
         yield name, f"{name} == {value}"
-    for struct in (Piece, Operand, Panel, Slot, Sampling, Layer):
+    for struct in (Piece, Operand, Panel, Slot, Sampling, Layer, Call):
         name = struct.__name__
         yield f"the size of {name}", f"sizeof({name}) == {ctypes.sizeof(struct)}"
         for field, kind, *_ in struct._fields_:

@@ -17,12 +17,15 @@ from ....errors import AnfoptError, InputError
 from ....ir import AnfNode
 from ....ir.syntax import dtype_name
 from ....target import CPU
+from ...buffers import is_addressable
 from ...device import Outlet
 from .. import arena
 from ..pages import mapped
 from ..subpixel import cropped
+from ..views import has_strides
 from . import abi
 from .launch import Launch, Source
+from .library import Library
 
 Allocator = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 """Makes a tensor of these sizes and dense strides."""
@@ -35,10 +38,16 @@ def on_heap(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) ->
     return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
 
 
-def _has_strides(place: Any, strides: Sequence[int]) -> bool:
-    if type(place) is not torch.Tensor or not place.is_cpu:
-        return False
-    return all(n == 1 or a == b for n, a, b in zip(place.shape, place.stride(), strides, strict=True))
+def perform(library: Library, calls: int, count: int, words: int | bytes) -> None:
+    """Runs so many abi.Calls, which lie at an address."""
+    status = library.run(calls, count, words, library.parallel_for, torch.get_num_threads())
+    if status == abi.Status.NO_MEMORY:
+        raise MemoryError("there is no memory left for a kernel's scratch")
+    if status == abi.Status.SHORT_SCRATCH:
+        raise AnfoptError(
+            "a CPU kernel needs more scratch than was counted for it. This is a fault in "
+            "anfopt; ANFOPT_KERNELS=library avoids it"
+        )
 
 
 class Batch:
@@ -65,7 +74,7 @@ class Batch:
         self.launches, self._allocate = list(launches.values()), allocate
         self._types = [(torch.Size(node.tensor.sizes), node.tensor.dtype) for node in self.inputs]
         self.outlets = outlets
-        self._results = [
+        self.results = [
             (launches[node].result, offsets.get(node), outlets[node][0] if node in outlets else None)
             for node in results
         ]
@@ -96,7 +105,11 @@ class Batch:
             slots += map(read_slot, launch.sources)
         self._layers = (abi.Layer * len(launches))(*(launch.layer for launch in self.launches))
         self._slots = (abi.Slot * len(slots))(*slots)
-        self._fixed = ctypes.addressof(self._layers), len(launches), ctypes.addressof(self._slots)
+        self._call = abi.Call(*self.call(0))
+
+    def call(self, word: int) -> tuple[int, int, int, int]:
+        """The fields of an abi.Call whose words start at this one."""
+        return ctypes.addressof(self._layers), len(self._layers), ctypes.addressof(self._slots), word
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         results, launch = self.bound(tensors)
@@ -108,9 +121,10 @@ class Batch:
         given, *tensors = tensors if self.outlets else ({}, *tensors)
         words, tensors = self._words(tensors)
         results = []
-        for (sizes, strides, _, crops, dtype), offset, number in self._results:
-            if number in given and _has_strides(given[number], strides):
-                result = given[number]
+        for (sizes, strides, _, crops, dtype), offset, number in self.results:
+            place = given.get(number)
+            if is_addressable(place) and has_strides(sizes, place.stride(), strides):
+                result = place
             elif offset is None:
                 result = self._allocate(sizes, strides, dtype)
             else:
@@ -144,15 +158,7 @@ class Batch:
 
     def _launch(self, words: bytes, held: object) -> None:
         """`words` point into what is `held`."""
-        _, run, parallel_for = self.launches[0].library
-        status = run(*self._fixed, words, parallel_for, torch.get_num_threads())
-        if status == abi.Status.NO_MEMORY:
-            raise MemoryError("there is no memory left for a kernel's scratch")
-        if status == abi.Status.SHORT_SCRATCH:
-            raise AnfoptError(
-                "a CPU kernel needs more scratch than was counted for it. This is a fault in "
-                "anfopt; ANFOPT_KERNELS=library avoids it"
-            )
+        perform(self.launches[0].library, ctypes.addressof(self._call), 1, words)
 
     def seconds(self) -> collections.Counter[abi.Kind]:
         """The time that each kind of kernel has taken so far."""

@@ -172,7 +172,7 @@ class Convolution:
         vectors, fold = _panel(each, depth, math.prod(self.kernel), machine.lanes)
         if op.groups * math.prod(self.phases) > 1 and 2 * each * fold < vectors * machine.lanes:
             return []  # most lanes would be idle
-        widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 8)
+        widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 4)
         if max(op.dilation) > 1 and self._window_bytes() > widest:
             return []  # at the borders, far more would be copied than is used
         direct = Choice(Kind.DIRECT, self.axes, 1, vectors, fold)

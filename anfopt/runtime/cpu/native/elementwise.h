@@ -53,8 +53,7 @@ NOINLINE void elementwise(Task &task) {
       for (i64 c = 0; c < channels; c++)
         own[i * lanes + c] = *address(given, {task.box.at[N], 0, 0, i, c});
   }
-  const View result = locate_result(task);
-  each_run<PIXELS>(task.box, input, added, result, [&](const float *const *from, Outlet to) {
+  auto make = [&](const float *const *from, Outlet to) {
     for (; to.count > 0; to.advance()) {
       vec values[PIXELS];
       UNROLLED for (int p = 0; p < PIXELS; p++) values[p] = load_some(from[p] + to.lane, to.count);
@@ -65,5 +64,19 @@ NOINLINE void elementwise(Task &task) {
       }
       finish(values, layer, to);
     }
-  });
+  };
+  const View result = locate_result(task);
+  Box box = task.box;
+  // Few channels that lie densely fill a vector several pixels at a time. Their terms are repeated.
+  const i64 together = LANES % channels ? 1 : LANES / channels;
+  const bool is_dense = input.step[W] == channels && result.step[W] == channels &&
+                        (!added.data || added.step[W] == channels);
+  if (together == 1 || !is_dense || terms) return each_run<PIXELS>(box, input, added, result, make);
+  View views[] = {input, added, result};
+  for (View &view : views) view.step[W] *= together;
+  box.size[W] /= together, box.size[C] = LANES;
+  each_run<PIXELS>(box, views[0], views[1], views[2], make);
+  for (View &view : views) view.data += box.size[W] * view.step[W];
+  box.size[W] = 1, box.size[C] = task.box.size[W] % together * channels;
+  each_run<PIXELS>(box, views[0], views[1], views[2], make);
 }

@@ -14,7 +14,19 @@ INLINE vec gelu(vec x) {
 
 // 1 + tanh(u) is 2 / (1 + e^(-2u)).
 INLINE vec tanh_gelu(vec x) {
-  return x / (1 + decay(x * (x * x * 7.13548163e-2f + 1.59576912f)));
+  return x / decay(x * (x * x * 7.13548163e-2f + 1.59576912f)).plus(1);
+}
+
+INLINE vec hyperbolic_tangent(vec x) {
+  const ivec sign = (ivec)x & INT32_MIN;
+  const vec below = decay(2 * (vec)((ivec)x ^ sign)).less_one();
+  return (vec)(((ivec)(below / (2 + below)) & INT32_MAX) | sign);
+}
+
+// x * tanh(log(1 + e^x)). From 20 on, that is x.
+INLINE vec mish(vec x) {
+  const vec grown = decay(-at_most(x, splat(20))).plus(-0.0f), above = grown * (grown + 2);
+  return x * (above / (above + 2));
 }
 
 // The activations that are straight between a few points. The vectors all hold the same channels.
@@ -29,20 +41,33 @@ template <int COUNT> INLINE void bend(vec (&v)[COUNT], const Layer &layer, i64 l
 }
 
 template <int COUNT> INLINE void activate(vec (&v)[COUNT], const Layer &layer, i64 lane) {
-  if (layer.activation == SILU) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = v[i] / (1 + decay(v[i]));
-  } else if (layer.activation == SIGMOID) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = 1 / (1 + decay(v[i]));
-  } else if (layer.activation == GELU) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = gelu(v[i]);
-  } else if (layer.activation == TANH_GELU) {
-    UNROLLED for (int i = 0; i < COUNT; i++) v[i] = tanh_gelu(v[i]);
-  } else if (layer.activation == HARDSWISH) {
-    UNROLLED for (int i = 0; i < COUNT; i++)
-      v[i] = v[i] * clamp(v[i] + 3, splat(0), splat(6)) * (1.0f / 6);
-  } else {
-    bend(v, layer, lane);
+  auto apply = [&](auto function) __attribute__((always_inline)) {
+    UNROLLED for (vec &each : v) each = function(each);
+  };
+#define EACH(formula) apply([&](vec x) __attribute__((always_inline)) { return formula; })
+  switch (layer.activation) {
+  case SILU:
+    return EACH(x / decay(x).plus(1));
+  case SIGMOID:
+    return EACH(1 / decay(x).plus(1));
+  case GELU:
+    return EACH(gelu(x));
+  case TANH_GELU:
+    return EACH(tanh_gelu(x));
+  case HARDSWISH:
+    return EACH(x * clamp(x + 3, splat(0), splat(6)) * (1.0f / 6));
+  case HARDSIGMOID:
+    return EACH(clamp(x + 3, splat(0), splat(6)) / 6);
+  case TANH:
+    return EACH(hyperbolic_tangent(x));
+  case ELU:
+    return EACH(x > 0 ? x : decay(-x).less_one() * load(layer.slopes + lane));
+  case MISH:
+    return EACH(mish(x));
+  default:
+    return bend(v, layer, lane);
   }
+#undef EACH
 }
 
 // Where one vector of channels of several pixels is added from, if it is, and stored. `lane` is its
@@ -94,7 +119,10 @@ NOINLINE void finish_any(const vec *sums, const Layer &layer, i64 lane, i64 coun
   vec v[PIXELS];
   UNROLLED for (int p = 0; p < PIXELS; p++) v[p] = sums[p];
   if (layer.shifts) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.shifts + lane);
-  if (layer.scales) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load(layer.scales + lane);
+  if (layer.divides)
+    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] /= load(layer.scales + lane);
+  else if (layer.scales)
+    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load(layer.scales + lane);
   if (added && !layer.adds_last) combine(v, layer, to);
   activate(v, layer, lane);
   if (added && layer.adds_last) combine(v, layer, to);

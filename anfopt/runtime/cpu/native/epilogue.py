@@ -20,13 +20,16 @@ PerChannel = AnfNode | float
 """A constant with a value for each channel, or one for all."""
 
 _COMBINING = Pointwise("add"), Pointwise("mul")
-_PLAIN = {"silu": Activation.SILU, "hardswish": Activation.HARDSWISH, "sigmoid": Activation.SIGMOID}
+_PLAIN = {
+    name: Activation[name.upper()]
+    for name in ("silu", "hardswish", "sigmoid", "tanh", "mish", "hardsigmoid")
+}
 
 
 class Epilogue(NamedTuple):
     """The `length` nodes after a kernel's own, of which the last has this `order`.
 
-    They add `shifts`, multiply by `scales`, add a tensor (or, if it `multiplies`, multiply by it)
+    They add or subtract `shifts`, multiply or divide by `scales`, add a tensor or multiply by it,
     and apply an activation; the last two in either order. Permutations between them only change
     how the result is looked at.
     """
@@ -34,7 +37,9 @@ class Epilogue(NamedTuple):
     order: Order
     length: int = 0
     shifts: PerChannel | None = None
+    subtracts: bool = False
     scales: PerChannel | None = None
+    divides: bool = False
     added: tuple[tuple[AnfNode, Order], ...] = ()
     adds_last: bool = False
     multiplies: bool = False
@@ -52,29 +57,36 @@ class Epilogue(NamedTuple):
     ) -> dict[str, Any]:
         """Those of abi.Layer. `by_lane` puts a value for each channel in the kernel's `layout`."""
 
-        def packed(values: PerChannel) -> Any:
+        def packed(values: PerChannel, sign: int) -> Any:
             def spread(each: Any = values) -> Any:
                 each = torch.as_tensor(each, dtype=torch.float32, device="cpu")
-                return by_lane(each.reshape(-1).expand(channels))
+                return by_lane(sign * each.reshape(-1).expand(channels))
 
             if isinstance(values, AnfNode):
-                return weights.made((layout, channels), [values], spread)
-            return weights.made((layout, channels, values.hex()), [], spread)
+                return weights.made((layout, channels, sign), [values], spread)
+            return weights.made((layout, channels, sign, values.hex()), [], spread)
 
         vectors = {"shifts": self.shifts, "scales": self.scales, "slopes": self.slopes}
         is_affine = self.shifts is not None or self.scales is not None or self.multiplies
-        return {name: packed(values) for name, values in vectors.items() if values is not None} | {
+        found = {
+            name: packed(values, -1 if name == "shifts" and self.subtracts else 1)
+            for name, values in vectors.items()
+            if values is not None
+        }
+        return found | {
             "activation": self.activation,
             "low": self.low,
             "high": self.high,
             "adds_last": self.adds_last,
             "multiplies": self.multiplies,
+            "divides": self.divides,
             "is_long": is_affine or self.adds_last or self.activation > Activation.LEAKY,
         }
 
     def fields_in_order(self, weights: Weights, channels: int, lanes: int) -> dict[str, Any]:
-        """For a kernel that has no panels."""
-        return self.fields(weights, lanes, channels, lambda values: in_panels(values, 1, lanes))
+        """For a kernel that has no panels. Few channels are repeated to fill a vector."""
+        times = max(lanes // channels, 1)
+        return self.fields(weights, lanes, channels, lambda x: in_panels(x.repeat(times), 1, lanes))
 
 
 def epilogue(last: AnfNode, order: Order, rest: Sequence[CNode], weights: Weights) -> Epilogue:
@@ -102,6 +114,8 @@ def channel_term(
     if node.callee != Pointwise(fn) or len(others) != 1 or node.abstract != operand.abstract:
         return None
     (other,) = others
+    if fn in ("sub", "div") and node.args[0] is not operand:
+        return None
     if isinstance(other, ValueNode):
         return float(other.value) if isinstance(other.value, int | float) else None
     if not weights.is_constant(other):
@@ -131,11 +145,12 @@ def _other(node: CNode, operand: AnfNode, axis: int, weights: Weights) -> AnfNod
 def _extended(so_far: Epilogue, node: CNode, last: AnfNode, weights: Weights) -> Epilogue | None:
     axis, is_active = so_far.order[1], so_far.activation is not Activation.NONE
     if not (is_active or so_far.added or so_far.scales is not None):
-        if (scales := channel_term("mul", node, last, axis, weights)) is not None:
-            return so_far._replace(scales=scales)
-        shifts = channel_term("add", node, last, axis, weights)
-        if shifts is not None and so_far.shifts is None:
-            return so_far._replace(shifts=shifts)
+        for fn in ("mul", "div"):
+            if (scales := channel_term(fn, node, last, axis, weights)) is not None:
+                return so_far._replace(scales=scales, divides=fn == "div")
+        for fn in ("add", "sub") if so_far.shifts is None else ():
+            if (shifts := channel_term(fn, node, last, axis, weights)) is not None:
+                return so_far._replace(shifts=shifts, subtracts=fn == "sub")
     if not so_far.added and (other := _other(node, last, axis, weights)):
         added, multiplies = ((other, so_far.order),), node.callee == Pointwise("mul")
         return so_far._replace(added=added, adds_last=is_active, multiplies=multiplies)
@@ -156,6 +171,8 @@ def _activated(so_far: Epilogue, op: Pointwise, scalars: list[float] | None) -> 
             return so_far._replace(activation=Activation.CLAMP, low=low, high=high)
         case "leaky_relu", [] | [_] as given:
             return so_far._replace(activation=Activation.LEAKY, slopes=given[0] if given else 0.01)
+        case "elu", [] | [_] | [_, 1] | [_, 1, 1] as given:
+            return so_far._replace(activation=Activation.ELU, slopes=given[0] if given else 1.0)
         case "gelu", []:
             is_tanh = dict(op.options).get("approximate") == "tanh"
             return so_far._replace(activation=Activation.TANH_GELU if is_tanh else Activation.GELU)

@@ -21,22 +21,27 @@ static void transpose_row(float *to, i64 pixel, const float *from, i64 apart, i6
     }
 }
 
+INLINE void copy_each(float *to, i64 to_step, const float *from, i64 step, i64 count) {
+  _Pragma("GCC unroll 4") for (; count; count--, to += to_step, from += step) *to = *from;
+}
+
 static void copy_row(float *to, i64 pixel, const float *from, const i64 *step, i64 w, i64 c) {
   if (step[C] != 1 && step[W] == 1 && least(w, c) >= LANES)
     return transpose_row(to, pixel, from, step[C], w, c);
-  if (step[C] != 1 && c > 1) {
+  if (pixel == c && step[W] == c && (step[C] == 1 || c == 1)) {
+    c *= w, w = 1;
+  } else if (c < LANES) { // in parts that stay in the cache until their last channel
     for (i64 first = 0; first < w; first += 64)
       for (i64 k = 0; k < c; k++)
-        for (i64 x = first; x < least(w, first + 64); x++)
-          to[x * pixel + k] = from[x * step[W] + k * step[C]];
+        copy_each(to + first * pixel + k, pixel, from + first * step[W] + k * step[C], step[W],
+                  least(w - first, 64));
+    return;
+  } else if (step[C] != 1) {
+    for (i64 x = 0; x < w; x++) copy_each(to + x * pixel, 1, from + x * step[W], step[C], c);
     return;
   }
-  if (pixel == c && step[W] == c) c *= w, w = 1;
+  if (c < LANES) return copy_each(to, 1, from, 1, c);
   for (i64 x = 0; x < w; x++, to += pixel, from += step[W]) {
-    if (c < LANES) {
-      for (i64 k = 0; k < c; k++) to[k] = from[k];
-      continue;
-    }
     for (i64 k = 0; k < c - LANES; k += LANES) {
       vec v = load(from + k);
       __builtin_prefetch(from + k + 256);

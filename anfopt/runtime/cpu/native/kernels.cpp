@@ -150,7 +150,7 @@ static int launch(const Layer *layer, const Slot *slots, const i64 *words,
   Share shares[threads];
   for (int t = 0; t < threads; t++) shares[t] = {total * t / threads, total * (t + 1) / threads};
   job.shares = shares;
-  if (layer->kind == MOMENTS &&
+  if ((layer->kind == MOMENTS || layer->kind == SUMS) &&
       !(job.partials = (float *)malloc(total * partial_floats(*layer) * 4)))
     return NO_MEMORY;
   if (threads == 1 || total == 1)
@@ -167,12 +167,15 @@ static i64 now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-EXPORT int run(Layer *layers, int count, const Slot *slots, const i64 *words,
-               ParallelFor *parallel_for, int threads) {
-  for (Layer *layer = layers; layer < layers + count; slots += layer++->tensors) {
-    i64 start = now();
-    if (int status = launch(layer, slots, words, parallel_for, threads)) return status;
-    __atomic_fetch_add(&layer->nanoseconds, now() - start, __ATOMIC_RELAXED);
+EXPORT int run(const Call *calls, int count, const i64 *words, ParallelFor *parallel_for,
+               int threads) {
+  for (const Call *call = calls; call < calls + count; call++) {
+    const Slot *slots = call->slots;
+    for (Layer *layer = call->layers; layer < call->layers + call->count; slots += layer++->tensors) {
+      const i64 start = now();
+      if (int status = launch(layer, slots, words + call->word, parallel_for, threads)) return status;
+      __atomic_fetch_add(&layer->nanoseconds, now() - start, __ATOMIC_RELAXED);
+    }
   }
   return DONE;
 }

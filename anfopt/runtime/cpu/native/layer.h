@@ -19,9 +19,23 @@ enum Kind {
   MOMENTS,
   RESAMPLE,
   NORM,
-  ATTENTION
+  ATTENTION,
+  SUMS
 };
-enum Activation { NONE, CLAMP, LEAKY, SILU, HARDSWISH, SIGMOID, GELU, TANH_GELU };
+enum Activation {
+  NONE,
+  CLAMP,
+  LEAKY,
+  SILU,
+  HARDSWISH,
+  SIGMOID,
+  GELU,
+  TANH_GELU,
+  TANH,
+  ELU,
+  MISH,
+  HARDSIGMOID
+};
 enum Type { FLOAT32, BFLOAT16, FLOAT16 };
 enum Status { DONE, NO_MEMORY, SHORT_SCRATCH };
 
@@ -81,12 +95,22 @@ struct Layer {
   const float *shifts, *scales, *slopes; // of the epilogue, for each channel
   i64 activation, adds_last;
   i64 multiplies;  // by the residual, instead of adding it
+  i64 divides;     // by the scales, instead of multiplying
   i64 is_long;     // whether the epilogue is more than an addition and then CLAMP or LEAKY
   i64 centres;     // whether a norm subtracts the mean
   float low, high; // of CLAMP
-  float scale;     // of attention's scores
+  float scale;     // of attention's scores; or what sums are divided by
   float epsilon;   // under a norm's root
   float floor;     // the least that a norm or attention divides by
+};
+
+// Layers that run in order. Each has a slot for each of its tensors, and they count their words
+// from this `word` on.
+struct Call {
+  Layer *layers;
+  i64 count;
+  const Slot *slots;
+  i64 word;
 };
 
 // Steps count elements, also where `data` stands for the address of a half type.

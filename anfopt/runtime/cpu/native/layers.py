@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from ....ir import AbstractTensor, AnfNode, CNode
-from ....ops import BatchNorm, MaxPool, Normalize, Resize, Upsample
+from ....ops import AvgPool, BatchNorm, MaxPool, Normalize, Reduce, Resize, Upsample
+from ....ops.pool import PoolBase
 from ...weights import Weights
 from ..pieces import Pieces
 from .abi import Kind, Sampling
@@ -52,24 +53,45 @@ def suits(node: AnfNode) -> bool:
 
 def can_pool(node: CNode) -> bool:
     op = node.callee
-    return (
-        isinstance(op, MaxPool)
-        and node.tensor.rank == len(op.kernel) + 2
-        and math.prod(k * d for k, d in zip(op.kernel, op.dilations, strict=True)) <= 256
-    )
+    assert isinstance(op, PoolBase)
+    span = math.prod(k * d for k, d in zip(op.kernel, op.dilations, strict=True))
+    if node.tensor.rank != len(op.kernel) + 2 or span > 256:
+        return False
+    return isinstance(op, MaxPool) or _divisor(node) is not None
 
 
-def pooling(node: CNode, library: Library, operand: Pieces) -> Launch:
+def _divisor(node: CNode) -> int | None:
+    """Of an AvgPool, if all its windows have the same."""
+    assert isinstance(node.callee, AvgPool) and node.args[0].tensor.is_static
+    op = node.callee.floored(node.args[0].tensor.sizes[2:])
+    is_even = (op.count_include_pad or max(map(max, op.pads)) <= 0) and not any(op.uncounted)
+    return op.divisor or (math.prod(op.kernel) if is_even else None)
+
+
+def pooling(node: CNode, library: Library, weights: Weights, operand: Pieces) -> Launch:
+    """An average is a depthwise convolution with ones, whose sums are divided."""
     op, (batch, channels, *size) = node.callee, node.tensor.sizes
-    assert isinstance(op, MaxPool)
-    axes = Axes.of(range(len(size)))
+    assert isinstance(op, PoolBase)
+    axes, kind, fields = Axes.of(range(len(size))), Kind.MAXIMUM, {}
+    if isinstance(op, AvgPool):
+        lanes, divisor = library.machine.lanes, _divisor(node)
+        assert divisor is not None
+        shape = 1 + math.prod(op.kernel), channels + -channels % lanes
+        terms = weights.made((AvgPool, shape), [], lambda: _zeros_then_ones(shape))
+        after = Epilogue((), scales=float(divisor), divides=True)
+        kind, fields = Kind.DEPTHWISE, after.fields_in_order(weights, channels, lanes)
+        fields |= {"bias": terms[0], "weights": terms[1:]}
     kernel, stride, dilation = map(axes.along, (op.kernel, op.stride, op.dilations))
-    geometry = Geometry(
-        Kind.MAXIMUM, batch, axes.along(size), channels, channels, kernel, stride, dilation
-    )
+    geometry = Geometry(kind, batch, axes.along(size), channels, channels, kernel, stride, dilation)
     pad = (0, *axes.along([before for before, _ in op.pads], 0))
     result = Result.channels_last(node.tensor.sizes, axes.dims)
-    return Launch(library, geometry, result, axes.dims, [operand], pad=pad)
+    return Launch(library, geometry, result, axes.dims, [operand], pad=pad, **fields)
+
+
+def _zeros_then_ones(shape: tuple[int, int]) -> torch.Tensor:
+    rows = torch.ones(shape, dtype=torch.float32, device="cpu")
+    rows[0] = 0
+    return rows
 
 
 def joining(library: Library, operand: Pieces) -> Launch:
@@ -106,6 +128,16 @@ def moments(library: Library, operand: Pieces) -> Launch:
     return launch
 
 
+def sums(node: CNode, library: Library, operand: Pieces) -> Launch:
+    """A sum or a mean over all spatial axes."""
+    op = node.callee
+    assert isinstance(op, Reduce)
+    divisor = math.prod(operand.sizes[2:]) if op.kind == "mean" else op.divisor or 1
+    launch = by_element(Kind.SUMS, library, [operand], scale=divisor)
+    launch.result = Result.channels_last(node.tensor.sizes, (0, -1, -1, -1, 1))
+    return launch
+
+
 def _triples(rank: int) -> tuple[int, ...]:
     """The dims of three numbers for each sample and channel: they lie along W."""
     return 0, -1, -1, rank - 1, 1
@@ -116,7 +148,7 @@ def by_element(kind: Kind, library: Library, operands: Sequence[Pieces], **field
     batch, channels, *size = sizes = operands[0].sizes
     axes = Axes.of(range(len(size)))
     extents, dims = axes.along(size), axes.dims
-    if axes.d < 0 and kind is not Kind.MOMENTS and "others" not in fields:
+    if axes.d < 0 and kind not in (Kind.MOMENTS, Kind.SUMS) and "others" not in fields:
         # Samples are alike, so the batch can stand for D, and a task take several small ones.
         batch, extents, dims = 1, (batch, *extents[1:]), [-1, 0, *dims[2:]]
     geometry = Geometry(kind, batch, extents, channels, channels, depth=channels)

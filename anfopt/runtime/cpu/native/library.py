@@ -80,5 +80,5 @@ def load(path: Path) -> Library:
     told = torch.cpu.get_capabilities().get("l2_cache_size") or 512 << 10
     core_cache = min(max(told, 256 << 10), 2 << 20)
     address, count = ctypes.c_void_p, ctypes.c_int
-    loaded.run.argtypes = address, count, address, ctypes.c_char_p, address, count
+    loaded.run.argtypes = address, count, address, address, count
     return Library(Machine(loaded.lanes(), pixels, core_cache), loaded.run, parallel_for)

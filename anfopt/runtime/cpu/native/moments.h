@@ -1,5 +1,5 @@
 // Each channel's count, mean and sum of squared deviations: in two passes over each task's box
-// while it is in the cache, and then merged in double precision.
+// while it is in the cache, and then merged in double precision. Sums need one pass.
 #pragma once
 #include "gather.h"
 
@@ -32,8 +32,8 @@ static void partial_moments(Task &task, float *partial) {
   for (i64 c = 0; c < size[C]; c += LANES, partial += 3 * LANES) {
     vec sum, squares;
     deviations(input, size, c, (vec){}, sum, squares);
-    const vec centre = sum / count;
-    deviations(input, size, c, centre, sum, squares);
+    const vec centre = task.layer.kind == MOMENTS ? sum / count : (vec){};
+    if (task.layer.kind == MOMENTS) deviations(input, size, c, centre, sum, squares);
     store(partial, centre), store(partial + LANES, sum), store(partial + 2 * LANES, squares);
   }
 }
@@ -48,12 +48,16 @@ static void merge_moments(const Layer &layer, const float *partials, i64 tasks,
       double count = 0, total = 0, spread = 0;
       for (const float *p = first; p < end; p += apart)
         count += p[0], total += (double)p[0] * p[lane] + p[lane + LANES];
+      float *to = address(result, {n, 0, 0, 0, c});
+      if (layer.kind == SUMS) {
+        *to = total / layer.scale;
+        continue;
+      }
       const double mean = total / count;
       for (const float *p = first; p < end; p += apart) {
         const double away = p[lane] - mean;
         spread += p[lane + 2 * LANES] + away * (2 * p[lane + LANES] + p[0] * away);
       }
-      float *to = address(result, {n, 0, 0, 0, c});
       to[0] = count, to[result.step[W]] = mean, to[2 * result.step[W]] = spread < 0 ? 0 : spread;
     }
 }

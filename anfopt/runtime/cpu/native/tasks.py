@@ -226,7 +226,7 @@ def _costed(
         scratch = reused = 0 * patch
     else:
         cycles += box[0] * box[1] * _up(box[2], _RUN) * channels / lanes * (taps / 2 + 2)
-        reused = reused if layer.kind is Kind.MOMENTS else reused // rows * layer.kernel[1]
+        reused = reused if layer.kind in (Kind.MOMENTS, Kind.SUMS) else reused // rows * layer.kernel[1]
     if layer.is_half:
         staged = count * layer.phases * np.minimum(panels * width, layer.outputs)
         staged = staged if layer.kind <= Kind.WINOGRAD else count * layer.outputs

@@ -160,22 +160,35 @@ const float LOG2_E = 1.44269504f;
 // 1.5 * 2^23 + 127: adding it leaves the exponent of a whole number in the low bits.
 const float ROUNDER = 12583039.0f;
 
-// 2^(n + r), where `rounded` is ROUNDER + n, |r| <= 1/2, and n is from -127, which gives 0, to 128,
-// which gives infinity. The polynomial is the best of its degree, and within 1e-7.
-INLINE vec power_of_two(vec rounded, vec r) {
-  vec sum = (r * 1.32647498e-3f + 9.6715206e-3f) * r + 5.55073376e-2f;
-  sum = ((sum * r + 0.24022242f) * r + 0.693146978f) * r + 1;
-  return sum * (vec)((uvec)rounded << 23);
+// A power of two, as `whole` * (1 + `rest`).
+struct Power {
+  vec whole, rest;
+
+  __attribute__((always_inline)) vec plus(float term) const { return whole * (1 + rest) + term; }
+  __attribute__((always_inline)) vec less_one() const { return whole * rest + (whole - 1); }
+};
+
+// 2^(n + r * unit), where `rounded` is ROUNDER + n, |r * unit| <= 1/2, and n is from -127, which
+// gives 0, to 128, which gives infinity. The polynomial is the best of its degree, and within 1e-7.
+INLINE Power power_of(vec rounded, vec r, double unit) {
+  const double terms[] = {0.693146978, 0.24022242, 5.55073376e-2, 9.6715206e-3, 1.32647498e-3};
+  auto term = [&](int i) __attribute__((always_inline)) {
+    double scaled = terms[i];
+    UNROLLED for (int k = 0; k <= i; k++) scaled *= unit;
+    return (float)scaled;
+  };
+  const vec sum = (((r * term(4) + term(3)) * r + term(2)) * r + term(1)) * r + term(0);
+  return {(vec)((uvec)rounded << 23), sum * r};
 }
 
 INLINE vec power_of_two(vec x) {
   const vec rounded = x + ROUNDER;
-  return power_of_two(rounded, x - (rounded - ROUNDER));
+  return power_of(rounded, x - (rounded - ROUNDER), 1).plus(-0.0f);
 }
 
-// e^-x, within 1e-7 and 1.4e-8 more for each unit of x. It overflows to infinity.
-INLINE vec decay(vec x) {
-  x = clamp(x, splat(-89.0f), splat(87.0f));
-  const vec rounded = x * -LOG2_E + ROUNDER;
-  return power_of_two(rounded, x * -LOG2_E + (ROUNDER - rounded));
+// e^-x. It overflows to infinity. ln(2) comes in two parts, since a large x magnifies its rounding.
+INLINE Power decay(vec x) {
+  x = clamp(x, splat(-89.0f), splat(88.0f));
+  const vec rounded = x * -LOG2_E + ROUNDER, n = rounded - ROUNDER;
+  return power_of(rounded, x + n * 0.693359375f - n * 2.12194440e-4f, -1.4426950408889634);
 }

@@ -1,0 +1,84 @@
+"""Copies from any strides to any others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ....ir import AbstractTensor, AnfNode, CNode, Parameter
+from ....ops import PixelShuffle, PixelUnshuffle
+from ..pieces import pieces_of
+from .abi import Kind
+from .launch import Launch, Result, Source
+from .library import Library
+from .tasks import Geometry
+
+
+class Walk(NamedTuple):
+    """An axis of a copy. It moves by `step` along the source's `dim`, and by `stride` in the result."""
+
+    extent: int
+    dim: int
+    step: int
+    stride: int
+
+
+_STILL = Walk(1, -1, 0, 1)
+
+
+def copying(
+    library: Library, x: AnfNode, inner: int | None, walks: Sequence[Walk], result: Result
+) -> Launch | None:
+    """None if over five axes move. `inner` is the dim along which `x` is adjacent, if known.
+
+    The kernel's C is adjacent in the result. Its W is adjacent in the source if squares of the two
+    can be transposed, and else the longest axis if C is too short for a loop.
+    """
+    outer = sorted((walk for walk in walks if walk.extent > 1), key=lambda walk: -walk.stride)
+    channels = outer.pop() if outer and outer[-1].stride == 1 else _STILL
+    if len(outer) > 4:
+        return None
+    lanes = library.machine.lanes
+    if channels.extent < lanes:
+        outer.sort(key=lambda walk: walk.extent)
+    else:
+        outer.sort(key=lambda walk: (walk.dim, walk.step) == (inner, 1) and walk.extent >= lanes)
+    extents, dims, steps, strides = zip(*[_STILL] * (4 - len(outer)), *outer, channels, strict=True)
+    geometry = Geometry(Kind.COPY, extents[0], extents[1:4], extents[4], extents[4])
+    walked = Parameter("walked", AbstractTensor(x.tensor.dtype, extents))
+    operand = pieces_of(walked, range(5), set())
+    launch = Launch(library, geometry, result._replace(steps=strides), range(5), [operand])
+    launch.sources = [Source(x, dims, steps)]
+    return launch
+
+
+def restriding(
+    library: Library, x: AnfNode, inner: int | None, strides: Sequence[int]
+) -> Launch | None:
+    """The same tensor with these strides."""
+    sizes = x.tensor.sizes
+    walks = [Walk(sizes[dim], dim, 1, stride) for dim, stride in enumerate(strides)]
+    return copying(library, x, inner, walks, Result(sizes, strides, ()))
+
+
+def shuffling(library: Library, node: CNode) -> Launch | None:
+    """A PixelShuffle or its reverse, of four axes, with the channels of the result innermost."""
+    (x,), op = node.args, node.callee
+    assert isinstance(op, PixelShuffle | PixelUnshuffle)
+    f, result = op.factor, Result.channels_last(node.tensor.sizes, ())
+    is_spread = isinstance(op, PixelShuffle)
+    batch, channels, height, width = (x if is_spread else node).tensor.sizes
+    # Each extent, with its dim and step in the tensor of many channels, and in that of many pixels.
+    axes = [
+        (batch, (0, 1), (0, 1)),
+        (channels // f**2, (1, f**2), (1, 1)),
+        (f, (1, f), (2, 1)),
+        (f, (1, 1), (3, 1)),
+        (height, (2, 1), (2, f)),
+        (width, (3, 1), (3, f)),
+    ]
+    walks = []
+    for extent, *ends in axes:
+        source, (dim, step) = ends if is_spread else reversed(ends)
+        walks.append(Walk(extent, *source, step * result.strides[dim]))
+    return copying(library, x, None, walks, result)
