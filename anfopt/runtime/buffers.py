@@ -14,11 +14,6 @@ def is_opaque(x: object) -> bool:
     )
 
 
-def is_addressable(x: object) -> bool:
-    """Whether `x` is an ordinary tensor on the CPU, whose memory holds just its numbers."""
-    return type(x) is torch.Tensor and x.is_cpu and not (is_opaque(x) or x.is_neg())
-
-
 def is_channels_last(x: torch.Tensor) -> bool:
     return x.dim() > 2 and x.stride(1) == 1 and x.shape[1] > 1 and x.stride(-1) > 1
 

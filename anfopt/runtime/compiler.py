@@ -24,6 +24,7 @@ from .device import Device, Kernel, Needs, Outlet, Role, Scope
 from .devices import device_named, housed
 from .execution import Body, placed_by_loops
 from .inductor import CompiledStep
+from .layouts import handed_on
 from .lazy import sliced
 from .loop import LoopRunner
 from .program import Program
@@ -47,6 +48,7 @@ class Compiler:
         self.root, self.weights, self.traceable = root, weights, traceable
         self._programs: dict[tuple[FuncGraph, Device, Role, str], Program] = {}
         self._auto = chosen_kernels()
+        self._handed_on = {} if traceable else handed_on(root)
 
     def program(
         self, graph: FuncGraph, device: Device, role: Role, kernels: str = "auto"
@@ -55,7 +57,7 @@ class Compiler:
         kernels = self._kernels(kernels)
         key = graph, device, role, kernels
         if key not in self._programs:
-            scope = Scope(storage_of(graph), self.weights, device, role, kernels)
+            scope = Scope(storage_of(graph), self.weights, device, role, kernels, self._handed_on)
             with doing("Choosing kernels and packing weights"), uncollected():
                 self._programs[key] = self._compiled(graph, scope)
         return self._programs[key]

@@ -45,13 +45,15 @@ class Outlet(NamedTuple):
 
 
 class Scope(NamedTuple):
-    """The graph that is being compiled. `kernels` is "auto", "direct" or "library"."""
+    """The graph that is being compiled. `kernels` is "auto", "direct" or "library". `handed_on` has
+    the innermost axis of values that come from loops."""
 
     storage: Storage
     weights: Weights
     device: Device
     role: Role
     kernels: str
+    handed_on: Mapping[AnfNode, int]
 
 
 class Needs(NamedTuple):

@@ -9,7 +9,7 @@ from ...ir import AnfNode, CNode
 from ...ops import Border, Concat, Reshape
 from .native import layers
 from .native.launch import Launch
-from .native.library import Library, library
+from .native.library import Library
 from .picking import Picker
 from .pieces import dissolved, in_order, is_move, pieces_of, with_channels
 from .views import View, dense_strides, runs_of, view_of
@@ -20,7 +20,7 @@ Made = dict[CNode, Launch | None]
 def launches(picker: Picker, storage: Storage) -> Made:
     """Also None for the slices, concatenations and views that are read through, and a native copy
     for those that must be made of such pieces, or with their channels innermost."""
-    if not picker.native or not (found := library()):
+    if not (picker.native or picker.inner) or not (found := picker.library()):
         return {}
     moves = {n for n in picker.nodes if is_move(n) and all(map(layers.suits, (n, *n.args)))}
     joins = {n for n in moves if n in picker.inner and isinstance(n.callee, Concat | Border)}

@@ -12,6 +12,7 @@ from ...ir import AbstractTensor, AnfNode, CNode, callee_of
 from ...ops import (
     Attention,
     BatchNorm,
+    Border,
     Concat,
     ConvBase,
     Linear,
@@ -28,6 +29,7 @@ from ...ops import (
 from ...ops.conv import is_finite
 from ...ops.pool import PoolBase
 from ..device import Device, Kernel, Scope
+from ..layouts import inner_axis, wanted_inner
 from . import onednn, subpixel
 from .chains import Chains
 from .mending import mended, mended_attention, reads_past_channels
@@ -38,7 +40,6 @@ from .native.launch import Launch
 from .native.library import FEWEST_LANES, Library, library
 from .pieces import Order, Pieces, in_order, with_channels
 from .placing import has_pool, is_in_turn, suits_block
-from .views import inner_axis, joined_alike, wanted_inner
 
 _WIDE = 16
 """Channels."""
@@ -65,7 +66,8 @@ class Picker:
         self.nodes, self._cpu, self._scope, self._weights = nodes, cpu, scope, scope.weights
         self.kernels: dict[CNode, Kernel | None] = {}
         self.native: dict[CNode, Native] = {}
-        self.inner: dict[AnfNode, int] = {}
+        given = (x for x in (*scope.storage.parameters, *nodes) if x in scope.handed_on)
+        self.inner = {x: scope.handed_on[x] for x in given}
         """For the values that come of native kernels, the axis of channels, which is innermost."""
         self._wanted = wanted_inner(nodes)
         self._chains = Chains(nodes, scope)
@@ -79,8 +81,9 @@ class Picker:
                 self._pick(node)
             if node not in self.kernels and (axis := inner_axis(node, self.inner)) is not None:
                 self.inner[node] = axis
-        if scope.role == "step":
-            self.inner |= joined_alike(nodes, self.inner)
+        if self._convolves:  # any layout is right for the rows that it only joins or keeps
+            joins = (n for n in nodes if isinstance(n.callee, Concat | Border) and layers.suits(n))
+            self.inner = dict.fromkeys(joins, 1) | self.inner
 
     def _pick(self, node: CNode) -> None:
         if node in self._norms and self._norm(self._norms[node]):
@@ -98,7 +101,7 @@ class Picker:
                 self._pooling(node)
             case Moments() if is_channels_last:
                 self._reduction(node, op, layers.moments)
-            case Reduce("sum" | "mean") if is_channels_last and layers.is_single(node):
+            case Reduce(kind="sum" | "mean") if is_channels_last and layers.is_single(node):
                 if layers.is_single(node.args[0]):
                     self._reduction(node, op, functools.partial(layers.sums, node))
             case PixelShuffle() | PixelUnshuffle() if self._convolves and node.tensor.rank == 4:
@@ -136,7 +139,7 @@ class Picker:
         return bool(self._weights.made(is_finite, conv.args[1:2], is_finite))
 
     def _native_convolution(self, node: CNode) -> bool:
-        if not subpixel.suits(node) or not (found := self._library(node.args[0], node)):
+        if not subpixel.suits(node) or not (found := self.library(node.args[0], node)):
             return False
         return self._convolve(node, Convolution(node, found, self._weights), _as_it_is(node))
 
@@ -148,7 +151,7 @@ class Picker:
         rows = x.tensor.numel // x.tensor.sizes[-1]
         if matrix.tensor.rank == 2 and rows >= _FEWEST_ROWS and self._can_pack(node):
             order = with_channels(x.tensor.rank - 1, x.tensor.rank)
-            if found := self._library():
+            if found := self.library():
                 conv = as_convolution(node, in_order(x.tensor.sizes, order), self._weights)
                 self._convolve(node, Convolution(conv, found, self._weights), order)
 
@@ -160,10 +163,10 @@ class Picker:
 
     def _attention(self, node: CNode) -> None:
         attended = None if node in self.kernels else attention.starting(node, self._chains)
-        if attended and (found := self._library()):
+        if attended and (found := self.library()):
             last = attended.chain[-1]
             users = self._scope.storage.users[last]
-            make = functools.partial(attended.launch, found, users)
+            make = functools.partial(attended.launch, found, self._weights, users)
             self._take_native(Native(attended.chain, [], lambda _: make(), _as_it_is(last)))
             self.inner[last] = last.tensor.rank - 1
 
@@ -173,7 +176,7 @@ class Picker:
         if not is_inner or not self._chains.free.issuperset(norm.chain):
             return False
         norm = norm.with_terms(self._chains.of(norm.chain[-1], norm.chain[:-1])[1:], self._weights)
-        if all(map(self._weights.is_constant, norm.constants)) and (found := self._library()):
+        if all(map(self._weights.is_constant, norm.constants)) and (found := self.library()):
             make = functools.partial(norm.launch, found, self._weights)
             self._take_with_epilogue(norm.chain, x, with_channels(norm.axis, rank), make)
         return norm.chain[-1] in self.kernels
@@ -189,7 +192,7 @@ class Picker:
             self._take_alone(node, lambda given: make(found, *given))
 
     def _shuffle(self, node: CNode) -> None:
-        if (found := self._library(*node.args)) and (launch := copies.shuffling(found, node)):
+        if (found := self.library(*node.args)) and (launch := copies.shuffling(found, node)):
             self._take_native(Native([node], [], lambda _: launch, _as_it_is(node)))
             self.inner[node] = 1
 
@@ -204,7 +207,7 @@ class Picker:
         x = max(alike, key=lambda arg: (arg in self.inner, arg in self._wanted), default=None)
         if x is None or (axis := self._channels(x)) is None or self._is_in_place(node):
             return
-        if (found := self._library(x)) and (self._convolves or 2 * x.tensor.sizes[axis] >= found.machine.lanes):
+        if (found := self.library(x)) and (self._convolves or 2 * x.tensor.sizes[axis] >= found.machine.lanes):
             make = functools.partial(layers.elementwise, node, found, self._weights)
             order = with_channels(axis, x.tensor.rank)
             self._take_epilogue([], x, self._chains.of(node), order, make)
@@ -254,17 +257,17 @@ class Picker:
         terms = AbstractTensor(torch.float32, (batch, channels, *[1] * len(size), 3))
         return norm.args[1].abstract == terms
 
-    def _library(self, *values: AnfNode) -> Library | None:
-        """If it can read and write these values. Ask last: the first to get it has to build it."""
+    def library(self, *values: AnfNode) -> Library | None:
+        """If it can read and write these values."""
         wanted = self._scope.kernels != "library" and all(map(layers.suits, values))
         return library() if wanted else None
 
     def _channelwise(self, x: AnfNode, *others: AnfNode) -> Library | None:
         """The same for a kernel whose lanes are the channels of `x`, which should fill a vector."""
         if self._convolves:
-            return self._library(x, *others)
+            return self.library(x, *others)
         channels = x.tensor.sizes[1] if layers.suits(x) else 0
-        found = self._library(x, *others) if channels >= FEWEST_LANES else None
+        found = self.library(x, *others) if channels >= FEWEST_LANES else None
         return found if found and channels >= found.machine.lanes else None
 
     def _take(

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ...ir import AbstractTensor, Parameter
-from ..buffers import is_addressable, is_channels_last
+from ..buffers import is_channels_last
 from .arena import ArenaWorkspace
 from .native import copies
-from .native.batch import Batch, on_heap
+from .native.batch import Batch, is_addressable, on_heap
 from .native.library import library
 
 _FEWEST = 1 << 15

@@ -12,13 +12,12 @@ import torch
 from ...ir import AbstractTensor, CNode, MakeTuple
 from ...ops import Loop, Permute, Reshape, Slice
 from ...support.recent import Recent
-from ..buffers import is_addressable
 from ..device import Workspace
 from ..execution import Body
 from ..program import Instruction
 from .arena import ArenaWorkspace
 from .native import layers
-from .native.batch import Batch
+from .native.batch import Batch, is_addressable
 from .native.library import Library, library
 from .tape import Recorder, Tape, Untaped
 
@@ -49,8 +48,8 @@ def _is_native(instruction: Instruction) -> bool:
     node = instruction.node
     if not isinstance(node, CNode) or not instruction.label or instruction.device.name != "cpu":
         return False
-    if isinstance(node.callee, MakeTuple):  # a chore has an empty one
-        return bool(node.args) and all(map(layers.is_plain, node.args))
+    if isinstance(node.callee, MakeTuple):  # or a look at the heap, which a tape leaves alone
+        return all(map(layers.is_plain, node.args))
     return isinstance(node.callee, Permute | Reshape | Slice) and layers.is_plain(node)
 
 

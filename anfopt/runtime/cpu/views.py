@@ -2,27 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...ir import AbstractTensor, AnfNode, CNode
-from ...ops import (
-    Border,
-    Concat,
-    ConvBase,
-    Normalize,
-    Pad,
-    Permute,
-    Pointwise,
-    Reshape,
-    Slice,
-    Upsample,
-)
+from ...ir import AnfNode, CNode
+from ...ops import Permute, Reshape, Slice
 from ...ops.base import put
-from ...ops.pool import PoolBase
-
-_KEEP_LAYOUT = Pointwise | Normalize | Slice | Border | Concat | PoolBase | Upsample | Pad
 
 
 class View(NamedTuple):
@@ -92,54 +77,3 @@ def _split(runs: list[Run], shape: Sequence[int]) -> list[int] | None:
         strides.insert(0, stride)
         left, stride = left // extent, stride * extent
     return strides
-
-
-def inner_axis(node: CNode, known: Mapping[AnfNode, int]) -> int | None:
-    """Where the channels of a result lie, from where they lie in the `known` operands."""
-    x = next((arg for arg in node.args if arg in known), None)
-    if x is None:
-        return None
-    op, axis = node.callee, known[x]
-    if isinstance(op, Permute):
-        return op.order.index(axis)
-    if isinstance(op, Reshape):
-        before = math.prod(x.tensor.sizes[:axis]), x.tensor.sizes[axis]
-        places = [(math.prod(op.shape[:i]), extent) for i, extent in enumerate(op.shape)]
-        return places.index(before) if before in places else None
-    return axis if isinstance(op, _KEEP_LAYOUT) and node.tensor.rank == x.tensor.rank else None
-
-
-def wanted_inner(nodes: Sequence[CNode]) -> dict[AnfNode, int]:
-    """Where the channels lie in the values that flow into a convolution. Such a value either
-    has them innermost already, or would be copied so for the convolution."""
-    wanted: dict[AnfNode, int] = {}
-    for node in reversed(nodes):
-        if isinstance(node.callee, ConvBase):
-            wanted[node.args[0]] = 1
-        elif node in wanted and isinstance(node.callee, _KEEP_LAYOUT):
-            rank = node.tensor.rank
-            tensors = (a for a in node.args if isinstance(a.abstract, AbstractTensor))
-            wanted |= {arg: wanted[node] for arg in tensors if arg.tensor.rank == rank}
-    return wanted
-
-
-def joined_alike(nodes: Sequence[CNode], known: Mapping[AnfNode, int]) -> dict[AnfNode, int]:
-    """Where the channels lie in rows that a step only joins or keeps. Nothing says how its
-    arguments lie, but mostly that is as the `known` values do whose rows have the same shape."""
-
-    def rows(node: AnfNode, axis: int) -> tuple[object, ...]:
-        return axis, node.tensor.dims[:axis], node.tensor.dims[axis + 1 :]
-
-    joins = {
-        node: rows(node, op.axis)
-        for node in nodes
-        if isinstance(op := node.callee, Concat | Border) and node not in known
-    }
-    axes = {axis for axis, *_ in joins.values()}
-    inner = {
-        rows(n, axis): at
-        for n, at in known.items()
-        for axis in range(n.tensor.rank)
-        if axis in axes and axis != at
-    }
-    return {node: inner[shape] for node, shape in joins.items() if shape in inner}

@@ -21,6 +21,7 @@ from anfopt.ir import (
 from anfopt.ops import Conv, Loop, Pointwise, Stage, Window
 from anfopt.runtime import TunedModule
 from anfopt.runtime.cpu import arena
+from anfopt.runtime.cpu.tape import Tape
 from anfopt.runtime.device import Needs
 from anfopt.testing import assert_equivalent
 
@@ -73,9 +74,10 @@ def test_a_loop_that_a_step_calls_leaves_the_steps_strips_alone():
     assert_equivalent(outer, TunedModule(outer))
 
 
-def test_an_interrupt_is_never_swallowed_by_a_finalizer():
+@pytest.mark.parametrize(("last", "goes_through"), [("Softplus", arena._lasting), ("ReLU", Tape.play)])
+def test_an_interrupt_is_never_swallowed_by_a_finalizer(last, goes_through):
     net = torch.nn.Sequential(*(torch.nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))).eval()
-    x = torch.randn(1, 16, 64, 256)
+    net, x = net.append(getattr(torch.nn, last)()), torch.randn(1, 16, 64, 256)
     module = anfopt.to_module(anfopt.optimize(anfopt.from_torch(net, x), max_memory="2MiB").graph)
 
     def call(watch):
@@ -91,7 +93,7 @@ def test_an_interrupt_is_never_swallowed_by_a_finalizer():
 
     entered = set()
     module(x), call(entered.add)
-    assert arena._lasting.__code__ in entered
+    assert goes_through.__code__ in entered
     for target in entered:
         if not target.co_flags & inspect.CO_GENERATOR and "torch" not in target.co_filename:
             with pytest.raises(KeyboardInterrupt):

@@ -22,7 +22,7 @@ def test_a_pool_keeps_leases_apart_and_holds_no_more_than_was_leased_at_once(req
         held.pop(slot, None)
         pool.begin_stage()
         held[slot] = mark, pool.lease(size, torch.uint8).fill_(mark)
-        most = max(most, sum(x.nbytes for _, x in held.values()))
+        most = max(most, sum(pages._rounded(x.nbytes) for _, x in held.values()))
         assert held[slot][1].nbytes == size and pool.nbytes() <= most
     pool.close()
     assert all(x.min() == x.max() == mark for mark, x in held.values())
@@ -42,15 +42,15 @@ def blocks_with_gates():
 def test_a_module_keeps_its_pages_only_for_its_own_next_call(end):
     model, x = blocks_with_gates()
     graph = anfopt.optimize(anfopt.from_torch(model, (x,)), max_memory="12MiB").graph
-    module, made, mapping = anfopt.to_module(graph), [], pages._mapping
+    module, made, mapping = anfopt.to_module(graph), [], pages.Mapping
 
     def watched(size):
         made.append(weakref.ref(memory := mapping(size)))
         return memory
 
-    with mock.patch.object(pages, "_mapping", watched), torch.no_grad():
+    with mock.patch.object(pages, "Mapping", watched), torch.no_grad():
         torch.testing.assert_close(module(x), model(x))
-    assert any(each() for each in made) or not pages._IS_LINUX
+    assert any(each() for each in made) or not pages.IS_LINUX
     with torch.no_grad():
         first, second = module(x), module(-x)
         torch.testing.assert_close((first, second), (model(x), model(-x)))
@@ -75,7 +75,7 @@ def test_spare_pages_are_given_back_before_torch_takes_the_heap():
     calls = anfopt.to_module(graph).program.instructions
     (loop,) = (i for i, each in enumerate(calls) if each.label == "Loop")
     sort = next(i for i, each in enumerate(calls) if "sort" in each.label)
-    assert any(each.function is arena.release for each in calls[loop:sort])
+    assert any(getattr(each.function, "func", None) is arena.release for each in calls[loop:sort])
 
 
 @pytest.mark.skipif(heap.floor() is None, reason="only glibc's heap is bound")

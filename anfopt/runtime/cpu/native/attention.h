@@ -62,6 +62,13 @@ NOINLINE void add_transposed(const Matrix *matrices, i64 count, Row *to) {
     }
 }
 
+// The same for one matrix whose rows are adjacent, and fill the group.
+INLINE void add_turned(const Matrix &matrix, Row *to) {
+  for (i64 column = 0; column < matrix.columns; column++)
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
+      to[column][v] += load(matrix.data + column * matrix.across + v * LANES);
+}
+
 // The product of ROWS rows of a matrix and a Row for each of its columns, plus `kept` times what
 // `to` holds, if there is such a factor.
 template <int ROWS>
@@ -175,9 +182,15 @@ static void attend(Task task, const i64 (&at)[AXES]) {
   for (i64 first = 0; first < keys; first += KEY_BLOCK)
     for (i64 g = 0, block = least(keys - first, KEY_BLOCK); g < count; g++) {
       multiply_matrix(matrix(KEYS, first, block, layer.depth), groups[g].queries, nullptr, scores);
-      for (i64 t = 0; t < terms; t++)
-        added[t] = of_group(layer.terms + t, g, first + block).part(0, first);
-      if (terms) add_transposed(added, terms, scores);
+      i64 others = 0;
+      for (i64 t = 0; t < terms; t++) {
+        const Matrix term = of_group(layer.terms + t, g, first + block).part(0, first);
+        if (term.down == 1 && term.rows >= GROUP)
+          add_turned(term, scores);
+        else
+          added[others++] = term;
+      }
+      if (others) add_transposed(added, others, scores);
       share_out(scores, block, groups[g], kept);
       const Matrix values = matrix(VALUES, first, block, features).transposed();
       multiply_matrix(values, scores, &kept, groups[g].sums);

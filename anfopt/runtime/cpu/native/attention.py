@@ -13,6 +13,7 @@ import torch
 
 from ....ir import AnfNode, CNode, ValueNode
 from ....ops import Attention, MatMul, Permute, Pointwise, Reshape, Softmax
+from ...weights import Weights
 from ..chains import Chains
 from ..views import View, dense_strides
 from .abi import Kind
@@ -69,7 +70,7 @@ class Attended(NamedTuple):
         fits = isinstance(self.chain[-1].callee, Attention) or features <= keys
         return fits and queries >= _FEWEST_QUERIES and max(depth, features) <= _MOST_FEATURES
 
-    def launch(self, library: Library, users: Sequence[CNode]) -> Launch:
+    def launch(self, library: Library, weights: Weights, users: Sequence[CNode]) -> Launch:
         cuts = [1] * (4 - len(self.cuts)) + self.cuts
         batch, samples, heads = (b // a for a, b in itertools.pairwise(cuts))
         last, (q, _, v) = self.chain[-1], self.operands
@@ -79,8 +80,9 @@ class Attended(NamedTuple):
         geometry = Geometry(Kind.ATTENTION, batch, size, depth, features, window, depth=depth)
         sources = [
             _source(each, cuts, self.keys_along if place == 1 else -2)
-            for place, each in enumerate(self.tensors)
+            for place, each in enumerate([*self.operands, *self.factors])
         ]
+        sources += (_term_source(term, cuts, weights) for term in self.terms)
         strides = dense_strides(last.tensor.sizes, _memory_order(last, users))
         written = _source(Spread(last, tuple(shape)), cuts, -2).within(View(last, 0, strides))
         return Launch(
@@ -100,6 +102,16 @@ def _memory_order(result: CNode, users: Sequence[CNode]) -> Sequence[int]:
     if len(users) == 1 and isinstance(op, Permute) and op.order[-1] == rank - 1:
         return op.order
     return range(rank)
+
+
+def _term_source(term: Spread, cuts: Sequence[int], weights: Weights) -> Source:
+    """A constant is turned once, so that its queries lie side by side, as those of scores do."""
+    rank = term.node.tensor.rank
+    if rank < 2 or not weights.is_constant(term.node):
+        return _source(term, cuts, -2)
+    turned = CNode(Permute((*range(rank - 2), rank - 1, rank - 2)), [term.node])
+    weights.add([turned])
+    return _source(term._replace(node=turned), cuts, -1)
 
 
 def _source(tensor: Spread, cuts: Sequence[int], rows_along: int) -> Source:

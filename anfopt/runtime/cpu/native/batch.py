@@ -17,7 +17,7 @@ from ....errors import AnfoptError, InputError
 from ....ir import AnfNode
 from ....ir.syntax import dtype_name
 from ....target import CPU
-from ...buffers import is_addressable
+from ...buffers import is_opaque
 from ...device import Outlet
 from .. import arena
 from ..pages import mapped
@@ -36,6 +36,11 @@ def on_heap(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) ->
     if (size := dtype.itemsize * math.prod(sizes)) >= CPU.cost.heap_limit:
         return mapped(size, dtype).as_strided(sizes, strides)
     return torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+
+
+def is_addressable(x: object) -> bool:
+    """Whether `x` is an ordinary tensor on the CPU, whose memory holds just its numbers."""
+    return type(x) is torch.Tensor and x.is_cpu and not (is_opaque(x) or x.is_neg())
 
 
 def perform(library: Library, calls: int, count: int, words: int | bytes) -> None:

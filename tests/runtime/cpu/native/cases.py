@@ -41,6 +41,10 @@ ACTIVATIONS = [
     ("hardswish",),
     ("gelu",),
     ("sigmoid",),
+    ("tanh",),
+    ("elu", 0.7),
+    ("mish",),
+    ("hardsigmoid",),
     ("_prelu_kernel",),
 ]
 
@@ -115,8 +119,8 @@ class Case:
             sizes = y.tensor.sizes[axis], *[1] * (y.tensor.rank - 1 - axis)
             return Parameter.weight("each", torch.randn(sizes))
 
-        for fn in self.draw(st.sampled_from([(), (), ("mul",), ("add", "mul")])):
-            term = per_channel() if self.draw(st.booleans()) else ValueNode(0.5)
+        for fn in self.draw(st.sampled_from([(), (), ("mul",), ("add", "mul"), ("sub", "div")])):
+            term = per_channel() if fn != "div" and self.draw(st.booleans()) else ValueNode(0.5)
             y = CNode(Pointwise(fn), [y, term])
         steps = [self.draw(st.sampled_from(ACTIVATIONS))]
         if adds and self.draw(st.booleans()):

@@ -64,8 +64,9 @@ def test_winograd(data, count, depth, each, groups):
     case.spoil()
 
     def choose(self, winograd):
-        tiles = self._winograd(data.draw(st.integers(1, 3)))
-        return data.draw(st.sampled_from(tiles))
+        panels = [(v, f) for v, f in convolution._PANELS if depth % f == 0 and f <= 4]
+        vectors, fold = data.draw(st.sampled_from(panels))
+        return data.draw(st.sampled_from(self._winograd()))._replace(vectors=vectors, fold=fold)
 
     with mock.patch.object(convolution.Convolution, "choose", choose):
         assert_same(*case.check(y, Kind.WINOGRAD))
@@ -219,7 +220,7 @@ def activated(op):
     return x, case.check(y, Kind.DIRECT)[0]
 
 
-@pytest.mark.parametrize("name", ["silu", "sigmoid", "hardswish", "relu", "relu6", "leaky_relu"])
+@pytest.mark.parametrize("name", [*"silu sigmoid hardswish hardsigmoid relu relu6 leaky_relu tanh elu mish".split()])
 def test_activations_over_the_whole_range_of_floats(name):
     x, got = activated(Pointwise(name))
     torch.testing.assert_close(got, getattr(F, name)(x), rtol=1e-6, atol=1e-30, equal_nan=True)

@@ -94,7 +94,7 @@ def test_a_compiler_that_does_not_work_is_named(compiler, monkeypatch):
         ("i64 word, offset,", "i64 offset, word,", "Slot::word"),
         ("float low, high;", "float low, high; i64 more;", "the size of Layer"),
         ("  i64 activation,", "  double activation; i64", "Layer::activation"),
-        ("NONE, CLAMP, LEAKY", "NONE, LEAKY, CLAMP", "CLAMP"),
+        ("BFLOAT16, FLOAT16", "FLOAT16, BFLOAT16", "BFLOAT16"),
     ],
 )
 def test_structures_that_differ_from_pythons_do_not_build(old, new, named, sources):
