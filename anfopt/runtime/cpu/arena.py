@@ -27,6 +27,8 @@ Key = TypeVar("Key")
 _GAP = 192
 """Bytes between strips, whose sizes are often powers of two: it spreads them over cache sets."""
 
+_MOST_SPREAD = 1.25
+
 
 class _Call(NamedTuple):
     """What the loops of a call, and the tensors between them, hand on to each other."""
@@ -130,6 +132,8 @@ class Life(NamedTuple):
     first: int
     last: int
     size: int
+    pitch: int = 0
+    """As Launch has it."""
 
 
 def spaced(size: int) -> int:
@@ -140,19 +144,32 @@ def spaced(size: int) -> int:
 def lay_out(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
     """An offset for each buffer, and the bytes of them all.
 
-    Each takes the lowest gap that holds it, which is also the likeliest to be in the cache.
+    If that takes little more, each starts near a multiple of its pitch. A thread then writes where
+    it wrote the last buffer of that pitch, and need not fetch those lines from another core.
     """
+    tight = _lowest_gaps({key: life._replace(pitch=0) for key, life in lives.items()})
+    aligned = _lowest_gaps(lives)
+    return aligned if aligned[1] <= _MOST_SPREAD * tight[1] else tight
+
+
+def _lowest_gaps(lives: Mapping[Key, Life]) -> tuple[dict[Key, int], int]:
+    """Each takes the lowest gap that holds it, which is also the likeliest to be in the cache."""
     offsets, taken, total = {}, list[tuple[int, int, int]](), 0
-    for key, (first, last, size) in sorted(lives.items(), key=lambda item: item[1][0]):
+    for key, (first, last, size, pitch) in sorted(lives.items(), key=lambda item: item[1].first):
         taken, size = [span for span in taken if span[2] >= first], spaced(size)
         offset = 0
         for start, end, _ in taken:
             if start - offset >= size:
                 break
-            offset = end
+            offset = _near_multiple(end, pitch)
         bisect.insort(taken, (offset, offset + size, last))
         offsets[key], total = offset, max(total, offset + size)
     return offsets, total
+
+
+def _near_multiple(offset: int, pitch: int) -> int:
+    beyond = offset % pitch if pitch else 0
+    return offset if 16 * beyond <= pitch else offset + (pitch - beyond) // 64 * 64
 
 
 def check() -> None:

@@ -179,7 +179,7 @@ def _lives(picked: Picked, storage: Storage) -> tuple[dict[AnfNode, Life], dict[
     for position, (node, kernel) in reversed(list(enumerate(picked.items()))):
         end = ends.get(node, position)
         if isinstance(kernel, Launch) and end < beyond:
-            lives[node] = Life(position, end, kernel.result.nbytes)
+            lives[node] = Life(position, end, kernel.result.nbytes, kernel.pitch)
         viewed = () if isinstance(kernel, Launch) else _viewed(node, kernel, storage)
         for arg in (*kernel.operands, *viewed):
             ends[arg] = max(ends.get(arg, 0), end if arg in viewed else position)

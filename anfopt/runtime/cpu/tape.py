@@ -74,20 +74,30 @@ class Tape(NamedTuple):
 
 
 class _Buffers:
-    """Places in the block from `start` on. Each takes the lowest gap that holds it."""
+    """Places in the block from `start` on. Each takes one that a buffer of its size has had,
+    whose lines lie with the same threads, or else the lowest gap that holds it."""
 
     def __init__(self, start: int) -> None:
         self._start = self.end = start
         self._sizes: dict[int, int] = {}
         self._gaps: list[tuple[int, float]] = []
+        self._used = collections.defaultdict[int, dict[int, None]](dict)
         self._most = 0
         """The bytes that were taken at once."""
 
     def take(self, size: int) -> int:
         size = spaced(size)
-        number = next(i for i, (start, end) in enumerate(self._gaps) if end - start >= size)
-        start, end = self._gaps[number]
-        self._gaps[number], self._sizes[start] = (start + size, end), size
+        fits = [(start, gap) for gap in self._gaps for start in (gap[0],) if start + size <= gap[1]]
+        used = (
+            (start, gap)
+            for start in self._used[size]
+            for _, gap in fits
+            if gap[0] <= start <= gap[1] - size
+        )
+        start, gap = next(used, fits[0])
+        place = self._gaps.index(gap)
+        self._gaps[place : place + 1] = (gap[0], start), (start + size, gap[1])
+        self._sizes[start], self._used[size][start] = size, None
         self.end = max(self.end, start + size)
         return start
 

@@ -41,9 +41,9 @@ def test_a_mapping_is_reused_only_after_its_last_view_dies():
     arena.ArenaWorkspace(Needs(0, None)).run(step, [], {})
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 5), st.integers(1, 5000))))
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 5), st.integers(1, 5000), st.integers(0, 3000))))
 def test_strips_that_are_alive_together_lie_apart(strips):
-    lives = {i: (first, first + length, size) for i, (first, length, size) in enumerate(strips)}
+    lives = {i: arena.Life(first, first + length, *rest) for i, (first, length, *rest) in enumerate(strips)}
     offsets, total = arena.lay_out(lives)
     assert all(at % 64 == 0 and at + lives[i][2] <= total for i, at in offsets.items())
     for i, j in itertools.permutations(lives, 2):
@@ -52,7 +52,7 @@ def test_strips_that_are_alive_together_lie_apart(strips):
 
 
 def test_a_chain_takes_the_room_of_two_strips():
-    _, total = arena.lay_out({i: (i, i + 1, 1 << 20) for i in range(50)})
+    _, total = arena.lay_out({i: arena.Life(i, i + 1, 1 << 20) for i in range(50)})
     assert total < 2.01 * (1 << 20)
 
 

@@ -1,5 +1,7 @@
 // Norms and activations that follow no convolution.
 #pragma once
+#include <initializer_list>
+
 #include "epilogue.h"
 #include "gather.h"
 
@@ -53,7 +55,7 @@ NOINLINE void elementwise(Task &task) {
       for (i64 c = 0; c < channels; c++)
         own[i * lanes + c] = *address(given, {task.box.at[N], 0, 0, i, c});
   }
-  auto make = [&](const float *const *from, Outlet to) {
+  auto make = [&](const float *const *from, Outlet to) __attribute__((always_inline)) {
     for (; to.count > 0; to.advance()) {
       vec values[PIXELS];
       UNROLLED for (int p = 0; p < PIXELS; p++) values[p] = load_some(from[p] + to.lane, to.count);
@@ -71,12 +73,16 @@ NOINLINE void elementwise(Task &task) {
   const i64 together = LANES % channels ? 1 : LANES / channels;
   const bool is_dense = input.step[W] == channels && result.step[W] == channels &&
                         (!added.data || added.step[W] == channels);
-  if (together == 1 || !is_dense || terms) return each_run<PIXELS>(box, input, added, result, make);
   View views[] = {input, added, result};
-  for (View &view : views) view.step[W] *= together;
-  box.size[W] /= together, box.size[C] = LANES;
-  each_run<PIXELS>(box, views[0], views[1], views[2], make);
-  for (View &view : views) view.data += box.size[W] * view.step[W];
-  box.size[W] = 1, box.size[C] = task.box.size[W] % together * channels;
-  each_run<PIXELS>(box, views[0], views[1], views[2], make);
+  Box rest = box;
+  rest.size[W] = 0;
+  if (together > 1 && is_dense && !terms) {
+    for (View &view : views) view.step[W] *= together;
+    rest.size[W] = 1, rest.size[C] = box.size[W] % together * channels;
+    box.size[W] /= together, box.size[C] = LANES;
+  }
+  for (const Box *part : {&box, &rest}) {
+    each_run<PIXELS>(*part, views[0], views[1], views[2], make);
+    for (View &view : views) view.data += part->size[W] * view.step[W];
+  }
 }

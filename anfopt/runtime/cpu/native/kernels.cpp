@@ -21,7 +21,7 @@
 // torch_parallel_for. It may give a thread several indices, so threads never wait for each other.
 typedef int32_t ParallelFor(i64 begin, i64 end, i64 grain, void (*)(i64, i64, void *), void *);
 
-// Tasks that one thread begins with. They are about the same columns in every layer and step, so
+// Tasks that one thread begins with. They are about the same pixels in every layer and step, so
 // it mostly reads what it wrote. A thread that has none left takes those of the others.
 struct alignas(64) Share {
   i64 next, end;
@@ -83,7 +83,8 @@ static Task task_at(const Job &job, i64 index, float *scratch, jmp_buf *escape) 
   const Layer &layer = job.layer;
   Task task = {layer, job.tensors, {}, {}, 0, 0, 0, false, scratch, scratch + layer.scratch, escape};
   // Tasks that follow each other share their weights, or for Winograd their transformed input.
-  const Axis fastest_first[2][AXES] = {{H, D, C, W, N}, {C, H, D, W, N}};
+  const Axis parted = (Axis)layer.parted, one = parted == H ? W : H, other = parted == D ? W : D;
+  const Axis fastest_first[2][AXES] = {{one, other, C, parted, N}, {C, one, other, parted, N}};
   for (Axis a : fastest_first[layer.kind == WINOGRAD]) {
     i64 place = index % job.counts[a];
     index /= job.counts[a];

@@ -109,6 +109,7 @@ class Launch:
             tensors=len(self.sources) + 1,
             size=(geometry.batch, *geometry.size, geometry.outputs),
             box=(1, *tasks.box),
+            parted=abi.D + geometry.parted,
             kernel=(1, *geometry.kernel),
             stride=(1, *geometry.stride),
             dilation=(1, *geometry.dilation),
@@ -128,6 +129,13 @@ class Launch:
     @property
     def operands(self) -> list[AnfNode]:
         return [source.node for source in self.sources]
+
+    @property
+    def pitch(self) -> int:
+        """The result repeats after so many bytes which thread writes what."""
+        axis, steps = self.geometry.parted, self.result.steps
+        extent = self.geometry.size[axis] * self.layer.spread[abi.D + axis]
+        return int(extent * steps[abi.D + axis] * self.result.dtype.itemsize)
 
     def read_through(self, views: Mapping[AnfNode, View]) -> None:
         self.sources = [s.within(views[s.node]) if s.node in views else s for s in self.sources]

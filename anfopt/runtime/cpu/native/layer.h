@@ -80,6 +80,7 @@ struct Layer {
   Operand input, residual;
   i64 size[AXES]; // of the result; in blocks of `spread` pixels for a transposed convolution
   i64 box[C];     // of one task
+  i64 parted;     // the axis along which threads share the tasks out
   i64 kernel[C], stride[C], dilation[C], pad[C], spread[C];
   i64 depth;   // input channels for each output channel
   i64 vectors; // in a panel

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....ops.base import put
 from .abi import Kind
 from .library import Machine
 
@@ -36,6 +37,8 @@ _TILE_CYCLES = 50
 _ROW_CYCLES = 150
 """The wait at the start of each row of a task's input, before prefetching has caught up."""
 _CACHE_SHARE = 0.6
+_STRAY_BYTES_PER_CYCLE = 8
+"""From the cache of another core, which may lie on another die."""
 _WEIGHT_BYTES_PER_CYCLE = 24
 """How fast weights that do not stay in a core's cache reach it, less what overlaps with work."""
 
@@ -84,6 +87,11 @@ class Geometry(NamedTuple):
     is_half: bool = False
 
     @property
+    def parted(self) -> int:
+        """Threads share out the longest axis, which is mostly the same in all layers of a step."""
+        return 0 if self.kind is Kind.ATTENTION else self.size.index(max(self.size))
+
+    @property
     def points(self) -> int:
         return (COLUMNS + min(self.kernel[2], CHUNK) - 1) * (self.rows + 2 if self.rows > 1 else 1)
 
@@ -128,7 +136,8 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
         shares = {layer.panels}
     interleaved = max(math.prod(layer.tile) // (layer.rows * COLUMNS), 1)
     units = pixels // math.gcd(pixels, interleaved)
-    tried = _tried(layer.size, layer.tile, layer.kernel[0] > 1, units, tuple(sorted(shares)))
+    is_deep = layer.kernel[0] > 1
+    tried = _tried(layer.size, layer.tile, is_deep, units, tuple(sorted(shares)), threads)
     *box, panels = tried
     cycles, scratch = _costed(layer, box, panels, lanes, pixels, cache, threads)
     best = int(np.lexsort((cycles, np.maximum(scratch, most_scratch(threads))))[0])
@@ -137,7 +146,7 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
 
 
 @functools.lru_cache(maxsize=256)
-def _tried(size: Triple, tile: Triple, is_deep: bool, pixels: int, shares: Sequence[int]) -> Any:
+def _tried(size: Triple, tile: Triple, is_deep: bool, pixels: int, shares: Sequence[int], threads: int) -> Any:
     """An array with a column for each kind of task: its box of whole tiles, and its panels."""
     depth, height, width = map(_ceil, size, tile)
     depths = {_even(depth, n) for n in ((1, 2, 4, 8) if is_deep else (1, 3, 6, 24, 96))}
@@ -147,6 +156,11 @@ def _tried(size: Triple, tile: Triple, is_deep: bool, pixels: int, shares: Seque
         for d, h, groups in itertools.product(depths, heights, (1, 2, 3, 4, 6, 8, 16, 32, 128, 512))
         if (w := min(width, groups * pixels // (d * h)))
     }
+    axis = size.index(max(size))
+    extent = _ceil(size[axis], tile[axis])
+    for box in list(boxes):  # the same, but in as many parts for each thread
+        parts = _up(_ceil(size[axis], box[axis]), threads)
+        boxes.add(put(box, axis, _ceil(extent, parts) * tile[axis]))
     return np.array([(*box, panels) for box in sorted(boxes) for panels in shares]).T.copy()
 
 
@@ -234,6 +248,11 @@ def _costed(
     room = _CACHE_SHARE * cache / 4
     cycles += (reused + weights > room) * 4 * weights / _WEIGHT_BYTES_PER_CYCLE
     cycles *= 1 + 0.08 * np.log2(np.maximum(reused / room, 1))
+    if threads > 1:  # what a thread has beyond its even share of the axis, another had before
+        along = _ceil(layer.size[layer.parted], box[layer.parted])
+        strayed = np.where(along % threads == 0, 0, np.minimum(threads / along / 4, 0.5))
+        moved = count * (layer.inputs + layer.outputs * layer.phases * panels / layer.panels)
+        cycles += strayed * 4 * moved / _STRAY_BYTES_PER_CYCLE
     rounds = total if threads == 1 else np.maximum(total / threads, 1) + 0.5
     return rounds * (cycles + _TASK_CYCLES), scratch + 128
 
