@@ -81,7 +81,7 @@ class Sampling(ctypes.Structure):
 
 class Layer(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("kind", "tensors", "type", "nanoseconds")),
+        *((name, c_int64) for name in ("kind", "tensors", "type", "nanoseconds", "overlaps")),
         ("input", Operand),
         ("residual", Operand),
         ("size", _Axes),

@@ -109,6 +109,10 @@ class Batch:
             slots.append(abi.Slot(*place(node), (-1,) * 5, tuple(launch.result.steps)))
             slots += map(read_slot, launch.sources)
         self._layers = (abi.Layer * len(launches))(*(launch.layer for launch in self.launches))
+        for layer, (node, before), launch in zip(
+            self._layers[1:], launches.items(), self.launches[1:], strict=False
+        ):  # what this one reads is alive, so its result lies elsewhere
+            layer.overlaps = node not in launch.operands and {*before.operands} <= {*launch.operands}
         self._slots = (abi.Slot * len(slots))(*slots)
         self._call = abi.Call(*self.call(0))
 

@@ -77,6 +77,7 @@ struct Layer {
   i64 kind, tensors;
   i64 type;        // of its operands and its result; terms and moments are float32
   i64 nanoseconds; // spent on it so far
+  i64 overlaps;    // whether it may begin before the layer in front of it ends
   Operand input, residual;
   i64 size[AXES]; // of the result; in blocks of `spread` pixels for a transposed convolution
   i64 box[C];     // of one task
