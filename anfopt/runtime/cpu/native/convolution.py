@@ -172,9 +172,6 @@ class Convolution:
         vectors, fold = _panel(each, depth, math.prod(self.kernel), machine.lanes)
         if op.groups * math.prod(self.phases) > 1 and 2 * each * fold < vectors * machine.lanes:
             return []  # most lanes would be idle
-        widest = machine.core_cache * (2 if self.axes.h < 0 else 1 / 4)
-        if max(op.dilation) > 1 and self._window_bytes() > widest:
-            return []  # at the borders, far more would be copied than is used
         direct = Choice(Kind.DIRECT, self.axes, 1, vectors, fold)
         is_tileable = winograd and (op.groups == 1 or depth >= machine.lanes)
         return [direct, *self._winograd()] if is_tileable else [direct]
@@ -190,15 +187,8 @@ class Convolution:
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, *panel))
         if height == width == 3:
             choices += [Choice(Kind.WINOGRAD, axes, rows, *panel) for rows in (2, 4)]
-        size = 4 * self.node.args[1].tensor.numel
-        return [
-            c for c in choices if c.rows == 1 or size * (c.rows + 2) * 2 / 3 <= MOST_TRANSFORMED
-        ]
-
-    def _window_bytes(self) -> int:
-        """Of the input that one window spans."""
-        spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.conv.dilation, strict=True)]
-        return 4 * self.inputs * math.prod(spans)
+        is_large = 16 * self.node.args[1].tensor.numel > MOST_TRANSFORMED
+        return [choice for choice in choices if choice.rows < 4 or not is_large]
 
     def _stacks_samples(self, choice: Choice) -> bool:
         """Whether the batch stands for D, so that one task can take several small samples."""
@@ -285,8 +275,9 @@ def _panel(outputs: int, depth: int, taps: int, lanes: int) -> tuple[int, int]:
 
     def instructions(shape: tuple[int, int]) -> float:
         vectors, fold = shape
-        unfolding = sum(2 * math.ceil(vectors / n) for n in (2, 4, 8) if n <= fold)
+        finishing = 3 * math.ceil(vectors / fold)
+        finishing += sum(2 * math.ceil(vectors / n) for n in (2, 4, 8) if n <= fold)
         step = vectors if vectors > 1 else 1.25  # a single one leaves the multipliers waiting
-        return math.ceil(outputs * fold / (vectors * lanes)) * (taps * depth / fold * step + unfolding)
+        return math.ceil(outputs * fold / (vectors * lanes)) * (taps * depth / fold * step + finishing)
 
     return min((p for p in _PANELS if depth % p[1] == 0 and p[1] <= lanes), key=instructions)

@@ -3,52 +3,16 @@
 // folded: see product.h.
 #pragma once
 #include "epilogue.h"
-#include "gather.h"
 #include "product.h"
 #include "spans.h"
-
-// Adjacent floats of a window. `leads` has a bit for each axis along which it has the first tap.
-struct Run {
-  i64 start, leads;
-};
-
-// Runs that are short are `scattered`: each float is listed on its own.
-struct Windows {
-  const Run *runs;
-  i64 count, length;
-  bool scattered;
-};
-
-// Whether the layer reads so few channels that they need not be adjacent.
-INLINE bool can_scatter(const Layer &layer) {
-  const bool is_spread = layer.spread[D] * layer.spread[H] * layer.spread[W] > 1;
-  return layer.input.size[C] < 8 && layer.fold == 1 && !is_spread;
-}
-
-static Windows list_runs(Task &task, const View &view) {
-  const Layer &layer = task.layer;
-  const bool scattered = can_scatter(layer);
-  const bool is_row = !scattered && view.step[W] * layer.dilation[W] == layer.depth;
-  const i64 width = is_row ? 1 : layer.kernel[W], channels = scattered ? layer.depth : 1;
-  const i64 count = layer.kernel[D] * layer.kernel[H] * width * channels;
-  Run *runs = task.take<Run>(count), *run = runs;
-  for (i64 z = 0; z < layer.kernel[D]; z++)
-    for (i64 y = 0; y < layer.kernel[H]; y++)
-      for (i64 x = 0; x < width; x++)
-        for (i64 c = 0; c < channels; c++, run++) {
-          run->start = z * layer.dilation[D] * view.step[D] + y * layer.dilation[H] * view.step[H] +
-                       x * layer.dilation[W] * view.step[W] + c * view.step[C];
-          run->leads = !z << D | !y << H | !x << W;
-        }
-  return {runs, count, layer.kernel[W] / width * layer.depth / channels, scattered};
-}
+#include "windows.h"
 
 // The panels from `first` up to `last`, on all pixels of a task. Meanwhile `coming` weights are
 // asked for, or if there are none, the newest input of later pixels.
 struct Sweep {
   Spans spans;
   Windows windows;
-  View input, added, result;
+  View added, result;
   const float *weights;
   const i64 *phase_step;
   i64 first, last;
@@ -58,17 +22,17 @@ struct Sweep {
 template <int FOLD, int VECTORS, int PIXELS>
 INLINE void multiply_windows(vec (&sums)[VECTORS][PIXELS], const float *const (&pixels)[PIXELS],
                              const Layer &layer, const Windows &windows, const Panel &panel,
-                             i64 channel_step, const float *&weights, Foresight &ahead) {
+                             const float *&weights, Foresight &ahead) {
   const Run *run = windows.runs, *end = run + windows.count;
   if (FOLD == 1 && windows.scattered) {
-    for (const i64 start = panel.input * channel_step; run < end; run++)
+    for (const i64 start = panel.input * windows.view.step[C]; run < end; run++)
       multiply_row<1>(sums, pixels, start + run->start, weights);
     return;
   }
   for (; run < end; run++) {
     // A tap that the panel lacks is left out: as a weight of zero, it would spread a NaN.
     i64 skip = 0;
-    if (const i64 missing = run->leads & panel.lacks) {
+    if (const i64 missing = run->leads & (panel.lacks | ONLY_PADDING)) {
       skip = missing == 1 << W ? layer.depth : windows.length;
       weights += skip * VECTORS * LANES / FOLD;
     }
@@ -86,7 +50,7 @@ NOINLINE void sweep_panels(const Layer &layer, const Sweep &sweep) {
   Foresight ahead = sweep.coming;
   for (const Span &span : sweep.spans) {
     const Block &block = *span.block;
-    const float *input = sweep.input.data + span.start.input;
+    const float *input = windows.view.data + span.start.input;
     const float *added = sweep.added.data ? sweep.added.data + span.start.added : nullptr;
     float *result = sweep.result.data + span.start.result;
     const i64 newest = block.input[0] + windows.runs[windows.count - 1].start + 2 * span.step.input;
@@ -103,14 +67,19 @@ NOINLINE void sweep_panels(const Layer &layer, const Sweep &sweep) {
           at += panel.phase[D] * step[D] + panel.phase[H] * step[H] + panel.phase[W] * step[W];
         Outlet to = {i * WIDTH,   panel.count, added ? added + at : added,
                      block.added, result + at, block.result};
-        foresee_outlet<PIXELS, APART, WIDTH>(to, lead * span.step.added, lead * span.step.result);
+        const i64 added_lead = lead * span.step.added, result_lead = lead * span.step.result;
+        if (floats < 256) {
+          foresee_outlet<PIXELS, APART, WIDTH>(to, added_lead, result_lead);
+        } else { // so many weights would push those lines out of the first cache again
+          foresee_outlet<PIXELS, APART, WIDTH, SECOND_CACHE>(to, added_lead, result_lead);
+          foresee_outlet<PIXELS, APART, WIDTH>(to, 0, 0);
+        }
         vec sums[VECTORS][PIXELS];
         UNROLLED for (int v = 0; v < VECTORS; v++) {
           const vec bias = FOLD > 1 ? (vec){} : load(layer.bias + to.lane + v * LANES);
           UNROLLED for (vec &sum : sums[v]) sum = bias;
         }
-        multiply_windows<FOLD>(sums, pixels, layer, windows, panel, sweep.input.step[C], weights,
-                               ahead);
+        multiply_windows<FOLD>(sums, pixels, layer, windows, panel, weights, ahead);
         unfold<FOLD>(sums);
         UNROLLED for (int v = 0; v < MADE; v++, to.advance()) {
           if (FOLD > 1) UNROLLED for (vec &sum : sums[v]) sum += load(layer.bias + to.lane);
@@ -125,14 +94,9 @@ NOINLINE void sweep_panels(const Layer &layer, const Sweep &sweep) {
 // Makes the flagged pixels of the task's box, of which there is at least one.
 static void convolve(Task &task, const View &added, const float *weights, const bool *flags) {
   const Layer &layer = task.layer;
-  const Box patch = under_windows(layer, task.box);
-  const bool is_planar = can_scatter(layer) && task.tensors[layer.input.pieces->tensor].step[C] != 1;
-  const View input = is_planar ? locate_planes(task, layer.input, patch)
-                               : locate(task, layer.input, patch, 1, 0);
+  const Windows windows = locate_windows(task);
   const View result = locate_result(task);
-  const bool is_spread = layer.spread[D] * layer.spread[H] * layer.spread[W] > 1;
-  const Spans spans = list_spans(task, flags, input, added, result, pixels_for(layer.vectors));
-  const Windows windows = list_runs(task, input);
+  const Spans spans = list_spans(task, flags, windows.view, added, result, pixels_for(layer.vectors));
   const auto run =
       for_panels(layer, [](auto panel) { return sweep_panels<panel.VECTORS, panel.FOLD>; });
   const i64 steps = windows.count * windows.length / layer.fold;
@@ -145,8 +109,8 @@ static void convolve(Task &task, const View &added, const float *weights, const 
     const Foresight coming = next == first ? Foresight{}
                                            : over(weights + next * panel_floats, count * panel_floats,
                                                   (last - first) * spans.blocks * steps);
-    run(layer, {spans, windows, input, added, result, weights,
-                is_spread ? task.tensors[0].step : nullptr, first, last, coming});
+    run(layer, {spans, windows, added, result, weights,
+                is_spread(layer) ? task.tensors[0].step : nullptr, first, last, coming});
   }
 }
 

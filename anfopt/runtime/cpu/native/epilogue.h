@@ -82,16 +82,18 @@ struct Outlet {
   void advance() { lane += LANES, count -= LANES, result += LANES, added += added ? LANES : 0; }
 };
 
+enum Level { SECOND_CACHE = 2, FIRST_CACHE };
+
 // Asks for so many channels of every few pixels of an outlet that lies further on.
-template <int PIXELS, int APART, int CHANNELS>
+template <int PIXELS, int APART, int CHANNELS, int LEVEL = FIRST_CACHE>
 INLINE void foresee_outlet(const Outlet &to, i64 added, i64 result) {
   UNROLLED for (int p = 0; p < PIXELS; p += APART)
     UNROLLED for (int c = 0; c < CHANNELS; c += 16)
-      __builtin_prefetch(to.result + result + to.result_at[p] + c, 1);
+      __builtin_prefetch(to.result + result + to.result_at[p] + c, 0, LEVEL);
   if (to.added)
     UNROLLED for (int p = 0; p < PIXELS; p += APART)
       UNROLLED for (int c = 0; c < CHANNELS; c += 16)
-        __builtin_prefetch(to.added + added + to.added_at[p] + c);
+        __builtin_prefetch(to.added + added + to.added_at[p] + c, 0, LEVEL);
 }
 
 template <int PIXELS> INLINE void add(vec (&v)[PIXELS], const Outlet &to, i64 count) {

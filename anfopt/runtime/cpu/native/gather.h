@@ -117,35 +117,30 @@ static void copy_padded(const Task &task, const Operand &operand, const Box &box
   gather(task, operand, box, view);
 }
 
-// A box of one sample, with its channels adjacent and readable in whole `unit`s.
-// What lies outside the operand holds `padding`.
-static View locate(Task &task, const Operand &operand, const Box &box, i64 unit, float padding) {
-  i64 channels = round_up(box.size[C], unit);
+// A box of one sample where it lies in one piece, with its channels adjacent; or no data.
+static View in_place(const Task &task, const Operand &operand, const Box &box) {
   Box part;
-  const bool may_stay = channels == box.size[C] && task.layer.type == FLOAT32;
-  for (i64 i = 0; i < operand.count && may_stay; i++) {
+  for (i64 i = 0; i < operand.count && task.layer.type == FLOAT32; i++) {
     const Piece &piece = operand.pieces[i];
     View view = task.tensors[piece.tensor];
     if (overlap(piece, box, part) && !memcmp(&part, &box, sizeof box) &&
-        (view.step[C] == 1 || channels == 1)) {
+        (view.step[C] == 1 || box.size[C] == 1)) {
       view.data += start_of(piece, view, part);
       return view;
     }
   }
+  return {};
+}
+
+// The same, or else a copy, with channels that are readable in whole `unit`s. What lies outside the
+// operand holds `padding`.
+static View locate(Task &task, const Operand &operand, const Box &box, i64 unit, float padding) {
+  const i64 channels = round_up(box.size[C], unit);
+  if (channels == box.size[C])
+    if (const View found = in_place(task, operand, box); found.data) return found;
   i64 row = box.size[W] * channels, slice = box.size[H] * row;
   View view = {task.take<float>(box.size[D] * slice), {0, slice, row, channels, 1}};
   copy_padded(task, operand, box, view, padding);
-  return view;
-}
-
-// The same as a copy in which each channel has a plane of its own, with zeros for padding.
-static View locate_planes(Task &task, const Operand &operand, Box box) {
-  const i64 channels = box.size[C], slice = box.size[H] * box.size[W];
-  const i64 plane = round_up(box.size[D] * slice, 32) + 16; // planes spread over the cache's sets
-  const View view = {task.take<float>(channels * plane), {0, slice, box.size[W], 1, plane}};
-  box.size[C] = 1;
-  for (View each = view; box.at[C] < channels; box.at[C]++, each.data += plane)
-    copy_padded(task, operand, box, each, 0);
   return view;
 }
 

@@ -7,7 +7,6 @@
 
 #include "vectors.h"
 
-extern "C" { __attribute__((visibility("default"))) int knob; }
 enum Axis { N, D, H, W, C, AXES };
 enum Kind {
   DIRECT,

@@ -17,13 +17,14 @@ static Box picked(const Layer &layer, Box box) {
 
 // Each row of the result is first mixed along D and H, at the input's width, and then along W.
 static void resample(Task &task) {
+  const int PIXELS = 4;
   const Layer &layer = task.layer;
   const Box &box = task.box, read = picked(layer, box);
   const View input = locate(task, layer.input, read, LANES, 0);
   const View added = locate_residual(task), result = locate_result(task);
   const Sampling &deep = layer.samplings[0], &down = layer.samplings[1],
                  &across = layer.samplings[2];
-  const i64 channels = layer.size[C], lanes = round_up(channels, LANES), here = 0;
+  const i64 channels = layer.size[C], lanes = round_up(channels, LANES);
   float *mixed = task.take<float>(read.size[W] * lanes);
   for (i64 z = 0; z < box.size[D]; z++)
     for (i64 y = 0; y < box.size[H]; y++) {
@@ -42,16 +43,25 @@ static void resample(Task &task) {
           for (int r = 1; r < count; r++) sum += load(rows[r] + at) * shares[r];
           store(mixed + x * lanes + c, sum);
         }
-      for (i64 x = 0; x < box.size[W]; x++) {
-        const i64 *picks = across.picks + (box.at[W] + x) * across.taps, at[AXES] = {0, z, y, x, 0};
-        const float *weights = across.shares + (box.at[W] + x) * across.taps;
-        const float *more = added.data ? address(added, at) : nullptr;
-        float *to = address(result, at);
-        for (i64 c = 0; c < channels; c += LANES) {
-          vec sum[1] = {load(mixed + (picks[0] - read.at[W]) * lanes + c) * weights[0]};
+      const float *more = added.data ? address(added, {0, z, y, 0, 0}) : nullptr;
+      float *row = address(result, {0, z, y, 0, 0});
+      for (i64 x = 0; x < box.size[W]; x += PIXELS) {
+        i64 firsts[PIXELS], added_at[PIXELS], result_at[PIXELS];
+        UNROLLED for (int p = 0; p < PIXELS; p++) {
+          const i64 column = least(x + p, box.size[W] - 1);
+          firsts[p] = (box.at[W] + column) * across.taps;
+          added_at[p] = column * added.step[W], result_at[p] = column * result.step[W];
+        }
+        for (Outlet to = {0, channels, more, added_at, row, result_at}; to.count > 0; to.advance()) {
+          const float *from = mixed - read.at[W] * lanes + to.lane;
+          auto term = [&](i64 tap) __attribute__((always_inline)) {
+            return load(from + across.picks[tap] * lanes) * across.shares[tap];
+          };
+          vec sums[PIXELS];
+          UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] = term(firsts[p]);
           for (i64 t = 1; t < across.taps; t++)
-            sum[0] += load(mixed + (picks[t] - read.at[W]) * lanes + c) * weights[t];
-          finish(sum, layer, {c, channels - c, more ? more + c : more, &here, to + c, &here});
+            UNROLLED for (int p = 0; p < PIXELS; p++) sums[p] += term(firsts[p] + t);
+          finish(sums, layer, to);
         }
       }
     }

@@ -39,8 +39,7 @@ _ROW_CYCLES = 150
 _CACHE_SHARE = 0.6
 _STRAY_BYTES_PER_CYCLE = 8
 """From the cache of another core, which may lie on another die."""
-_WEIGHT_BYTES_PER_CYCLE = 24
-"""How fast weights that do not stay in a core's cache reach it, less what overlaps with work."""
+_WEIGHT_BYTES_PER_CYCLE = 12
 
 
 class Axes(NamedTuple):
@@ -200,6 +199,9 @@ def _costed(
     slices, rows, columns = ((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes)
     patch = slices * rows * columns * channels
     taps, width = math.prod(layer.kernel), _ceil(layer.vectors, layer.fold) * lanes
+    if layer.kind is Kind.DIRECT:  # taps that lie far apart are copied each on its own
+        strided = math.prod((n - 1) * s + 1 for n, s in zip(box, layer.stride, strict=True))
+        patch = np.minimum(patch, taps * strided * channels)
     weights = panels * layer.panel_floats(lanes)
     scratch = (
         patch
@@ -246,7 +248,9 @@ def _costed(
         staged = staged if layer.kind <= Kind.WINOGRAD else count * layer.outputs
         scratch, reused = scratch + staged, reused + staged
     room = _CACHE_SHARE * cache / 4
-    cycles += (reused + weights > room) * 4 * weights / _WEIGHT_BYTES_PER_CYCLE
+    # Weights that do not stay in a core's cache are fetched while others are multiplied.
+    fetching = (reused + weights > room) * 4 * weights / _WEIGHT_BYTES_PER_CYCLE
+    cycles = np.maximum(cycles, fetching) + fetching / 6
     cycles *= 1 + 0.08 * np.log2(np.maximum(reused / room, 1))
     if threads > 1:  # what a thread has beyond its even share of the axis, another had before
         along = _ceil(layer.size[layer.parted], box[layer.parted])

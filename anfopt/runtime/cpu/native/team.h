@@ -74,7 +74,7 @@ static bool await_job(const Team &team, i64 number) {
   const Job &job = team.jobs[number];
   for (i64 spins = 0; team.done(number).get() < job.total; spins++) {
     if (team.has_failed()) return false;
-    spins < 1000 ? rest() : std::this_thread::yield(); // the other may be waiting for a core
+    spins < 5000 ? rest() : std::this_thread::yield(); // the other may be waiting for a core
   }
   return true;
 }

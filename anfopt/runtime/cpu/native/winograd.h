@@ -73,6 +73,8 @@ NOINLINE bool transform_input(const Patch &tile,  const float *gains, float *poi
       vec across[TALL][WIDE], squares[2] = {};
       _Pragma("GCC unroll 1") for (int y = 0; y < TALL; y++) {
         vec d[WIDE];
+        UNROLLED for (int x = WIDE; x < WIDE + COLUMNS; x++) // of the next tile
+          __builtin_prefetch(rows[y].data + c + x * rows[y].pixel);
         UNROLLED for (int x = 0; x < WIDE; x++)
           d[x] = load_some(rows[y].data + c + x * rows[y].pixel, count);
         UNROLLED for (int x = 0; x < WIDE; x++) squares[x % 2] += d[x] * d[x];

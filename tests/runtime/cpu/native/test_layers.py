@@ -43,8 +43,7 @@ def test_direct(data, count, depth, each, groups):
     op = Conv(case.each(count, small), case.pads(count), case.each(count, small), groups)
     x = case.operand([data.draw(st.integers(1, 2)), depth * groups, *case.spatial(count)])
     shape = (each * groups, depth, *case.each(count, st.integers(1, 4)))
-    whole = mock.patch.object(convolution.Convolution, "_window_bytes", lambda _: 0)
-    with mock.patch.dict(os.environ, ANFOPT_KERNELS="direct"), whole:
+    with mock.patch.dict(os.environ, ANFOPT_KERNELS="direct"):
         assert_same(*case.check(case.convolution(op, x, shape, each * groups), Kind.DIRECT))
 
 
