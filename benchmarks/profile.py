@@ -6,7 +6,7 @@ import operator
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 from unittest import mock
 
@@ -21,6 +21,7 @@ from anfopt.runtime.cpu import arena, heap
 from anfopt.runtime.cpu.native.abi import Kind
 from anfopt.runtime.cpu.native.batch import Batch
 from anfopt.runtime.cpu.storing import NativeWorkspace
+from anfopt.runtime.cpu.tape import Tape
 from anfopt.runtime.program import Instruction, Program
 from anfopt.support.sizes import format_flops
 
@@ -64,12 +65,8 @@ def kind_of(label: str) -> str:
 
 def _label(instruction: Instruction) -> str:
     """A fused convolution has the label of the last node that it takes in."""
-    if isinstance(instruction.function, Batch):
-        return _BATCH
-    if isinstance(instruction.function, operator.itemgetter):  # of a batch's results
-        return "TupleGetItem"
     function = getattr(instruction.function, "func", instruction.function)
-    if function is arena.check or function is arena.make_room:
+    if function in (arena.check, arena.make_room, arena.release):
         return ""
     home = getattr(instruction.function, "__module__", "")
     return "Conv, onednn" if home.endswith("onednn") else instruction.label
@@ -85,25 +82,34 @@ class Timers:
 
     def wrapped(self, label: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any) -> Any:
-            before = function.seconds() if isinstance(function, Batch) else None
             outer, self.inner, start = self.inner, 0.0, self.clock()
             result = function(*args)
             taken = self.clock() - start
             self.seconds[label] += taken - self.inner
             self.calls[label] += 1
             self.inner = outer + taken
-            if isinstance(function, Batch):
-                self._divide(function, before)
             return result
 
         return timed
 
-    def _divide(self, batch: Batch, before: collections.Counter[Kind]) -> None:
-        """The library times its own kernels. What is left of a batch's time is Python's."""
-        self.calls.update(_NATIVE[launch.geometry.kind] for launch in batch.launches)
-        for kind, taken in (batch.seconds() - before).items():
-            self.seconds[_NATIVE[kind]] += taken
-            self.seconds[_BATCH] -= taken
+    def divided(
+        self, run: Callable[..., Any], batches_of: Callable[[Any], Mapping[Batch, int]]
+    ) -> Callable[..., Any]:
+        """For a method that runs some batches so often. The library times its own kernels, and what
+        is left of the method's time is Python's."""
+        timed = self.wrapped(_BATCH, run)
+
+        def divide(owner: Any, *args: Any) -> Any:
+            before = {batch: batch.seconds() for batch in batches_of(owner)}
+            result = timed(owner, *args)
+            for batch, count in batches_of(owner).items():
+                self.calls.update([_NATIVE[each.geometry.kind] for each in batch.launches] * count)
+                for kind, taken in (batch.seconds() - before[batch]).items():
+                    self.seconds[_NATIVE[kind]] += taken
+                    self.seconds[_BATCH] -= taken
+            return result
+
+        return divide
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -111,11 +117,18 @@ class Timers:
         make = Program.__init__
 
         def timed(program: Program, slots: Any, instructions: Any, *rest: Any) -> None:
-            each = [i._replace(function=self.wrapped(_label(i), i.function)) for i in instructions]
+            each = [
+                i
+                if isinstance(i.function, Batch | operator.itemgetter)  # a tape looks for these
+                else i._replace(function=self.wrapped(_label(i), i.function))
+                for i in instructions
+            ]
             make(program, slots, each, *rest)
 
         with (
             mock.patch.object(Program, "__init__", timed),
+            mock.patch.object(Batch, "__call__", self.divided(Batch.__call__, lambda own: {own: 1})),
+            mock.patch.object(Tape, "play", self.divided(Tape.play, lambda own: own.batches)),
             mock.patch.object(
                 NativeWorkspace, "store", self.wrapped(_STORE, NativeWorkspace.store)
             ),

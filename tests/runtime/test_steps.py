@@ -70,6 +70,12 @@ MAKERS = {
         lambda m, a, b: m(F.avg_pool2d(a, 2)) + b,
     ),
     "nearest": (lambda: nn.Upsample(None, 2), lambda m, a, b: m(F.max_pool2d(a, 2))),
+    "shuffled": (
+        lambda: nn.Conv2d(WIDTH, 4 * WIDTH, 2, 2),
+        lambda m, a, b: F.pixel_shuffle(m(a), 2) + b,
+    ),
+    "channel gate": (conv(1), lambda m, a, b: a * m(a.mean((2, 3), keepdim=True)).sigmoid() + b),
+    "far": (conv(3, dilation=5), lambda m, a, b: F.elu(m(a)) + b),
     "prelu": (lambda: nn.PReLU(WIDTH), lambda m, a, b: m(a)),
     "sum": (nn.Identity, lambda m, a, b: a + b),
     "gate": (nn.Identity, lambda m, a, b: a.sigmoid() * b),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
 from ...analysis.memory import own_bytes
@@ -83,10 +84,14 @@ def suits_block(node: CNode) -> bool:
     the block. The block stays resident beside torch's results, for which the prediction has room
     only while it counts strips twice.
     """
-    op = node.callee
-    is_call = isinstance(op, FuncGraph) and not composite.Fusion.of(op)
-    has_graphs = is_call or any(map(graph_of, node.args))
-    return not (has_graphs or _is_large(node) or isinstance(op, Collective))
+    return not (_is_call(node) or _is_large(node) or isinstance(node.callee, Loop | Collective))
+
+
+def _is_call(node: CNode) -> bool:
+    """Whether it runs a graph, other than as a loop or a fused kernel."""
+    if isinstance(op := node.callee, FuncGraph):
+        return not composite.Fusion.of(op)
+    return not isinstance(op, Loop) and any(map(graph_of, node.args))
 
 
 def _is_large(node: CNode) -> bool:
@@ -149,7 +154,10 @@ def _chore(run: Callable[[], None], cpu: Device) -> tuple[CNode, Kernel]:
 
 
 def _heap_bytes(node: CNode, kernel: Kernel) -> int:
-    """What a kernel may take for its result and its scratch, or for copies of what it reads."""
+    """What a kernel may take for its result and its scratch, or for copies of what it reads. A call of
+    another graph may take any amount."""
+    if _is_call(node):
+        return sys.maxsize
     if isinstance(node.callee, Loop) or not own_bytes(node):
         return 0
     read = sum(each.abstract.nbytes for each in kernel.operands)

@@ -56,6 +56,13 @@ def test_a_chain_takes_the_room_of_two_strips():
     assert total < 2.01 * (1 << 20)
 
 
+def test_strips_start_at_whole_rows_if_that_costs_little():
+    pitch = 1 << 16
+    lives = {0: arena.Life(0, 9, 70_000), 1: arena.Life(1, 9, 20 * pitch, pitch)}
+    assert arena.lay_out(lives)[0][1] == pytest.approx(2 * pitch, abs=64)
+    assert arena.lay_out(lives | {1: arena.Life(1, 9, pitch, pitch)})[0][1] < 71_000
+
+
 def test_a_loop_that_a_step_calls_leaves_the_steps_strips_alone():
     like = AbstractTensor(torch.float32, (1, 16, 64))
 

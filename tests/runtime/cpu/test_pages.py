@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import weakref
 from unittest import mock
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import anfopt
-from anfopt.runtime.cpu import arena, heap, pages
+from anfopt.runtime.cpu import arena, heap, mappings, pages
 from anfopt.support.host import ResidentMeter
 
 SIZES = st.sampled_from([20_000, 50_000, 1 << 20, 2 << 20, 3_000_000, 5 << 20, 9_000_000])
@@ -26,6 +27,35 @@ def test_a_pool_keeps_leases_apart_and_holds_no_more_than_was_leased_at_once(req
         assert held[slot][1].nbytes == size and pool.nbytes() <= most
     pool.close()
     assert all(x.min() == x.max() == mark for mark, x in held.values())
+
+
+@pytest.mark.skipif(not pages.IS_LINUX, reason="only Linux moves pages")
+@pytest.mark.parametrize("can_move", [True, False])
+def test_spare_pages_are_moved_to_where_they_are_needed(can_move):
+    pool, refusing = pages.Pool(), mock.patch.object(mappings, "_mremap", return_value=0)
+    small = [pool.lease(4 << 20, torch.uint8).fill_(7) for _ in range(3)]
+    del small
+    pool.begin_stage()
+    with contextlib.nullcontext() if can_move else refusing:
+        large = pool.lease(12 << 20, torch.uint8)
+    assert pool.nbytes() == 12 << 20 and large.min() == large.max() == 7 * can_move
+    del large
+    pool.begin_stage()
+    halves = [pool.lease(6 << 20, torch.uint8).fill_(mark) for mark in (1, 2)]
+    assert pool.nbytes() == 12 << 20 and [x.float().mean() for x in halves] == [1, 2]
+
+
+@pytest.mark.skipif(not pages.IS_LINUX, reason="only Linux keeps pages")
+def test_the_pages_of_the_last_two_results_come_back_and_no_others():
+    pool, results = pages.Pool(), []
+    for mark in range(5):
+        results.append(pool.lease(4 << 20, torch.uint8).fill_(mark))
+        pool.rest(0)
+    assert [x.float().mean() for x in results] == list(range(5)) and not pool.nbytes()
+    results.clear()
+    assert pool.nbytes() == 8 << 20
+    pool.rest(0)
+    assert pool.nbytes() == 4 << 20
 
 
 def blocks_with_gates():

@@ -10,14 +10,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from anfopt.check.compare import relative_error
-from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter
+from anfopt.ir import AbstractTensor, CNode, FuncGraph, Parameter, ValueNode
 from anfopt.ops import (
+    AvgPool,
     Conv,
     ConvTranspose,
     MaxPool,
     Moments,
     Pad,
     Pointwise,
+    Reduce,
     Resize,
     Slice,
     Upsample,
@@ -26,6 +28,7 @@ from anfopt.ops import (
 from anfopt.ops.interpolate import Sampling
 from anfopt.runtime.cpu.native import convolution
 from anfopt.runtime.cpu.native.abi import Kind
+from anfopt.runtime.cpu.picking import Picker
 from anfopt.runtime.cpu.storing import NativeWorkspace
 from anfopt.runtime.device import Needs
 
@@ -102,6 +105,45 @@ def test_max_pooling_keeps_nans(data, count, width, ceil):
     for x in case.inputs:
         x[torch.rand(x.shape) < 0.02] = torch.nan
     torch.testing.assert_close(*case.check(y, Kind.MAXIMUM), rtol=0, atol=0, equal_nan=True)
+
+
+@given(st.data(), counts, st.sampled_from([16, 19]), st.sampled_from([None, None, 5]))
+def test_average_pooling(data, count, width, divisor):
+    case = Case(data.draw)
+    kernel, stride = case.each(count, st.integers(2, 4)), case.each(count, st.integers(1, 3))
+    op = AvgPool(kernel, stride, case.each(count, st.tuples(*[st.integers(0, 1)] * 2)), divisor=divisor)
+    y = applied(op, [case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])])
+    case.spoil()
+    assert_same(*case.check(y, Kind.DEPTHWISE))
+
+
+@given(st.data(), counts, st.sampled_from([16, 19]), st.sampled_from([("sum",), ("mean",), ("sum", 7)]))
+def test_sums(data, count, width, options):
+    case = Case(data.draw)
+    x = case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])
+    case.spoil()
+    y = CNode(Reduce(tuple(range(2, 2 + count)), *options), [channels_last(x)])
+    assert_same(*case.check(y, Kind.SUMS))
+
+
+@given(st.data(), counts, st.sampled_from([1, 2, 3, 4, 8, 16]))
+def test_few_channels_by_element(data, count, width):
+    case = Case(data.draw)
+    x = case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])
+    with mock.patch.object(Picker, "_convolves", True), mock.patch.object(Picker, "_has_block", True):
+        y = case.epilogue(CNode(Pointwise("mul"), [channels_last(x), ValueNode(2.0)]), 1, adds=False)
+        shared = CNode(Pointwise("add"), [channels_last(y), case.operand(y.tensor.sizes)])
+        assert_same(*case.check(shared, Kind.ELEMENTWISE))
+
+
+@given(st.data(), st.sampled_from([3, 16, 40]), st.integers(4, 30), st.sampled_from([1, 1, 2]))
+def test_taps_that_lie_far_apart(data, depth, dilation, stride):
+    case = Case(data.draw)
+    op = Conv((stride,) * 2, ((dilation,) * 2,) * 2, (dilation,) * 2)
+    y = case.convolution(op, case.operand([1, depth, *case.spatial(2)]), (32, depth, 3, 3), 32)
+    case.spoil()
+    with mock.patch.dict(os.environ, ANFOPT_KERNELS="direct"):
+        assert_same(*case.check(y, Kind.DIRECT))
 
 
 @given(st.data(), counts, st.sampled_from([16, 19, 32]), st.sampled_from([0, 1e4]))
