@@ -127,7 +127,9 @@ class Timers:
 
         with (
             mock.patch.object(Program, "__init__", timed),
-            mock.patch.object(Batch, "__call__", self.divided(Batch.__call__, lambda own: {own: 1})),
+            mock.patch.object(
+                Batch, "__call__", self.divided(Batch.__call__, lambda own: {own: 1})
+            ),
             mock.patch.object(Tape, "play", self.divided(Tape.play, lambda own: own.batches)),
             mock.patch.object(
                 NativeWorkspace, "store", self.wrapped(_STORE, NativeWorkspace.store)

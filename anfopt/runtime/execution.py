@@ -125,7 +125,9 @@ class Execution:
             self._written[result] += size
         return strips
 
-    def _advance(self, args: list[Any], strips: list[Rows], placed: Mapping[int, bool]) -> list[Any]:
+    def _advance(
+        self, args: list[Any], strips: list[Rows], placed: Mapping[int, bool]
+    ) -> list[Any]:
         """Run a step, hand its strips to the sink, and return the rows that it keeps."""
         offered = ((i, self._sink.place(strips[i], layout)) for i, layout in placed.items())
         places = {number: place for number, place in offered if place is not None}

@@ -40,9 +40,11 @@ def handed_on(root: FuncGraph) -> dict[AnfNode, int]:
     return found
 
 
-def _follow(graph: FuncGraph, found: dict[AnfNode, int], is_root: bool = False) -> dict[AnfNode, int]:
+def _follow(
+    graph: FuncGraph, found: dict[AnfNode, int], is_root: bool = False
+) -> dict[AnfNode, int]:
     """Adds to `found`, and returns the axes of this graph's own values."""
-    known = {x: found[x] for x in graph.parameters if x in found}
+    known: dict[AnfNode, int] = {x: found[x] for x in graph.parameters if x in found}
     storage, results = storage_of(graph), dict[AnfNode, Mapping[int, int]]()
     for node in storage.order:
         op, like = node.callee, node.abstract
@@ -74,7 +76,9 @@ def _follow_steps(
     for stage in loop.stages:
         body = graph_of(node.args[stage.body])
         assert body is not None
-        given = zip(body.parameters, (*kept, *(sources[w.source] for w in stage.windows)), strict=False)
+        given = zip(
+            body.parameters, (*kept, *(sources[w.source] for w in stage.windows)), strict=False
+        )
         found |= {x: axis for x, axis in given if axis is not None}
         made = list(map(_follow(body, found).get, body.outputs))
         for index, axis in zip(stage.writes, made, strict=False):

@@ -22,7 +22,8 @@ def calls(model, shape, strategy=None):
 @pytest.mark.parametrize(
     ("layer", "shape", "threads", "native"),
     [
-        (nn.Conv2d(2048, 2048, 3, padding=36, dilation=36, groups=2048), (1, 2048, 64, 64), 1, 0),
+        (nn.Conv2d(2048, 2048, 3, padding=36, dilation=36, groups=2048), (1, 2048, 64, 64), 32, 0),
+        (nn.Conv2d(512, 512, 3, padding=36, dilation=36, groups=512), (1, 512, 64, 64), 32, 1),
         (nn.Conv2d(1024, 1024, 31, padding=15, groups=1024), (1, 1024, 40, 40), 32, 0),
         (nn.Conv2d(256, 8, 32, stride=32), (1, 256, 256, 256), 8, 0),
         (nn.Conv3d(256, 32, 3, padding=1), (1, 256, 32, 96, 96), 64, 1),

@@ -76,6 +76,8 @@ MAKERS = {
     ),
     "channel gate": (conv(1), lambda m, a, b: a * m(a.mean((2, 3), keepdim=True)).sigmoid() + b),
     "far": (conv(3, dilation=5), lambda m, a, b: F.elu(m(a)) + b),
+    "padded": (lambda: nn.MaxPool2d(3, 1), lambda m, a, b: m(F.pad(a, (2, 0, 0, 2)))),
+    "channel shuffle": (lambda: nn.ChannelShuffle(4), lambda m, a, b: m(a) + b),
     "prelu": (lambda: nn.PReLU(WIDTH), lambda m, a, b: m(a)),
     "sum": (nn.Identity, lambda m, a, b: a + b),
     "gate": (nn.Identity, lambda m, a, b: a.sigmoid() * b),

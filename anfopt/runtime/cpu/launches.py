@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 
 from ...analysis.storage import Storage
-from ...ir import AnfNode, CNode
+from ...ir import AnfNode, CNode, Parameter
 from ...ops import Border, Concat, Reshape
-from .native import layers
+from .native import copies, layers
 from .native.launch import Launch
 from .native.library import Library
 from .picking import Picker
 from .pieces import dissolved, in_order, is_move, pieces_of, with_channels
-from .views import View, dense_strides, runs_of, view_of
+from .views import View, view_of
 
 Made = dict[CNode, Launch | None]
 
@@ -69,16 +69,7 @@ def _views(free: Sequence[CNode], made: Made, found: Library) -> Mapping[AnfNode
 
 
 def _reshaping(node: CNode, views: dict[AnfNode, View], found: Library) -> Launch | None:
-    """Copies the runs of the operand, of which there are at least two, in row-major order."""
-    (x,), shape = node.args, node.tensor.sizes
-    extents, strides = zip(*runs_of(x.tensor.sizes, views[x].strides), strict=True)
-    if len(extents) > 5 or strides[-1] != 1 or not layers.is_single(x):
-        return None
-    runs = CNode(Reshape(extents), [x])
-    views[runs] = views[x]._replace(strides=strides)
-    order = with_channels(len(extents) - 1, len(extents))
-    launch = layers.joining(found, pieces_of(runs, order, set()))
-    launch.result = launch.result._replace(
-        shape=shape, strides=dense_strides(shape, range(len(shape)))
-    )
-    return launch
+    (x,) = node.args
+    memory = Parameter("memory", x.abstract)  # stands for where the operand starts
+    views[memory] = views[x]
+    return copies.reshaping(found, memory, views[x].strides, node.tensor.sizes)

@@ -127,33 +127,31 @@ class Pool:
         if not IS_LINUX:
             stale.clear()
             return Mapping(size)
-        return self._of_huge_pages(size) if size >= HUGE_PAGE else self._of_small_pages(size, place)
+        most = max(self.nbytes(), self._most)
+        memory = self._of_huge_pages(size) if size >= HUGE_PAGE else self._resized(size, place)
+        self.give_back(self.nbytes() + size - most)
+        return memory or Mapping(size)
 
-    def _of_huge_pages(self, size: int) -> Mapping:
+    def _of_huge_pages(self, size: int) -> Mapping | None:
         """As many as the stale mappings have are moved into a new one."""
-        memory, filled, before = Mapping(size), 0, self.nbytes()
+        memory, filled = Mapping(size), 0
         while self._stale and (count := min(len(self._stale[-1]), size - filled) // HUGE_PAGE):
             donor, moved = self._stale.pop(), count * HUGE_PAGE
             if not memory.take(donor, filled, moved):
-                memory = Mapping(size)
-                break
+                return None
             filled += moved
             self._keep(donor, donor.size - donor.tail - moved)
-        self.give_back(self.nbytes() + size - max(before, self._most))
         return memory
 
-    def _of_small_pages(self, size: int, place: int) -> Mapping:
-        """The small mapping that is nearest in size, at `place` or before it."""
-        near = [each for each in self._stale[max(place - 1, 0) : place + 1] if each.size < HUGE_PAGE]
-        memory = min(near, key=lambda each: abs(each.size - size), default=None)
-        before = self.nbytes()
-        if memory:
-            self._stale.remove(memory)
-        self.give_back(self.nbytes() + size - max(before, self._most))
-        if not memory:
-            return Mapping(size)
-        memory.resize(size)
-        return memory
+    def _resized(self, size: int, place: int) -> Mapping | None:
+        """A small mapping of nearly this size, at `place` or before it. Others are left for the
+        sizes that they have, which mostly come again."""
+        for memory in self._stale[max(place - 1, 0) : place + 1]:
+            if memory.size < HUGE_PAGE and 4 * abs(memory.size - size) <= size:
+                self._stale.remove(memory)
+                memory.resize(size)
+                return memory
+        return None
 
     def give_back(self, size: int) -> None:
         """So many spare bytes from before this stage: of the largest mappings, since huge pages

@@ -19,6 +19,7 @@ from ...ops import (
     MatMul,
     Moments,
     Normalize,
+    Pad,
     PixelShuffle,
     PixelUnshuffle,
     Pointwise,
@@ -41,7 +42,7 @@ from .native.library import FEWEST_LANES, Library, library
 from .pieces import Order, Pieces, in_order, with_channels
 from .placing import has_pool, is_in_turn, suits_block
 
-_WIDE = 16
+_WIDE = 8
 """Channels."""
 
 _FEWEST_ROWS = 8
@@ -81,7 +82,7 @@ class Picker:
                 self._pick(node)
             if node not in self.kernels and (axis := inner_axis(node, self.inner)) is not None:
                 self.inner[node] = axis
-        if self._convolves:  # any layout is right for the rows that it only joins or keeps
+        if self._is_wide:  # any layout is right for the rows that it only joins or keeps
             joins = (n for n in nodes if isinstance(n.callee, Concat | Border) and layers.suits(n))
             self.inner = dict.fromkeys(joins, 1) | self.inner
 
@@ -104,10 +105,12 @@ class Picker:
             case Reduce(kind="sum" | "mean") if is_channels_last and layers.is_single(node):
                 if layers.is_single(node.args[0]):
                     self._reduction(node, op, functools.partial(layers.sums, node))
-            case PixelShuffle() | PixelUnshuffle() if self._convolves and node.tensor.rank == 4:
+            case PixelShuffle() | PixelUnshuffle() if self._takes_few_channels(node.args[0]):
                 self._shuffle(node)
             case Resize() | Upsample() if is_step or is_channels_last:
                 self._layer(node, layers.resampling)
+            case Pad() if is_step and is_channels_last and layers.is_zero_padding(node):
+                self._layer(node, layers.padding)
             case Pointwise():
                 self._pointwise(node)
             case Normalize() | BatchNorm() if layers.suits(node) and (
@@ -192,7 +195,8 @@ class Picker:
             self._take_alone(node, lambda given: make(found, *given))
 
     def _shuffle(self, node: CNode) -> None:
-        if (found := self.library(*node.args)) and (launch := copies.shuffling(found, node)):
+        found = self.library(*node.args) if node.tensor.rank == 4 else None
+        if found and (launch := copies.shuffling(found, node)):
             self._take_native(Native([node], [], lambda _: launch, _as_it_is(node)))
             self.inner[node] = 1
 
@@ -207,7 +211,9 @@ class Picker:
         x = max(alike, key=lambda arg: (arg in self.inner, arg in self._wanted), default=None)
         if x is None or (axis := self._channels(x)) is None or self._is_in_place(node):
             return
-        if (found := self.library(x)) and (self._convolves or 2 * x.tensor.sizes[axis] >= found.machine.lanes):
+        if (found := self.library(x)) and (
+            self._takes_few_channels(x) or 2 * x.tensor.sizes[axis] >= found.machine.lanes
+        ):
             make = functools.partial(layers.elementwise, node, found, self._weights)
             order = with_channels(axis, x.tensor.rank)
             self._take_epilogue([], x, self._chains.of(node), order, make)
@@ -231,13 +237,21 @@ class Picker:
         is_off_heap = self._has_block or (self._has_pool and suits_block(node))
         return not (is_off_heap and node.args[index] in self.native)
 
+    def _takes_few_channels(self, x: AnfNode) -> bool:
+        """Also if they are innermost in a step, where torch is slower still."""
+        return self._is_wide or (self._scope.role == "step" and x in self.inner)
+
     @functools.cached_property
-    def _convolves(self) -> bool:
-        """Whether this is a step with a wide convolution. Beside that, a kernel that wastes most of
-        its lanes costs less than leaving the library does."""
-        convolutions = (node for node in self.nodes if isinstance(node.callee, ConvBase))
-        widths = (node.callee.channels(node.args[1].tensor) for node in convolutions)
-        return self._scope.role == "step" and any(max(each) >= _WIDE for each in widths)
+    def _is_wide(self) -> bool:
+        """Whether this is a step in which a convolution, or an argument, has many channels. Beside
+        that, a kernel that wastes most of its lanes costs less than leaving the library does."""
+        if self._scope.role != "step":
+            return False
+        calls = ((node.callee, node.args) for node in self.nodes)
+        widths = [max(op.channels(a[1].tensor)) for op, a in calls if isinstance(op, ConvBase)]
+        given = (x for x in self._scope.storage.parameters if x in self._scope.handed_on)
+        widths += (x.tensor.sizes[self._scope.handed_on[x]] for x in given)
+        return max(widths, default=0) >= _WIDE
 
     @functools.cached_property
     def _has_pool(self) -> bool:
@@ -264,7 +278,7 @@ class Picker:
 
     def _channelwise(self, x: AnfNode, *others: AnfNode) -> Library | None:
         """The same for a kernel whose lanes are the channels of `x`, which should fill a vector."""
-        if self._convolves:
+        if self._takes_few_channels(x):
             return self.library(x, *others)
         channels = x.tensor.sizes[1] if layers.suits(x) else 0
         found = self.library(x, *others) if channels >= FEWEST_LANES else None

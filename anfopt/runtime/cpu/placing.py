@@ -65,7 +65,7 @@ def placed(picked: Picked, cpu: Device, scope: Scope) -> tuple[dict[CNode, Kerne
         launches: dict[AnfNode, Launch] = {n: k for n in run if isinstance(k := picked[n], Launch)}
         results = [node for node in run if node not in hidden]
         lasts = has_block or (in_turn and first not in lives and not _is_large(first))
-        own = {node: outlets[node] for node in results if node in outlets}
+        own = {node: outlet for node, outlet in outlets.items() if node in launches}
         batch = Batch(launches, results, offsets, arena.lasting if lasts else allocate, own)
         kernels |= _unpacked(batch, results, cpu)
     if scope.role != "root":
@@ -154,8 +154,10 @@ def _chore(run: Callable[[], None], cpu: Device) -> tuple[CNode, Kernel]:
 
 
 def _heap_bytes(node: CNode, kernel: Kernel) -> int:
-    """What a kernel may take for its result and its scratch, or for copies of what it reads. A call of
-    another graph may take any amount."""
+    """What a kernel may take for its result and its scratch, or for copies of what it reads.
+
+    A call of another graph may take any amount.
+    """
     if _is_call(node):
         return sys.maxsize
     if isinstance(node.callee, Loop) or not own_bytes(node):
@@ -168,7 +170,7 @@ def _outlets(
     picked: Picked, ends: Mapping[AnfNode, int], storage: Storage
 ) -> dict[AnfNode, tuple[int, Outlet]]:
     """For each launch that makes just an output of the step, the number of that."""
-    outlets = {}
+    outlets: dict[AnfNode, tuple[int, Outlet]] = {}
     for position, (node, launch) in enumerate(picked.items()):
         if isinstance(launch, Launch) and node in storage.outputs and not launch.result.crops:
             inner_channels = has_inner_channels(node.tensor.sizes, launch.result.strides)

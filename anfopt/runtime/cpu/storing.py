@@ -44,4 +44,4 @@ def _transposer(shape: Sequence[int], strides: Sequence[int]) -> Batch | None:
         return None
     launch = copies.restriding(found, Parameter("strip", like), 1, strides)
     place = Parameter("place", like)
-    return launch and Batch({place: launch}, [place], {}, on_heap)
+    return Batch({place: launch}, [place], {}, on_heap) if launch else None

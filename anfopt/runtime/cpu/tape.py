@@ -1,8 +1,8 @@
 """All the steps of a loop as one list of calls of the library, with the address of every strip.
 
-Python takes as long for a step as a small layer does: it comes back to caches that the kernels
-have emptied, while all other threads wait. So where steps have only native kernels and views, they
-are walked through once, without running them. What outlives a step gets a place in the loop's block.
+Python takes as long for a step as a small layer does: it comes back to caches that the kernels have
+emptied, while all other threads wait. So steps that have only native kernels and views are walked
+through once, without running them. What outlives a step gets a place in the loop's block.
 """
 
 from __future__ import annotations
@@ -230,7 +230,9 @@ class Recorder:
         if key not in self._stores:
             x, made = Parameter("strip", like), Parameter("place", like)
             adjacent = (dim for dim, n in enumerate(like.sizes) if n > 1 == strip.strides[dim])
-            if not (launch := copies.restriding(self._library, x, next(adjacent, None), place.strides)):
+            if not (
+                launch := copies.restriding(self._library, x, next(adjacent, None), place.strides)
+            ):
                 raise Untaped
             self._stores[key] = Batch({made: launch}, [made], {}, on_heap)
         self._call(self._stores[key], [strip], [place])

@@ -41,9 +41,16 @@ def test_a_mapping_is_reused_only_after_its_last_view_dies():
     arena.ArenaWorkspace(Needs(0, None)).run(step, [], {})
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 5), st.integers(1, 5000), st.integers(0, 3000))))
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 9), st.integers(0, 5), st.integers(1, 5000), st.integers(0, 3000))
+    )
+)
 def test_strips_that_are_alive_together_lie_apart(strips):
-    lives = {i: arena.Life(first, first + length, *rest) for i, (first, length, *rest) in enumerate(strips)}
+    lives = {
+        i: arena.Life(first, first + length, *rest)
+        for i, (first, length, *rest) in enumerate(strips)
+    }
     offsets, total = arena.lay_out(lives)
     assert all(at % 64 == 0 and at + lives[i][2] <= total for i, at in offsets.items())
     for i, j in itertools.permutations(lives, 2):
@@ -81,7 +88,9 @@ def test_a_loop_that_a_step_calls_leaves_the_steps_strips_alone():
     assert_equivalent(outer, TunedModule(outer))
 
 
-@pytest.mark.parametrize(("last", "goes_through"), [("Softplus", arena._lasting), ("ReLU", Tape.play)])
+@pytest.mark.parametrize(
+    ("last", "goes_through"), [("Softplus", arena._lasting), ("ReLU", Tape.play)]
+)
 def test_an_interrupt_is_never_swallowed_by_a_finalizer(last, goes_through):
     net = torch.nn.Sequential(*(torch.nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))).eval()
     net, x = net.append(getattr(torch.nn, last)()), torch.randn(1, 16, 64, 256)
@@ -96,12 +105,17 @@ def test_an_interrupt_is_never_swallowed_by_a_finalizer(last, goes_through):
 
     def interrupt(code):
         if code is target:
+            raised.append(code)
             raise KeyboardInterrupt
 
-    entered = set()
+    entered, raised, caught = set(), [], []
     module(x), call(entered.add)
     assert goes_through.__code__ in entered
     for target in entered:
         if not target.co_flags & inspect.CO_GENERATOR and "torch" not in target.co_filename:
-            with pytest.raises(KeyboardInterrupt):
-                ThreadPoolExecutor(1).submit(call, interrupt).result()
+            module(x)  # so that it has its spare pages again
+            if isinstance(
+                ThreadPoolExecutor(1).submit(call, interrupt).exception(), KeyboardInterrupt
+            ):
+                caught.append(target)
+    assert caught == raised and goes_through.__code__ in caught

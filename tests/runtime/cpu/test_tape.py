@@ -11,11 +11,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
-import anfopt
 from anfopt.check.compare import relative_error
 from anfopt.errors import InputError
 from anfopt.runtime.cpu import taping
-from anfopt.runtime.cpu.tape import Tape, _Buffers, Place
+from anfopt.runtime.cpu.tape import Place, Tape, _Buffers
 from anfopt.runtime.execution import Execution
 
 from ..test_steps import WIDTH, Net, nets, streamed, tiles
@@ -54,7 +53,7 @@ class Gated(nn.Module):
         self.last = nn.Conv2d(32, 12, 3, padding=1)
 
     def forward(self, x):
-        y = F.mish(self.first((x - 0.4) / 0.2))
+        y = F.mish((self.first(x) - 0.4) / 0.2)
         y = F.avg_pool2d(y * F.hardsigmoid(self.gate(y.mean((2, 3), keepdim=True))), 3, 1, 1)
         return (F.pixel_shuffle(self.last(F.elu(y)), 2) + F.interpolate(x, None, 2)).tanh()
 
@@ -105,7 +104,7 @@ def test_memory_that_does_not_suit_is_refused(gated):
         tuned.run_flat([x], {0: torch.zeros(1, 3, 64, 80)})
     with pytest.raises(RuntimeError, match="single memory location"):
         tuned.run_flat([x], {0: torch.zeros(1, 1, 128, 80).expand(want.shape)})
-    with pytest.raises(InputError, match="float32"):
+    with pytest.raises(InputError, match="expected f32"):
         tuned.run_flat([x.half()])
 
 

@@ -41,6 +41,7 @@ class Activation(enum.IntEnum):
     ELU = 9
     MISH = 10
     HARDSIGMOID = 11
+    SQUARE = 12
 
 
 class Type(enum.IntEnum):
@@ -94,7 +95,7 @@ class Layer(ctypes.Structure):
         ("panels", POINTER(Panel)),
         ("samplings", POINTER(Sampling)),
         *((name, c_void_p) for name in ("weights", "bias", "gains", "direct_weights")),
-        *((name, c_void_p) for name in ("shifts", "scales", "slopes")),
+        *((name, c_void_p) for name in ("shifts", "scales", "offsets", "slopes")),
         *(
             (name, c_int64)
             for name in ("activation", "adds_last", "multiplies", "divides", "is_long", "centres")

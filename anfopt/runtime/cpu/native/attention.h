@@ -83,9 +83,9 @@ NOINLINE void multiply_rows(const Matrix &left, const Row *right, const Row *kep
     }
   if (kept)
     UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) sums[r][v] += to[r][v] * (*kept)[v];
+      UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) sums[r][v] += to[r][v] * (*kept)[v];
   UNROLLED for (int r = 0; r < ROWS; r++)
-      UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) to[r][v] = sums[r][v];
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) to[r][v] = sums[r][v];
 }
 
 // The same for all rows, in parts that are as even as can be: a short one would leave the
@@ -120,8 +120,8 @@ NOINLINE void share_out(Row *scores, i64 keys, Group &group, Row &kept) {
   UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
     largest[0][v] = at_least(largest[0][v], largest[1][v]);
   _Pragma("GCC unroll 2") for (i64 k = 0; k < keys; k++)
-      UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
-        total[v] += scores[k][v] = share(scores[k][v] - largest[0][v]);
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
+      total[v] += scores[k][v] = share(scores[k][v] - largest[0][v]);
   UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
     kept[v] = share(group.largest[v] - largest[0][v]);
     group.largest[v] = largest[0][v], group.total[v] = group.total[v] * kept[v] + total[v];

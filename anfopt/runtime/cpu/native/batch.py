@@ -80,7 +80,11 @@ class Batch:
         self._types = [(torch.Size(node.tensor.sizes), node.tensor.dtype) for node in self.inputs]
         self.outlets = outlets
         self.results = [
-            (launches[node].result, offsets.get(node), outlets[node][0] if node in outlets else None)
+            (
+                launches[node].result,
+                offsets.get(node),
+                outlets[node][0] if node in outlets else None,
+            )
             for node in results
         ]
         self._is_placed = any(node in offsets for node in launches)
@@ -112,13 +116,20 @@ class Batch:
         for layer, (node, before), launch in zip(
             self._layers[1:], launches.items(), self.launches[1:], strict=False
         ):  # what this one reads is alive, so its result lies elsewhere
-            layer.overlaps = node not in launch.operands and {*before.operands} <= {*launch.operands}
+            layer.overlaps = node not in launch.operands and {*before.operands} <= {
+                *launch.operands
+            }
         self._slots = (abi.Slot * len(slots))(*slots)
         self._call = abi.Call(*self.call(0))
 
     def call(self, word: int) -> tuple[int, int, int, int]:
         """The fields of an abi.Call whose words start at this one."""
-        return ctypes.addressof(self._layers), len(self._layers), ctypes.addressof(self._slots), word
+        return (
+            ctypes.addressof(self._layers),
+            len(self._layers),
+            ctypes.addressof(self._slots),
+            word,
+        )
 
     def __call__(self, *tensors: torch.Tensor) -> Any:
         results, launch = self.bound(tensors)

@@ -25,15 +25,16 @@ INLINE void slide(vec (&sums)[RUN], const Layer &layer, const float *row, i64 pi
     _Pragma("GCC unroll 32") for (int x = 0; x < (RUN - 1) * STRIDE + WIDTH; x++, row += pixel) {
       vec value = count < LANES ? load_some(row, count) : load(row);
       asm("" : "+r"(row)); // or the compiler keeps an address for each pixel, in memory
-      UNROLLED for (int p = 0; p < RUN; p++) if (int k = x - p * STRIDE; k >= 0 && k < WIDTH)
+      UNROLLED for (int p = 0; p < RUN; p++)
+        if (int k = x - p * STRIDE; k >= 0 && k < WIDTH)
           sums[p] = combine<KIND>(sums[p], value, weight[k]);
     }
     return;
   }
   for (i64 k = 0; k < layer.kernel[W]; k++, row += layer.dilation[W] * pixel) {
     vec weight = KIND == DEPTHWISE ? load(weights + k * lanes) : (vec){};
-    UNROLLED for (int p = 0; p < RUN; p++) sums[p] =
-        combine<KIND>(sums[p], load_some(row + p * layer.stride[W] * pixel, count), weight);
+    UNROLLED for (int p = 0; p < RUN; p++)
+      sums[p] = combine<KIND>(sums[p], load_some(row + p * layer.stride[W] * pixel, count), weight);
   }
 }
 
@@ -53,7 +54,8 @@ template <Kind KIND, int WIDTH, int STRIDE>
 static void channelwise_lines(const Layer &layer, const i64 *size, const Line *lines, i64 height,
                               const View &added, const View &result) {
   const i64 channels = layer.size[C], lanes = round_up(channels, LANES), columns = size[W];
-  const i64 stride = STRIDE ? STRIDE : layer.stride[W], tall = layer.kernel[H], deep = layer.kernel[D];
+  const i64 stride = STRIDE ? STRIDE : layer.stride[W], tall = layer.kernel[H],
+            deep = layer.kernel[D];
   const i64 fresh = layer.dilation[H] > 1 ? tall - 1 : most(tall - layer.stride[H], 0);
   i64 added_at[RUN], result_at[RUN];
   UNROLLED for (int p = 0; p < RUN; p++) {
@@ -66,8 +68,12 @@ static void channelwise_lines(const Layer &layer, const i64 *size, const Line *l
       const i64 x = most(least(first, columns - RUN), 0);
       const vec start = KIND == MAXIMUM ? splat(-__builtin_inff()) : load(layer.bias + c);
       for (i64 z = 0; z < size[D]; z++) {
-        Outlet to = {c,        channels - c, added.data ? address(added, {0, z, 0, x, c}) : nullptr,
-                     added_at, address(result, {0, z, 0, x, c}), result_at};
+        Outlet to = {c,
+                     channels - c,
+                     added.data ? address(added, {0, z, 0, x, c}) : nullptr,
+                     added_at,
+                     address(result, {0, z, 0, x, c}),
+                     result_at};
         const i64 added_lead = (later_x - x) * added.step[W] + later_c - c;
         const i64 result_lead = (later_x - x) * result.step[W] + later_c - c;
         for (i64 y = 0; y < size[H]; y++, to.added += added.step[H], to.result += result.step[H]) {
@@ -77,20 +83,21 @@ static void channelwise_lines(const Layer &layer, const i64 *size, const Line *l
           auto add_rows = [&](i64 left) __attribute__((always_inline)) {
             const float *weights = layer.weights + c;
             for (i64 i = 0; i < deep; i++) {
-              const Line *line =
-                  lines + (z * layer.stride[D] + i * layer.dilation[D]) * height + y * layer.stride[H];
+              const Line *line = lines + (z * layer.stride[D] + i * layer.dilation[D]) * height +
+                                 y * layer.stride[H];
               for (i64 j = 0; j < tall; j++, line += layer.dilation[H]) {
                 const i64 pixel = line->pixel;
                 if (j >= fresh || !y)
-                  foresee_run<STRIDE ? STRIDE : 1>(line->data + (later_x * stride + (WIDTH > 2)) * pixel + later_c,
-                              STRIDE ? pixel : stride * pixel);
+                  foresee_run<STRIDE ? STRIDE : 1>(
+                      line->data + (later_x * stride + (WIDTH > 2)) * pixel + later_c,
+                      STRIDE ? pixel : stride * pixel);
                 slide<KIND, WIDTH, STRIDE>(sums, layer, line->data + x * stride * pixel + c, pixel,
                                            weights, lanes, left);
                 weights += layer.kernel[W] * lanes;
               }
             }
           };
-          HAS_MASKS && channels - c < LANES ? add_rows(channels - c) : add_rows(LANES);
+          HAS_MASKS &&channels - c < LANES ? add_rows(channels - c) : add_rows(LANES);
           finish(sums, layer, to);
         }
       }

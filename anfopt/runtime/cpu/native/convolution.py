@@ -182,7 +182,10 @@ class Convolution:
             return []
         _, height, width = axes.along(self.kernel)
         each, depth = self.outputs // op.groups, self.inputs // op.groups
-        choices, panel = [], _panel(each, depth, self.kernel[0] if axes.d >= 0 else 1, self.library.machine.lanes)
+        choices, panel = (
+            [],
+            _panel(each, depth, self.kernel[0] if axes.d >= 0 else 1, self.library.machine.lanes),
+        )
         if width >= 3 and axes.d < 0:  # the other axis is summed over, as D is
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, *panel))
         if height == width == 3:
@@ -204,7 +207,9 @@ class Convolution:
     def _weights_for(self, choice: Choice) -> dict[str, Any]:
         """Winograd's weights are made of the direct kernel's, on which it also falls back."""
         is_tiled = choice.kind is Kind.WINOGRAD
-        plain = Choice(Kind.DIRECT, self.axes, 1, choice.vectors, choice.fold) if is_tiled else choice
+        plain = (
+            Choice(Kind.DIRECT, self.axes, 1, choice.vectors, choice.fold) if is_tiled else choice
+        )
         pack = functools.partial(self._packed, plain)
         fields: dict[str, Any] = self.weights.made(*self._stored_as(plain), pack)
         if is_tiled:
@@ -278,6 +283,8 @@ def _panel(outputs: int, depth: int, taps: int, lanes: int) -> tuple[int, int]:
         finishing = 3 * math.ceil(vectors / fold)
         finishing += sum(2 * math.ceil(vectors / n) for n in (2, 4, 8) if n <= fold)
         step = vectors if vectors > 1 else 1.25  # a single one leaves the multipliers waiting
-        return math.ceil(outputs * fold / (vectors * lanes)) * (taps * depth / fold * step + finishing)
+        return math.ceil(outputs * fold / (vectors * lanes)) * (
+            taps * depth / fold * step + finishing
+        )
 
     return min((p for p in _PANELS if depth % p[1] == 0 and p[1] <= lanes), key=instructions)

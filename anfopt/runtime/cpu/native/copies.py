@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....ir import AbstractTensor, AnfNode, CNode, Parameter
 from ....ops import PixelShuffle, PixelUnshuffle
 from ..pieces import pieces_of
+from ..views import Run, dense_strides, runs_of
 from .abi import Kind
 from .launch import Launch, Result, Source
 from .library import Library
@@ -15,7 +17,7 @@ from .tasks import Geometry
 
 
 class Walk(NamedTuple):
-    """An axis of a copy. It moves by `step` along the source's `dim`, and by `stride` in the result."""
+    """An axis that moves by `step` along the source's `dim`, and by `stride` in the result."""
 
     extent: int
     dim: int
@@ -46,7 +48,7 @@ def copying(
     extents, dims, steps, strides = zip(*[_STILL] * (4 - len(outer)), *outer, channels, strict=True)
     geometry = Geometry(Kind.COPY, extents[0], extents[1:4], extents[4], extents[4])
     walked = Parameter("walked", AbstractTensor(x.tensor.dtype, extents))
-    operand = pieces_of(walked, range(5), set())
+    operand = pieces_of(walked, tuple(range(5)), set())
     launch = Launch(library, geometry, result._replace(steps=strides), range(5), [operand])
     launch.sources = [Source(x, dims, steps)]
     return launch
@@ -59,6 +61,34 @@ def restriding(
     sizes = x.tensor.sizes
     walks = [Walk(sizes[dim], dim, 1, stride) for dim, stride in enumerate(strides)]
     return copying(library, x, inner, walks, Result(sizes, strides, ()))
+
+
+def reshaping(
+    library: Library, x: AnfNode, strides: Sequence[int], shape: Sequence[int]
+) -> Launch | None:
+    """Of a tensor with these strides. Channels that were innermost stay so if they can, as they do
+    when they are shuffled. Any other result is contiguous."""
+    runs = runs_of(x.tensor.sizes, strides)
+    result = Result.channels_last(shape, ()) if len(shape) > 2 else None
+    walks = _walks(runs, runs_of(shape, result.strides)) if result else []
+    if not result or not any(walk.step == 1 and walk.stride < shape[1] for walk in walks):
+        result = Result(shape, dense_strides(shape, range(len(shape))), ())
+        walks = _walks(runs, [Run(math.prod(shape), 1)])
+    return copying(library, x, -1, walks, result)
+
+
+def _walks(source: Sequence[Run], result: Sequence[Run]) -> list[Walk]:
+    """Through the same elements in both. There are none if their runs end at odds."""
+    walks, read, written = [], list(source), list(result)
+    while read:
+        extent = min(read[-1].extent, written[-1].extent)
+        walks.append(Walk(extent, -1, read[-1].stride, written[-1].stride))
+        for runs in (read, written):
+            whole, stride = runs.pop()
+            if whole % extent:
+                return []
+            runs += [Run(whole // extent, stride * extent)] * (whole > extent)
+    return walks
 
 
 def shuffling(library: Library, node: CNode) -> Launch | None:

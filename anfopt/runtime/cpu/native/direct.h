@@ -82,7 +82,8 @@ NOINLINE void sweep_panels(const Layer &layer, const Sweep &sweep) {
         multiply_windows<FOLD>(sums, pixels, layer, windows, panel, weights, ahead);
         unfold<FOLD>(sums);
         UNROLLED for (int v = 0; v < MADE; v++, to.advance()) {
-          if (FOLD > 1) UNROLLED for (vec &sum : sums[v]) sum += load(layer.bias + to.lane);
+          if (FOLD > 1)
+            UNROLLED for (vec &sum : sums[v]) sum += load(layer.bias + to.lane);
           if (!v || to.count > 0) finish(sums[v], layer, to);
         }
       }
@@ -96,7 +97,8 @@ static void convolve(Task &task, const View &added, const float *weights, const 
   const Layer &layer = task.layer;
   const Windows windows = locate_windows(task);
   const View result = locate_result(task);
-  const Spans spans = list_spans(task, flags, windows.view, added, result, pixels_for(layer.vectors));
+  const Spans spans =
+      list_spans(task, flags, windows.view, added, result, pixels_for(layer.vectors));
   const auto run =
       for_panels(layer, [](auto panel) { return sweep_panels<panel.VECTORS, panel.FOLD>; });
   const i64 steps = windows.count * windows.length / layer.fold;
@@ -105,10 +107,12 @@ static void convolve(Task &task, const View &added, const float *weights, const 
     // Other panels may lie far away, so they are fetched evenly over the time of these.
     const i64 last = least(first + layer.cached_panels, task.last);
     const i64 next = last < task.last ? last : task.next.size[W] ? task.next_first : first;
-    const i64 count = least(least(layer.cached_panels, layer.task_panels), layer.panel_count - next);
-    const Foresight coming = next == first ? Foresight{}
-                                           : over(weights + next * panel_floats, count * panel_floats,
-                                                  (last - first) * spans.blocks * steps);
+    const i64 count =
+        least(least(layer.cached_panels, layer.task_panels), layer.panel_count - next);
+    const Foresight coming = next == first
+                                 ? Foresight{}
+                                 : over(weights + next * panel_floats, count * panel_floats,
+                                        (last - first) * spans.blocks * steps);
     run(layer, {spans, windows, added, result, weights,
                 is_spread(layer) ? task.tensors[0].step : nullptr, first, last, coming});
   }

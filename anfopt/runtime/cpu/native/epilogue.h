@@ -1,4 +1,5 @@
-// What a kernel does to its sums before it stores them: shift, scale, add or multiply, activate.
+// What a kernel does to its sums before it stores them: shift, scale, offset, add or multiply,
+// activate.
 #pragma once
 #include "layer.h"
 
@@ -64,6 +65,8 @@ template <int COUNT> INLINE void activate(vec (&v)[COUNT], const Layer &layer, i
     return EACH(x > 0 ? x : decay(-x).less_one() * load(layer.slopes + lane));
   case MISH:
     return EACH(mish(x));
+  case SQUARE:
+    return EACH(x * x);
   default:
     return bend(v, layer, lane);
   }
@@ -120,11 +123,14 @@ NOINLINE void finish_any(const vec *sums, const Layer &layer, i64 lane, i64 coun
   const Outlet to = {lane, count, added, added_at, result, result_at};
   vec v[PIXELS];
   UNROLLED for (int p = 0; p < PIXELS; p++) v[p] = sums[p];
-  if (layer.shifts) UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.shifts + lane);
+  if (layer.shifts)
+    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.shifts + lane);
   if (layer.divides)
     UNROLLED for (int p = 0; p < PIXELS; p++) v[p] /= load(layer.scales + lane);
   else if (layer.scales)
     UNROLLED for (int p = 0; p < PIXELS; p++) v[p] *= load(layer.scales + lane);
+  if (layer.offsets)
+    UNROLLED for (int p = 0; p < PIXELS; p++) v[p] += load(layer.offsets + lane);
   if (added && !layer.adds_last) combine(v, layer, to);
   activate(v, layer, lane);
   if (added && layer.adds_last) combine(v, layer, to);

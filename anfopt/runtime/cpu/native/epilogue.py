@@ -22,16 +22,16 @@ PerChannel = AnfNode | float
 _COMBINING = Pointwise("add"), Pointwise("mul")
 _PLAIN = {
     name: Activation[name.upper()]
-    for name in ("silu", "hardswish", "sigmoid", "tanh", "mish", "hardsigmoid")
+    for name in ("silu", "hardswish", "sigmoid", "tanh", "mish", "hardsigmoid", "square")
 }
 
 
 class Epilogue(NamedTuple):
     """The `length` nodes after a kernel's own, of which the last has this `order`.
 
-    They add or subtract `shifts`, multiply or divide by `scales`, add a tensor or multiply by it,
-    and apply an activation; the last two in either order. Permutations between them only change
-    how the result is looked at.
+    They add or subtract `shifts`, multiply or divide by `scales`, add `offsets`, add a tensor or
+    multiply by it, and apply an activation; the last two in either order. Permutations between them
+    only change how the result is looked at.
     """
 
     order: Order
@@ -40,6 +40,7 @@ class Epilogue(NamedTuple):
     subtracts: bool = False
     scales: PerChannel | None = None
     divides: bool = False
+    offsets: PerChannel | None = None
     added: tuple[tuple[AnfNode, Order], ...] = ()
     adds_last: bool = False
     multiplies: bool = False
@@ -66,8 +67,9 @@ class Epilogue(NamedTuple):
                 return weights.made((layout, channels, sign), [values], spread)
             return weights.made((layout, channels, sign, values.hex()), [], spread)
 
-        vectors = {"shifts": self.shifts, "scales": self.scales, "slopes": self.slopes}
-        is_affine = self.shifts is not None or self.scales is not None or self.multiplies
+        affine = {"shifts": self.shifts, "scales": self.scales, "offsets": self.offsets}
+        is_affine = any(each is not None for each in affine.values()) or self.multiplies
+        vectors = affine | {"slopes": self.slopes}
         found = {
             name: packed(values, -1 if name == "shifts" and self.subtracts else 1)
             for name, values in vectors.items()
@@ -116,6 +118,12 @@ def channel_term(
     (other,) = others
     if fn in ("sub", "div") and node.args[0] is not operand:
         return None
+    return _per_channel(other, operand, axis, weights)
+
+
+def _per_channel(
+    other: AnfNode, operand: AnfNode, axis: int, weights: Weights
+) -> PerChannel | None:
     if isinstance(other, ValueNode):
         return float(other.value) if isinstance(other.value, int | float) else None
     if not weights.is_constant(other):
@@ -142,15 +150,30 @@ def _other(node: CNode, operand: AnfNode, axis: int, weights: Weights) -> AnfNod
     return other if given.sizes[axis] == like.sizes[axis] else None
 
 
+def _more_affine(so_far: Epilogue, node: CNode, last: AnfNode, weights: Weights) -> Epilogue | None:
+    """With the shifts, scales or offsets that `node` applies, if they come in that order."""
+    axis = so_far.order[1]
+    terms = {fn: channel_term(fn, node, last, axis, weights) for fn in ("add", "sub", "mul", "div")}
+    fn, term = next(((fn, term) for fn, term in terms.items() if term is not None), ("", None))
+    if so_far.scales is not None:
+        return so_far._replace(offsets=term) if fn == "add" and so_far.offsets is None else None
+    if fn in ("mul", "div"):
+        return so_far._replace(scales=term, divides=fn == "div")
+    if fn and so_far.shifts is None:
+        return so_far._replace(shifts=term, subtracts=fn == "sub")
+    if node.callee != Pointwise("addcmul") or node.abstract != last.abstract:
+        return None
+    others = [node.args[0], *(arg for arg in node.args[1:] if arg is not last)]
+    match [_per_channel(other, last, axis, weights) for other in others]:
+        case [offsets, scales] if len(node.args) == 3 and None not in (offsets, scales):
+            return so_far._replace(scales=scales, offsets=offsets)
+    return None
+
+
 def _extended(so_far: Epilogue, node: CNode, last: AnfNode, weights: Weights) -> Epilogue | None:
     axis, is_active = so_far.order[1], so_far.activation is not Activation.NONE
-    if not (is_active or so_far.added or so_far.scales is not None):
-        for fn in ("mul", "div"):
-            if (scales := channel_term(fn, node, last, axis, weights)) is not None:
-                return so_far._replace(scales=scales, divides=fn == "div")
-        for fn in ("add", "sub") if so_far.shifts is None else ():
-            if (shifts := channel_term(fn, node, last, axis, weights)) is not None:
-                return so_far._replace(shifts=shifts, subtracts=fn == "sub")
+    if not (is_active or so_far.added) and (longer := _more_affine(so_far, node, last, weights)):
+        return longer
     if not so_far.added and (other := _other(node, last, axis, weights)):
         added, multiplies = ((other, so_far.order),), node.callee == Pointwise("mul")
         return so_far._replace(added=added, adds_last=is_active, multiplies=multiplies)
@@ -173,6 +196,8 @@ def _activated(so_far: Epilogue, op: Pointwise, scalars: list[float] | None) -> 
             return so_far._replace(activation=Activation.LEAKY, slopes=given[0] if given else 0.01)
         case "elu", [] | [_] | [_, 1] | [_, 1, 1] as given:
             return so_far._replace(activation=Activation.ELU, slopes=given[0] if given else 1.0)
+        case "pow", [2]:
+            return so_far._replace(activation=Activation.SQUARE)
         case "gelu", []:
             is_tanh = dict(op.options).get("approximate") == "tanh"
             return so_far._replace(activation=Activation.TANH_GELU if is_tanh else Activation.GELU)

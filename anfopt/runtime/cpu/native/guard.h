@@ -35,7 +35,8 @@ static float largest_in(const Patch &tile) {
       const Line row = tile.line(band, y);
       for (i64 c = 0; c < band.count; c += LANES)
         for (int x = 0; x < tile.wide; x++) {
-          const ivec bits = (ivec)load_some(row.data + x * row.pixel + c, band.count - c) & INT32_MAX;
+          const ivec bits =
+              (ivec)load_some(row.data + x * row.pixel + c, band.count - c) & INT32_MAX;
           lanes = bits > lanes ? bits : lanes;
         }
     }

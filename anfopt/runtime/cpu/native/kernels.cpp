@@ -19,7 +19,8 @@ static int run_jobs(Job *jobs, i64 count, ParallelFor *parallel_for, i64 threads
   for (const Job *job = jobs; job < jobs + count; job++) most_tasks = most(most_tasks, job->total);
   threads = least(threads, most_tasks);
   Job &last = jobs[count - 1];
-  if (last.reduces()) last.partials = new (std::nothrow) float[last.total * partial_floats(*last.layer)];
+  if (last.reduces())
+    last.partials = new (std::nothrow) float[last.total * partial_floats(*last.layer)];
   Team team = {jobs, count, threads, new (std::nothrow) Counter[count * (threads + 1)], DONE};
   if (!team.counters || (last.reduces() && !last.partials))
     team.fail(NO_MEMORY);
@@ -39,7 +40,8 @@ EXPORT int run(const Call *calls, int count, const i64 *words, ParallelFor *para
   i64 listed = 0;
   for (const Call *call = calls; call < calls + count; call++) {
     const Slot *slots = call->slots;
-    for (Layer *layer = call->layers; layer < call->layers + call->count; slots += layer++->tensors) {
+    for (Layer *layer = call->layers; layer < call->layers + call->count;
+         slots += layer++->tensors) {
       jobs[listed++] = job_of(layer, slots, words + call->word);
       if (listed < MOST_JOBS && !jobs[listed - 1].reduces()) continue;
       if (int status = run_jobs(jobs, listed, parallel_for, threads)) return status;

@@ -33,7 +33,8 @@ enum Activation {
   TANH,
   ELU,
   MISH,
-  HARDSIGMOID
+  HARDSIGMOID,
+  SQUARE
 };
 enum Type { FLOAT32, BFLOAT16, FLOAT16 };
 enum Status { DONE, NO_MEMORY, SHORT_SCRATCH };
@@ -92,8 +93,8 @@ struct Layer {
   const Panel *panels;
   const Sampling *samplings; // along D, H and W
   const float *weights, *bias;
-  const float *gains, *direct_weights;   // for Winograd's guard, and for the tiles that it refuses
-  const float *shifts, *scales, *slopes; // of the epilogue, for each channel
+  const float *gains, *direct_weights; // for Winograd's guard, and for the tiles that it refuses
+  const float *shifts, *scales, *offsets, *slopes; // of the epilogue, for each channel
   i64 activation, adds_last;
   i64 multiplies;  // by the residual, instead of adding it
   i64 divides;     // by the scales, instead of multiplying

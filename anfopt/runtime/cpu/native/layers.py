@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ....ir import AbstractTensor, AnfNode, CNode
-from ....ops import AvgPool, BatchNorm, MaxPool, Normalize, Reduce, Resize, Upsample
+from ....ir import AbstractTensor, AnfNode, CNode, Shares
+from ....ops import AvgPool, BatchNorm, MaxPool, Normalize, Pad, Reduce, Resize, Upsample
 from ....ops.pool import PoolBase
 from ...weights import Weights
 from ..pieces import Pieces
@@ -117,6 +117,27 @@ def elementwise(
 
         fields["weights"] = weights.made((op, lanes), node.args[1:], stacked)
     return by_element(Kind.ELEMENTWISE, library, operands, **fields)
+
+
+def is_zero_padding(node: CNode) -> bool:
+    op = node.callee
+    assert isinstance(op, Pad)
+    is_spatial = len(op.pads) <= node.tensor.rank - 2
+    return op.mode == "constant" and op.value == 0 and op.shares is Shares.NONE and is_spatial
+
+
+def padding(
+    node: CNode, library: Library, weights: Weights, after: Epilogue, operands: Sequence[Pieces]
+) -> Launch:
+    op, (batch, channels, *size) = node.callee, node.tensor.sizes
+    assert isinstance(op, Pad)
+    axes = Axes.of(range(len(size)))
+    geometry = Geometry(Kind.ELEMENTWISE, batch, axes.along(size), channels, channels)
+    fields = after.fields_in_order(weights, channels, library.machine.lanes)
+    befores = [0] * (len(size) - len(op.pads)) + [before for before, _ in op.pads]
+    result = Result.channels_last(node.tensor.sizes, axes.dims)
+    pad = 0, *axes.along(befores, 0)
+    return Launch(library, geometry, result, axes.dims, operands, pad=pad, **fields)
 
 
 def moments(library: Library, operand: Pieces) -> Launch:

@@ -13,7 +13,8 @@ INLINE void deviations(const View &input, const i64 *size, i64 c, vec centre, ve
         const float *row = address(input, {0, z, y, 0, c});
         const i64 last = least(first + 256, size[W]);
         vec ones[4] = {}, twos[4] = {};
-        for (i64 x = first; x < last; x += 4) UNROLLED for (int p = 0; p < 4; p++) {
+        for (i64 x = first; x < last; x += 4)
+          UNROLLED for (int p = 0; p < 4; p++) {
             vec away = x + p < last ? load(row + (x + p) * input.step[W]) - centre : (vec){};
             ones[p] += away, twos[p] += away * away;
           }

@@ -8,16 +8,25 @@ struct Line {
   i64 pixel;
 };
 
-// Each row of a box, as [D][H], where `locate` finds it.
+// Whether the windows of a task read a row, counted along an axis from the first that they cover.
+INLINE bool is_read(const Task &task, Axis a, i64 row) {
+  const Layer &layer = task.layer;
+  const i64 reach = (task.box.size[a] - 1) * layer.stride[a];
+  return layer.kind == WINOGRAD || layer.dilation[a] == 1 || row % layer.dilation[a] <= reach;
+}
+
+// Each row of a box, as [D][H], where `locate` finds it. Those between far taps are left out.
 static const Line *locate_lines(Task &task, const Operand &operand, const Box &box, i64 unit,
                                 float padding) {
   Line *lines = task.take<Line>(box.size[D] * box.size[H]), *line = lines;
   Box row = box;
   row.size[D] = row.size[H] = 1;
   for (row.at[D] = box.at[D]; row.at[D] < box.at[D] + box.size[D]; row.at[D]++)
-    for (row.at[H] = box.at[H]; row.at[H] < box.at[H] + box.size[H]; row.at[H]++) {
+    for (row.at[H] = box.at[H]; row.at[H] < box.at[H] + box.size[H]; row.at[H]++, line++) {
+      if (!is_read(task, D, row.at[D] - box.at[D]) || !is_read(task, H, row.at[H] - box.at[H]))
+        continue;
       const View view = locate(task, operand, row, unit, padding);
-      *line++ = {view.data, view.step[W]};
+      *line = {view.data, view.step[W]};
     }
   return lines;
 }

@@ -29,8 +29,11 @@ struct Prefetcher {
     }
   }
 
-  // Over so many products, of so many steps each. Rows end within a product, so it hurries a little.
-  void spread_over(i64 products, i64 steps) { pace = least(80 * lines / (products * steps) + 8, 64); }
+  // Over so many products, of so many steps each. Rows end within a product, so it hurries a
+  // little.
+  void spread_over(i64 products, i64 steps) {
+    pace = least(80 * lines / (products * steps) + 8, 64);
+  }
 
   __attribute__((always_inline)) Foresight next(i64 steps) {
     if (row == rows) return {(const char *)this, 0};

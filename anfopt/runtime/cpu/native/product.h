@@ -14,8 +14,10 @@ template <int V, int F> struct PanelShape {
 // Calls `pick` with the layer's shape, which is one of those in convolution.py.
 template <class Pick> INLINE auto for_panels(const Layer &layer, Pick pick) {
   if (layer.fold == 8) return pick(PanelShape<1, 8>());
-  if (layer.fold == 4) return layer.vectors == 1 ? pick(PanelShape<1, 4>()) : pick(PanelShape<2, 4>());
-  if (layer.fold == 2) return layer.vectors == 2 ? pick(PanelShape<2, 2>()) : pick(PanelShape<3, 2>());
+  if (layer.fold == 4)
+    return layer.vectors == 1 ? pick(PanelShape<1, 4>()) : pick(PanelShape<2, 4>());
+  if (layer.fold == 2)
+    return layer.vectors == 2 ? pick(PanelShape<2, 2>()) : pick(PanelShape<3, 2>());
   if (layer.vectors == 1) return pick(PanelShape<1, 1>());
   return layer.vectors == 2 ? pick(PanelShape<2, 1>()) : pick(PanelShape<3, 1>());
 }

@@ -52,7 +52,8 @@ static void resample(Task &task) {
           firsts[p] = (box.at[W] + column) * across.taps;
           added_at[p] = column * added.step[W], result_at[p] = column * result.step[W];
         }
-        for (Outlet to = {0, channels, more, added_at, row, result_at}; to.count > 0; to.advance()) {
+        for (Outlet to = {0, channels, more, added_at, row, result_at}; to.count > 0;
+             to.advance()) {
           const float *from = mixed - read.at[W] * lanes + to.lane;
           auto term = [&](i64 tap) __attribute__((always_inline)) {
             return load(from + across.picks[tap] * lanes) * across.shares[tap];

@@ -16,7 +16,9 @@ const int MOST_PIXELS = 8; // of a block
 struct Block {
   i64 input[MOST_PIXELS], added[MOST_PIXELS], result[MOST_PIXELS];
 
-  void set(i64 p, const Offsets &at) { input[p] = at.input, added[p] = at.added, result[p] = at.result; }
+  void set(i64 p, const Offsets &at) {
+    input[p] = at.input, added[p] = at.added, result[p] = at.result;
+  }
 };
 
 // So many equal blocks, the first at `start` and each a `step` after the one before.

@@ -145,7 +145,9 @@ def best_tasks(layer: Geometry, machine: tuple[int, int, int], threads: int) -> 
 
 
 @functools.lru_cache(maxsize=256)
-def _tried(size: Triple, tile: Triple, is_deep: bool, pixels: int, shares: Sequence[int], threads: int) -> Any:
+def _tried(
+    size: Triple, tile: Triple, is_deep: bool, pixels: int, shares: Sequence[int], threads: int
+) -> Any:
     """An array with a column for each kind of task: its box of whole tiles, and its panels."""
     depth, height, width = map(_ceil, size, tile)
     depths = {_even(depth, n) for n in ((1, 2, 4, 8) if is_deep else (1, 3, 6, 24, 96))}
@@ -189,19 +191,9 @@ def _costed(
     Cycles are those of a core that does two vector multiply-adds in each.
     """
     count, channels = math.prod(box), _up(layer.inputs, lanes)
-    axes = zip(
-        (*box[:2], np.maximum(box[2], _RUN)),
-        layer.stride,
-        layer.kernel,
-        layer.dilation,
-        strict=True,
-    )
-    slices, rows, columns = ((n - 1) * s + (k - 1) * d + 1 for n, s, k, d in axes)
-    patch = slices * rows * columns * channels
+    (slices, rows, columns), pixels_read = _input_of(layer, box)
+    patch = pixels_read * channels
     taps, width = math.prod(layer.kernel), _ceil(layer.vectors, layer.fold) * lanes
-    if layer.kind is Kind.DIRECT:  # taps that lie far apart are copied each on its own
-        strided = math.prod((n - 1) * s + 1 for n, s in zip(box, layer.stride, strict=True))
-        patch = np.minimum(patch, taps * strided * channels)
     weights = panels * layer.panel_floats(lanes)
     scratch = (
         patch
@@ -233,7 +225,7 @@ def _costed(
         cycles += slices * (tiles + later) * each
         if not layer.is_half:  # a thread transforms a box once, for all its tasks there
             cycles *= np.minimum((boxes + threads - 1) / total, 1)
-        scratch += (24 + 4 * slices * rows) * (channels // lanes + 1) + 16 * slices * rows * (channels // lanes + 1)
+        scratch += (24 + 20 * slices * rows) * (channels // lanes + 1)  # the lines of its bands
         cycles += 3.5 * box[0] * tiles * layer.points * panels * width / lanes
         cycles += box[0] * padded * weights / lanes / 2
     elif layer.kind is Kind.DIRECT:
@@ -242,7 +234,9 @@ def _costed(
         scratch = reused = 0 * patch
     else:
         cycles += box[0] * box[1] * _up(box[2], _RUN) * channels / lanes * (taps / 2 + 2)
-        reused = reused if layer.kind in (Kind.MOMENTS, Kind.SUMS) else reused // rows * layer.kernel[1]
+        reused = (
+            reused if layer.kind in (Kind.MOMENTS, Kind.SUMS) else reused // rows * layer.kernel[1]
+        )
     if layer.is_half:
         staged = count * layer.phases * np.minimum(panels * width, layer.outputs)
         staged = staged if layer.kind <= Kind.WINOGRAD else count * layer.outputs
@@ -259,6 +253,19 @@ def _costed(
         cycles += strayed * 4 * moved / _STRAY_BYTES_PER_CYCLE
     rounds = total if threads == 1 else np.maximum(total / threads, 1) + 0.5
     return rounds * (cycles + _TASK_CYCLES), scratch + 128
+
+
+def _input_of(layer: Geometry, box: list[Any]) -> tuple[list[Any], Any]:
+    """The extents that the windows of a box span, and the pixels of those that may be copied."""
+    whole_runs = *box[:2], np.maximum(box[2], _RUN)
+    each = [(n - 1) * stride + 1 for n, stride in zip(whole_runs, layer.stride, strict=True)]
+    spans = [n + (k - 1) * d for n, k, d in zip(each, layer.kernel, layer.dilation, strict=True)]
+    apart = [n * k for n, k in zip(each, layer.kernel, strict=True)]
+    if layer.kind is Kind.DIRECT:  # taps that lie far apart are copied each on its own
+        return spans, np.minimum(math.prod(spans), math.prod(apart))
+    if layer.kind in (Kind.DEPTHWISE, Kind.MAXIMUM):  # the rows between them are not read
+        return spans, math.prod(map(np.minimum, spans[:2], apart)) * spans[2]
+    return spans, math.prod(spans)
 
 
 def _ceil(n: Any, unit: Any) -> Any:

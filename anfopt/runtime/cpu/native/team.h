@@ -79,15 +79,18 @@ static bool await_job(const Team &team, i64 number) {
   return true;
 }
 
-// A thread's own share has about the same pixels in every layer and step, so it mostly reads what it
-// wrote. When none of that is left, it takes from the others.
+// A thread's own share has about the same pixels in every layer and step, so it mostly reads what
+// it wrote. When none of that is left, it takes from the others.
 static void take_tasks(const Team &team, i64 number, i64 own, const Task &blank) {
   const Job &job = team.jobs[number];
-  auto start_of = [&](i64 thread) { return (job.total * thread + team.threads - 1) / team.threads; };
+  auto start_of = [&](i64 thread) {
+    return (job.total * thread + team.threads - 1) / team.threads;
+  };
   Box last = {};
   i64 count = 0;
   for (i64 turn = 0; turn < team.threads; turn++) {
-    const i64 thread = (own + turn) % team.threads, start = start_of(thread), end = start_of(thread + 1);
+    const i64 thread = (own + turn) % team.threads, start = start_of(thread),
+              end = start_of(thread + 1);
     Counter &taken = team.taken(number, thread);
     for (i64 index; start + taken.get() < end && (index = start + taken.add(1)) < end; count++)
       job.run(blank, last, index, end);

@@ -1,5 +1,5 @@
-// Where the floats of a direct convolution's windows lie: in place if they can, or else in whichever
-// copy is the quickest to make.
+// Where the floats of a direct convolution's windows lie: in place if they can, or else in
+// whichever copy is the quickest to make.
 #pragma once
 #include "gather.h"
 
@@ -10,8 +10,8 @@ struct Run {
 
 const i64 ONLY_PADDING = 1 << N; // in `leads`: in all windows of the task, so that it is left out
 
-// The window of the task's first pixel starts at `view`. Few channels are `scattered`: each float is
-// a run of its own, so they need not be adjacent.
+// The window of the task's first pixel starts at `view`. Few channels are `scattered`: each float
+// is a run of its own, so they need not be adjacent.
 struct Windows {
   View view;
   const Run *runs;
@@ -30,7 +30,8 @@ template <class Visit> INLINE void each_tap(const Layer &layer, i64 width, Visit
   for (i64 z = 0; z < layer.kernel[D]; z++)
     for (i64 y = 0; y < layer.kernel[H]; y++)
       for (i64 x = 0; x < width; x++) {
-        const i64 at[AXES] = {0, z * layer.dilation[D], y * layer.dilation[H], x * layer.dilation[W]};
+        const i64 at[AXES] = {0, z * layer.dilation[D], y * layer.dilation[H],
+                              x * layer.dilation[W]};
         visit(at, !z << D | !y << H | !x << W);
       }
 }

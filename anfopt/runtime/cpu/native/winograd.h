@@ -64,7 +64,7 @@ template <int TALL, int WIDE, class Step> INLINE void each_column(Step step) {
 // All channels of one tile of the input, written to points that lie `apart`. Returns whether the
 // tile passes the guard's quick test.
 template <int TALL, int WIDE>
-NOINLINE bool transform_input(const Patch &tile,  const float *gains, float *points, i64 apart) {
+NOINLINE bool transform_input(const Patch &tile, const float *gains, float *points, i64 apart) {
   Energies energies;
   for (const Band &band : tile.bands) {
     Line rows[TALL];
@@ -112,8 +112,8 @@ struct Points {
   float *input, *products;
 };
 
-// Transforms the tiles of each row from `first` up to `last`, and flags those as [D][tile] that read
-// one which the guard refuses.
+// Transforms the tiles of each row from `first` up to `last`, and flags those as [D][tile] that
+// read one which the guard refuses.
 template <int TALL, int WIDE>
 static void transform_columns(Task task, const Tiling &tiling, const Points &points, i64 first,
                               i64 last, bool *refused) {
@@ -124,8 +124,14 @@ static void transform_columns(Task task, const Tiling &tiling, const Points &poi
   read.at[W] += first * COLUMNS, read.size[W] -= (tiling.per_row - (last - first)) * COLUMNS;
   const Bands bands = locate_rows(task, layer.input, read, groups == 1);
   const Band group = {0, layer.depth, bands.first->rows};
-  Patch patch = {groups == 1 ? bands : Bands{&group, &group + 1}, 0, 0, tiling.down, tiling.across,
-                 TALL, WIDE, 0};
+  Patch patch = {groups == 1 ? bands : Bands{&group, &group + 1},
+                 0,
+                 0,
+                 tiling.down,
+                 tiling.across,
+                 TALL,
+                 WIDE,
+                 0};
   for (i64 z = 0; z < read.size[D]; z++)
     for (i64 row = 0; row < made + tiling.later; row += tiling.per_row)
       for (i64 t = row + first; t < row + last; t++) {
@@ -188,7 +194,8 @@ NOINLINE void multiply_points(const Layer &layer, const float *panel, const Poin
         pixels[p] = input + point * points.apart + (first + p) * points.lanes;
       for (i64 tap = 0; tap < taps; tap++)
         for (i64 chunk = 0; chunk < points.chunks; chunk++)
-          multiply<FOLD>(sums, pixels, tap * tap_apart + chunk * chunk_apart, depth, weights, coming, other);
+          multiply<FOLD>(sums, pixels, tap * tap_apart + chunk * chunk_apart, depth, weights,
+                         coming, other);
       unfold<FOLD>(sums);
       float *to = points.products + first * points.tile_apart + point * MADE * LANES;
       UNROLLED for (int p = 0; p < PIXELS; p++, to += points.tile_apart)
@@ -219,8 +226,8 @@ INLINE void transform_output(const Layer &layer, const float *products, i64 widt
 }
 
 // Makes the pixels of the `refused` tiles, which are flagged as [D][tile].
-static void convolve_refused(Task &task, const View &added, const Tile *tiles,
-                             i64 count, const bool *refused) {
+static void convolve_refused(Task &task, const View &added, const Tile *tiles, i64 count,
+                             const bool *refused) {
   const i64 *size = task.box.size, *apart = task.layer.dilation;
   const i64 pixels = size[D] * size[H] * size[W];
   bool *flags = (bool *)memset(task.take<bool>(pixels), 0, pixels), is_any = false;
@@ -248,7 +255,8 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
   const i64 tile_apart = round_up(count * width, 32) + 16;
   float *transformed = task.take<float>(tiling.read.size[D] * count * apart);
   float *products = task.take<float>(padded * tile_apart);
-  const Points points = {count, made, tiling.chunks, lanes, apart, tile_apart, transformed, products};
+  const Points points = {count, made,       tiling.chunks, lanes,
+                         apart, tile_apart, transformed,   products};
   bool *refused = task.take<bool>(size[D] * made);
   if (!task.repeats) transform_tiles<TALL, WIDE>(task, tiling, points, padded, refused);
   const View added = locate_residual(task), result = locate_result(task);
@@ -261,10 +269,10 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
     }
   if (task.next.size[W] && !task.next_first)
     ahead.add(task, layer.input, under_windows(layer, task.next));
-  ahead.spread_over((task.last - task.first) * size[D] * count * padded /
-                    pixels_for(layer.vectors), layer.kernel[D] * tiling.chunks * layer.depth / layer.fold);
-  const auto multiply_all = for_panels(
-      layer, [](auto panel) { return multiply_points<panel.VECTORS, panel.FOLD>; });
+  ahead.spread_over((task.last - task.first) * size[D] * count * padded / pixels_for(layer.vectors),
+                    layer.kernel[D] * tiling.chunks * layer.depth / layer.fold);
+  const auto multiply_all =
+      for_panels(layer, [](auto panel) { return multiply_points<panel.VECTORS, panel.FOLD>; });
   const i64 panel_floats = channels * count * layer.kernel[D] * tiling.chunks * layer.depth;
   for (i64 i = task.first; i < task.last; i++)
     for (i64 z = 0; z < size[D]; z++) {
@@ -281,7 +289,7 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
         }
         const i64 at[AXES] = {0, z, tile.y, tile.x, panel.channel};
         Outlet to = {i * channels, panel.count,         added.data ? address(added, at) : nullptr,
-                     added_at,  address(result, at), result_at};
+                     added_at,     address(result, at), result_at};
         for (const float *from = products + t * tile_apart; to.count > 0; from += LANES) {
           transform_output<ROWS, WIDE>(layer, from, width, tile.rows, to, down * added.step[H],
                                        down * result.step[H]);

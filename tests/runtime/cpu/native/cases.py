@@ -44,6 +44,7 @@ ACTIVATIONS = [
     ("tanh",),
     ("elu", 0.7),
     ("mish",),
+    ("square",),
     ("hardsigmoid",),
     ("_prelu_kernel",),
 ]
@@ -119,9 +120,14 @@ class Case:
             sizes = y.tensor.sizes[axis], *[1] * (y.tensor.rank - 1 - axis)
             return Parameter.weight("each", torch.randn(sizes))
 
-        for fn in self.draw(st.sampled_from([(), (), ("mul",), ("add", "mul"), ("sub", "div")])):
+        plain = y
+        for fn in self.draw(
+            st.sampled_from([(), (), ("mul",), ("add", "mul"), ("sub", "div", "add")])
+        ):
             term = per_channel() if fn != "div" and self.draw(st.booleans()) else ValueNode(0.5)
             y = CNode(Pointwise(fn), [y, term])
+        if y is plain and self.draw(st.integers(0, 3)) == 3:
+            y = CNode(Pointwise("addcmul"), [per_channel(), per_channel(), y])
         steps = [self.draw(st.sampled_from(ACTIVATIONS))]
         if adds and self.draw(st.booleans()):
             steps.insert(

@@ -25,7 +25,9 @@ def laid_out(draw, shape, dtype):
 
 @given(st.data(), st.lists(st.sampled_from([1, 2, 3, 5]), max_size=3), dtypes)
 def test_restriding(data, short, dtype):
-    shape = data.draw(st.permutations([*short, *data.draw(st.lists(st.integers(1, 70), min_size=1, max_size=2))]))
+    shape = data.draw(
+        st.permutations([*short, *data.draw(st.lists(st.integers(1, 70), min_size=1, max_size=2))])
+    )
     (x, _), (place, whole) = (laid_out(data.draw, shape, dtype) for _ in range(2))
     x.uniform_(1, 2)
     source, made = (Parameter(name, AbstractTensor.of(x)) for name in ("x", "made"))
@@ -36,6 +38,32 @@ def test_restriding(data, short, dtype):
         return
     Batch({made: launch}, [made], {}, on_heap).fill([x], [place])
     assert torch.equal(place, x) and whole.count_nonzero() == x.numel()
+
+
+@given(st.data(), st.lists(st.sampled_from([2, 3, 4, 20]), min_size=2, max_size=4))
+def test_reshaping(data, factors):
+    def grouped():
+        sizes = [1]
+        for factor in data.draw(st.permutations(factors)):
+            sizes += [sizes.pop() * factor] if data.draw(st.booleans()) else [factor]
+        return sizes
+
+    x, shape = laid_out(data.draw, grouped(), torch.float32)[0].normal_(), grouped()
+    source, made = (
+        Parameter("x", AbstractTensor.of(x)),
+        Parameter("y", AbstractTensor.of(x.reshape(shape))),
+    )
+    if launch := copies.reshaping(library.library(), source, x.stride(), shape):
+        assert torch.equal(Batch({made: launch}, [made], {}, on_heap)(x), x.reshape(shape))
+
+
+def test_shuffled_channels_stay_innermost():
+    x = torch.randn(1, 5, 7, 2, 24).permute(0, 4, 3, 1, 2)
+    source = Parameter("x", AbstractTensor.of(x))
+    assert (
+        copies.reshaping(library.library(), source, x.stride(), (1, 48, 5, 7)).result.strides[1]
+        == 1
+    )
 
 
 @given(st.data(), st.sampled_from([1, 3, 16, 21]), st.integers(1, 3), st.booleans(), dtypes)

@@ -79,7 +79,8 @@ def test_winograd(data, count, depth, each, groups):
 def test_depthwise(data, count, groups):
     assume(groups > 1)
     case, small = Case(data.draw), st.sampled_from([1, 1, 2, 3])
-    op = Conv(case.each(count, small), case.pads(count), case.each(count, small), groups)
+    dilation = case.each(count, st.sampled_from([1, 1, 2, 3, 6]))
+    op = Conv(case.each(count, small), case.pads(count), dilation, groups)
     x = case.operand([data.draw(st.integers(1, 2)), groups, *case.spatial(count)])
     shape = (groups, 1, *case.each(count, st.sampled_from([3, 1, 2, 5, 7])))
     assert_same(*case.check(case.convolution(op, x, shape, groups), Kind.DEPTHWISE))
@@ -111,13 +112,17 @@ def test_max_pooling_keeps_nans(data, count, width, ceil):
 def test_average_pooling(data, count, width, divisor):
     case = Case(data.draw)
     kernel, stride = case.each(count, st.integers(2, 4)), case.each(count, st.integers(1, 3))
-    op = AvgPool(kernel, stride, case.each(count, st.tuples(*[st.integers(0, 1)] * 2)), divisor=divisor)
+    op = AvgPool(
+        kernel, stride, case.each(count, st.tuples(*[st.integers(0, 1)] * 2)), divisor=divisor
+    )
     y = applied(op, [case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])])
     case.spoil()
     assert_same(*case.check(y, Kind.DEPTHWISE))
 
 
-@given(st.data(), counts, st.sampled_from([16, 19]), st.sampled_from([("sum",), ("mean",), ("sum", 7)]))
+@given(
+    st.data(), counts, st.sampled_from([16, 19]), st.sampled_from([("sum",), ("mean",), ("sum", 7)])
+)
 def test_sums(data, count, width, options):
     case = Case(data.draw)
     x = case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])
@@ -130,8 +135,13 @@ def test_sums(data, count, width, options):
 def test_few_channels_by_element(data, count, width):
     case = Case(data.draw)
     x = case.operand([data.draw(st.integers(1, 2)), width, *case.spatial(count)])
-    with mock.patch.object(Picker, "_convolves", True), mock.patch.object(Picker, "_has_block", True):
-        y = case.epilogue(CNode(Pointwise("mul"), [channels_last(x), ValueNode(2.0)]), 1, adds=False)
+    with (
+        mock.patch.object(Picker, "_is_wide", True),
+        mock.patch.object(Picker, "_has_block", True),
+    ):
+        y = case.epilogue(
+            CNode(Pointwise("mul"), [channels_last(x), ValueNode(2.0)]), 1, adds=False
+        )
         shared = CNode(Pointwise("add"), [channels_last(y), case.operand(y.tensor.sizes)])
         assert_same(*case.check(shared, Kind.ELEMENTWISE))
 
@@ -250,6 +260,9 @@ def test_a_turned_strip_is_a_write_like_any_of_torchs():
     assert torch.equal(place, strip)
 
 
+SMOOTH = "silu", "sigmoid", "tanh", "elu", "mish"
+
+
 def activated(op):
     """Numbers of all sizes, and what a kernel makes of them."""
     values = torch.cat([torch.linspace(-110, 110, 4001), torch.logspace(-30, 38, 200)])
@@ -261,7 +274,9 @@ def activated(op):
     return x, case.check(y, Kind.DIRECT)[0]
 
 
-@pytest.mark.parametrize("name", [*"silu sigmoid hardswish hardsigmoid relu relu6 leaky_relu tanh elu mish".split()])
+@pytest.mark.parametrize(
+    "name", [*SMOOTH, "hardswish", "hardsigmoid", "relu", "relu6", "leaky_relu"]
+)
 def test_activations_over_the_whole_range_of_floats(name):
     x, got = activated(Pointwise(name))
     torch.testing.assert_close(got, getattr(F, name)(x), rtol=1e-6, atol=1e-30, equal_nan=True)
