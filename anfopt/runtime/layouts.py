@@ -49,13 +49,15 @@ def _follow(
     for node in storage.order:
         op, like = node.callee, node.abstract
         if isinstance(op, Loop):
-            results[node] = _follow_steps(node, op, known, found)
+            axes = _follow_steps(node, op, known, found)
+            # One that is parked may lie in a file, of which only torch's slices read a part.
+            results[node] = {index: axis for index, axis in axes.items() if index not in op.host}
         elif not isinstance(like, AbstractTensor) or not like.is_static:
             continue
         elif isinstance(op, TupleGetItem):
-            axes = results.get(node.args[0], {})
-            if op.index in axes and not (is_root and node in storage.outputs):
-                known[node] = found[node] = axes[op.index]
+            axis = results.get(node.args[0], {}).get(op.index)
+            if axis is not None and not (is_root and node in storage.outputs):
+                known[node] = found[node] = axis
         elif isinstance(op, Linear | MatMul | LayerNorm):
             known[node] = like.rank - 1
         elif isinstance(op, ConvBase) or (

@@ -177,19 +177,18 @@ class Convolution:
         return [direct, *self._winograd()] if is_tileable else [direct]
 
     def _winograd(self) -> list[Choice]:
-        op, axes = self.op, self.axes
-        if not isinstance(op, Conv) or max(op.stride) > 1:
+        op, axes, lanes = self.op, self.axes, self.library.machine.lanes
+        if max(self.conv.stride) > 1 or subpixel.adds_taps(self.node):
             return []
-        _, height, width = axes.along(self.kernel)
-        each, depth = self.outputs // op.groups, self.inputs // op.groups
-        choices, panel = (
-            [],
-            _panel(each, depth, self.kernel[0] if axes.d >= 0 else 1, self.library.machine.lanes),
-        )
-        if width >= 3 and axes.d < 0:  # the other axis is summed over, as D is
+        deep, height, width = axes.along(self.kernel)
+        panel = _panel(self.outputs // op.groups, self.inputs // op.groups, deep, lanes)
+        choices = []
+        if width >= 3 and axes.d < 0 and isinstance(op, Conv):  # the other axis is summed over, as D is
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, *panel))
         if height == width == 3:
-            choices += [Choice(Kind.WINOGRAD, axes, rows, *panel) for rows in (2, 4)]
+            choices.append(Choice(Kind.WINOGRAD, axes, 2, *panel))
+        if height == width in (2, 3):
+            choices.append(Choice(Kind.WINOGRAD, axes, 4, *panel))
         is_large = 16 * self.node.args[1].tensor.numel > MOST_TRANSFORMED
         return [choice for choice in choices if choice.rows < 4 or not is_large]
 

@@ -7,6 +7,11 @@
 #include "spans.h"
 #include "windows.h"
 
+// How far a panel writes from the first pixel of a block, in a result with these steps.
+INLINE i64 phase_of(const Panel &panel, const i64 *step) {
+  return panel.phase[D] * step[D] + panel.phase[H] * step[H] + panel.phase[W] * step[W];
+}
+
 // The panels from `first` up to `last`, on all pixels of a task. Meanwhile `coming` weights are
 // asked for, or if there are none, the newest input of later pixels.
 struct Sweep {
@@ -62,9 +67,7 @@ NOINLINE void sweep_panels(const Layer &layer, const Sweep &sweep) {
       UNROLLED for (int p = 0; p < PIXELS; p++) pixels[p] = input + block.input[p];
       for (i64 i = sweep.first; i < sweep.last; i++) {
         const Panel &panel = layer.panels[i];
-        i64 at = panel.channel;
-        if (const i64 *step = sweep.phase_step)
-          at += panel.phase[D] * step[D] + panel.phase[H] * step[H] + panel.phase[W] * step[W];
+        const i64 at = panel.channel + (sweep.phase_step ? phase_of(panel, sweep.phase_step) : 0);
         Outlet to = {i * WIDTH,   panel.count, added ? added + at : added,
                      block.added, result + at, block.result};
         const i64 added_lead = lead * span.step.added, result_lead = lead * span.step.result;

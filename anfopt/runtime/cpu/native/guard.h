@@ -10,9 +10,19 @@
 // A tile may hold this many times the energy of its weakest window. An even one holds four times.
 const float MOST_CONTRAST = 1024;
 
-// The quick test, which most tiles pass. Every window of three taps holds one of the pixels at the
-// tile's centre, and every chunk of a longer one starts at one of its first four. So it is enough
-// that each of those `shared` pixels is strong. Energies are kept lane by lane.
+struct Pixel {
+  int y, x;
+};
+
+// Every window holds one of these four pixels of its tile: for three taps those at the centre, and
+// for two the odd ones. Every chunk of a longer filter starts at one of the first four.
+constexpr Pixel shared_pixel(int tall, int wide, int i) {
+  if (wide == 5) return {1 + i / 2 * 2, 1 + i % 2 * 2};
+  return wide == 6 ? Pixel{(tall - 1 + i / 2) / 2, 2 + i % 2} : Pixel{0, i};
+}
+
+// The quick test, which most tiles pass: it is enough that each of the `shared` pixels is strong.
+// Energies are kept lane by lane.
 struct Energies {
   vec tile = {}, shared[4] = {};
 
@@ -55,25 +65,28 @@ NOINLINE bool is_safe(const Patch &tile, const float *gains, i64 rows, i64 colum
   if (largest == 0 || tile.wide > 6) return largest == 0;
   if (!(largest > 1e-30f && largest < 1e19f)) return false; // the transforms would leave the range
   const float unit = 1 / largest;
+  const i64 taps = tile.wide - 3, down = tall == 1 ? 1 : taps;
   vec across[6], whole = {}; // for each row, the energy under each of its four windows
   for (int y = 0; y < tall; y++) {
     vec e[6] = {};
     for (const Band &band : tile.bands) {
       const Line row = tile.line(band, y);
       for (i64 c = 0; c < band.count; c += LANES)
-        UNROLLED for (int x = 0; x < 6; x++) {
+        for (int x = 0; x < tile.wide; x++) {
           const vec d = load_some(row.data + x * row.pixel + c, band.count - c) * unit;
           e[x] += d * d * load(gains + band.channel + c);
         }
     }
-    const vec first = e[0] + e[1] + e[2], last = e[3] + e[4] + e[5];
-    across[y] = totals(first, e[1] + e[2] + e[3], e[2] + e[3] + e[4], last);
-    whole += across[y];
+    whole += e[0] + e[1] + e[2] + e[3] + e[4] + e[5];
+    UNROLLED for (int x = 0; x < 4; x++) e[x] += taps == 3 ? e[x + 1] + e[x + 2] : e[x + 1];
+    across[y] = totals(e[0], e[1], e[2], e[3]);
   }
+  const float energy = totals(whole, whole, whole, whole)[0];
   for (i64 y = 0; y < rows; y++) {
-    const vec windows = tall == 1 ? across[0] : across[y] + across[y + 1] + across[y + 2];
+    vec windows = {};
+    for (i64 tap = 0; tap < down; tap++) windows += across[y + tap];
     for (i64 x = 0; x < columns; x++)
-      if (MOST_CONTRAST * windows[x] < whole[0] + whole[3]) return false;
+      if (MOST_CONTRAST * windows[x] < energy) return false;
   }
   return true;
 }

@@ -6,8 +6,6 @@
 // F(4, 3) interpolates at 0, +-A, +-B and infinity, which rounds less than +-1 and +-2 do.
 const float A = 0.625f, B = 1.5f, AA = A * A, BB = B * B;
 
-constexpr int points_for(int outputs) { return outputs == 1 ? 1 : outputs + 2; }
-
 INLINE void to_points(const vec (&d)[1], vec (&t)[1]) { t[0] = d[0]; }
 
 INLINE void to_points(const vec (&d)[4], vec (&t)[4]) {
@@ -35,6 +33,23 @@ INLINE void from_points(const vec (&m)[6], vec (&y)[4]) {
   y[1] = A * near + B * far;
   y[2] = AA * near_sum + BB * far_sum;
   y[3] = m[5] + AA * A * near + BB * B * far;
+}
+
+// F(4, 2) interpolates at +-B, +-A and infinity.
+INLINE void to_points(const vec (&d)[5], vec (&t)[5]) {
+  vec even = d[2] - AA * d[0], odd = d[3] - AA * d[1];
+  t[0] = odd + B * even, t[1] = odd - B * even;
+  even = d[2] - BB * d[0], odd = d[3] - BB * d[1];
+  t[2] = odd + A * even, t[3] = odd - A * even;
+  t[4] = d[4] - (AA + BB) * d[2] + AA * BB * d[0];
+}
+
+INLINE void from_points(const vec (&m)[5], vec (&y)[4]) {
+  vec far_sum = m[0] + m[1], far = m[0] - m[1], near_sum = m[2] + m[3], near = m[2] - m[3];
+  y[0] = near_sum + far_sum;
+  y[1] = A * near + B * far;
+  y[2] = AA * near_sum + BB * far_sum;
+  y[3] = m[4] + AA * A * near + BB * B * far;
 }
 
 // F(4, 4) interpolates at plus and minus each of these, and at infinity.

@@ -92,7 +92,8 @@ class Geometry(NamedTuple):
 
     @property
     def points(self) -> int:
-        return (COLUMNS + min(self.kernel[2], CHUNK) - 1) * (self.rows + 2 if self.rows > 1 else 1)
+        tall = self.rows + self.kernel[1] - 1 if self.rows > 1 else 1
+        return tall * (COLUMNS + min(self.kernel[2], CHUNK) - 1)
 
     @property
     def chunks(self) -> int:

@@ -1,7 +1,8 @@
 // Winograd's minimal filtering. Along H, three taps take F(4, 3), F(2, 3) or nothing. Along W they
 // take F(4, 3), and longer filters go in chunks of four taps, each F(4, 4) on a later tile. Chunks,
-// and taps along D, are summed as in a direct convolution. A tile of a dilated filter takes pixels
-// that are as far apart as its taps. Weights are transformed once, and laid out as
+// and taps along D, are summed as in a direct convolution. Two taps along both, which the phases of
+// most transposed convolutions have, take F(4, 2). A tile of a dilated filter takes pixels that are
+// as far apart as its taps. Weights are transformed once, and laid out as
 // [panel][point][tap along D][chunk][input channel][channel of the panel]. The tiles that the guard
 // refuses are made by the direct kernel.
 #pragma once
@@ -31,7 +32,7 @@ struct Tiling {
 static Tiling tiling_of(Task &task, i64 rows, i64 wide) {
   const Layer &layer = task.layer;
   const i64 down = rows > 1 ? layer.dilation[H] : 1, across = layer.dilation[W];
-  const i64 chunks = wide == 6 ? 1 : (layer.kernel[W] + 3) / 4, later = (chunks - 1) * across;
+  const i64 chunks = (layer.kernel[W] + 3) / 4, later = (chunks - 1) * across;
   Box tiled = task.box;
   const i64 height = tiled.size[H] = round_up(tiled.size[H], rows * down);
   const i64 width = round_up(tiled.size[W], COLUMNS * across) + later * COLUMNS;
@@ -83,8 +84,8 @@ NOINLINE bool transform_input(const Patch &tile, const float *gains, float *poin
       const vec gain = load(gains + band.channel + c);
       energies.tile += (squares[0] + squares[1]) * gain;
       UNROLLED for (int i = 0; i < 4; i++) {
-        const Line &row = rows[WIDE == 6 ? (TALL - 1 + i / 2) / 2 : 0];
-        const vec d = load_some(row.data + c + (WIDE == 6 ? 2 + i % 2 : i) * row.pixel, count);
+        const Pixel at = shared_pixel(TALL, WIDE, i);
+        const vec d = load_some(rows[at.y].data + c + at.x * rows[at.y].pixel, count);
         energies.shared[i] += d * d * gain;
       }
       float *to = points + band.channel + c;
@@ -124,14 +125,8 @@ static void transform_columns(Task task, const Tiling &tiling, const Points &poi
   read.at[W] += first * COLUMNS, read.size[W] -= (tiling.per_row - (last - first)) * COLUMNS;
   const Bands bands = locate_rows(task, layer.input, read, groups == 1);
   const Band group = {0, layer.depth, bands.first->rows};
-  Patch patch = {groups == 1 ? bands : Bands{&group, &group + 1},
-                 0,
-                 0,
-                 tiling.down,
-                 tiling.across,
-                 TALL,
-                 WIDE,
-                 0};
+  const Bands each = groups == 1 ? bands : Bands{&group, &group + 1};
+  Patch patch = {each, 0, 0, tiling.down, tiling.across, TALL, WIDE, 0};
   for (i64 z = 0; z < read.size[D]; z++)
     for (i64 row = 0; row < made + tiling.later; row += tiling.per_row)
       for (i64 t = row + first; t < row + last; t++) {
@@ -205,7 +200,7 @@ NOINLINE void multiply_points(const Layer &layer, const float *panel, const Poin
 }
 
 // One vector of channels of one tile. Its rows lie `added_row` and `result_row` apart.
-template <int ROWS, int WIDE, int TALL = points_for(ROWS)>
+template <int ROWS, int TALL, int WIDE>
 INLINE void transform_output(const Layer &layer, const float *products, i64 width, i64 rows,
                              Outlet to, i64 added_row, i64 result_row) {
   vec down[WIDE][ROWS];
@@ -241,7 +236,7 @@ static void convolve_refused(Task &task, const View &added, const Tile *tiles, i
   if (is_any) convolve(task, added, task.layer.direct_weights, flags);
 }
 
-template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tiles(Task &task) {
+template <int ROWS, int TALL, int WIDE> NOINLINE void by_tiles(Task &task) {
   const Layer &layer = task.layer;
   const Tiling tiling = tiling_of(task, ROWS, WIDE);
   const Tile *tiles = tiling.tiles;
@@ -264,7 +259,9 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
   Prefetcher ahead;
   for (i64 z = 0; z < size[D] && !task.repeats; z++)
     for (i64 y = 0; y < size[H]; y++) {
-      ahead.add(address(result, {0, z, y, 0, 0}), size[W] * result.step[W]);
+      for (i64 phase = 0; phase < layer.spread[H]; phase++)
+        ahead.add(address(result, {0, z, y, 0, 0}) + phase * task.tensors[0].step[H],
+                  size[W] * result.step[W]);
       if (added.data) ahead.add(address(added, {0, z, y, 0, 0}), size[W] * added.step[W]);
     }
   if (task.next.size[W] && !task.next_first)
@@ -278,6 +275,7 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
     for (i64 z = 0; z < size[D]; z++) {
       const Panel &panel = layer.panels[i];
       const i64 lane = panel.input / layer.depth * group_lanes;
+      const i64 phase = phase_of(panel, task.tensors[0].step);
       multiply_all(layer, layer.weights + i * panel_floats, points, z, lane, ahead);
       for (i64 t = 0; t < made; t++) {
         const Tile &tile = tiles[t];
@@ -288,11 +286,15 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
           added_at[x] = column * added.step[W], result_at[x] = column * result.step[W];
         }
         const i64 at[AXES] = {0, z, tile.y, tile.x, panel.channel};
-        Outlet to = {i * channels, panel.count,         added.data ? address(added, at) : nullptr,
-                     added_at,     address(result, at), result_at};
+        Outlet to = {i * channels,
+                     panel.count,
+                     added.data ? address(added, at) : nullptr,
+                     added_at,
+                     address(result, at) + phase,
+                     result_at};
         for (const float *from = products + t * tile_apart; to.count > 0; from += LANES) {
-          transform_output<ROWS, WIDE>(layer, from, width, tile.rows, to, down * added.step[H],
-                                       down * result.step[H]);
+          transform_output<ROWS, TALL, WIDE>(layer, from, width, tile.rows, to,
+                                             down * added.step[H], down * result.step[H]);
           to.advance();
         }
       }
@@ -302,6 +304,8 @@ template <int ROWS, int WIDE, int TALL = points_for(ROWS)> NOINLINE void by_tile
 
 static void winograd(Task &task) {
   const Layer &layer = task.layer;
-  if (layer.kernel[W] > 3) return by_tiles<1, 7>(task);
-  (layer.rows == 1 ? by_tiles<1, 6> : layer.rows == 2 ? by_tiles<2, 6> : by_tiles<4, 6>)(task);
+  if (layer.kernel[W] == 2) return by_tiles<4, 5, 5>(task);
+  if (layer.kernel[W] > 3) return by_tiles<1, 1, 7>(task);
+  if (layer.rows == 1) return by_tiles<1, 1, 6>(task);
+  (layer.rows == 2 ? by_tiles<2, 4, 6> : by_tiles<4, 6, 6>)(task);
 }

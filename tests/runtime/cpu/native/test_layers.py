@@ -75,6 +75,31 @@ def test_winograd(data, count, depth, each, groups):
 
 
 @MORE
+@given(st.data(), st.integers(2, 3), channels, channels, st.integers(2, 3))
+def test_winograd_for_the_phases_of_a_transposed_convolution(data, count, inputs, outputs, taps):
+    case = Case(data.draw)
+    stride = case.each(count, st.integers(1, 3))
+    op = ConvTranspose(stride, case.pads(count), (1,) * count)
+    x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
+    y = case.convolution(op, x, (inputs, outputs, *(taps * n for n in stride)), outputs)
+    case.spoil()
+    with mock.patch.object(convolution.Convolution, "choose", lambda own, _: own._winograd()[-1]):
+        assert_same(*case.check(y, Kind.WINOGRAD))
+
+
+def test_a_transposed_convolution_keeps_huge_values_and_zeros_to_themselves():
+    case, x = Case(lambda _: 1), torch.randn(1, 64, 48, 48)
+    x[..., 5::11, 2::9], x[..., 20:27, 19:30] = 1e9, 0
+    case.inputs, case.parameters = [x], [Parameter("x", AbstractTensor.of(x))]
+    weight = Parameter.weight("w", torch.randn(64, 64, 4, 4))
+    y = CNode(ConvTranspose((2, 2), ((1, 1), (1, 1)), (1, 1)), [*case.parameters, weight])
+    got, want = case.check(y, Kind.WINOGRAD)
+    is_apart = want.abs().amax(1, keepdim=True) < 1e3
+    assert relative_error(got * is_apart, want * is_apart) < 5e-6
+    assert torch.equal(got == 0, want == 0)
+
+
+@MORE
 @given(st.data(), counts, channels)
 def test_depthwise(data, count, groups):
     assume(groups > 1)
@@ -94,7 +119,8 @@ def test_transposed(data, count, inputs, outputs):
     x = case.operand([data.draw(st.integers(1, 2)), inputs, *case.spatial(count)])
     shape = (inputs, outputs, *case.each(count, st.integers(1, 4)))
     case.spoil()
-    assert_same(*case.check(case.convolution(op, x, shape, outputs), Kind.DIRECT))
+    with mock.patch.dict(os.environ, ANFOPT_KERNELS="direct"):
+        assert_same(*case.check(case.convolution(op, x, shape, outputs), Kind.DIRECT))
 
 
 @given(st.data(), counts, st.sampled_from([16, 19, 32]), st.booleans())
