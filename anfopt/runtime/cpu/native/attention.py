@@ -17,10 +17,10 @@ from ...weights import Weights
 from ..chains import Chains
 from ..views import View, dense_strides
 from .abi import Kind
+from .geometry import Geometry
 from .launch import Launch, Result, Source
 from .layers import is_single
 from .library import Library
-from .tasks import Geometry
 
 _FEWEST_QUERIES = 16
 """Queries lie along the lanes."""

@@ -19,10 +19,11 @@ from ..pieces import Pieces
 from . import abi, packing
 from .abi import Kind
 from .epilogue import Epilogue
+from .geometry import Axes, Geometry
 from .launch import Launch, Result
 from .layers import has_feature
 from .library import Library
-from .tasks import Axes, Geometry, most_scratch, tasks_for
+from .tasks import most_scratch, tasks_for
 
 MOST_TRANSFORMED = 16 << 20
 """Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
@@ -183,7 +184,9 @@ class Convolution:
         deep, height, width = axes.along(self.kernel)
         panel = _panel(self.outputs // op.groups, self.inputs // op.groups, deep, lanes)
         choices = []
-        if width >= 3 and axes.d < 0 and isinstance(op, Conv):  # the other axis is summed over, as D is
+        if (
+            width >= 3 and axes.d < 0 and isinstance(op, Conv)
+        ):  # the other axis is summed over, as D is
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, *panel))
         if height == width == 3:
             choices.append(Choice(Kind.WINOGRAD, axes, 2, *panel))

@@ -11,9 +11,9 @@ from ....ops import PixelShuffle, PixelUnshuffle
 from ..pieces import pieces_of
 from ..views import Run, dense_strides, runs_of
 from .abi import Kind
+from .geometry import Geometry
 from .launch import Launch, Result, Source
 from .library import Library
-from .tasks import Geometry
 
 
 class Walk(NamedTuple):

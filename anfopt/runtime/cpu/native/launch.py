@@ -14,8 +14,9 @@ from ....ir import AnfNode
 from ..pieces import Order, Pieces, in_order
 from ..views import View, dense_strides
 from . import abi
+from .geometry import Geometry
 from .library import Library
-from .tasks import Geometry, tasks_for
+from .tasks import tasks_for
 
 TYPES = {
     torch.float32: abi.Type.FLOAT32,

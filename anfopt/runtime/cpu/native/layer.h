@@ -138,7 +138,7 @@ struct Task {
   template <class T> T *take(i64 count) {
     T *taken = (T *)scratch;
     scratch += (count * sizeof(T) + 63) / 64 * 16;
-    if (scratch > end) longjmp(*escape, 1); // tasks.py has counted wrongly
+    if (scratch > end) longjmp(*escape, 1); // costs.py has counted wrongly
     return taken;
   }
 };

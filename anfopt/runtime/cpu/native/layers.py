@@ -16,9 +16,9 @@ from ...weights import Weights
 from ..pieces import Pieces
 from .abi import Kind, Sampling
 from .epilogue import Epilogue
+from .geometry import Axes, Geometry
 from .launch import TYPES, Launch, Result, Source
 from .library import Library
-from .tasks import Axes, Geometry
 
 _FASTER_IN_TORCH = {
     torch.bfloat16: ("amx_bf16", "bf16"),

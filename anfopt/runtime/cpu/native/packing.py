@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from .abi import D, H, Panel, W
-from .tasks import CHUNK, COLUMNS
+from .geometry import CHUNK, COLUMNS
 
 _POINTS = {
     (2, 3): (0, 1, -1),
