@@ -185,6 +185,7 @@ class Convolution:
         panel = _panel(self.outputs // op.groups, self.inputs // op.groups, deep, lanes)
         choices = []
         if (
+            # The other axis is summed over, as D is.
             width >= 3 and axes.d < 0 and isinstance(op, Conv)
         ):  # the other axis is summed over, as D is
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, *panel))
