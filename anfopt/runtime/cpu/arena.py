@@ -28,6 +28,7 @@ _GAP = 192
 """Bytes between strips, whose sizes are often powers of two: it spreads them over cache sets."""
 
 _MOST_SPREAD = 1.25
+"""How much larger a block may be for strips that start at whole rows."""
 
 
 class _Call(NamedTuple):

@@ -26,7 +26,7 @@ from .library import Library
 from .tasks import most_scratch, tasks_for
 
 MOST_TRANSFORMED = 16 << 20
-"""Winograd's largest tile makes weights four times as large: it may make a layer's this large."""
+"""Winograd's largest tile makes weights several times as large: a layer's may become this large."""
 
 _WIDE = 128
 """From so many channels on, multiplying takes far longer than an epilogue that is not fused."""
@@ -183,18 +183,15 @@ class Convolution:
             return []
         deep, height, width = axes.along(self.kernel)
         panel = _panel(self.outputs // op.groups, self.inputs // op.groups, deep, lanes)
-        choices = []
-        if (
-            # The other axis is summed over, as D is.
-            width >= 3 and axes.d < 0 and isinstance(op, Conv)
-        ):  # the other axis is summed over, as D is
+        choices, is_flat = [], axes.d < 0 and isinstance(op, Conv)
+        if width >= 3 and is_flat:  # the other axis is summed over, as D is
             choices.append(Choice(Kind.WINOGRAD, Axes(axes.h, -1, axes.w), 1, *panel))
         if height == width == 3:
             choices.append(Choice(Kind.WINOGRAD, axes, 2, *panel))
-        if height == width in (2, 3):
+        transformed = 4 * self.node.args[1].tensor.numel * ((width + 3) / width) ** 2
+        if height == width in (2, 3) and transformed <= MOST_TRANSFORMED:
             choices.append(Choice(Kind.WINOGRAD, axes, 4, *panel))
-        is_large = 16 * self.node.args[1].tensor.numel > MOST_TRANSFORMED
-        return [choice for choice in choices if choice.rows < 4 or not is_large]
+        return choices
 
     def _stacks_samples(self, choice: Choice) -> bool:
         """Whether the batch stands for D, so that one task can take several small samples."""
@@ -210,9 +207,7 @@ class Convolution:
     def _weights_for(self, choice: Choice) -> dict[str, Any]:
         """Winograd's weights are made of the direct kernel's, on which it also falls back."""
         is_tiled = choice.kind is Kind.WINOGRAD
-        plain = (
-            Choice(Kind.DIRECT, self.axes, 1, choice.vectors, choice.fold) if is_tiled else choice
-        )
+        plain = choice._replace(kind=Kind.DIRECT, axes=self.axes, rows=1) if is_tiled else choice
         pack = functools.partial(self._packed, plain)
         fields: dict[str, Any] = self.weights.made(*self._stored_as(plain), pack)
         if is_tiled:
@@ -286,8 +281,7 @@ def _panel(outputs: int, depth: int, taps: int, lanes: int) -> tuple[int, int]:
         finishing = 3 * math.ceil(vectors / fold)
         finishing += sum(2 * math.ceil(vectors / n) for n in (2, 4, 8) if n <= fold)
         step = vectors if vectors > 1 else 1.25  # a single one leaves the multipliers waiting
-        return math.ceil(outputs * fold / (vectors * lanes)) * (
-            taps * depth / fold * step + finishing
-        )
+        panels = math.ceil(outputs * fold / (vectors * lanes))
+        return panels * (taps * depth / fold * step + finishing)
 
     return min((p for p in _PANELS if depth % p[1] == 0 and p[1] <= lanes), key=instructions)
