@@ -71,7 +71,7 @@ class PixelShuffle(_Shuffle):
         return AbstractTensor(x.dtype, (*x.dims[:-3], over(x.dims[-3], self.factor**2), *spatial))
 
     def lower(self, *args: Any) -> Any:
-        return torch.pixel_shuffle(args[0], self.factor)
+        return torch.pixel_shuffle(_readable(args[0]), self.factor)
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis == output.rank - 3:
@@ -103,7 +103,7 @@ class PixelUnshuffle(_Shuffle):
         return AbstractTensor(x.dtype, (*x.dims[:-3], times(x.dims[-3], self.factor**2), *spatial))
 
     def lower(self, *args: Any) -> Any:
-        return torch.pixel_unshuffle(args[0], self.factor)
+        return torch.pixel_unshuffle(_readable(args[0]), self.factor)
 
     def region(self, axis: int, lo: int, hi: int, inputs: Inputs, output: AbstractTensor) -> Piece:
         if axis == output.rank - 3:
@@ -125,6 +125,11 @@ class PixelUnshuffle(_Shuffle):
         else:
             raise ModelError("the number of channels is not fixed")
         return _unbatched(out, y, x, result)
+
+
+def _readable(x: torch.Tensor) -> torch.Tensor:
+    """Torch's shuffles refuse a volume whose channels are innermost."""
+    return x.contiguous() if x.dim() == 5 else x
 
 
 def _batched(out: OnnxWriter, x: Value) -> Value:

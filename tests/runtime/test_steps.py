@@ -120,6 +120,13 @@ def test_wide_random_graphs_keep_their_answer(graph, data):
         assert_equivalent(graph, lambda *inputs, module=module: module.run_flat(inputs))
 
 
+@pytest.mark.parametrize("shuffle", [nn.PixelShuffle(2), nn.PixelUnshuffle(2)])
+def test_a_volume_of_a_native_kernel_is_shuffled(shuffle):
+    module, x = nn.Sequential(nn.Conv3d(3, WIDTH, 1), shuffle), torch.randn(1, 3, 8, 12, 12)
+    tuned = anfopt.to_module(anfopt.from_torch(module.eval(), (x,)))
+    assert relative_error(tuned(x), module(x)) < 1e-5
+
+
 CHAIN = [("conv", 0, 0), ("residual", 0, 0), ("depthwise", 0, 0), ("joined", 0, 2)]
 
 

@@ -74,6 +74,8 @@ class Mapping:
         """Lets Linux take the pages whenever memory is short, until they are written again."""
         self._memory.madvise(mmap.MADV_FREE)
 
-    def offering(self) -> Callable[[object], object]:
-        """A function of one argument that does the same, once, and runs no Python."""
-        return functools.partial(next, map(self._memory.madvise, [mmap.MADV_FREE]))
+    def giving(self, at_once: bool) -> Callable[[object], object]:
+        """A function of one argument that does the same, or gives them back `at_once`. It works a
+        single time, and runs no Python."""
+        advice = mmap.MADV_DONTNEED if at_once else mmap.MADV_FREE
+        return functools.partial(next, map(self._memory.madvise, [advice]))

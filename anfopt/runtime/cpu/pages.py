@@ -20,14 +20,20 @@ _POOLED = 256 << 10
 
 
 class _Lease(NamedTuple):
-    """It ends with what `watch` refers to. Once it has outlived `calls`, a second watch `offers`
-    its pages to the system then."""
+    """It ends with what `watch` refers to. Once it has outlived `calls`, a second watch `gives` its
+    pages to the system then: when it needs them if the lease `returns`, and else at once."""
 
     watch: weakref.ref[memoryview]
     memory: Mapping
     stage: int
     calls: int = 0
-    offers: object = None
+    gives: object = None
+    returns: bool = True
+
+    def outliving(self, returns: bool) -> _Lease:
+        viewed = self.watch()
+        gives = viewed and weakref.ref(viewed, self.memory.giving(at_once=not returns))
+        return self._replace(calls=self.calls + 1, gives=gives, returns=returns)
 
 
 class Pool:
@@ -92,8 +98,8 @@ class Pool:
         """As `close`, but the spare pages stay, less so many bytes that are `needed` elsewhere.
         Linux takes them back whenever memory is short; other systems get them all now.
 
-        The same goes for those of this call's results, if they die before the next call ends, or
-        just after it: as they do when each call's result replaces the one before.
+        The same goes for the pages of one call's results, once they die: of the call before this
+        one if they are still alive, as when each result replaces the last, or else of this one.
         """
         if not IS_LINUX:
             return self.close()
@@ -103,10 +109,10 @@ class Pool:
                 memory.offer()
         except OSError:
             return self.close()
+        recent = {key: lease for key, lease in self._leases.items() if lease.calls < 2}
+        oldest = max((lease.calls for lease in recent.values()), default=0)
         self._leases = {
-            key: lease._replace(calls=lease.calls + 1, offers=lease.offers or _offering(lease))
-            for key, lease in self._leases.items()
-            if lease.calls < 2
+            key: lease.outliving(lease.calls == oldest) for key, lease in recent.items()
         }
 
     def _leased_bytes(self) -> int:
@@ -114,11 +120,11 @@ class Pool:
 
     def _reclaim(self) -> None:
         while self._ended:
-            if lease := self._leases.pop(id(self._ended.pop()), None):
-                if lease.stage == self._stage:
-                    self._spare.setdefault(lease.memory.size, []).append(lease.memory)
-                else:
-                    bisect.insort(self._stale, lease.memory, key=len)
+            lease = self._leases.pop(id(self._ended.pop()), None)
+            if lease and lease.stage == self._stage:
+                self._spare.setdefault(lease.memory.size, []).append(lease.memory)
+            elif lease and lease.returns:
+                bisect.insort(self._stale, lease.memory, key=len)
 
     def _replacing_stale(self, size: int) -> Mapping:
         stale, place = self._stale, bisect.bisect_left(self._stale, size, key=len)
@@ -173,11 +179,6 @@ def _rounded(size: int) -> int:
     """To whole huge pages, if that adds little."""
     rest = -size % HUGE_PAGE
     return size + rest if 4 * rest <= size else size
-
-
-def _offering(lease: _Lease) -> object:
-    viewed = lease.watch()
-    return viewed and weakref.ref(viewed, lease.memory.offering())
 
 
 def mapped(size: int, dtype: torch.dtype) -> torch.Tensor:

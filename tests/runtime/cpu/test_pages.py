@@ -46,16 +46,24 @@ def test_spare_pages_are_moved_to_where_they_are_needed(can_move):
 
 
 @pytest.mark.skipif(not pages.IS_LINUX, reason="only Linux keeps pages")
-def test_the_pages_of_the_last_two_results_come_back_and_no_others():
-    pool, results = pages.Pool(), []
+def test_the_pages_of_one_result_come_back_however_many_are_dropped():
+    pool, results, size = pages.Pool(), [], 16 << 20
     for mark in range(5):
-        results.append(pool.lease(4 << 20, torch.uint8).fill_(mark))
+        results.append(pool.lease(size, torch.uint8).fill_(mark))
         pool.rest(0)
-    assert [x.float().mean() for x in results] == list(range(5)) and not pool.nbytes()
+    assert [x.max() for x in results] == list(range(5)) and not pool.nbytes()
+    before = heap._resident()
     results.clear()
-    assert pool.nbytes() == 8 << 20
-    pool.rest(0)
-    assert pool.nbytes() == 4 << 20
+    assert before - heap._resident() > 3.5 * size and pool.nbytes() == size
+
+
+@pytest.mark.skipif(not pages.IS_LINUX, reason="only Linux keeps pages")
+def test_results_that_replace_each_other_take_turns_on_the_same_pages():
+    pool = pages.Pool()
+    with mock.patch.object(pages, "Mapping", wraps=pages.Mapping) as made:
+        for mark in range(6):
+            result = pool.lease(4 << 20, torch.uint8).fill_(mark), pool.rest(0)
+    assert made.call_count == 2 and result[0].min() == 5
 
 
 def blocks_with_gates():

@@ -97,7 +97,8 @@ static void channelwise_lines(const Layer &layer, const i64 *size, const Line *l
               }
             }
           };
-          HAS_MASKS &&channels - c < LANES ? add_rows(channels - c) : add_rows(LANES);
+          const bool is_ragged = HAS_MASKS && channels - c < LANES;
+          is_ragged ? add_rows(channels - c) : add_rows(LANES);
           finish(sums, layer, to);
         }
       }

@@ -170,10 +170,11 @@ class Convolution:
             return [Choice(Kind.DEPTHWISE, self.axes)]
         each = self.outputs // op.groups
         depth = self.inputs // op.groups
-        vectors, fold = _panel(each, depth, math.prod(self.kernel), machine.lanes)
-        if op.groups * math.prod(self.phases) > 1 and 2 * each * fold < vectors * machine.lanes:
+        most_fold = max(fold for _, fold in _PANELS if depth % fold == 0)
+        if op.groups * math.prod(self.phases) > 1 and 2 * each * most_fold < machine.lanes:
             return []  # most lanes would be idle
-        direct = Choice(Kind.DIRECT, self.axes, 1, vectors, fold)
+        panel = _panel(each, depth, math.prod(self.kernel), machine.lanes)
+        direct = Choice(Kind.DIRECT, self.axes, 1, *panel)
         is_tileable = winograd and (op.groups == 1 or depth >= machine.lanes)
         return [direct, *self._winograd()] if is_tileable else [direct]
 

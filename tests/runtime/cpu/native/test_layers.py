@@ -243,6 +243,7 @@ def test_an_axis_of_one_row_that_is_cut_from_a_longer_one(size, groups):
 def test_padding_that_copies_rows_is_read_in_place(data, count, mode):
     case, amount = Case(data.draw), st.integers(0, (3, 2, 1)[count - 1])
     x = case.operand([data.draw(st.integers(1, 2)), 16, *(n + 3 for n in case.spatial(count))], 1)
+    assume(sum(each.numel() for each in case.inputs) <= 2 * x.tensor.numel)  # or it is copied
     padded = CNode(Pad(case.each(count, st.tuples(amount, amount)), mode=mode), [x])
     if data.draw(st.booleans()):
         padded = CNode(Slice(2, 1, padded.tensor.sizes[2]), [padded])
