@@ -33,6 +33,8 @@ NOWHERE, BLOCK, FIRST_TENSOR = range(3)
 _AT_ONCE = 32
 """Calls, between which Python can see a Ctrl-C."""
 
+_SLIGHT = 4 << 20
+
 
 class Place(NamedTuple):
     """A tensor that starts `offset` bytes after its `base`. One that outlives the kernels of its
@@ -87,14 +89,11 @@ class _Buffers:
 
     def take(self, size: int) -> int:
         size = spaced(size)
-        fits = [(start, gap) for gap in self._gaps for start in (gap[0],) if start + size <= gap[1]]
+        fits = [gap for gap in self._gaps if gap[0] + size <= gap[1]]
         used = (
-            (start, gap)
-            for start in self._used[size]
-            for _, gap in fits
-            if gap[0] <= start <= gap[1] - size
+            (at, gap) for at in self._used[size] for gap in fits if gap[0] <= at <= gap[1] - size
         )
-        start, gap = next(used, fits[0])
+        start, gap = next(used, (fits[0][0], fits[0]))
         place = self._gaps.index(gap)
         self._gaps[place : place + 1] = (gap[0], start), (start + size, gap[1])
         self._sizes[start], self._used[size][start] = size, None
@@ -109,9 +108,9 @@ class _Buffers:
         self._gaps = [gap for gap in zip(ends, (*live, math.inf), strict=True) if gap[0] < gap[1]]
 
     def is_wasteful(self) -> bool:
-        """Whether its gaps would take more than the prediction leaves for those of a heap."""
+        """Whether its gaps take more than a loop may add to its prediction."""
         self.keep_only(())
-        return self.end > 1.5 * (self._start + self._most)
+        return self.end - self._start - self._most > max(self.end // 8, _SLIGHT)
 
 
 class Recorder:
@@ -230,9 +229,8 @@ class Recorder:
         if key not in self._stores:
             x, made = Parameter("strip", like), Parameter("place", like)
             adjacent = (dim for dim, n in enumerate(like.sizes) if n > 1 == strip.strides[dim])
-            if not (
-                launch := copies.restriding(self._library, x, next(adjacent, None), place.strides)
-            ):
+            launch = copies.restriding(self._library, x, next(adjacent, None), place.strides)
+            if not launch:
                 raise Untaped
             self._stores[key] = Batch({made: launch}, [made], {}, on_heap)
         self._call(self._stores[key], [strip], [place])

@@ -73,9 +73,8 @@ class TapedLoop:
         workspace: Workspace,
     ) -> bool:
         tensors = [*sources, *results]
-        if not all(
-            x is None or _is_like(x, like) for x, like in zip(tensors, self._types, strict=True)
-        ):
+        pairs = zip(tensors, self._types, strict=True)
+        if not all(x is None or _is_like(x, like) for x, like in pairs):
             return False
         if any(x is not None and 0 in x.stride() for x in results):  # torch refuses to write to it
             return False
@@ -86,9 +85,8 @@ class TapedLoop:
             tensors[len(sources) + index] = allocate(index, inner_channels)
         assert isinstance(workspace, ArenaWorkspace)
         tape.play(workspace.block(tape.block_bytes), tensors)
-        torch.autograd.graph.increment_version(
-            tensors[len(sources) :]
-        )  # autograd may have saved one
+        written = tensors[len(sources) :]
+        torch.autograd.graph.increment_version(written)  # a backward pass may have saved one
         return True
 
     def _recorded(self, strides: Sequence[Sequence[int] | None]) -> Tape | None:

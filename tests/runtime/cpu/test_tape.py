@@ -1,6 +1,7 @@
 """Loops that run from a tape, against the same loops taken step by step."""
 
 import contextlib
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -111,6 +112,16 @@ def test_memory_that_does_not_suit_is_refused(gated):
 def test_a_negated_view_is_read_as_its_numbers(gated):
     tuned, x, want = gated
     assert relative_error(tuned(torch._neg_view(-x)), want) < 1e-5
+
+
+def test_a_block_that_is_mostly_gaps_is_not_used():
+    buffers = _Buffers(0)
+    buffers.keep_only([])
+    _, pin = buffers.take(16 << 20), buffers.take(64)
+    assert not copy.deepcopy(buffers).is_wasteful()
+    buffers.keep_only([Place(0, 0, (), pin)])
+    buffers.take(17 << 20)
+    assert buffers.is_wasteful()
 
 
 def test_a_loop_of_very_many_steps_is_not_recorded():
