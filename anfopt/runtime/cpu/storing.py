@@ -14,7 +14,7 @@ from ..buffers import is_channels_last
 from .arena import ArenaWorkspace
 from .native import copies
 from .native.batch import Batch, is_addressable, on_heap
-from .native.library import library
+from .native.library import Library, library
 
 _FEWEST = 1 << 15
 """The elements that are worth a kernel."""
@@ -39,9 +39,16 @@ def _suits(x: Any) -> bool:
 @functools.lru_cache(maxsize=64)
 def _transposer(shape: Sequence[int], strides: Sequence[int]) -> Batch | None:
     """A place that is expanded is left to torch, which refuses it."""
-    like, found = AbstractTensor(torch.float32, tuple(shape)), library()
+    found = library()
     if not found or strides[-1] != 1 or 0 in strides:
         return None
-    launch = copies.restriding(found, Parameter("strip", like), 1, strides)
+    return storer(found, AbstractTensor(torch.float32, tuple(shape)), 1, strides)
+
+
+def storer(
+    found: Library, like: AbstractTensor, inner: int | None, strides: Sequence[int]
+) -> Batch | None:
+    """Copies a strip, which is adjacent along `inner`, into a place with these strides."""
+    launch = copies.restriding(found, Parameter("strip", like), inner, strides)
     place = Parameter("place", like)
     return Batch({place: launch}, [place], {}, on_heap) if launch else None

@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...ir import AbstractTensor, CNode, MakeTuple, Parameter
+from ...ir import AbstractTensor, CNode, MakeTuple
 from ...ops import Loop, Stage, Window
 from ..execution import Body
 from ..program import Instruction
 from .arena import spaced
-from .native import copies
-from .native.batch import Batch, on_heap, perform
+from .native.batch import Batch, perform
 from .native.library import Library
+from .storing import storer
 from .views import View, dense_strides, has_inner_channels, has_strides, view_of
 
 NOWHERE, BLOCK, FIRST_TENSOR = range(3)
@@ -227,12 +227,10 @@ class Recorder:
     def _store(self, strip: Place, place: Place, like: AbstractTensor) -> None:
         key = like, tuple(strip.strides), tuple(place.strides)
         if key not in self._stores:
-            x, made = Parameter("strip", like), Parameter("place", like)
             adjacent = (dim for dim, n in enumerate(like.sizes) if n > 1 == strip.strides[dim])
-            launch = copies.restriding(self._library, x, next(adjacent, None), place.strides)
-            if not launch:
+            if not (store := storer(self._library, like, next(adjacent, None), place.strides)):
                 raise Untaped
-            self._stores[key] = Batch({made: launch}, [made], {}, on_heap)
+            self._stores[key] = store
         self._call(self._stores[key], [strip], [place])
 
     def _call(self, batch: Batch, inputs: Sequence[Place], results: Sequence[Place]) -> None:

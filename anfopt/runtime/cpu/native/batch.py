@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -113,12 +114,11 @@ class Batch:
             slots.append(abi.Slot(*place(node), (-1,) * 5, tuple(launch.result.steps)))
             slots += map(read_slot, launch.sources)
         self._layers = (abi.Layer * len(launches))(*(launch.layer for launch in self.launches))
-        for layer, (node, before), launch in zip(
-            self._layers[1:], launches.items(), self.launches[1:], strict=False
-        ):  # what this one reads is alive, so its result lies elsewhere
-            layer.overlaps = node not in launch.operands and {*before.operands} <= {
-                *launch.operands
-            }
+        for number, (before, node) in enumerate(itertools.pairwise(launches), 1):
+            # What a launch reads is alive, so its result lies elsewhere.
+            own = set(launches[node].operands)
+            is_apart = before not in own and own.issuperset(launches[before].operands)
+            self._layers[number].overlaps = is_apart
         self._slots = (abi.Slot * len(slots))(*slots)
         self._call = abi.Call(*self.call(0))
 
